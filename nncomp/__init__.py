@@ -1,0 +1,56 @@
+"""nncomp compiles neural networks ahead of time; `nncomp.runtime` runs the result."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nncomp.runtime import (
+    Device,
+    Module,
+    NDArray,
+    NncompError,
+    Tensor,
+    array,
+    cpu,
+    cuda,
+    device,
+    empty,
+    from_dlpack,
+    load_module,
+    tensor,
+)
+
+if TYPE_CHECKING:
+    from nncomp.driver import Artifact, compile, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "Artifact",
+    "Device",
+    "Module",
+    "NDArray",
+    "NncompError",
+    "Tensor",
+    "array",
+    "compile",
+    "cpu",
+    "cuda",
+    "device",
+    "empty",
+    "from_dlpack",
+    "load",
+    "load_module",
+    "tensor",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # `import nncomp.runtime` runs this file, so the compiler loads on first use.
+    if name not in __all__:
+        raise AttributeError(f"module 'nncomp' has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module("nncomp.driver"), name)
+    except ModuleNotFoundError as error:
+        raise NncompError(
+            f"nncomp.{name} needs the package {error.name!r}, which is not installed; "
+            "install nncomp with its dependencies (only the runtime works without them)"
+        ) from error

@@ -1,0 +1,32 @@
+"""Loads and runs compiled models, with NumPy and the standard library alone."""
+
+from nncomp.runtime.devices import Device, cpu, cuda, device
+from nncomp.runtime.errors import ArtifactError, InputError, ModelError, NncompError
+from nncomp.runtime.module import Module, load_module
+from nncomp.runtime.ndarray import NDArray, array, empty, from_dlpack
+from nncomp.runtime.signature import TensorSpec
+from nncomp.runtime.timing import BenchmarkResult
+
+Tensor = NDArray
+tensor = array
+
+__all__ = [
+    "ArtifactError",
+    "BenchmarkResult",
+    "Device",
+    "InputError",
+    "ModelError",
+    "Module",
+    "NDArray",
+    "NncompError",
+    "Tensor",
+    "TensorSpec",
+    "array",
+    "cpu",
+    "cuda",
+    "device",
+    "empty",
+    "from_dlpack",
+    "load_module",
+    "tensor",
+]

@@ -1,0 +1,100 @@
+"""Reads the container of an artifact: a ZIP file of uncompressed members and a manifest."""
+
+import json
+import mmap
+import os
+import struct
+import zipfile
+import zlib
+from typing import IO, Any
+
+import numpy as np
+
+from nncomp.runtime.errors import ArtifactError
+
+FORMAT_NAME = "nncomp"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+MEMBER_ALIGNMENT = 4096
+LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, name length, extra length
+_SMALLEST_MAPPED = 1 << 20  # a mapping holds a descriptor, which small weights are not worth
+_HUGE_PAGE = 2 << 20
+
+
+class Archive:
+    """An open artifact whose version and member sizes have been checked."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._size = file.seek(0, os.SEEK_END)
+        try:
+            with zipfile.ZipFile(file) as directory:
+                self._members = {member.filename: member for member in directory.infolist()}
+        except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
+            raise ArtifactError("it is truncated, or is not an nncomp artifact") from error
+        if MANIFEST not in self._members:
+            raise ArtifactError(f"it is not an nncomp artifact: it has no {MANIFEST}")
+        self.manifest: dict[str, Any] = json.loads(self.read(MANIFEST))
+        if self.manifest["format"] != FORMAT_NAME:
+            raise ArtifactError("it is not an nncomp artifact")
+        if self.manifest["version"] > FORMAT_VERSION:
+            raise ArtifactError(
+                f"it has format version {self.manifest['version']}, and this runtime reads up to "
+                f"version {FORMAT_VERSION}; upgrade nncomp"
+            )
+        for name, expected in self.manifest["members"].items():
+            member = self._members.get(name)
+            if not member or (member.file_size, member.CRC) != (expected["size"], expected["crc32"]):
+                raise _damaged(name, "is missing or is not the one that the manifest lists")
+            self._locate(name)
+
+    def read(self, name: str) -> bytes:
+        """A small member, checked against its checksum."""
+        self._file.seek(self._locate(name))
+        data = self._file.read(self._members[name].file_size)
+        self._verify(name, data)
+        return data
+
+    def weights(self, name: str, *, mapped: bool, verify: bool) -> np.ndarray:
+        """A large member as page-aligned bytes, which outlive the file."""
+        start, size = self._locate(name), self._members[name].file_size
+        if mapped and size >= _SMALLEST_MAPPED:
+            if start % MEMBER_ALIGNMENT:
+                raise _damaged(name, "is not aligned, as happens when the file is zipped again")
+            whole = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+            data = np.frombuffer(whole, np.uint8, size, start)
+        else:
+            alignment = _HUGE_PAGE if size >= _HUGE_PAGE else MEMBER_ALIGNMENT
+            space = np.empty(size + alignment, np.uint8)
+            data = space[-space.ctypes.data % alignment :][:size]
+            self._file.seek(start)
+            self._file.readinto(data)  # type: ignore[attr-defined]
+        if verify:
+            self._verify(name, data.data)
+        return data
+
+    def _locate(self, name: str) -> int:
+        member = self._members[name]
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise _damaged(name, "is compressed, as happens when the file is zipped again")
+        if not 0 <= member.header_offset <= self._size - LOCAL_HEADER.size:
+            raise _damaged(name, "starts outside the file")
+        self._file.seek(member.header_offset)
+        signature, *lengths = LOCAL_HEADER.unpack(self._file.read(LOCAL_HEADER.size))
+        start: int = member.header_offset + LOCAL_HEADER.size + sum(lengths)
+        end = start + member.file_size
+        if signature != b"PK\x03\x04" or end > self._size:
+            raise _damaged(name, "has a damaged header")
+        # Another header must follow at once: unverified weights are at least in the right place.
+        self._file.seek(end)
+        if self._file.read(4) not in (b"PK\x03\x04", b"PK\x01\x02"):
+            raise _damaged(name, "has the wrong length")
+        return start
+
+    def _verify(self, name: str, data: bytes | memoryview) -> None:
+        if zlib.crc32(data) != self._members[name].CRC:
+            raise _damaged(name, "fails its checksum")
+
+
+def _damaged(name: str, problem: str) -> ArtifactError:
+    return ArtifactError(f"it is corrupted: {name} {problem}; copy or compile it again")

@@ -1,0 +1,45 @@
+"""Which instruction-set features this CPU has, under LLVM's names for them.
+
+The CPU itself is asked, since /proc/cpuinfo describes the host under an emulator.
+"""
+
+import ctypes
+import functools
+import platform
+
+_EAX, _EBX, _ECX, _EDX = range(4)
+_XCR0 = (-1, 0, 0)  # which register files the kernel saves
+_AVX_STATE, _AVX512_STATE = 0x06, 0xE6
+_HWCAP, _HWCAP2 = (16, 0, 0), (26, 0, 0)
+
+# (arguments of nncomp_cpu_word, bits of XCR0 that the features need, bit of each feature)
+_Table = list[tuple[tuple[int, int, int], int, dict[str, int]]]
+_TABLES: dict[str, _Table] = {
+    "x86_64": [
+        ((1, 0, _ECX), 0, {"sse3": 0, "ssse3": 9, "cx16": 13, "sse4.1": 19, "sse4.2": 20}),
+        ((1, 0, _ECX), 0, {"movbe": 22, "popcnt": 23}),
+        ((1, 0, _ECX), _AVX_STATE, {"fma": 12, "avx": 28, "f16c": 29}),
+        ((0x80000001, 0, _ECX), 0, {"sahf": 0, "lzcnt": 5}),
+        ((7, 0, _EBX), 0, {"bmi": 3, "bmi2": 8}),
+        ((7, 0, _EBX), _AVX_STATE, {"avx2": 5}),
+        ((7, 0, _EBX), _AVX512_STATE, {"avx512f": 16, "avx512dq": 17, "avx512cd": 28}),
+        ((7, 0, _EBX), _AVX512_STATE, {"avx512bw": 30, "avx512vl": 31}),
+        ((7, 0, _ECX), _AVX512_STATE, {"avx512vnni": 11}),
+        ((7, 1, _EAX), _AVX_STATE, {"avxvnni": 4}),
+        ((7, 1, _EAX), _AVX512_STATE, {"avx512bf16": 5}),
+    ],
+    "aarch64": [
+        (_HWCAP, 0, {"neon": 1, "dotprod": 20}),
+        (_HWCAP2, 0, {"i8mm": 13, "bf16": 14}),
+    ],
+}
+
+
+@functools.cache
+def host_features(support: ctypes.CDLL) -> frozenset[str]:
+    features: set[str] = set()
+    for word, state, bits in _TABLES[platform.machine()]:
+        if not state or support.nncomp_cpu_word(*_XCR0) & state == state:
+            value = support.nncomp_cpu_word(*word)
+            features.update(name for name, bit in bits.items() if value >> bit & 1)
+    return frozenset(features)
