@@ -1,0 +1,1 @@
+"""Front ends: a model file in, a Graph out. They translate, and do not optimise."""

@@ -1,0 +1,137 @@
+"""Converters for elementwise ops and activations."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from nncomp.frontend.onnx.files import dtype_name
+from nncomp.frontend.onnx.node import CONVERTERS, Node, converts
+from nncomp.ir import ops
+from nncomp.ir.types import FLOATS, INTEGERS
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+_SAME_NAME = (
+    "Abs Add And Ceil Div Equal Erf Exp Floor IsNaN Less Log Log1p Mul Neg Not Or Round Sigmoid "
+    "Sqrt Sub Tanh Where Xor"
+)
+_WITHOUT_ATTRIBUTES: dict[str, Callable[..., Value]] = {
+    **{name: getattr(ops, name) for name in _SAME_NAME.split()},
+    **{f"Bitwise{name}": getattr(ops, name) for name in ("And", "Or", "Xor", "Not")},
+    **{
+        name.capitalize(): functools.partial(ops.LibraryFunction, function=name)
+        for name in ops.LibraryFunction.functions
+    },
+    "Identity": lambda x: x,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "LessOrEqual": operator.le,
+    "Max": lambda *xs: functools.reduce(ops.Maximum, xs),
+    "Min": lambda *xs: functools.reduce(ops.Minimum, xs),
+    "Sum": lambda *xs: functools.reduce(ops.Add, xs),
+    "Mean": lambda *xs: functools.reduce(ops.Add, xs) / len(xs),
+    "Reciprocal": lambda x: 1 / x,
+    "CastLike": lambda x, other: ops.cast(x, other.dtype),
+    "Relu": lambda x: _clip(x, 0, None),
+    "PRelu": lambda x, slope: ops.Where(x < 0, x * slope, x),
+    "HardSwish": lambda x: x * _clip(x * (1 / 6) + 0.5, 0, 1),
+    "Softplus": lambda x: _softplus(x),
+    "Softsign": lambda x: x / (1 + ops.Abs(x)),
+    "Mish": lambda x: x * ops.Tanh(_softplus(x)),
+    "Sign": lambda x: ops.Where(x > 0, x.like(1), ops.Where(x < 0, -x.like(1), x)),
+}
+for _name, _make in _WITHOUT_ATTRIBUTES.items():
+    CONVERTERS[_name] = lambda node, *inputs, make=_make: make(*inputs)
+
+
+def _clip(x: Value, low: Value | float | None, high: Value | float | None) -> Value:
+    x = x if low is None else ops.Maximum(x, x.like(low))
+    return x if high is None else ops.Minimum(x, x.like(high))
+
+
+def _softplus(x: Value) -> Value:
+    """log(1 + exp(x)), arranged so that a large x cannot overflow."""
+    return _clip(x, 0, None) + ops.Log1p(ops.Exp(-ops.Abs(x)))
+
+
+@converts("Clip")
+def clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    low, high = (bound and ops.reshape(bound, ()) for bound in (low, high))
+    return _clip(x, low or node.get("min"), high or node.get("max"))
+
+
+@converts("LeakyRelu")
+def leaky_relu(node: Node, x: Value) -> Value:
+    return ops.Where(x < 0, x * node.get("alpha", 0.01), x)
+
+
+@converts("ThresholdedRelu")
+def thresholded_relu(node: Node, x: Value) -> Value:
+    return ops.Where(x > node.get("alpha", 1.0), x, x.like(0))
+
+
+@converts("Elu")
+def elu(node: Node, x: Value) -> Value:
+    return ops.Where(x < 0, (ops.Exp(x) - 1) * node.get("alpha", 1.0), x)
+
+
+@converts("Selu")
+def selu(node: Node, x: Value) -> Value:
+    negative = (ops.Exp(x) - 1) * node.get("alpha", 1.6732632423543772)
+    return ops.Where(x < 0, negative, x) * node.get("gamma", 1.0507009873554805)
+
+
+@converts("Celu")
+def celu(node: Node, x: Value) -> Value:
+    alpha = node.get("alpha", 1.0)
+    return _clip(x, 0, None) + _clip((ops.Exp(x / alpha) - 1) * alpha, None, 0)
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(node: Node, x: Value) -> Value:
+    return _clip(x * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1)
+
+
+@converts("Gelu")
+def gelu(node: Node, x: Value) -> Value:
+    return {"none": ops.Gelu, "tanh": ops.GeluTanh}[node.get("approximate", "none")](x)
+
+
+@converts("Cast")
+def cast(node: Node, x: Value) -> Value:
+    return ops.cast(x, dtype_name(node.attributes["to"]))
+
+
+@converts("Pow")
+def power(node: Node, base: Value, exponent: Value) -> Value:
+    dtype = "float64" if base.dtype in INTEGERS and exponent.dtype in FLOATS else base.dtype
+    return ops.cast(ops.Pow(ops.cast(base, dtype), ops.cast(exponent, dtype)), base.dtype)
+
+
+@converts("Mod")
+def modulo(node: Node, x: Value, divisor: Value) -> Value:
+    return ops.Fmod(x, divisor) if node.get("fmod") else ops.Mod(x, divisor)
+
+
+@converts("BitShift")
+def bit_shift(node: Node, x: Value, count: Value) -> Value:
+    return {"LEFT": ops.ShiftLeft, "RIGHT": ops.ShiftRight}[node.get("direction")](x, count)
+
+
+@converts("IsInf")
+def is_infinite(node: Node, x: Value) -> Value:
+    negative, positive = (
+        ops.Equal(x, x.like(limit if node.get(f"detect_{side}", 1) else math.nan))
+        for side, limit in (("negative", -math.inf), ("positive", math.inf))
+    )
+    return negative | positive
+
+
+@converts("Dropout")
+def dropout(node: Node, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
+    if training and any(node.known(training, "training_mode")):
+        raise ModelError("it is in training mode; export the model for inference")
+    return [x, ops.broadcast(ops.constant(np.ones((), bool), None if node.opset > 9 else x.dtype), x.shape)]

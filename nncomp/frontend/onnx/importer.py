@@ -1,0 +1,245 @@
+"""Walks an ONNX graph, inlining functions, and calls a converter for each node."""
+
+import functools
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from nncomp.frontend.onnx import survey
+from nncomp.frontend.onnx.files import dtype_name, read_model, read_tensor
+from nncomp.frontend.onnx.node import CONVERTERS, Node
+from nncomp.ir import dims, ops
+from nncomp.ir.folding import Folder
+from nncomp.ir.graph import Graph, walk
+from nncomp.ir.inputs import Shapes, specialize_inputs
+from nncomp.ir.limits import MAX_NESTING
+from nncomp.ir.value import Value, named
+from nncomp.runtime.dtypes import numpy_dtype
+from nncomp.runtime.errors import ModelError, NncompError, unknown_name
+
+
+def import_model(
+    source: Path | onnx.ModelProto,
+    shapes: Shapes,
+    outputs: Sequence[str] | None,
+    constants: Mapping[str, Any],
+) -> Graph:
+    path, model = (source, read_model(source)) if isinstance(source, Path) else (None, source)
+    graph = model.graph
+    survey.check_node_count(len(graph.node))
+    if graph.sparse_initializer:
+        raise ModelError("sparse initializers are not supported")
+    # An input with an initializer is a constant, unless the user gives it another value.
+    stored = {tensor.name for tensor in graph.initializer} - {*constants, *shapes}
+    declared = [_declare(entry, shapes) for entry in graph.input if entry.name not in stored]
+    inputs, _ = specialize_inputs(declared, shapes, constants)
+    given = {value.label: inputs[value] for value in declared}
+    available = {*given, *stored, *(name for node in graph.node for name in node.output if name)}
+    for name in outputs or ():
+        if name not in available:
+            raise unknown_name("tensor", name, [entry.name for entry in graph.output] + sorted(available))
+    wanted = [entry.name for entry in graph.output] if outputs is None else outputs
+
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    opset = survey.standard_opset(model.opset_import, 1)
+    nodes = survey.needed_nodes(graph.node, wanted, stored | set(given))
+    survey.check_supported(nodes, functions, opset)
+    importer = _Importer(path, functions)
+    scope = _Scope(ChainMap(given, importer.read_initializers(graph)), opset, {}, "", 0)
+    results = dict(zip(wanted, importer.translate(nodes, wanted, scope)))
+    if not all(isinstance(name, str) for name in [*given, *results]):
+        raise ModelError("the name of an input or output is not valid UTF-8")
+    # A size may rest on the guards of a tensor whose elements nobody reads.
+    guards = [guard for value in walk(importer.made) for guard in value.guards]
+    return Graph([x for x in given.values() if isinstance(x, ops.Input)], results, guards)
+
+
+def _declare(entry: onnx.ValueInfoProto, shapes: Shapes) -> ops.Input:
+    try:
+        if not entry.type.HasField("tensor_type"):
+            raise ModelError("only tensors are supported, not sequences, maps or optionals")
+        tensor = entry.type.tensor_type
+        axes = list(tensor.shape.dim)
+        if not tensor.HasField("shape"):
+            if entry.name not in shapes:
+                raise ModelError("its rank is not declared; give it with shapes=")
+            axes = [onnx.TensorShapeProto.Dimension() for _ in shapes[entry.name]]
+        shape = tuple(
+            axis.dim_value
+            if axis.HasField("dim_value") and axis.dim_value >= 0
+            else dims.symbol(str(axis.dim_param).strip("?") or f"{entry.name}.shape[{position}]")
+            for position, axis in enumerate(axes)
+        )
+        return ops.Input(entry.name, dtype_name(tensor.elem_type), shape)
+    except ModelError as error:
+        raise ModelError(f"input {entry.name!r}: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """A graph or one call of a function."""
+
+    tensors: MutableMapping[str, Value]
+    opset: int
+    attributes: Mapping[str, onnx.AttributeProto]  # of the calling node
+    prefix: str
+    depth: int
+
+    def look_up(self, name: str) -> Value:
+        if name not in self.tensors:
+            raise ModelError(f"tensor {name!r} is never defined, or is an output that is not supported")
+        return self.tensors[name]
+
+
+class _Importer:
+    def __init__(self, path: Path | None, functions: survey.Functions) -> None:
+        self.made: list[Value] = []
+        self._path, self._functions = path, functions
+        self._folder = Folder(())
+        self._folded: dict[Value, Value] = {}
+
+    def read_initializers(self, graph: onnx.GraphProto) -> dict[str, Value]:
+        return {t.name: ops.Constant(read_tensor(t, self._path)) for t in graph.initializer}
+
+    def translate(
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: _Scope
+    ) -> list[Value]:
+        if scope.depth > MAX_NESTING:
+            raise ModelError(f"functions nest more than {MAX_NESTING} deep")
+        for node in nodes:
+            name = f"{scope.prefix}{survey.label(node)}"
+            try:
+                with named(name):
+                    results = self._translate_node(_resolve_attributes(node, scope), name, scope)
+            except (NncompError, onnx.checker.ValidationError) as error:
+                cause = str(error).split("\n\n==>")[0]
+                raise ModelError(f"node {name!r} ({node.op_type}): {cause}") from None
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                problem = f"its inputs or attributes are not valid ({error})"
+                raise ModelError(f"node {name!r} ({node.op_type}): {problem}") from error
+            scope.tensors.update((out, value) for out, value in zip(node.output, results) if value)
+            self.made += filter(None, results)
+        return [scope.look_up(name) for name in outputs]
+
+    def _translate_node(self, node: onnx.NodeProto, name: str, scope: _Scope) -> Sequence[Value | None]:
+        inputs = [scope.look_up(x) if x else None for x in node.input]
+        inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
+        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            return self._call(function, node, inputs, inner)
+        if node.op_type not in ("Constant", "If"):  # the checker would look for their weight files
+            onnx.checker.check_node(node, _checker_context(scope.opset))
+        attributes = {entry.name: self._read_attribute(entry) for entry in node.attribute}
+        view = Node(node.op_type, scope.opset, inputs, attributes, len(node.output), self._fold)
+        if node.op_type == "If":
+            return self._take_branch(view, inner)
+        if node.op_type not in CONVERTERS:
+            return self._call(_standard_body(node, inputs, scope.opset), node, inputs, inner)
+        results = CONVERTERS[node.op_type](view, *inputs)
+        return [results] if isinstance(results, Value) else results
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Value | None],
+        scope: _Scope,
+    ) -> list[Value | None]:
+        tensors = {name: value for name, value in zip(function.input, inputs) if value}
+        attributes = {entry.name: entry for entry in [*function.attribute_proto, *node.attribute]}
+        opset = survey.standard_opset(function.opset_import, scope.opset)
+        wanted = [inner for inner, outer in zip(function.output, node.output) if outer]
+        absent = set(function.input) - set(tensors)
+        nodes = [_without(x, absent) for x in survey.needed_nodes(function.node, wanted, tensors)]
+        self.translate(nodes, wanted, replace(scope, tensors=tensors, opset=opset, attributes=attributes))
+        return [tensors.get(name) for name in function.output]
+
+    def _take_branch(self, node: Node, scope: _Scope) -> list[Value]:
+        (condition,) = filter(None, node.inputs)
+        (taken,) = dims.static(node.known(condition, "condition"))
+        branch = node.attributes["then_branch" if taken else "else_branch"]
+        wanted = [entry.name for entry in branch.output]
+        tensors = ChainMap(self.read_initializers(branch), scope.tensors)
+        nodes = survey.needed_nodes(branch.node, wanted, ())
+        return self.translate(nodes, wanted, replace(scope, tensors=tensors))
+
+    def _read_attribute(self, attribute: onnx.AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return read_tensor(value, self._path)
+        return value.decode() if isinstance(value, bytes) else value
+
+    def _fold(self, root: Value) -> Value:
+        for value in walk([root], stop=self._folded.__contains__):
+            if value not in self._folded:
+                rebuilt = value.rebuilt([self._folded[x] for x in value.operands])
+                self._folded[value] = self._folder.fold(rebuilt)
+        return self._folded[root]
+
+
+@functools.cache
+def _checker_context(opset: int) -> Any:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
+    return context
+
+
+def _copy(node: onnx.NodeProto) -> onnx.NodeProto:
+    copy = onnx.NodeProto()
+    copy.CopyFrom(node)
+    return copy
+
+
+def _without(node: onnx.NodeProto, absent: set[str]) -> onnx.NodeProto:
+    """The node, leaving empty the optional inputs that the function's caller left empty."""
+    if absent.isdisjoint(node.input):
+        return node
+    copy = _copy(node)
+    copy.input[:] = ["" if name in absent else name for name in node.input]
+    return copy
+
+
+def _resolve_attributes(node: onnx.NodeProto, scope: _Scope) -> onnx.NodeProto:
+    """The node, with the caller's attributes in place of references to them."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    copy = _copy(node)
+    del copy.attribute[:]
+    for attribute in node.attribute:
+        reference = attribute.ref_attr_name
+        if source := scope.attributes.get(reference) if reference else attribute:
+            copy.attribute.append(source)
+            copy.attribute[-1].name = attribute.name
+    return copy
+
+
+def _standard_body(node: onnx.NodeProto, inputs: Sequence[Value | None], opset: int) -> onnx.FunctionProto:
+    """The standard's own definition of an op in terms of others."""
+    schema: Any = onnx.defs.get_schema(node.op_type, opset)
+    types = [
+        onnx.helper.make_tensor_type_proto(
+            onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(x.dtype)),
+            [size if isinstance(size, int) else None for size in x.shape],
+        )
+        if x
+        else onnx.TypeProto()
+        for x in inputs
+    ]
+    if schema.has_context_dependent_function:
+        version = min(schema.context_dependent_function_opset_versions)
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), [entry.SerializeToString() for entry in types]
+        )
+    elif schema.has_function:
+        body = schema.get_function_with_opset_version(min(schema.function_opset_versions))
+    else:
+        body = b""
+    if not body:
+        raise ModelError("this op, or this use of it, is not supported")
+    function = onnx.FunctionProto.FromString(body)
+    defaults = (entry.default_value for entry in schema.attributes.values())
+    function.attribute_proto.extend(default for default in defaults if default.name)
+    return function

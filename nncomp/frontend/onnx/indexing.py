@@ -1,0 +1,120 @@
+"""Converters that slice, join, pad and gather."""
+
+from nncomp.frontend.onnx.node import Node, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+
+def _clamped(position: Dim, size: Dim, low: int, high: Dim) -> Dim:
+    """A bound of a slice. A negative one counts from the end."""
+    position += size * dims.is_negative(position)
+    return dims.minimum(dims.maximum(position, low), high)
+
+
+@converts("Slice")
+def slice_axes(
+    node: Node,
+    x: Value,
+    starts: Value | None = None,
+    ends: Value | None = None,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    firsts, lasts = node.sizes(starts, "starts"), node.sizes(ends, "ends")
+    chosen = node.axes(axes, x.rank) or range(len(firsts))
+    strides = dims.static(node.sizes(steps, "steps")) or [1] * len(firsts)
+    for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
+        size = x.shape[axis]
+        if step > 0:
+            first, last = _clamped(first, size, 0, size), _clamped(last, size, 0, size)
+            distance = last - first
+        else:
+            first, last = _clamped(first, size, 0, size - 1), _clamped(last, size, -1, size - 1)
+            distance = first - last
+        step = max(-dims.MAX_SYMBOLIC_SIZE, min(step, dims.MAX_SYMBOLIC_SIZE))
+        x = ops.Slice(x, axis, first, dims.ceildiv(dims.maximum(distance, 0), abs(step)), step)
+    return x
+
+
+@converts("Split")
+def split(node: Node, x: Value, lengths: Value | None = None) -> list[Value]:
+    axis, count = node.axis(x.rank), node.output_count
+    size, sizes = x.shape[axis], node.sizes(lengths, "split")
+    if not sizes:
+        share = dims.ceildiv(size, count)
+        sizes = [dims.maximum(dims.minimum(share, size - share * part), 0) for part in range(count)]
+    pieces: list[Value] = []
+    start: Dim = 0
+    for length in sizes:
+        pieces.append(ops.Slice(x, axis, start, length))
+        start += length
+    pieces[-1].require_equal(start, size, "the pieces do not add up to the axis")
+    return pieces
+
+
+@converts("Concat")
+def concat(node: Node, *pieces: Value) -> Value:
+    return ops.Concat(pieces, node.axis(pieces[0].rank))
+
+
+@converts("Pad")
+def pad(
+    node: Node,
+    x: Value,
+    amounts: Value | None = None,
+    fill: Value | None = None,
+    axes: Value | None = None,
+) -> Value:
+    chosen = node.axes(axes, x.rank) or range(x.rank)
+    given, mode = node.sizes(amounts, "pads"), node.get("mode", "constant")
+    before: list[Dim] = [0] * x.rank
+    after = before.copy()
+    for axis, start, end in zip(chosen, given[: len(chosen)], given[len(chosen) :], strict=True):
+        before[axis], after[axis] = dims.maximum(start, 0), dims.maximum(end, 0)
+        cut, cut_end = before[axis] - start, after[axis] - end  # a negative amount crops
+        if (cut, cut_end) != (0, 0):
+            x = ops.Slice(x, axis, cut, x.shape[axis] - cut - cut_end)
+    if mode == "constant":
+        fill = ops.reshape(fill, ()) if fill else x.like(node.get("value", 0))
+        return ops.Pad(x, fill, tuple(before), tuple(after))
+    for axis, size in enumerate(x.shape):
+        if (before[axis], after[axis]) != (0, 0):
+            positions = ops.Iota(before[axis] + size + after[axis]) - ops.sizes([before[axis]])
+            x = ops.Gather(x, _border_sources(positions, size, mode), axis)
+    return x
+
+
+def _border_sources(positions: Value, size: Dim, mode: str) -> Value:
+    if mode == "edge":
+        return ops.Minimum(ops.Maximum(positions, positions.like(0)), ops.sizes([size - 1]))
+    if mode == "wrap":
+        return ops.Mod(positions, ops.sizes([dims.maximum(size, 1)]))
+    if mode != "reflect":
+        raise ModelError(f"there is no padding mode {mode!r}")
+    period = ops.sizes([dims.maximum(2 * size - 2, 1)])
+    phase = ops.Mod(positions, period)
+    return ops.Minimum(phase, period - phase)
+
+
+@converts("Gather", "GatherElements")
+def gather(node: Node, x: Value, indices: Value) -> Value:
+    return getattr(ops, node.op_type)(x, indices, node.axis(x.rank))
+
+
+@converts("GatherND")
+def gather_points(node: Node, x: Value, indices: Value) -> Value:
+    return ops.GatherND(x, indices, node.get("batch_dims", 0))
+
+
+@converts("OneHot")
+def one_hot(node: Node, indices: Value, depth: Value, values: Value) -> Value:
+    (count,) = node.known(depth, "depth")
+    count = int(count) if isinstance(count, float) else count
+    axis, shape = node.axis(indices.rank + 1, -1), indices.shape
+    indices = ops.reshape(ops.cast(indices, "int64"), (*shape[:axis], 1, *shape[axis:]))
+    if node.opset >= 11:
+        indices = ops.Where(indices < 0, indices + ops.sizes([count]), indices)
+    off, on = (ops.reshape(ops.Slice(values, 0, position, 1), ()) for position in (0, 1))
+    return ops.Where(ops.Equal(indices, ops.along(ops.Iota(count), axis, indices.rank)), on, off)

@@ -1,0 +1,74 @@
+"""Converters for reductions and matrix products."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from nncomp.frontend.onnx.node import Node, converts
+from nncomp.ir import ops
+from nncomp.ir.types import FLOATS
+from nncomp.ir.value import Value
+
+
+def _in_floats(x: Value) -> Value:
+    return ops.widened(x) if x.dtype in FLOATS else ops.cast(x, "float64")
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    peak = ops.reduce(x, "max", axes)
+    peak = ops.Where(ops.Abs(peak) < math.inf, peak, peak.like(0))  # inf - inf would be NaN
+    return ops.Log(ops.reduce(ops.Exp(x - peak), "sum", axes)) + peak
+
+
+_REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
+    "ReduceSum": lambda x, axes: ops.reduce(x, "sum", axes),
+    "ReduceProd": lambda x, axes: ops.reduce(x, "product", axes),
+    "ReduceMax": lambda x, axes: ops.reduce(x, "max", axes),
+    "ReduceMin": lambda x, axes: ops.reduce(x, "min", axes),
+    "ReduceMean": lambda x, axes: ops.reduce(x, "mean", axes),
+    "ReduceSumSquare": lambda x, axes: ops.reduce(x * x, "sum", axes),
+    "ReduceL1": lambda x, axes: ops.reduce(ops.Abs(x), "sum", axes),
+    "ReduceL2": lambda x, axes: ops.Sqrt(ops.reduce((wide := _in_floats(x)) * wide, "sum", axes)),
+    "ReduceLogSum": lambda x, axes: ops.Log(ops.reduce(_in_floats(x), "sum", axes)),
+    "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_in_floats(x), axes),
+}
+
+
+def _drop_axes(node: Node, x: Value, axes: Sequence[int]) -> Value:
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return x if node.get("keepdims", 1) else ops.reshape(x, kept)
+
+
+@converts(*_REDUCTIONS)
+def reduce(node: Node, x: Value, axes: Value | None = None) -> Value:
+    chosen = node.axes(axes, x.rank) or ([] if node.get("noop_with_empty_axes") else range(x.rank))
+    return _drop_axes(node, ops.cast(_REDUCTIONS[node.op_type](x, chosen), x.dtype), chosen)
+
+
+@converts("ArgMax", "ArgMin")
+def position_of_extreme(node: Node, x: Value) -> Value:
+    axis, kind, last = node.axis(x.rank), node.op_type[3:].lower(), node.get("select_last_index")
+    return _drop_axes(node, ops.position_of_extreme(x, kind, axis, bool(last)), [axis])
+
+
+@converts("MatMul")
+def matmul(node: Node, left: Value, right: Value) -> Value:
+    # A vector counts as one row on the left, and as one column on the right.
+    product = ops.MatMul(
+        ops.reshape(left, (1, *left.shape)) if left.rank == 1 else left,
+        ops.reshape(right, (*right.shape, 1)) if right.rank == 1 else right,
+    )
+    *batch, rows, columns = product.shape
+    return ops.reshape(product, batch + [rows] * (left.rank > 1) + [columns] * (right.rank > 1))
+
+
+@converts("Gemm")
+def gemm(node: Node, left: Value, right: Value, bias: Value | None = None) -> Value:
+    def scaled(x: Value, factor: float) -> Value:
+        return x if factor == 1 else ops.cast(_in_floats(x) * factor, x.dtype)
+
+    left, right = (
+        ops.Transpose(x, (1, 0) if node.get(flag) else (0, 1))
+        for x, flag in ((left, "transA"), (right, "transB"))
+    )
+    product, beta = scaled(left @ right, node.get("alpha", 1)), node.get("beta", 1)
+    return product + scaled(bias, beta) if bias and beta else product

@@ -1,0 +1,157 @@
+"""Converters that make tensors from sizes, or give a tensor another shape."""
+
+import itertools
+import math
+
+import numpy as np
+
+from nncomp.frontend.onnx.files import dtype_name
+from nncomp.frontend.onnx.node import Node, checked_axis, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+
+@converts("Constant")
+def constant(node: Node) -> Value:
+    ((kind, value),) = node.attributes.items()
+    if kind == "value":
+        return ops.Constant(value)
+    if not kind.startswith(("value_int", "value_float")):
+        raise ModelError(f"a constant given as {kind} is not supported")
+    return ops.constant(value, "int64" if "int" in kind else "float32")
+
+
+@converts("Shape")
+def shape(node: Node, x: Value) -> Value:
+    sizes = x.shape[node.get("start", 0) : node.get("end")]
+    return ops.sizes(sizes, (len(sizes),))
+
+
+@converts("Size")
+def size(node: Node, x: Value) -> Value:
+    return ops.sizes([x.type.size])
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(node: Node, sizes: Value) -> Value:
+    fill = ops.Constant(node.get("value", np.zeros(1, np.float32)).reshape(()))
+    return ops.broadcast(fill, node.sizes(sizes, "shape"))
+
+
+@converts("Range")
+def arange(node: Node, start: Value, limit: Value, delta: Value) -> Value:
+    first, last, step = (node.known(x, "length")[0] for x in (start, limit, delta))
+    if step == 0:
+        raise ModelError("its step is zero")
+    if any(isinstance(x, float) and not x.is_integer() for x in (first, last, step)):
+        length: Dim = math.ceil((last - first) / step)
+    else:
+        first, last, step = (int(x) if isinstance(x, float) else x for x in (first, last, step))
+        sign = 1 if dims.at_most(0, step) or dims.static([step])[0] > 0 else -1
+        length = dims.ceildiv(sign * (last - first), sign * step)
+    origin, stride = (ops.widened(ops.reshape(x, ())) for x in (start, delta))
+    counts = ops.cast(ops.Iota(dims.maximum(length, 0)), stride.dtype)
+    return ops.cast(counts * stride + origin, start.dtype)
+
+
+def _diagonal_offsets(x: Value) -> Value:
+    """For each element of a matrix, its column minus its row."""
+    return ops.Iota(x.shape[-1]) - ops.along(ops.Iota(x.shape[-2]), 0, 2)
+
+
+@converts("EyeLike")
+def eye_like(node: Node, x: Value) -> Value:
+    dtype = dtype_name(node.get("dtype")) if "dtype" in node.attributes else x.dtype
+    return ops.cast(ops.Equal(_diagonal_offsets(x), ops.sizes([node.get("k", 0)])), dtype)
+
+
+@converts("Trilu")
+def triangle(node: Node, x: Value, diagonal: Value | None = None) -> Value:
+    offsets, limit = _diagonal_offsets(x), ops.reshape(diagonal or ops.sizes([0]), ())
+    return ops.Where(offsets >= limit if node.get("upper", 1) else offsets <= limit, x, x.like(0))
+
+
+@converts("Reshape")
+def reshape(node: Node, x: Value, wanted: Value) -> Value:
+    sizes = node.sizes(wanted, "shape")
+    if not node.get("allowzero"):
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    if sizes.count(-1) == 1:
+        others = dims.product(size for size in sizes if size != -1)
+        sizes[sizes.index(-1)] = x.type.size // others
+    result = ops.Reshape(x, tuple(sizes))
+    for size in sizes:
+        result.require_at_most(0, size, "a size is negative")
+    return result
+
+
+@converts("Flatten")
+def flatten(node: Node, x: Value) -> Value:
+    axis = x.rank if node.get("axis", 1) == x.rank else node.axis(x.rank, 1)
+    return ops.reshape(x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(node: Node, x: Value, axes: Value | None = None) -> Value:
+    chosen = node.axes(axes, x.rank)
+    result = ops.Reshape(x, tuple(
+        size for axis, size in enumerate(x.shape) if (axis not in chosen if chosen else size != 1)
+    ))  # fmt: skip
+    for size in result.shape if not chosen else ():
+        result.require_at_most(2, size, "with no axes given, a size of 1 would change the rank")
+    for axis in chosen:
+        result.require_equal(x.shape[axis], 1, "a squeezed axis must have size 1")
+    return result
+
+
+@converts("Unsqueeze")
+def unsqueeze(node: Node, x: Value, axes: Value | None = None) -> Value:
+    sizes = list(x.shape)
+    for axis in sorted(node.axes(axes, x.rank + len(node.sizes(axes, "axes")))):
+        sizes.insert(axis, 1)
+    return ops.reshape(x, sizes)
+
+
+@converts("Transpose")
+def transpose(node: Node, x: Value) -> Value:
+    permutation = node.get("perm", reversed(range(x.rank)))
+    return ops.Transpose(x, tuple(checked_axis(axis, x.rank) for axis in permutation))
+
+
+@converts("Expand")
+def expand(node: Node, x: Value, wanted: Value) -> Value:
+    return ops.broadcast(x, node.sizes(wanted, "shape"))
+
+
+@converts("Tile")
+def tile(node: Node, x: Value, repeats: Value) -> Value:
+    for axis, (size, count) in enumerate(zip(x.shape, node.sizes(repeats, "repeats"), strict=True)):
+        if count != 1:
+            before, after = x.shape[:axis], x.shape[axis + 1 :]
+            spread = ops.Reshape(x, (*before, 1, size, *after))
+            copies = ops.Broadcast(spread, (*before, count, size, *after))
+            x = ops.Reshape(copies, (*before, count * size, *after))
+    return x
+
+
+@converts("DepthToSpace")
+def depth_to_space(node: Node, x: Value) -> Value:
+    (batch, channels, height, width), block = x.shape, node.attributes["blocksize"]
+    depth = channels // block**2
+    split, order = {
+        "DCR": ((block, block, depth), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((depth, block, block), (0, 1, 4, 2, 5, 3)),
+    }[node.get("mode", "DCR")]
+    moved = ops.Transpose(ops.Reshape(x, (batch, *split, height, width)), order)
+    return ops.Reshape(moved, (batch, depth, height * block, width * block))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(node: Node, x: Value) -> Value:
+    (batch, channels, *sizes), block = x.shape, node.attributes["blocksize"]
+    order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[node.get("mode", "DCR")]
+    pairs = itertools.chain(*((size // block, block) for size in sizes))
+    moved = ops.Transpose(ops.Reshape(x, (batch, channels, *pairs)), order)
+    return ops.Reshape(moved, (batch, channels * block**2, *moved.shape[4:]))

@@ -1,0 +1,112 @@
+"""Looks a model over before anything is translated: what is needed, and what is not supported."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+import onnx
+
+from nncomp.frontend.onnx.node import CONVERTERS
+from nncomp.ir.limits import MAX_NESTING, MAX_NODES
+from nncomp.runtime.errors import ModelError
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+
+def label(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output), "")
+
+
+def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> int:
+    opset = next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default)
+    if not 0 < opset <= min(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
+        raise ModelError(
+            f"the model uses opset {opset}; nncomp reads {OLDEST_OPSET} to {NEWEST_OPSET}, and the "
+            f"installed onnx package knows up to {onnx.defs.onnx_opset_version()}"
+        )
+    return opset
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):  # these may read the enclosing graph's tensors
+        yield from (output.name for output in graph.output)
+        for inner in graph.node:
+            yield from _names_read(inner)
+
+
+def needed_nodes(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], given: Collection[str]
+) -> list[onnx.NodeProto]:
+    """The nodes that `outputs` depend on, each after those that it reads."""
+    producers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if producers.setdefault(name, position) != position or name in given:
+                raise ModelError(f"tensor {name!r} is defined twice")
+    order: dict[int, None] = {}
+    started: set[int] = set()
+    stack = [(-1, iter(outputs))]
+    while stack:
+        for name in stack[-1][1]:
+            if name in producers and (position := producers[name]) not in order:
+                if position in started:
+                    raise ModelError(f"tensor {name!r} depends on itself")
+                started.add(position)
+                stack.append((position, _names_read(nodes[position])))
+                break
+        else:
+            order[stack.pop()[0]] = None
+    return [nodes[position] for position in order if position >= 0]
+
+
+def _obstacle(node: onnx.NodeProto, opset: int) -> str | None:
+    """The name under which to report a node that cannot be translated."""
+    if node.domain not in ("", "ai.onnx"):
+        return f"{node.domain}.{node.op_type}"
+    if not isinstance(node.op_type, str) or not onnx.defs.has(node.op_type, opset):
+        return f"{node.op_type}, which opset {opset} does not have"
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    if schema.since_version != onnx.defs.get_schema(node.op_type, max(opset, OLDEST_OPSET)).since_version:
+        return f"{node.op_type} of opset {opset}; convert the model to opset {OLDEST_OPSET} or later"
+    has_body = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+    return None if node.op_type in CONVERTERS or node.op_type == "If" or has_body else node.op_type
+
+
+def check_supported(nodes: Iterable[onnx.NodeProto], functions: Functions, opset: int) -> None:
+    """Refuse a model past the limits, or list all of its unsupported ops at once."""
+    unsupported: dict[str, list[str]] = {}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def count(nodes: Iterable[onnx.NodeProto], opset: int, depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise ModelError(f"functions call themselves, or nest more than {MAX_NESTING} deep")
+        total = 0
+        for node in nodes:
+            if (key := (node.domain, node.op_type, node.overload)) in functions:
+                if key not in sizes:
+                    inner = standard_opset(functions[key].opset_import, opset)
+                    sizes[key] = count(functions[key].node, inner, depth + 1)
+                total += sizes[key]
+            elif obstacle := _obstacle(node, opset):
+                unsupported.setdefault(obstacle, []).append(label(node))
+            total += 1 + sum(count(graph.node, opset, depth + 1) for graph in subgraphs(node))
+        check_node_count(total)
+        return total
+
+    count(nodes, opset, 0)
+    if unsupported:
+        lines = [
+            f"  {op}: {', '.join(map(repr, names[:10]))}"
+            + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+            for op, names in sorted(unsupported.items())
+        ]
+        raise ModelError("\n".join(["the model has unsupported ops, at these nodes:", *lines]))
+
+
+def check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise ModelError(f"the model has more than {MAX_NODES:,} nodes, which is the limit")

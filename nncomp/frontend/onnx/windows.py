@@ -1,0 +1,122 @@
+"""Converters for convolution and pooling."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nncomp.frontend.onnx.node import Node, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+
+def _declared_window(node: Node, x: Value, taps: Sequence[Dim]) -> ops.Window:
+    rank = x.rank - 2
+    strides, dilations = (tuple(node.get(name, [1] * rank)) for name in ("strides", "dilations"))
+    if node.get("auto_pad", "NOTSET") not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ModelError(f"there is no auto_pad {node.get('auto_pad')!r}")
+    pads = [0] * 2 * rank if node.get("auto_pad") == "VALID" else node.get("pads", [0] * 2 * rank)
+    if {len(taps), len(strides), len(dilations), len(pads) / 2} != {rank}:
+        raise ModelError(f"its window does not fit an input of {x.type}")
+    if min(*strides, *dilations) < 1 or tuple(node.get("kernel_shape", taps)) != tuple(taps):
+        raise ModelError("its strides, dilations or kernel_shape are not valid")
+    return ops.Window(dims.static(taps), strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]))
+
+
+def _spans(window: ops.Window) -> list[int]:
+    return [(taps - 1) * dilation + 1 for taps, dilation in zip(window.taps, window.dilations)]
+
+
+def _split_padding(node: Node, window: ops.Window, totals: Sequence[Dim]) -> ops.Window:
+    """An odd element goes at the end for SAME_UPPER, and otherwise at the start."""
+    smaller, larger = tuple(t // 2 for t in totals), tuple(t - t // 2 for t in totals)
+    before, after = (smaller, larger) if node.get("auto_pad") == "SAME_UPPER" else (larger, smaller)
+    return replace(window, before=before, after=after)
+
+
+def _window(node: Node, x: Value, taps: Sequence[Dim]) -> ops.Window:
+    window = _declared_window(node, x, taps)
+    if not node.get("auto_pad", "").startswith("SAME"):
+        return window
+    totals = [
+        dims.maximum((dims.ceildiv(size, stride) - 1) * stride + span - size, 0)
+        for size, stride, span in zip(x.shape[2:], window.strides, _spans(window))
+    ]
+    return _split_padding(node, window, totals)
+
+
+def _with_bias(y: Value, bias: Value | None) -> Value:
+    return y + ops.along(bias, 1, y.rank) if bias else y
+
+
+@converts("Conv")
+def conv(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    w = _window(node, x, weights.shape[2:])
+    y = ops.Conv(x, weights, w.strides, w.dilations, w.before, w.after, node.get("group", 1))
+    return _with_bias(y, bias)
+
+
+@converts("ConvTranspose")
+def conv_transpose(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    window, sizes = _declared_window(node, x, weights.shape[2:]), x.shape[2:]
+    extras = node.get("output_padding", [0] * len(sizes))
+    wanted = node.get("output_shape", [])[-len(sizes) :]
+    if not wanted and node.get("auto_pad", "").startswith("SAME"):
+        parts = zip(sizes, window.strides, _spans(window), extras)
+        wanted = [(n - 1) * stride + min(stride, span + extra) for n, stride, span, extra in parts]
+    if wanted:
+        parts = zip(sizes, window.strides, _spans(window), extras)
+        full = [(n - 1) * stride + span + extra for n, stride, span, extra in parts]
+        totals = [dims.maximum(have - want, 0) for have, want in zip(full, wanted, strict=True)]
+        window = _split_padding(node, window, totals)
+        extras = [e + dims.maximum(want - have, 0) for e, have, want in zip(extras, full, wanted)]
+    after = tuple(amount - extra for amount, extra in zip(window.after, extras, strict=True))
+    y = ops.conv_transpose(x, weights, replace(window, after=after), node.get("group", 1))
+    return _with_bias(y, bias)
+
+
+def _pool(node: Node, x: Value, kind: str, window: ops.Window) -> Value:
+    after = window.after
+    if node.get("ceil_mode"):  # a partial last window counts, unless it starts in the padding
+        limits = zip(_window(node, x, window.taps).after, window.strides, _spans(window))
+        extras = (dims.maximum(dims.minimum(s - 1, span - 1 - a), 0) for a, s, span in limits)
+        after = tuple(amount + extra for amount, extra in zip(after, extras))
+    return ops.Pool(x, kind, window.taps, window.strides, window.dilations, window.before, after)
+
+
+@converts("MaxPool")
+def max_pool(node: Node, x: Value) -> Value:
+    return _pool(node, x, "max", _window(node, x, node.attributes["kernel_shape"]))
+
+
+@converts("AveragePool")
+def average_pool(node: Node, x: Value) -> Value:
+    window, wide = _window(node, x, node.attributes["kernel_shape"]), ops.widened(x)
+    sums = _pool(node, wide, "sum", window)
+    assert isinstance(sums, ops.Pool)
+    counted, sizes = sums.window, x.shape[2:]
+    if node.get("count_include_pad"):  # but never what ceil_mode adds
+        sizes = tuple(a + size + b for a, size, b in zip(window.before, sizes, window.after))
+        overhang = tuple(a - b for a, b in zip(counted.after, window.after))
+        counted = replace(counted, before=(0,) * len(sizes), after=overhang)
+    if all(amount == 0 for amount in counted.before + counted.after):
+        return ops.cast(sums / dims.product(window.taps), x.dtype)
+    ones = ops.Broadcast(wide.like(1), (1, 1, *sizes))
+    counts = replace(sums, x=ones, before=counted.before, after=counted.after)
+    return ops.cast(sums / counts, x.dtype)
+
+
+@converts("LpPool", "GlobalLpPool")
+def lp_pool(node: Node, x: Value) -> Value:
+    wide, p = ops.widened(x), node.get("p", 2)
+    powers = ops.Pow(ops.Abs(wide), wide.like(p))
+    if node.op_type == "LpPool":
+        sums = _pool(node, powers, "sum", _window(node, x, node.attributes["kernel_shape"]))
+    else:
+        sums = ops.reduce(powers, "sum", range(2, x.rank))
+    return ops.cast(ops.Pow(sums, wide.like(1 / p)), x.dtype)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(node: Node, x: Value) -> Value:
+    return ops.reduce(x, "max" if "Max" in node.op_type else "mean", range(2, x.rank))

@@ -1,0 +1,345 @@
+"""Symbolic integers: the sizes of tensors, and the indices of kernels.
+
+A Dim is an int, or a canonical polynomial over symbols, floor divisions, minima and maxima, so `==`
+compares forms. A remainder is `a - b * (a // b)`: splitting an index and flattening it again then
+cancels by plain algebra, which is how views vanish inside kernels.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from nncomp.ir.limits import MAX_FORMULA_LENGTH, MAX_SYMBOLIC_SIZE
+from nncomp.runtime.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """An unknown between two inclusive bounds. With several lanes, it is one value a lane."""
+
+    name: str
+    lower: int = 0
+    upper: Dim = MAX_SYMBOLIC_SIZE
+    lanes: int = 1
+
+    @functools.cached_property
+    def key(self) -> str:
+        return f"{self.name!r}{self.lower}:{_key(self.upper)}:{self.lanes}"
+
+
+@dataclass(frozen=True)
+class Call:
+    """`//`, `min` or `max` of two Dims. A divisor is never negative, and zero divides as one."""
+
+    function: str
+    left: Dim
+    right: Dim
+
+    @functools.cached_property
+    def key(self) -> str:
+        return f"{self.function}({_key(self.left)},{_key(self.right)})"
+
+
+Atom: TypeAlias = Symbol | Call
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Polynomial:
+    """A sum of monomials with their coefficients, highest degree first; never a constant."""
+
+    terms: tuple[tuple[Monomial, int], ...] = field(compare=False)
+    key: str
+
+    @functools.cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        found: dict[Symbol, None] = {}
+        for atom in atoms(self):
+            inside = [atom] if isinstance(atom, Symbol) else symbols(atom.left, atom.right)
+            found.update(dict.fromkeys(inside))
+        return tuple(found)
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Polynomial):
+            return NotImplemented
+        return from_terms([*self.terms, *terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Polynomial):
+            return NotImplemented
+        return from_terms(
+            (tuple(sorted(mine + theirs, key=lambda atom: atom.key)), a * b)
+            for mine, a in self.terms
+            for theirs, b in terms(other)
+        )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return other + -self
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floordiv(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floordiv(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - floordiv(self, other) * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - floordiv(other, self) * self
+
+    def __repr__(self) -> str:
+        return format_dim(self)
+
+
+Dim: TypeAlias = int | Polynomial
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _key(dim: Dim) -> str:
+    return str(dim) if isinstance(dim, int) else dim.key
+
+
+def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Polynomial) else (((), dim),) if dim else ()
+
+
+def atoms(dim: Dim) -> list[Atom]:
+    return list(dict.fromkeys(atom for monomial, _ in terms(dim) for atom in monomial))
+
+
+def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[tuple[str, ...], tuple[Monomial, int]] = {}
+    for monomial, coefficient in parts:
+        name = tuple(atom.key for atom in monomial)
+        sums[name] = monomial, coefficient + (sums[name][1] if name in sums else 0)
+    names = sorted((name for name in sums if sums[name][1]), key=lambda name: (-len(name), name))
+    if not any(names):
+        return sums[()][1] if names else 0
+    key = "+".join(f"{sums[name][1]}*{'*'.join(name)}" for name in names)
+    if len(key) > MAX_FORMULA_LENGTH:
+        raise ModelError("a symbolic size has too long a formula; pin some sizes with shapes=")
+    return Polynomial(tuple(sums[name] for name in names), key)
+
+
+def of(atom: Atom) -> Dim:
+    return from_terms([((atom,), 1)])
+
+
+def symbol(name: str, lower: int = 0, upper: Dim = MAX_SYMBOLIC_SIZE) -> Dim:
+    """A size that is known only at run time."""
+    return of(Symbol(name, lower, upper))
+
+
+def as_atom(dim: Dim) -> Atom | None:
+    match terms(dim):
+        case (((atom,), 1),):
+            return atom
+    return None
+
+
+def symbols(*dims: Dim) -> list[Symbol]:
+    """The symbols inside `dims`, in order of appearance."""
+    return list(dict.fromkeys(s for d in dims if isinstance(d, Polynomial) for s in d.symbols))
+
+
+def static(shape: Iterable[Dim]) -> tuple[int, ...]:
+    """Sizes that must be known now."""
+    sizes = tuple(shape)
+    if found := symbols(*sizes):
+        raise ModelError(f"the size {found[0].name} must be static here; pin it with shapes=")
+    return tuple(size for size in sizes if isinstance(size, int))
+
+
+def lanes(dim: Dim) -> int:
+    return max((symbol.lanes for symbol in symbols(dim)), default=1)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return math.prod(dims)  # type: ignore[type-var]
+
+
+def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
+    return floordiv(dividend + divisor - 1, divisor)
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    if at_most(left, right):
+        return left
+    return right if at_most(right, left) else of(Call("min", *sorted((left, right), key=_key)))
+
+
+def maximum(left: Dim, right: Dim) -> Dim:
+    if at_most(left, right):
+        return right
+    return left if at_most(right, left) else of(Call("max", *sorted((left, right), key=_key)))
+
+
+def is_negative(dim: Dim) -> Dim:
+    """1 where `dim` is below zero, and otherwise 0."""
+    return minimum(maximum(-dim, 0), 1)
+
+
+def floordiv(dividend: Dim, divisor: Dim) -> Dim:
+    if isinstance(divisor, Polynomial):
+        return _divide_by_polynomial(dividend, divisor)
+    if isinstance(dividend, int) or divisor <= 1:
+        return dividend if divisor <= 1 else dividend // divisor
+    return _divide_by_constant(dividend, divisor)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _divide_by_constant(dividend: Dim, divisor: int) -> Dim:
+    quotient = from_terms((m, c // divisor) for m, c in terms(dividend) if not m or not c % divisor)
+    rest = dividend - quotient * divisor
+    low, high = bounds(rest)
+    if low // divisor == high // divisor:
+        return quotient + low // divisor
+    # (g*x + r) // (g*c) is (x + r // g) // c, which is simpler when r // g is a constant.
+    for factor in sorted({math.gcd(c, divisor) for m, c in terms(rest) if m} - {1}, reverse=True):
+        coarse = from_terms((m, c // factor) for m, c in terms(rest) if m and not c % factor)
+        low, high = bounds(rest - coarse * factor)
+        if low // factor == high // factor:
+            return quotient + floordiv(coarse + low // factor, divisor // factor)
+    # (x // a + y) // c is (x + a*y) // (a*c).
+    match [(m, c) for m, c in terms(rest) if m]:
+        case [((Call("//", inner, int(first)) as call,), 1)]:
+            return quotient + floordiv(inner + (rest - of(call)) * first, first * divisor)
+    return quotient + of(Call("//", rest, divisor))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _divide_by_polynomial(dividend: Dim, divisor: Polynomial) -> Dim:
+    quotient: Dim = 0
+    rest = dividend
+    while step := next(filter(None, (_divide_term(t, divisor.terms[0]) for t in terms(rest))), 0):
+        quotient, rest = quotient + step, rest - step * divisor
+    if rest == 0 or (at_most(0, rest) and at_most(rest + 1, divisor)):
+        return quotient
+    if len(terms(rest)) >= len(terms(dividend)):
+        quotient, rest = 0, dividend
+    return quotient + of(Call("//", rest, divisor))
+
+
+def _divide_term(term: tuple[Monomial, int], divisor: tuple[Monomial, int]) -> Dim:
+    """The exact quotient of two terms, or 0 if there is none."""
+    left = list(term[0])
+    for atom in divisor[0]:
+        if atom not in left:
+            return 0
+        left.remove(atom)
+    return 0 if term[1] % divisor[1] else from_terms([(tuple(left), term[1] // divisor[1])])
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def bounds(dim: Dim) -> tuple[int, int]:
+    """Inclusive bounds, by interval arithmetic."""
+    low = high = 0
+    for monomial, coefficient in terms(dim):
+        ends = [coefficient]
+        for atom in monomial:
+            ends = [end * other for end in (min(ends), max(ends)) for other in _atom_bounds(atom)]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def _atom_bounds(atom: Atom) -> tuple[int, int]:
+    if isinstance(atom, Symbol):
+        return atom.lower, max(atom.lower, bounds(atom.upper)[1])
+    left, right = bounds(atom.left), bounds(atom.right)
+    if atom.function == "//":
+        ends = [a // max(b, 1) for a in left for b in right]
+        return min(ends), max(ends)
+    pick = min if atom.function == "min" else max
+    return pick(left[0], right[0]), pick(left[1], right[1])
+
+
+def at_most(left: Dim, right: Dim) -> bool:
+    """Whether `left <= right` can be proved. False means only that it cannot."""
+    if isinstance(left, int) and isinstance(right, int):
+        return left <= right
+    return _nonnegative(right - left, 3)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _nonnegative(dim: Dim, depth: int) -> bool:
+    low, high = bounds(dim)
+    if low >= 0 or high < 0 or not depth:
+        return low >= 0
+    # Write dim as factor * atom + rest, and put the atom's worst symbolic value in its place.
+    for atom in atoms(dim):
+        factor = sum(_divide_term(term, ((atom,), 1)) for term in terms(dim))
+        rising, falling = bounds(factor)[0] >= 0, bounds(factor)[1] <= 0
+        if not (rising or falling) or atom in atoms(factor):
+            continue
+        rest = dim - factor * of(atom)
+        match atom:
+            case Symbol(upper=Polynomial() as upper) if falling:
+                cases, need = [rest + factor * upper], all
+            case Call("//", left, int(divisor)):
+                cases, need = [rest * divisor + factor * (left - rising * (divisor - 1))], all
+                cases[0] += divisor - 1  # an integer above -1 is not negative
+            case Call("min" | "max" as function, left, right):
+                cases = [rest + factor * left, rest + factor * right]
+                need = all if rising == (function == "min") else any
+            case _:
+                continue
+        if need(_nonnegative(case, depth - 1) for case in cases):
+            return True
+    return False
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    if not any(symbol in values for symbol in symbols(dim)):
+        return dim
+
+    def replace(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return values.get(atom, of(atom))
+        function = {"//": floordiv, "min": minimum, "max": maximum}[atom.function]
+        return function(substitute(atom.left, values), substitute(atom.right, values))
+
+    return sum(product(map(replace, monomial)) * c for monomial, c in terms(dim))
+
+
+def typical(dim: Dim) -> int:
+    """A likely value, for choices that affect only speed."""
+    guesses: dict[Symbol, Dim] = {s: max(s.lower, min(64, bounds(of(s))[1])) for s in symbols(dim)}
+    return bounds(substitute(dim, guesses))[0]
+
+
+def format_dim(dim: Dim, names: Mapping[Symbol, str] | None = None) -> str:
+    """The formula in Python's syntax, with each symbol's own name unless `names` has another."""
+
+    def operand(part: Dim) -> str:
+        bare = isinstance(part, int) or isinstance(as_atom(part), Symbol)
+        return format_dim(part, names) if bare else f"({format_dim(part, names)})"
+
+    def factor(atom: Atom, alone: bool) -> str:
+        if isinstance(atom, Symbol):
+            return names[atom] if names else atom.name
+        if atom.function != "//":
+            return f"{atom.function}({format_dim(atom.left, names)}, {format_dim(atom.right, names)})"
+        text = f"{operand(atom.left)} // {operand(atom.right)}"
+        return text if alone else f"({text})"
+
+    text = ""
+    for monomial, coefficient in terms(dim):
+        factors = [factor(atom, len(monomial) == coefficient == 1) for atom in monomial]
+        if abs(coefficient) != 1 or not factors:
+            factors.insert(0, str(abs(coefficient)))
+        sign = "-" if coefficient < 0 else "+"
+        text += (f" {sign} " if text else sign.strip("+")) + "*".join(factors)
+    return text or "0"

@@ -1,0 +1,63 @@
+"""Runs a graph with NumPy: the reference that compiled code is tested against."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim, Symbol
+from nncomp.ir.graph import Graph
+from nncomp.ir.ops import Constant
+from nncomp.ir.types import HALVES
+from nncomp.ir.value import Value
+from nncomp.runtime.dtypes import numpy_dtype
+from nncomp.runtime.errors import InputError, ModelError
+from nncomp.runtime.signature import TensorSpec, check_names, readable
+
+
+def evaluate_node(value: Value, operands: Sequence[np.ndarray]) -> np.ndarray:
+    """The result of one node whose sizes are all static."""
+    widened = [x.astype(np.float32) if x.dtype.name in HALVES else x for x in operands]
+    with np.errstate(all="ignore"):
+        result = np.asarray(value.evaluate(*widened)).astype(numpy_dtype(value.dtype), copy=False)
+    assert result.shape == value.shape, f"{value} evaluates to shape {result.shape}"
+    return result
+
+
+def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The graph's outputs for named inputs."""
+    specs = [
+        TensorSpec(value.label, numpy_dtype(value.dtype), tuple(map(str, value.shape)))
+        for value in graph.inputs
+    ]
+    check_names("input", inputs, specs)
+    arrays = [readable(inputs[spec.name], spec) for spec in specs]
+    try:
+        graph = bind(graph, [array.shape for array in arrays])
+    except ModelError as error:
+        raise InputError(str(error)) from None
+    results: dict[Value, np.ndarray] = dict(zip(graph.inputs, arrays))
+    outputs = set(graph.outputs.values())
+    for value in graph.values:
+        if isinstance(value, Constant):
+            results[value] = value.data
+        elif value not in results:
+            results[value] = evaluate_node(value, [results[x] for x in value.operands])
+        for operand in set(value.operands) - outputs:
+            if graph.users[operand][-1] is value:
+                del results[operand]
+    return {name: np.array(results[value]) for name, value in graph.outputs.items()}
+
+
+def bind(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> Graph:
+    """The graph with every size static, for inputs of these shapes."""
+    sizes: dict[Symbol, Dim] = {}
+    for value, shape in zip(graph.inputs, shapes):
+        for declared, size in zip(value.shape, shape):
+            if isinstance(symbol := dims.as_atom(declared), Symbol):
+                sizes.setdefault(symbol, size)
+    for value, shape in zip(graph.inputs, shapes):
+        if tuple(dims.substitute(size, sizes) for size in value.shape) != shape:
+            raise ModelError(f"input {value.label!r} must be {value.type}, got shape {shape}")
+    return graph.substitute(sizes)

@@ -1,0 +1,117 @@
+"""Computes at compile time what does not depend on the inputs' elements."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.evaluator import evaluate_node
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import InputError
+
+_SMALL = 1 << 16  # elements that a result may have even if its operands have fewer
+_MOST_SIZES = 64  # elements of a tensor of symbolic sizes
+_SIZE_TYPES = ("int64", "int32", "bool")
+
+
+class Folder:
+    """Folds nodes one at a time, within a budget that keeps a small model small."""
+
+    def __init__(self, values: Iterable[Value]) -> None:
+        stored = sum(value.data.nbytes for value in values if isinstance(value, ops.Constant))
+        self._bytes_left = (64 << 20) + 4 * stored
+
+    def fold(self, value: Value) -> Value:
+        """A Constant or Sizes equal to `value`, if its operands are such; otherwise `value`."""
+        size = value.type.size
+        if isinstance(value, ops.Input | ops.Constant) or not isinstance(size, int):
+            return value
+        constants = [x for x in value.operands if isinstance(x, ops.Constant)]
+        if len(constants) < len(value.operands) or _is_symbolic(value):
+            return _fold_sizes(value) if size <= _MOST_SIZES else value
+        if size > max(_SMALL, sum(x.data.size for x in set(constants))):
+            return value
+        if size > _MOST_SIZES and dims.typical(value.type.bytes) > self._bytes_left:
+            return value
+        try:
+            data = evaluate_node(value, [x.data for x in constants])
+        except InputError:  # a bad index or divisor stays an error at run time
+            return value
+        if not any(np.may_share_memory(data, x.data) for x in constants):
+            self._bytes_left -= data.nbytes
+        return ops.Constant(data)
+
+
+def _is_symbolic(value: Value) -> bool:
+    tuples = (item if isinstance(item, tuple) else (item,) for item in value.arguments().values())
+    return any(isinstance(item, dims.Polynomial) for items in tuples for item in items)
+
+
+def entries(value: Value) -> np.ndarray | None:
+    """The elements of a small integer tensor as an array of Dims, if they are known."""
+    if isinstance(value, ops.Sizes):
+        return np.array(value.entries, object).reshape(dims.static(value.shape))
+    if isinstance(value, ops.Constant) and value.dtype in _SIZE_TYPES:
+        small = value.data.size <= _MOST_SIZES
+        return value.data.astype(np.int64).astype(object) if small else None
+    return None
+
+
+def _truncated_quotient(a: Dim, b: Dim) -> Dim | None:
+    if b == 0 or not dims.at_most(0, b):
+        return None
+    return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
+
+
+_ARITHMETIC: dict[type[Value], Callable[..., Dim | None]] = {
+    ops.Add: lambda a, b: a + b,
+    ops.Sub: lambda a, b: a - b,
+    ops.Mul: lambda a, b: a * b,
+    ops.Div: _truncated_quotient,
+    ops.Mod: lambda a, b: a % b if b != 0 and dims.at_most(0, b) else None,
+    ops.Neg: lambda a: -a,
+    ops.Abs: lambda a: dims.maximum(a, -a),
+    ops.Minimum: dims.minimum,
+    ops.Maximum: dims.maximum,
+    ops.Less: lambda a, b: dims.is_negative(a - b),
+    ops.LessEqual: lambda a, b: dims.is_negative(a - b - 1),
+    ops.Equal: lambda a, b: 1 - dims.is_negative(a - b) - dims.is_negative(b - a),
+    ops.Where: lambda condition, a, b: condition * a + (1 - condition) * b,
+}
+_LOGIC: dict[type[Value], Callable[..., Dim | None]] = {
+    ops.Not: lambda a: 1 - a,
+    ops.And: dims.minimum,
+    ops.Or: dims.maximum,
+    ops.Cast: lambda a: dims.is_negative(a) + dims.is_negative(-a),
+}
+
+
+def _fold_sizes(value: Value) -> Value:
+    """Shape arithmetic, done on arrays of Dims."""
+    operands = [known for x in value.operands if (known := entries(x)) is not None]
+    if value.dtype not in _SIZE_TYPES or not operands or len(operands) < len(value.operands):
+        return value
+    if _is_symbolic(value):
+        return value
+    function = (_ARITHMETIC | _LOGIC if value.dtype == "bool" else _ARITHMETIC).get(type(value))
+    match value:
+        case _ if function:
+            result = np.frompyfunc(function, len(operands), 1)(*operands)
+        case ops.Cast():
+            result = operands[0]
+        case ops.View() | ops.Concat():
+            result = value.evaluate(*operands)
+        case ops.Gather(_, ops.Constant(indices), axis):
+            size = operands[0].shape[axis]
+            if np.any((indices < -size) | (indices >= size)):
+                return value
+            result = np.take(operands[0], indices, axis)
+        case ops.Reduce(_, "sum" | "product" as kind, axes):
+            result = (np.sum if kind == "sum" else np.prod)(operands[0], axes, keepdims=True)
+        case _:
+            return value
+    found = np.asarray(result, object).ravel().tolist()
+    if any(entry is None or (isinstance(entry, int) and abs(entry) >> 63) for entry in found):
+        return value
+    return ops.sizes(found, dims.static(value.shape), value.dtype)

@@ -1,0 +1,106 @@
+"""A graph: named inputs and outputs, every value between them, and the guards on their sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim, Symbol
+from nncomp.ir.guards import Guard
+from nncomp.ir.limits import MAX_NODES
+from nncomp.ir.ops import Input
+from nncomp.ir.value import Value, named
+from nncomp.runtime.errors import ModelError
+
+
+def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+    """Every value that `roots` need, operands first. It does not look behind a `stop` value."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    stack: list[tuple[Value | None, Iterable[Value]]] = [(None, iter(roots))]
+    while stack:
+        for operand in stack[-1][1]:
+            if operand not in seen:
+                seen.add(operand)
+                stack.append((operand, iter(() if stop(operand) else operand.operands)))
+                break
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                order.append(finished)
+    return order
+
+
+class Graph:
+    """Immutable: a pass builds a new graph, which shares the values that did not change.
+
+    A guard outlives the node that needed it, since later types may rest on it.
+    """
+
+    def __init__(
+        self, inputs: Iterable[Input], outputs: Mapping[str, Value], guards: Iterable[Guard] = ()
+    ) -> None:
+        self.inputs = tuple(inputs)
+        self.outputs: Mapping[str, Value] = dict(outputs)
+        self.values = tuple(walk([*self.inputs, *outputs.values()]))
+        if len(self.values) > MAX_NODES:
+            raise ModelError(f"the graph has {len(self.values):,} nodes; the limit is {MAX_NODES:,}")
+        found = (guard for value in self.values for guard in value.guards)
+        self.guards = tuple(dict.fromkeys([*guards, *found]))
+
+    @functools.cached_property
+    def users(self) -> Mapping[Value, list[Value]]:
+        """The distinct values that read each value, in order. Being an output does not count."""
+        users: dict[Value, list[Value]] = {value: [] for value in self.values}
+        for value in self.values:
+            for operand in dict.fromkeys(value.operands):
+                users[operand].append(value)
+        return users
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return dims.symbols(*(size for value in self.inputs for size in value.shape))
+
+    def with_outputs(self, outputs: Mapping[str, Value]) -> Graph:
+        """The same inputs, and outputs that may be built on this graph's values."""
+        return Graph(self.inputs, outputs, self.guards)
+
+    def map(self, change: Callable[[Value, Value], Value]) -> Graph:
+        """Rebuild in order. `change(old, new)` is given each value, and that value on the
+        rebuilt operands; it gives what takes its place."""
+        new: dict[Value, Value] = {value: value for value in self.inputs}
+        guards = list(self.guards)
+        for value in self.values:
+            if value not in new:
+                with named(value.name):
+                    rebuilt = value.rebuilt([new[operand] for operand in value.operands])
+                    new[value] = change(value, rebuilt)
+                guards += rebuilt.guards
+        return Graph(self.inputs, {name: new[v] for name, v in self.outputs.items()}, guards)
+
+    def substitute(
+        self, sizes: Mapping[Symbol, Dim], values: Mapping[Value, Value] | None = None
+    ) -> Graph:
+        """Put `sizes` for symbols and `values` for inputs, and infer every type again."""
+        new = dict(values or {})
+        for value in self.values:
+            if value not in new:
+                try:
+                    new[value] = value.rebuilt([new[operand] for operand in value.operands], sizes)
+                except ModelError as error:
+                    raise ModelError(f"{value.describe()}: {error}") from None
+        guards = [guard.substitute(sizes) for guard in self.guards]
+        for symbol, size in sizes.items():  # what was proved from the old bounds must still hold
+            size, reason = dims.substitute(size, sizes), f"the model limits {symbol.name}"
+            guards.append(Guard(symbol.lower, "<=", size, reason))
+            guards.append(Guard(size, "<=", symbol.upper, reason))
+        return Graph(
+            [kept for value in self.inputs if isinstance(kept := new[value], Input)],
+            {name: new[value] for name, value in self.outputs.items()},
+            [guard for guard in guards if not guard.is_proved()],
+        )
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{value.label}: {value.type}" for value in self.inputs)
+        outputs = ", ".join(f"{name}: {value.type}" for name, value in self.outputs.items())
+        return f"<Graph ({inputs}) -> ({outputs}), {len(self.values)} values>"

@@ -1,0 +1,80 @@
+"""Facts about symbolic sizes that could not be proved, and are checked on entry instead."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nncomp.ir import dims
+from nncomp.ir.dims import Call, Dim, Symbol
+from nncomp.runtime.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`left == right` or `left <= right`. `reason` says who needs it, in the user's terms."""
+
+    left: Dim
+    relation: str
+    right: Dim
+    reason: str = field(default="", compare=False)
+
+    def is_proved(self) -> bool:
+        """Whether it always holds. One that never can is an error."""
+        pairs = [(self.left, self.right), (self.right, self.left)][: 1 + (self.relation == "==")]
+        if self.left == self.right or all(dims.at_most(low, high) for low, high in pairs):
+            return True
+        if any(dims.at_most(high + 1, low) for low, high in pairs):
+            raise ModelError(f"{self.reason}: {self}")
+        return False
+
+    def substitute(self, values: Mapping[Symbol, Dim]) -> "Guard":
+        left, right = dims.substitute(self.left, values), dims.substitute(self.right, values)
+        return Guard(left, self.relation, right, self.reason)
+
+    def __str__(self) -> str:
+        return f"{self.left} must {'equal' if self.relation == '==' else 'be at most'} {self.right}"
+
+
+def solve(guards: Iterable[Guard], declared: Sequence[Symbol]) -> dict[Symbol, Dim]:
+    """What the guards say of single symbols: another formula for one, or tighter bounds.
+
+    A guard that the answer implies is provable after substitution; the others stay guards.
+    """
+    values: dict[Symbol, Dim] = {}
+    rank = {symbol.name: position for position, symbol in enumerate(declared)}
+    for guard in guards:
+        guard = guard.substitute(values)
+        if not guard.is_proved() and (step := _solve_one(guard, rank)):
+            values = {symbol: dims.substitute(value, step) for symbol, value in values.items()}
+            values |= step
+    return values
+
+
+def _solve_one(guard: Guard, rank: Mapping[str, int]) -> dict[Symbol, Dim]:
+    if guard.relation == "<=":
+        return _tighten(guard.right - guard.left)
+    for call, other in ((guard.left, guard.right), (guard.right, guard.left)):
+        match dims.as_atom(call):
+            case Call("min" | "max" as function, left, right) if other in (left, right):
+                excess = left + right - 2 * other
+                return _tighten(excess if function == "min" else -excess)
+    difference = guard.left - guard.right
+    # The name that the user declared first survives.
+    for symbol in sorted(dims.symbols(difference), key=lambda s: -rank.get(s.name, 0)):
+        for value in (dims.of(symbol) - difference, dims.of(symbol) + difference):
+            if symbol not in dims.symbols(value) and dims.at_most(0, value):
+                return {symbol: value}
+    return {}
+
+
+def _tighten(nonnegative: Dim) -> dict[Symbol, Dim]:
+    match dims.terms(nonnegative):
+        case [((Symbol(name, lower, int(upper)) as symbol,), factor), *rest] if not any(
+            monomial for monomial, _ in rest
+        ):
+            constant = sum(coefficient for _, coefficient in rest)
+            if factor > 0:
+                lower = max(lower, -(constant // factor))
+            else:
+                upper = min(upper, constant // -factor)
+            return {symbol: dims.symbol(name, lower, upper)}
+    return {}

@@ -1,0 +1,158 @@
+"""Builds a kernel with Python calls. Formulas and schedules are written against this class."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim, Shape, Symbol
+from nncomp.ir.kernel import expressions, statements
+from nncomp.ir.kernel.expressions import Buffer, Expr, Literal, Load, Mask, Variable, below, lane
+from nncomp.ir.kernel.statements import Define, Loop, Phase, Statement, When
+from nncomp.ir.target import Target
+from nncomp.ir.types import computed_as, unflatten
+
+if TYPE_CHECKING:
+    from nncomp.ir.value import Value
+
+
+class KernelBuilder:
+    """Tensors are reached only through the hooks, which lowering supplies. That is how any view
+    and any elementwise op fuses with a schedule that knows nothing of it."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.phases: list[Phase] = []
+        self._block: list[Statement] = []
+        self._numbers = itertools.count()
+
+    # Hooks
+
+    def load(self, value: Value, index: Sequence[Dim], mask: Mask = None) -> Expr:
+        """An element of an operand. Lanes that `mask` excludes hold anything."""
+        raise NotImplementedError
+
+    def store(self, index: Sequence[Dim], element: Expr, mask: Mask = None) -> None:
+        """Hand over an element of the op's result, once."""
+        raise NotImplementedError
+
+    def prefetch(self, value: Value, index: Sequence[Dim]) -> None:
+        """Ask for an element of a stored operand early. The index may be out of range."""
+        raise NotImplementedError
+
+    def check(self, value: Value, failed: Expr, *message: str | Expr) -> None:
+        """Make the run fail, with a message that names `value`, if `failed` holds in any lane."""
+        raise NotImplementedError
+
+    # Statements
+
+    def append(self, statement: Statement) -> None:
+        self._block.append(statement)
+
+    def let(self, value: Expr) -> Expr:
+        """Compute `value` here, once."""
+        if isinstance(value, Literal):
+            return value
+        self.append(Define(variable := Variable(value.dtype, value.lanes, self._name("t")), value))
+        return variable
+
+    def variable(self, initial: Expr, lanes: int = 1) -> Variable:
+        variable = Variable(initial.dtype, max(lanes, initial.lanes), self._name("a"))
+        self.append(Define(variable, initial, mutable=True))
+        return variable
+
+    def assign(self, variable: Variable, value: Expr) -> None:
+        self.append(statements.Assign(variable, value))
+
+    def bind(self, value: Expr | Dim, extent: Dim) -> Dim:
+        """An index, promised to lie in `range(extent)`, under a name that hides its formula."""
+        if isinstance(value, int) or extent == 1:
+            return value if isinstance(value, int) else 0
+        value = value if isinstance(value, Expr) else expressions.index(value)
+        symbol = Symbol(self._name("i"), 0, extent - 1, value.lanes)
+        self.append(Define(symbol, value))
+        return dims.of(symbol)
+
+    def allocate(self, size: int, dtype: str = "float32") -> Buffer:
+        self.append(statements.Allocate(buffer := Buffer(self._name("local"), dtype), size))
+        return buffer
+
+    def read(self, buffer: Buffer, offset: Dim, mask: Mask = None) -> Expr:
+        lanes = max(dims.lanes(offset), 1 if mask is None else mask.lanes)
+        return Load(computed_as(buffer.dtype), lanes, buffer, offset, mask)
+
+    def write(self, buffer: Buffer, offset: Dim, value: Expr, mask: Mask = None) -> None:
+        self.append(statements.Write(buffer, offset, value, mask))
+
+    # Control flow
+
+    @contextlib.contextmanager
+    def inside(self, block: list[Statement]) -> Iterator[None]:
+        """Statements go into `block`. One that is never added to the kernel serves as a trial."""
+        outer, self._block = self._block, block
+        yield
+        self._block = outer
+
+    @contextlib.contextmanager
+    def parallel(self, extents: Sequence[Dim], cycles: Dim) -> Iterator[Shape]:
+        """A phase with one task for each index. Each thread gets a run of neighbouring tasks."""
+        count = dims.product(extents)
+        tasks = Loop(Symbol(self._name("task"), 0, count - 1), count)
+        self.phases.append(Phase(tasks, cycles))
+        with self.inside(tasks.body):
+            yield tuple(map(self.bind, unflatten(dims.of(tasks.counter), extents), extents))
+
+    @contextlib.contextmanager
+    def loop(self, extent: Dim) -> Iterator[Dim]:
+        loop = Loop(Symbol(self._name("i"), 0, extent - 1), extent)
+        self.append(loop)
+        with self.inside(loop.body):
+            yield 0 if extent == 1 else dims.of(loop.counter)
+
+    @contextlib.contextmanager
+    def loops(self, extents: Iterable[Dim]) -> Iterator[Shape]:
+        with contextlib.ExitStack() as nest:
+            yield tuple(nest.enter_context(self.loop(extent)) for extent in extents)
+
+    @contextlib.contextmanager
+    def when(self, condition: Mask) -> Iterator[None]:
+        if condition is None:
+            yield
+            return
+        self.append(branch := When(condition))
+        with self.inside(branch.body):
+            yield
+
+    # The body of a `for` over one of these is emitted once for each value that it yields.
+
+    def cases(self, dim: Dim, possible: Sequence[int]) -> Iterator[int]:
+        """Specialise the body for each value that `dim` can take."""
+        for case in possible:
+            with self.when(expressions.index(dim).equals(case) if len(possible) > 1 else None):
+                yield case
+
+    def unrolled(self, extent: Dim, factor: int) -> Iterator[Dim]:
+        """Each position in `range(extent)`, with the body repeated `factor` times in the loop."""
+        passes, rest = extent // factor, extent % factor
+        if passes != 0:
+            with self.loop(passes) as step:
+                yield from (step * factor + offset for offset in range(factor))
+        if isinstance(rest, int):
+            yield from (passes * factor + offset for offset in range(rest))
+        else:
+            with self.loop(rest) as offset:
+                yield passes * factor + offset
+
+    def vectors(self, extent: Dim, lanes: int, unroll: int = 1) -> Iterator[tuple[Dim, Mask]]:
+        """A vector position and its mask, for whole vectors of `range(extent)` and for the tail."""
+        for step in self.unrolled(extent // lanes, unroll):
+            yield step * lanes + lane(lanes), None
+        if (rest := extent % lanes) != 0:
+            with self.when(below(0, rest)):
+                yield extent // lanes * lanes + lane(lanes), expressions.index(lane(lanes) - rest) < 0
+
+    def _name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"

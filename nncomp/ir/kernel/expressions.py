@@ -1,0 +1,185 @@
+"""Pure expressions over scalars and vectors. A scalar operand stands for every lane.
+
+There is no vector index: an offset is a Dim, and is a vector when it holds `lane(width)`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim
+
+
+def lane(width: int) -> Dim:
+    """The lane number, from 0 to `width` - 1."""
+    return dims.of(dims.Symbol("lane", 0, width - 1, width)) if width > 1 else 0
+
+
+def is_contiguous(offset: Dim) -> bool:
+    """Whether the lanes of a vector offset address neighbouring elements, in order."""
+    return dims.lanes(offset - lane(dims.lanes(offset))) == 1
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Flat memory. No buffer that a kernel writes overlaps another."""
+
+    name: str
+    dtype: str
+
+
+def _binary(primitive: str, reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
+    def method(self: Expr, other: Operand) -> Expr:
+        return apply(primitive, other, self) if reflected else apply(primitive, self, other)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    dtype: str
+    lanes: int
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shift_left"), _binary("shift_right")
+    __lt__, __gt__ = _binary("less"), _binary("less", reflected=True)
+    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", reflected=True)
+    equals = _binary("equal")
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel expression has no value yet; use select() or kernel.when()")
+
+    def is_nan(self) -> Expr:
+        return ~self.equals(self)
+
+    def cast(self, dtype: str) -> Expr:
+        """Convert the value. Floats truncate and saturate to integers; integers wrap."""
+        return self if dtype == self.dtype else Apply(dtype, self.lanes, "cast", (self,))
+
+    def bitcast(self, dtype: str) -> Expr:
+        return Apply(dtype, self.lanes, "bitcast", (self,))
+
+
+Operand: TypeAlias = Expr | int | float
+Mask: TypeAlias = Expr | None  # None lets every lane through
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Expr):
+    value: int | float
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Expr):
+    dim: Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Expr):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """Lanes that `mask` excludes touch no memory and give zero."""
+
+    buffer: Buffer
+    offset: Dim
+    mask: Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expr):
+    """A primitive. `libm.NAME` calls that C function on each lane; `across.P` combines the lanes
+    with P. Integer `div` and `rem` truncate, and must not meet a zero or overflow."""
+
+    primitive: str
+    arguments: tuple[Expr, ...]
+
+
+def literal(value: int | float, dtype: str = "float32") -> Expr:
+    return Literal(dtype, 1, value)
+
+
+def index(dim: Dim) -> Expr:
+    return Index("int64", dims.lanes(dim), dim)
+
+
+def apply(primitive: str, *operands: Operand) -> Expr:
+    """Python numbers take the type of the expressions beside them."""
+    typed = operands[primitive == "select" :]
+    dtype = next((x.dtype for x in typed if isinstance(x, Expr)), "float32")
+    assert all(x.dtype == dtype for x in typed if isinstance(x, Expr)), f"{primitive} mixes types"
+    arguments = tuple(x if isinstance(x, Expr) else literal(x, dtype) for x in operands)
+    result = "bool" if primitive in ("equal", "less", "less_equal") else dtype
+    return Apply(result, max(x.lanes for x in arguments), primitive, arguments)
+
+
+def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    return apply("select", condition, if_true, if_false)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Expr:
+    """a * b + c, in one instruction where the target has it."""
+    return apply("fma", a, b, c)
+
+
+def across_lanes(primitive: str, vector: Expr) -> Expr:
+    """The lanes combined by "add", "mul", "max" or "min". The last two keep a NaN."""
+    return vector if vector.lanes == 1 else Apply(vector.dtype, 1, f"across.{primitive}", (vector,))
+
+
+def maximum(a: Expr, b: Operand) -> Expr:
+    """NaN if either is."""
+    return _keeping_nan(a, b, lambda kept, other: kept < other)
+
+
+def minimum(a: Expr, b: Operand) -> Expr:
+    return _keeping_nan(a, b, lambda kept, other: kept > other)
+
+
+def _keeping_nan(a: Expr, b: Operand, loses: Callable[[Expr, Operand], Expr]) -> Expr:
+    if isinstance(a, Literal) and isinstance(b, Expr):
+        a, b = b, a
+    chosen = select(loses(a, b), b, a)  # one instruction, which keeps a NaN in `a`
+    if "float" not in a.dtype or not isinstance(b, Expr):
+        return chosen
+    return chosen if isinstance(b, Literal) and b.value == b.value else select(b.is_nan(), b, chosen)
+
+
+def below(position: Dim, limit: Dim) -> Mask:
+    """The mask for `position < limit`: None if that is certain, and a scalar if lanes agree."""
+    if dims.at_most(position + 1, limit):
+        return None
+    difference = position - limit
+    if dims.lanes(whole := difference // dims.lanes(difference)) == 1:
+        difference = whole
+    return index(difference) < 0
+
+
+def both(*masks: Mask) -> Mask:
+    combined = None
+    for mask in masks:
+        if mask is not None:
+            combined = mask if combined is None else combined & mask
+    return combined
+
+
+def masked(mask: Mask, value: Expr, otherwise: Operand) -> Expr:
+    return value if mask is None else select(mask, value, otherwise)

@@ -1,0 +1,120 @@
+"""Inlined float32 functions, right over the whole range; float64 calls the C library.
+
+Each polynomial is a minimax fit on the interval given, with its error before rounding.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from nncomp.ir.kernel.expressions import Expr, apply, fma, maximum, minimum, select
+
+LOG2_E = 1 / math.log(2)
+_LN2_HIGH = 0.693145751953125  # few enough bits that its product with any exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+
+def _float32_only(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    @functools.wraps(function)
+    def choose(x: Expr) -> Expr:
+        return function(x) if x.dtype == "float32" else apply(f"libm.{function.__name__}", x)
+
+    return choose
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return ((exponent + 127) << 23).bitcast("float32")
+
+
+@_float32_only
+def exp(x: Expr) -> Expr:
+    x = minimum(maximum(x, -104.0), 89.0)
+    n = apply("round", x * LOG2_E)
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    # |r| <= log(2) / 2; relative error 2e-9
+    fit = (1.0, 1.0, 0.499999942, 0.166664313, 0.041668002, 0.00837415533, 0.00138436534)
+    exponent = (n + _ROUNDER).bitcast("int32") << 16 >> 16
+    half = exponent >> 1  # two steps reach both denormal numbers and infinity
+    return _polynomial(r, fit) * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def exp2_nonpositive(x: Expr) -> Expr:
+    """2**x for float32 x <= 0 or NaN. Below 2**-126 it is zero, or a denormal near zero."""
+    x = maximum(x, -127.0)
+    shifted = x + (_ROUNDER + 127)
+    # |r| <= 1/2; relative error 9e-8
+    fit = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151266, 0.00132647269)
+    power = (shifted.bitcast("int32") << 23).bitcast("float32")
+    return _polynomial(x - (shifted - (_ROUNDER + 127)), fit) * power
+
+
+@_float32_only
+def log(x: Expr) -> Expr:
+    denormal = x < 2.0**-126
+    # Split x into 2**n * m, with m between sqrt(1/2) and sqrt(2).
+    word = select(denormal, x * 2.0**24, x).bitcast("int32")
+    exponent = (word - 0x3F3504F3) >> 23
+    m = (word - (exponent << 23)).bitcast("float32")
+    n = exponent.cast("float32") - select(denormal, 24.0, 0.0)
+    s = (m - 1.0) / (m + 1.0)
+    # log(m) = 2 atanh(s), |s| <= 0.1716; relative error 8e-10
+    near = fma(s * s * s, _polynomial(s * s, (0.666667765, 0.39977527, 0.298721536)), s + s)
+    result = select(x < math.inf, fma(n, _LN2_HIGH, fma(n, _LN2_LOW, near)), x)
+    return select(x <= 0.0, select(x < 0.0, math.nan, -math.inf), result)
+
+
+@_float32_only
+def log1p(x: Expr) -> Expr:
+    u = x + 1.0  # the ratio below cancels this rounding
+    return select(u.equals(1.0) | u.equals(math.inf), x, log(u) * (x / (u - 1.0)))
+
+
+@_float32_only
+def tanh(x: Expr) -> Expr:
+    # |x| <= 0.625; relative error 4e-9
+    fit = (-0.333332839, 0.133314913, -0.0537434979, 0.0206505868, -0.00571704451)
+    near = fma(x * x * x, _polynomial(x * x, fit), x)
+    decay = exp2_nonpositive(abs(x) * (-2 * LOG2_E))
+    return apply("copysign", select(abs(x) < 0.625, near, (1.0 - decay) / (1.0 + decay)), x)
+
+
+@_float32_only
+def erf(x: Expr) -> Expr:
+    # erf(x) / x for |x| <= 1, and log2(erfc(|x|)) up to 4, where erf rounds to 1; errors 1e-9
+    near = (1.12837917, -0.376126271, 0.112836002, -0.0268544446, 0.00518953545,
+            -0.000802084227, 7.88912284e-05)  # fmt: skip
+    far = (-2.66841671, -3.80722434, -1.21636264, -0.0598728374, 0.0142695412,
+           -0.00263459697, 0.000267726792)  # fmt: skip
+    tail = exp2_nonpositive(_polynomial(minimum(abs(x), 4.0) - 1.0, far))
+    return select(abs(x) < 1.0, x * _polynomial(x * x, near), apply("copysign", 1.0 - tail, x))
+
+
+def sigmoid(x: Expr) -> Expr:
+    if x.dtype != "float32":
+        return 1.0 / (1.0 + exp(-x))
+    decay = exp2_nonpositive(abs(x) * -LOG2_E)
+    return select(x < 0.0, decay, 1.0) / (1.0 + decay)
+
+
+def gelu(x: Expr) -> Expr:
+    """x Phi(x), as max(x, 0) - |x| Phi(-|x|)."""
+    if x.dtype != "float32":
+        return x * 0.5 * (1.0 + erf(x * math.sqrt(0.5)))
+    # log2(Phi(-t)) for t <= 6, beyond which the tail is under 1e-8; absolute error 2e-7
+    fit = (-0.999999435, -1.15113385, -0.458980918, -0.0531442966, 0.00792345433,
+           -0.000727699809, 2.92071518e-05)  # fmt: skip
+    t = select(abs(x) < 6.0, abs(x), 0.0)
+    return fma(-t, exp2_nonpositive(_polynomial(t, fit)), maximum(x, 0.0))
+
+
+def gelu_tanh(x: Expr) -> Expr:
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x * sigmoid(x * fma(x * x, 0.044715 * scale, scale))

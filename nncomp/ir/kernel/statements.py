@@ -1,0 +1,91 @@
+"""The statements of a kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from nncomp.ir.dims import Dim, Symbol
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable
+
+
+@dataclass
+class Define:
+    """Give a variable, or a symbol for use in offsets, its first value."""
+
+    name: Variable | Symbol
+    value: Expr
+    mutable: bool = False
+
+
+@dataclass
+class Assign:
+    variable: Variable
+    value: Expr
+
+
+@dataclass
+class Allocate:
+    """Memory on the stack of the thread that runs the task, aligned to a cache line."""
+
+    buffer: Buffer
+    size: int
+
+
+@dataclass
+class Write:
+    buffer: Buffer
+    offset: Dim
+    value: Expr
+    mask: Mask
+
+
+@dataclass
+class Prefetch:
+    """Start to bring a line into the cache. The offset may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: Dim
+
+
+@dataclass
+class Check:
+    """If `failed` holds in any lane, record the kernel's check `number` with that lane's values.
+    The kernel goes on, and the model stops after it."""
+
+    failed: Expr
+    number: int
+    values: tuple[Expr, ...]
+
+
+@dataclass
+class Loop:
+    counter: Symbol
+    extent: Dim
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass
+class When:
+    condition: Expr
+    body: list[Statement] = field(default_factory=list)
+
+
+Statement: TypeAlias = Define | Assign | Allocate | Write | Prefetch | Check | Loop | When
+
+
+@dataclass
+class Phase:
+    """A parallel loop, whose passes are the tasks that threads share. Phases run in turn."""
+
+    tasks: Loop
+    cycles: Dim  # a rough cost of all tasks, which decides whether other threads are worth waking
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Its offsets and extents may hold the graph's symbols. The last buffer is its result."""
+
+    name: str
+    buffers: list[Buffer]
+    phases: list[Phase]

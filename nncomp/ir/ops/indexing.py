@@ -1,0 +1,198 @@
+"""Ops that choose which element to read: by position, or by the values of an index tensor."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel import expressions
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, Mask, below, both, masked, select
+from nncomp.ir.ops.kinds import Formula, common_dtype
+from nncomp.ir.types import TensorType, replaced
+from nncomp.ir.value import Value
+from nncomp.runtime.dtypes import DTYPE_NAMES
+from nncomp.runtime.errors import InputError
+
+
+def within(index: Sequence[Dim], shape: Sequence[Dim]) -> Mask:
+    return both(*(both(below(-1, position), below(position, size)) for position, size in zip(index, shape)))
+
+
+class Concat(Formula):
+    pieces: tuple[Value, ...]
+    axis: int
+
+    def infer(self) -> TensorType:
+        self.require(self.pieces and 0 <= self.axis < self.pieces[0].rank, "the axis is not valid")
+        self.require(len({piece.rank for piece in self.pieces}) == 1, "the ranks differ")
+        shape = []
+        for axis, (size, *others) in enumerate(zip(*(piece.shape for piece in self.pieces))):
+            for other in others:
+                joined = axis == self.axis
+                size = size + other if joined else self.require_equal(size, other, "sizes differ")
+            shape.append(size)
+        return TensorType(common_dtype(self, self.pieces, DTYPE_NAMES), tuple(shape))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.concatenate(operands, self.axis)
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        position, result = index[self.axis], None
+        for piece in self.pieces:
+            inside = within([position], [piece.shape[self.axis]])
+            element = kernel.load(piece, replaced(index, self.axis, position), both(mask, inside))
+            result = element if result is None else kernel.let(masked(inside, element, result))
+            position -= piece.shape[self.axis]
+        assert result is not None
+        return result
+
+
+class Pad(Formula):
+    """Surround with the scalar `fill`. No amount is negative."""
+
+    x: Value
+    fill: Value
+    before: Shape
+    after: Shape
+
+    def infer(self) -> TensorType:
+        self.require(len(self.before) == len(self.after) == self.x.rank, "each axis needs amounts")
+        self.require(self.fill.rank == 0, "the fill must be a scalar")
+        for amount in self.before + self.after:
+            self.require_at_most(0, amount, "an amount of padding is negative")
+        shape = tuple(a + b + c for a, b, c in zip(self.before, self.x.shape, self.after))
+        return TensorType(common_dtype(self, self.operands, DTYPE_NAMES), shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        x, fill = operands
+        result = np.full(dims.static(self.shape), fill, x.dtype)
+        result[tuple(slice(start, start + size) for start, size in zip(self.before, x.shape))] = x
+        return result
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        source = [position - amount for position, amount in zip(index, self.before)]
+        padded = [axis for axis in range(self.rank) if self.shape[axis] != self.x.shape[axis]]
+        inside = within([source[axis] for axis in padded], [self.x.shape[axis] for axis in padded])
+        element = kernel.load(self.x, source, both(mask, inside))
+        return masked(inside, element, kernel.load(self.fill, ()))
+
+
+def pad(x: Value, before: Sequence[Dim], after: Sequence[Dim]) -> Value:
+    """Pad the trailing axes with zeros."""
+    if all(amount == 0 for amount in (*before, *after)):
+        return x
+    leading = (0,) * (x.rank - len(before))
+    return Pad(x, x.like(0), (*leading, *before), (*leading, *after))
+
+
+class Lookup(Formula):
+    """Reads `x` at positions in `indices`. Negative ones count from the end; all are checked."""
+
+    x: Value
+    indices: Value
+
+    def _check_operands(self, axis: int) -> None:
+        self.require(self.indices.dtype in ("int32", "int64"), "indices must be int32 or int64")
+        self.require(0 <= axis < self.x.rank, "the axis is not valid")
+
+    def _checked(self, indices: np.ndarray, size: int) -> np.ndarray:
+        if not self.type.size:
+            return np.zeros_like(indices)
+        if len(wrong := indices[(indices < -size) | (indices >= size)]):
+            raise InputError(
+                f"{self.describe()}: index {wrong[0]} is out of range for an axis of size {size}"
+            )
+        return indices
+
+    def _position(
+        self, kernel: KernelBuilder, index: Sequence[Dim], axis: int, mask: Mask
+    ) -> tuple[Dim, Mask]:
+        """The position that `indices` holds at `index`, and the mask that makes it safe to read."""
+        given = kernel.load(self.indices, index, mask).cast("int64")
+        size = expressions.index(self.x.shape[axis])
+        position = kernel.let(select(given < 0, given + size, given))
+        valid = kernel.let((position >= 0) & (position < size))
+        message = "index ", given, " is out of range for an axis of size ", size
+        kernel.check(self, masked(mask, ~valid, False), *message)
+        if not dims.at_most(1, self.x.shape[axis]):
+            mask = both(mask, valid)
+        return kernel.bind(select(valid, position, 0), self.x.shape[axis]), mask
+
+
+class Gather(Lookup):
+    """Like `numpy.take`."""
+
+    axis: int
+
+    def infer(self) -> TensorType:
+        self._check_operands(self.axis)
+        shape = self.x.shape[: self.axis] + self.indices.shape + self.x.shape[self.axis + 1 :]
+        return TensorType(self.x.dtype, shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        x, indices = operands
+        if not self.type.size:
+            return np.empty(dims.static(self.shape))
+        return np.take(x, self._checked(indices, x.shape[self.axis]), self.axis)
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        end = self.axis + self.indices.rank
+        position, mask = self._position(kernel, index[self.axis : end], self.axis, mask)
+        return kernel.load(self.x, (*index[: self.axis], position, *index[end:]), mask)
+
+
+class GatherElements(Lookup):
+    """Each element of `indices` replaces the position along `axis` in its own index."""
+
+    axis: int
+
+    def infer(self) -> TensorType:
+        self._check_operands(self.axis)
+        self.require(self.indices.rank == self.x.rank, "the ranks differ")
+        for axis, (size, limit) in enumerate(zip(self.indices.shape, self.x.shape)):
+            if axis != self.axis:
+                self.require_at_most(size, limit, "the indices are larger than the data")
+        return TensorType(self.x.dtype, self.indices.shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        x, indices = operands
+        index = list(np.indices(indices.shape))
+        index[self.axis] = self._checked(indices, x.shape[self.axis])
+        return x[tuple(index)]
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        position, mask = self._position(kernel, index, self.axis, mask)
+        return kernel.load(self.x, replaced(index, self.axis, position), mask)
+
+
+class GatherND(Lookup):
+    """The last axis of `indices` holds a position on each of the axes after the shared ones."""
+
+    shared_axes: int = 0
+
+    def infer(self) -> TensorType:
+        self._check_operands(self.shared_axes)
+        self.require(self.shared_axes < self.indices.rank, "too many axes are shared")
+        end = self.shared_axes + dims.static(self.indices.shape[-1:])[0]
+        self.require(self.shared_axes < end <= self.x.rank, "the positions do not fit the data")
+        for mine, theirs in zip(self.x.shape[: self.shared_axes], self.indices.shape):
+            self.require_equal(mine, theirs, "the shared axes differ")
+        return TensorType(self.x.dtype, self.indices.shape[:-1] + self.x.shape[end:])
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        x, indices = operands
+        if not math.prod(dims.static(self.shape)):
+            return np.empty(dims.static(self.shape))
+        shared = np.indices(indices.shape[:-1])[: self.shared_axes]
+        chosen = map(self._checked, np.moveaxis(indices, -1, 0), x.shape[self.shared_axes :])
+        return x[(*shared, *chosen)]
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        outer, source = index[: self.indices.rank - 1], list(index[: self.shared_axes])
+        for part in range(*dims.static(self.indices.shape[-1:])):
+            position, mask = self._position(kernel, (*outer, part), len(source), mask)
+            source.append(position)
+        return kernel.load(self.x, (*source, *index[len(outer) :]), mask)

@@ -1,0 +1,150 @@
+"""The kinds of op. Fusion and lowering ask for an op's kind, never for its name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel import expressions
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, Mask
+from nncomp.ir.types import FLOATS, TensorType, integer_range
+from nncomp.ir.value import Value
+from nncomp.runtime.dtypes import DTYPE_NAMES
+
+
+def broadcast_shapes(node: Value, *shapes: Shape) -> Shape:
+    """NumPy's rule, except that only a literal 1 stretches: other sizes are guarded to be equal."""
+    result: list[Dim] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1:
+                result[axis] = node.require_equal(result[axis], size, "the shapes do not broadcast")
+    return tuple(result)
+
+
+def broadcast_index(shape: Shape, index: Sequence[Dim]) -> Shape:
+    """Where a tensor of `shape` is read for the result's `index`."""
+    trailing = index[len(index) - len(shape) :]
+    return tuple(0 if size == 1 else position for size, position in zip(shape, trailing))
+
+
+def common_dtype(node: Value, operands: Sequence[Value], allowed: Sequence[str] = FLOATS) -> str:
+    node.require(len({x.dtype for x in operands}) == 1, "the operands must have one type")
+    node.require(operands[0].dtype in allowed, f"{operands[0].dtype} is not allowed")
+    return operands[0].dtype
+
+
+class Formula(Value):
+    """Each element is a formula of a few operand elements, so it can be computed where it is read."""
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        raise NotImplementedError
+
+
+class Elementwise(Formula):
+    """The operands broadcast, and are read at the result's own index."""
+
+    dtypes: ClassVar[Sequence[str]] = DTYPE_NAMES
+    gives: ClassVar[str | None] = None  # the result's type, if not the operands'
+    numpy: ClassVar[Callable]
+    formula: ClassVar[Callable]
+
+    def infer(self) -> TensorType:
+        return TensorType(self.infer_dtype(), broadcast_shapes(self, *(x.shape for x in self.operands)))
+
+    def infer_dtype(self) -> str:
+        dtype = common_dtype(self, self.operands, self.dtypes)
+        return self.gives or dtype
+
+    def evaluate(self, *operands):  # type: ignore[no-untyped-def]
+        return self.__class__.numpy(*operands)
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        loaded = (kernel.load(x, broadcast_index(x.shape, index), mask) for x in self.operands)
+        return self.combine(kernel, mask, *loaded)
+
+    def combine(self, kernel: KernelBuilder, mask: Mask, *elements: Expr) -> Expr:
+        return self.__class__.formula(*elements)
+
+
+class View(Formula):
+    """Only index arithmetic, which its readers do for it."""
+
+    x: Value
+
+    def source_index(self, index: Shape) -> Shape:
+        raise NotImplementedError
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        return kernel.load(self.x, self.source_index(index), mask)
+
+
+class Rearrangement(View):
+    """A view that shows every element once, so that its producer can write straight through it."""
+
+    def result_index(self, index: Shape) -> Shape:
+        raise NotImplementedError
+
+
+class Reduction(Value):
+    """Each element combines one term for every index of `extents`."""
+
+    rereads: ClassVar[bool] = True  # whether an operand element is in more than one term
+
+    @property
+    def combiner(self) -> str:
+        """One of "sum", "product", "max" and "min"."""
+        return "sum"
+
+    @property
+    def extents(self) -> Shape:
+        raise NotImplementedError
+
+    def term(self, kernel: KernelBuilder, index: Shape, inner: Shape, mask: Mask) -> Expr:
+        raise NotImplementedError
+
+
+def identity(combiner: str, dtype: str) -> int | float:
+    """What a reduction over nothing gives."""
+    if combiner in ("sum", "product"):
+        return int(combiner == "product")
+    limits = (-math.inf, math.inf) if dtype in FLOATS else (0, 1)
+    return (integer_range(dtype) if "int" in dtype else limits)[combiner == "min"]
+
+
+COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "sum": lambda a, b: a + b,
+    "product": lambda a, b: a * b,
+    "max": expressions.maximum,
+    "min": expressions.minimum,
+}
+
+
+class Composite(Value):
+    """Stays whole until a schedule is chosen. With no schedule, its decomposition runs."""
+
+    def decompose(self) -> Value:
+        raise NotImplementedError
+
+
+class Scheduled(Value):
+    """Brings its own loops. Its operands are in memory, or are views of what is."""
+
+    def contiguous_axes(self) -> Sequence[int | None]:
+        """For each operand, the axis along which it must be contiguous or constant, if any."""
+        return [None] * len(self.operands)
+
+    def vector_axis(self) -> int:
+        """The axis of the result along which it stores vectors."""
+        return self.rank - 1
+
+    def flops(self) -> Dim:
+        return 0
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        raise NotImplementedError
