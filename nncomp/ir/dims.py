@@ -331,7 +331,9 @@ def format_dim(dim: Dim, names: Mapping[Symbol, str] | None = None) -> str:
         if isinstance(atom, Symbol):
             return names[atom] if names else atom.name
         if atom.function != "//":
-            return f"{atom.function}({format_dim(atom.left, names)}, {format_dim(atom.right, names)})"
+            return (
+                f"{atom.function}({format_dim(atom.left, names)}, {format_dim(atom.right, names)})"
+            )
         text = f"{operand(atom.left)} // {operand(atom.right)}"
         return text if alone else f"({text})"
 

@@ -44,7 +44,9 @@ class Graph:
         self.outputs: Mapping[str, Value] = dict(outputs)
         self.values = tuple(walk([*self.inputs, *outputs.values()]))
         if len(self.values) > MAX_NODES:
-            raise ModelError(f"the graph has {len(self.values):,} nodes; the limit is {MAX_NODES:,}")
+            raise ModelError(
+                f"the graph has {len(self.values):,} nodes; the limit is {MAX_NODES:,}"
+            )
         found = (guard for value in self.values for guard in value.guards)
         self.guards = tuple(dict.fromkeys([*guards, *found]))
 

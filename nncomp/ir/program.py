@@ -1,14 +1,18 @@
 """A lowered model: kernels to call in order, on memory that has been planned."""
 
+import functools
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from nncomp.ir.dims import Dim
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.guards import Guard
 from nncomp.ir.kernel.statements import Kernel
 from nncomp.ir.types import TensorType
 
+ALIGNMENT = 64  # bytes, of each weight and each slot
 Message = tuple[str | int, ...]  # text, and the positions of the error record's values within it
 
 
@@ -39,3 +43,12 @@ class Program:
     weights: tuple[np.ndarray, ...]  # axes in memory order
     slots: tuple[tuple[Dim, ...], ...]  # for each, the bytes of the tensors that take turns in it
     steps: tuple[Step, ...]
+
+    @functools.cached_property
+    def symbols(self) -> list[Symbol]:
+        return dims.symbols(*(size for declared in self.inputs.values() for size in declared.shape))
+
+    @property
+    def weight_offsets(self) -> list[int]:
+        sizes = (-(-weight.nbytes // ALIGNMENT) * ALIGNMENT for weight in self.weights)
+        return list(itertools.accumulate(sizes, initial=0))

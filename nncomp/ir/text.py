@@ -176,4 +176,6 @@ def _look_up(table: Mapping[str, Any], name: str, kind: str) -> Any:
 
 def _check_version(version: int) -> None:
     if version > TEXT_VERSION:
-        raise ModelError(f"the text has version {version}, newer than {TEXT_VERSION}; upgrade nncomp")
+        raise ModelError(
+            f"the text has version {version}, newer than {TEXT_VERSION}; upgrade nncomp"
+        )

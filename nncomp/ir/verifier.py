@@ -22,7 +22,9 @@ def verify(graph: Graph) -> None:
     def check_bound(sizes: list[dims.Dim], user: str) -> None:
         for symbol in dims.symbols(*sizes):
             if symbol not in bound:
-                raise ModelError(f"{user} uses the size {symbol.name!r}, which no input's axis gives")
+                raise ModelError(
+                    f"{user} uses the size {symbol.name!r}, which no input's axis gives"
+                )
 
     for value in graph.values:
         if isinstance(value, Input) and value not in declared:

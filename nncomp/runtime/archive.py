@@ -44,7 +44,10 @@ class Archive:
             )
         for name, expected in self.manifest["members"].items():
             member = self._members.get(name)
-            if not member or (member.file_size, member.CRC) != (expected["size"], expected["crc32"]):
+            if not member or (member.file_size, member.CRC) != (
+                expected["size"],
+                expected["crc32"],
+            ):
                 raise _damaged(name, "is missing or is not the one that the manifest lists")
             self._locate(name)
 

@@ -131,7 +131,14 @@ def is_infinite(node: Node, x: Value) -> Value:
 
 
 @converts("Dropout")
-def dropout(node: Node, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
+def dropout(
+    node: Node, x: Value, ratio: Value | None = None, training: Value | None = None
+) -> list[Value]:
     if training and any(node.known(training, "training_mode")):
         raise ModelError("it is in training mode; export the model for inference")
-    return [x, ops.broadcast(ops.constant(np.ones((), bool), None if node.opset > 9 else x.dtype), x.shape)]
+    return [
+        x,
+        ops.broadcast(
+            ops.constant(np.ones((), bool), None if node.opset > 9 else x.dtype), x.shape
+        ),
+    ]

@@ -57,7 +57,9 @@ def read_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> np.ndarray
         raise ModelError(f"tensor {tensor.name!r}: {error}") from None
 
 
-def _read_external(tensor: onnx.TensorProto, dtype: np.dtype, model_path: Path | None) -> np.ndarray:
+def _read_external(
+    tensor: onnx.TensorProto, dtype: np.dtype, model_path: Path | None
+) -> np.ndarray:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = entries.get("location", ""), int(entries.get("offset", 0))
     if model_path is None:

@@ -41,7 +41,9 @@ def import_model(
     available = {*given, *stored, *(name for node in graph.node for name in node.output if name)}
     for name in outputs or ():
         if name not in available:
-            raise unknown_name("tensor", name, [entry.name for entry in graph.output] + sorted(available))
+            raise unknown_name(
+                "tensor", name, [entry.name for entry in graph.output] + sorted(available)
+            )
     wanted = [entry.name for entry in graph.output] if outputs is None else outputs
 
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -91,7 +93,9 @@ class _Scope:
 
     def look_up(self, name: str) -> Value:
         if name not in self.tensors:
-            raise ModelError(f"tensor {name!r} is never defined, or is an output that is not supported")
+            raise ModelError(
+                f"tensor {name!r} is never defined, or is an output that is not supported"
+            )
         return self.tensors[name]
 
 
@@ -125,12 +129,14 @@ class _Importer:
             self.made += filter(None, results)
         return [scope.look_up(name) for name in outputs]
 
-    def _translate_node(self, node: onnx.NodeProto, name: str, scope: _Scope) -> Sequence[Value | None]:
+    def _translate_node(
+        self, node: onnx.NodeProto, name: str, scope: _Scope
+    ) -> Sequence[Value | None]:
         inputs = [scope.look_up(x) if x else None for x in node.input]
         inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, node, inputs, inner)
-        if node.op_type not in ("Constant", "If"):  # the checker would look for their weight files
+        if node.op_type != "Constant" and not survey.subgraphs(node):  # these need their context
             onnx.checker.check_node(node, _checker_context(scope.opset))
         attributes = {entry.name: self._read_attribute(entry) for entry in node.attribute}
         view = Node(node.op_type, scope.opset, inputs, attributes, len(node.output), self._fold)
@@ -154,7 +160,9 @@ class _Importer:
         wanted = [inner for inner, outer in zip(function.output, node.output) if outer]
         absent = set(function.input) - set(tensors)
         nodes = [_without(x, absent) for x in survey.needed_nodes(function.node, wanted, tensors)]
-        self.translate(nodes, wanted, replace(scope, tensors=tensors, opset=opset, attributes=attributes))
+        self.translate(
+            nodes, wanted, replace(scope, tensors=tensors, opset=opset, attributes=attributes)
+        )
         return [tensors.get(name) for name in function.output]
 
     def _take_branch(self, node: Node, scope: _Scope) -> list[Value]:
@@ -216,7 +224,9 @@ def _resolve_attributes(node: onnx.NodeProto, scope: _Scope) -> onnx.NodeProto:
     return copy
 
 
-def _standard_body(node: onnx.NodeProto, inputs: Sequence[Value | None], opset: int) -> onnx.FunctionProto:
+def _standard_body(
+    node: onnx.NodeProto, inputs: Sequence[Value | None], opset: int
+) -> onnx.FunctionProto:
     """The standard's own definition of an op in terms of others."""
     schema: Any = onnx.defs.get_schema(node.op_type, opset)
     types = [

@@ -84,8 +84,9 @@ def lp_norm(node: Node, x: Value) -> Value:
 @converts("LRN")
 def local_response_norm(node: Node, x: Value) -> Value:
     size, ones, zeros = node.attributes["size"], (1,) * (x.rank - 2), (0,) * (x.rank - 2)
-    squares = ops.Reshape(x * x, (x.shape[0], 1, *x.shape[1:]))  # the channels become spatial
+    wide = ops.widened(x)
+    squares = ops.Reshape(wide * wide, (x.shape[0], 1, *x.shape[1:]))  # the channels become spatial
     before, after, unit = ((size - 1) // 2, *zeros), (size // 2, *zeros), (1, *ones)
     sums = ops.Reshape(ops.Pool(squares, "sum", (size, *ones), unit, unit, before, after), x.shape)
     base = sums * (node.get("alpha", 1e-4) / size) + node.get("bias", 1.0)
-    return x * ops.Exp(ops.Log(base) * -node.get("beta", 0.75))
+    return ops.cast(wide * ops.Exp(ops.Log(base) * -node.get("beta", 0.75)), x.dtype)

@@ -66,9 +66,7 @@ def gemm(node: Node, left: Value, right: Value, bias: Value | None = None) -> Va
     def scaled(x: Value, factor: float) -> Value:
         return x if factor == 1 else ops.cast(_in_floats(x) * factor, x.dtype)
 
-    left, right = (
-        ops.Transpose(x, (1, 0) if node.get(flag) else (0, 1))
-        for x, flag in ((left, "transA"), (right, "transB"))
-    )
-    product, beta = scaled(left @ right, node.get("alpha", 1)), node.get("beta", 1)
+    left = ops.swap_last_axes(left) if node.get("transA") and left.rank > 1 else left
+    right = ops.Transpose(right, (1, 0) if node.get("transB") else (0, 1))
+    product, beta = scaled(matmul(node, left, right), node.get("alpha", 1)), node.get("beta", 1)
     return product + scaled(bias, beta) if bias and beta else product

@@ -27,6 +27,7 @@ class KernelBuilder:
         self.target = target
         self.phases: list[Phase] = []
         self._block: list[Statement] = []
+        self._immutable: set[Expr] = set()
         self._numbers = itertools.count()
 
     # Hooks
@@ -54,9 +55,10 @@ class KernelBuilder:
 
     def let(self, value: Expr) -> Expr:
         """Compute `value` here, once."""
-        if isinstance(value, Literal):
+        if isinstance(value, Literal) or value in self._immutable:
             return value
         self.append(Define(variable := Variable(value.dtype, value.lanes, self._name("t")), value))
+        self._immutable.add(variable)
         return variable
 
     def variable(self, initial: Expr, lanes: int = 1) -> Variable:
@@ -81,8 +83,7 @@ class KernelBuilder:
         return buffer
 
     def read(self, buffer: Buffer, offset: Dim, mask: Mask = None) -> Expr:
-        lanes = max(dims.lanes(offset), 1 if mask is None else mask.lanes)
-        return Load(computed_as(buffer.dtype), lanes, buffer, offset, mask)
+        return Load(computed_as(buffer.dtype), dims.lanes(offset), buffer, offset, mask)
 
     def write(self, buffer: Buffer, offset: Dim, value: Expr, mask: Mask = None) -> None:
         self.append(statements.Write(buffer, offset, value, mask))
@@ -152,7 +153,10 @@ class KernelBuilder:
             yield step * lanes + lane(lanes), None
         if (rest := extent % lanes) != 0:
             with self.when(below(0, rest)):
-                yield extent // lanes * lanes + lane(lanes), expressions.index(lane(lanes) - rest) < 0
+                yield (
+                    extent // lanes * lanes + lane(lanes),
+                    expressions.index(lane(lanes) - rest) < 0,
+                )
 
     def _name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"

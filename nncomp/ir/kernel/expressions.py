@@ -97,7 +97,7 @@ class Variable(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Load(Expr):
-    """Lanes that `mask` excludes touch no memory and give zero."""
+    """Lanes that `mask` excludes touch no memory, and hold anything."""
 
     buffer: Buffer
     offset: Dim
@@ -141,7 +141,7 @@ def fma(a: Operand, b: Operand, c: Operand) -> Expr:
 
 
 def across_lanes(primitive: str, vector: Expr) -> Expr:
-    """The lanes combined by "add", "mul", "max" or "min". The last two keep a NaN."""
+    """The lanes combined by "sum", "product", "max" or "min". The last two keep a NaN."""
     return vector if vector.lanes == 1 else Apply(vector.dtype, 1, f"across.{primitive}", (vector,))
 
 
@@ -160,7 +160,9 @@ def _keeping_nan(a: Expr, b: Operand, loses: Callable[[Expr, Operand], Expr]) ->
     chosen = select(loses(a, b), b, a)  # one instruction, which keeps a NaN in `a`
     if "float" not in a.dtype or not isinstance(b, Expr):
         return chosen
-    return chosen if isinstance(b, Literal) and b.value == b.value else select(b.is_nan(), b, chosen)
+    return (
+        chosen if isinstance(b, Literal) and b.value == b.value else select(b.is_nan(), b, chosen)
+    )
 
 
 def below(position: Dim, limit: Dim) -> Mask:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from nncomp.ir.dims import Dim, Symbol
-from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable
+from nncomp.ir.kernel.expressions import Buffer, Expr, Load, Mask, Variable
 
 
 @dataclass
@@ -72,6 +73,16 @@ class When:
 
 
 Statement: TypeAlias = Define | Assign | Allocate | Write | Prefetch | Check | Loop | When
+
+
+def memory_accesses(block: Iterable[Statement]) -> Iterator[Load | Write]:
+    """The loads and writes in a block, in order. A load counts where it is given a name."""
+    for statement in block:
+        match statement:
+            case Define(_, Load() as access) | (Write() as access):
+                yield access
+            case Loop(body=body) | When(body=body):
+                yield from memory_accesses(body)
 
 
 @dataclass

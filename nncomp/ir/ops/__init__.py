@@ -1,11 +1,69 @@
 """The ops. A class makes one node; a function in lower case composes several, or none."""
 
-from nncomp.ir.ops.elementwise import Abs, Add, And, Binary, Cast, Ceil, Div, Equal, Erf, Exp, Floor, Fmod, Gelu, GeluTanh, IsNaN, Less, LessEqual, LibraryFunction, Log, Log1p, Maximum, Minimum, Mod, Mul, Neg, Not, Or, Pow, Round, ShiftLeft, ShiftRight, Sigmoid, Sqrt, Sub, Tanh, Unary, Where, Xor, cast, widened
+from nncomp.ir.ops.elementwise import (
+    Abs,
+    Add,
+    And,
+    Binary,
+    Cast,
+    Ceil,
+    Div,
+    Equal,
+    Erf,
+    Exp,
+    Floor,
+    Fmod,
+    Gelu,
+    GeluTanh,
+    IsNaN,
+    Less,
+    LessEqual,
+    LibraryFunction,
+    Log,
+    Log1p,
+    Maximum,
+    Minimum,
+    Mod,
+    Mul,
+    Neg,
+    Not,
+    Or,
+    Pow,
+    Round,
+    ShiftLeft,
+    ShiftRight,
+    Sigmoid,
+    Sqrt,
+    Sub,
+    Tanh,
+    Unary,
+    Where,
+    Xor,
+    cast,
+    widened,
+)
 from nncomp.ir.ops.indexing import Concat, Gather, GatherElements, GatherND, Lookup, Pad, pad
-from nncomp.ir.ops.kinds import Composite, Elementwise, Formula, Rearrangement, Reduction, Scheduled, View
+from nncomp.ir.ops.kinds import (
+    Composite,
+    Elementwise,
+    Formula,
+    Rearrangement,
+    Reduction,
+    Scheduled,
+    View,
+)
 from nncomp.ir.ops.layers import Attention, Normalize, Softmax
 from nncomp.ir.ops.memory import Store
 from nncomp.ir.ops.reductions import MatMul, Mean, Reduce, position_of_extreme, reduce
 from nncomp.ir.ops.sources import Constant, Input, Iota, Sizes, constant, scalar, sizes
-from nncomp.ir.ops.views import Broadcast, Reshape, Slice, Transpose, along, broadcast, reshape, swap_last_axes
+from nncomp.ir.ops.views import (
+    Broadcast,
+    Reshape,
+    Slice,
+    Transpose,
+    along,
+    broadcast,
+    reshape,
+    swap_last_axes,
+)
 from nncomp.ir.ops.windows import Conv, Pool, Window, conv_transpose, crop_or_pad

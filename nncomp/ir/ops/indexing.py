@@ -18,7 +18,9 @@ from nncomp.runtime.errors import InputError
 
 
 def within(index: Sequence[Dim], shape: Sequence[Dim]) -> Mask:
-    return both(*(both(below(-1, position), below(position, size)) for position, size in zip(index, shape)))
+    return both(
+        *(both(below(-1, position), below(position, size)) for position, size in zip(index, shape))
+    )
 
 
 class Concat(Formula):
@@ -93,6 +95,7 @@ class Lookup(Formula):
 
     x: Value
     indices: Value
+    rereads = True
 
     def _check_operands(self, axis: int) -> None:
         self.require(self.indices.dtype in ("int32", "int64"), "indices must be int32 or int64")

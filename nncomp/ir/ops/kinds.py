@@ -42,6 +42,8 @@ def common_dtype(node: Value, operands: Sequence[Value], allowed: Sequence[str] 
 class Formula(Value):
     """Each element is a formula of a few operand elements, so it can be computed where it is read."""
 
+    rereads: ClassVar[bool] = False  # whether many elements may read one element of an operand
+
     def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
         raise NotImplementedError
 
@@ -55,7 +57,9 @@ class Elementwise(Formula):
     formula: ClassVar[Callable]
 
     def infer(self) -> TensorType:
-        return TensorType(self.infer_dtype(), broadcast_shapes(self, *(x.shape for x in self.operands)))
+        return TensorType(
+            self.infer_dtype(), broadcast_shapes(self, *(x.shape for x in self.operands))
+        )
 
     def infer_dtype(self) -> str:
         dtype = common_dtype(self, self.operands, self.dtypes)
@@ -135,12 +139,14 @@ class Composite(Value):
 class Scheduled(Value):
     """Brings its own loops. Its operands are in memory, or are views of what is."""
 
+    rereads: ClassVar[bool] = True  # if not, its operands may be formulas as well
+
     def contiguous_axes(self) -> Sequence[int | None]:
         """For each operand, the axis along which it must be contiguous or constant, if any."""
-        return [None] * len(self.operands)
+        return [x.rank - 1 for x in self.operands]
 
-    def vector_axis(self) -> int:
-        """The axis of the result along which it stores vectors."""
+    def vector_axis(self) -> int | None:
+        """The axis of the result along which it stores vectors, unless any will do."""
         return self.rank - 1
 
     def flops(self) -> Dim:

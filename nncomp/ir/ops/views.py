@@ -93,6 +93,7 @@ class Slice(View):
 
 class Broadcast(View):
     sizes: Shape
+    rereads = True
 
     def infer(self) -> TensorType:
         return TensorType(self.x.dtype, broadcast_shapes(self, self.sizes, self.x.shape))

@@ -51,13 +51,17 @@ class Window:
         amounts = zip(source, sizes, self.before, self.after)
         return both(*(within([p], [size]) for p, size, *ends in amounts if ends != [0, 0]))
 
-    def arrays(self, x: np.ndarray, sizes: Shape, fill: float) -> Iterator[tuple[tuple, np.ndarray]]:
+    def arrays(
+        self, x: np.ndarray, sizes: Shape, fill: float
+    ) -> Iterator[tuple[tuple, np.ndarray]]:
         """Each tap, and what it sees at every position of the result."""
         amounts = zip(dims.static(self.before), dims.static(self.after))
         padded = np.pad(x, [(0, 0), (0, 0), *amounts], constant_values=np.array(fill, x.dtype))
         for tap in itertools.product(*map(range, self.taps)):
             steps = zip(tap, self.dilations, self.strides)
-            shifted = padded[:, :, *(slice(t * dilation, None, stride) for t, dilation, stride in steps)]
+            shifted = padded[
+                :, :, *(slice(t * dilation, None, stride) for t, dilation, stride in steps)
+            ]
             yield tap, shifted[:, :, *map(slice, sizes)]
 
 
@@ -80,7 +84,9 @@ class Conv(Reduction):
     def infer(self) -> TensorType:
         sizes = self.window.result_sizes(self, self.x)
         filters, channels = dims.static(self.weights.shape[:2])
-        self.require(self.groups > 0 and not filters % self.groups, "groups must divide the filters")
+        self.require(
+            self.groups > 0 and not filters % self.groups, "groups must divide the filters"
+        )
         self.require_equal(self.x.shape[1], channels * self.groups, "the channels differ")
         dtype = common_dtype(self, self.operands, NUMBERS)
         return TensorType(dtype, (self.x.shape[0], filters, *sizes))
@@ -92,7 +98,9 @@ class Conv(Reduction):
         total = np.zeros((batch, self.groups, filters // self.groups, positions), x.dtype)
         for tap, seen in self.window.arrays(x, self.shape[2:], 0):
             matrix = weights[..., *tap].reshape(self.groups, filters // self.groups, channels)
-            total += np.ascontiguousarray(matrix) @ seen.reshape(batch, self.groups, channels, positions)
+            total += np.ascontiguousarray(matrix) @ seen.reshape(
+                batch, self.groups, channels, positions
+            )
         return total.reshape(batch, filters, *sizes)
 
     @property

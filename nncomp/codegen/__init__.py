@@ -1,0 +1,1 @@
+"""Kernel IR in, machine code out, and the artifact that holds it."""

@@ -1,0 +1,90 @@
+"""The LLVM types of the native calling convention, and helpers that every emitter shares."""
+
+import enum
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from nncomp.runtime.executable import ContextHeader
+
+VOID, POINTER = ir.VoidType(), ir.PointerType()
+BIT, BYTE, INT32, INT64 = map(ir.IntType, (1, 8, 32, 64))
+
+TASK = ir.FunctionType(VOID, [POINTER, INT64, INT64, INT64])
+KERNEL = ir.FunctionType(VOID, [POINTER])
+CALLBACKS = {
+    "parallel_for": ir.FunctionType(VOID, [POINTER, POINTER, POINTER, INT64]),
+    "allocate": ir.FunctionType(POINTER, [POINTER, INT64, INT64]),
+    "trace": ir.FunctionType(VOID, [POINTER, INT64]),
+}
+
+
+class Closure(enum.IntEnum):
+    """The 64-bit words that the entry point hands to a kernel."""
+
+    CONTEXT = 0
+    SYMBOLS = 1
+    FIRST_CHECK = 2
+    BUFFERS = 3
+
+
+def word(builder: ir.IRBuilder, base: ir.Value, position: int | ir.Value) -> ir.Value:
+    """The address of a 64-bit word in an array."""
+    offset = INT64(int(position)) if isinstance(position, int) else position
+    return builder.gep(base, [offset], source_etype=INT64)
+
+
+def field(builder: ir.IRBuilder, context: ir.Value, name: str, position: int = 0) -> ir.Value:
+    return word(builder, context, getattr(ContextHeader, name).offset // 8 + position)
+
+
+def call_back(
+    builder: ir.IRBuilder, context: ir.Value, name: str, *arguments: ir.Value
+) -> ir.Value:
+    function = builder.load(field(builder, context, name), typ=ir.PointerType(CALLBACKS[name]))
+    return builder.call(function, [context, *arguments])
+
+
+def opaque(pointer: ir.Value) -> ir.Value:
+    """llvmlite gives allocations and globals typed pointers, which LLVM itself no longer has."""
+    pointer.type = POINTER
+    return pointer
+
+
+def type_suffix(kind: ir.Type) -> str:
+    """How a type is spelt in the name of an overloaded intrinsic."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{type_suffix(kind.element)}"
+    return "p0" if isinstance(kind, ir.PointerType) else kind.intrinsic_name
+
+
+def call(
+    builder: ir.IRBuilder,
+    name: str,
+    result: ir.Type,
+    arguments: Sequence[ir.Value],
+    *overloads: ir.Type,
+) -> ir.Value:
+    """Call an intrinsic or a C function, declaring it on first use."""
+    name = ".".join([name, *map(type_suffix, overloads)])
+    if name not in builder.module.globals:
+        ir.Function(builder.module, ir.FunctionType(result, [x.type for x in arguments]), name)
+    return builder.call(builder.module.globals[name], arguments)
+
+
+def lanes_of(value: ir.Value) -> int:
+    return value.type.count if isinstance(value.type, ir.VectorType) else 1
+
+
+def vector_of(kind: ir.Type, lanes: int) -> ir.Type:
+    return kind if lanes == 1 else ir.VectorType(kind, lanes)
+
+
+def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
+    if lanes_of(value) == lanes:
+        return value
+    kind = ir.VectorType(value.type, lanes)
+    if isinstance(value, ir.Constant):
+        return kind([value] * lanes)
+    first = builder.insert_element(kind(ir.Undefined), value, INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT32, lanes)([0] * lanes))

@@ -1,0 +1,170 @@
+"""Emits the kernel IR's primitives and conversions. No fast-math flag is ever set."""
+
+import struct
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from nncomp.codegen.llvm.abi import BIT, BYTE, INT32, call, lanes_of, splat, vector_of
+from nncomp.ir.types import FLOATS, bits
+
+_FLOAT_TYPES = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
+# For floats, signed integers and unsigned integers: an IRBuilder method, or an intrinsic.
+_PRIMITIVES = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "neg": ("fneg", "neg", "neg"),
+    "and": ("", "and_", "and_"),
+    "or": ("", "or_", "or_"),
+    "xor": ("", "xor", "xor"),
+    "shift_left": ("", "shl", "shl"),
+    "shift_right": ("", "ashr", "lshr"),
+    "abs": ("llvm.fabs", "llvm.abs", ""),
+    "fma": ("llvm.fmuladd",),
+    "sqrt": ("llvm.sqrt",),
+    "floor": ("llvm.floor",),
+    "ceil": ("llvm.ceil",),
+    "round": ("llvm.rint",),
+    "copysign": ("llvm.copysign",),
+    "across.sum": ("fadd", "add", "add"),
+    "across.product": ("fmul", "mul", "mul"),
+    "across.max": ("llvm.maximum", "llvm.smax", "llvm.umax"),
+    "across.min": ("llvm.minimum", "llvm.smin", "llvm.umin"),
+}
+_COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
+
+
+def register_type(dtype: str, lanes: int = 1) -> ir.Type:
+    """A bfloat16 is held as its bits."""
+    element = BIT if dtype == "bool" else _FLOAT_TYPES.get(dtype) or ir.IntType(bits(dtype))
+    return vector_of(element, lanes)
+
+
+def memory_type(dtype: str, lanes: int = 1) -> ir.Type:
+    return vector_of(BYTE, lanes) if dtype == "bool" else register_type(dtype, lanes)
+
+
+def constant(value: float, dtype: str) -> ir.Value:
+    if dtype not in FLOATS:
+        return register_type(dtype)(int(value) % (1 << bits(dtype)))
+    if dtype == "float32":
+        try:
+            struct.pack("f", value)
+        except OverflowError:
+            value *= float("inf")
+    return register_type(dtype)(float(value))
+
+
+def primitive(
+    builder: ir.IRBuilder, name: str, dtype: str, arguments: Sequence[ir.Value]
+) -> ir.Value:
+    """`dtype` is that of the last argument."""
+    lanes = max(map(lanes_of, arguments))
+    if name == "select":  # a scalar condition stays scalar
+        return builder.select(arguments[0], *(splat(builder, x, lanes) for x in arguments[1:]))
+    arguments = [splat(builder, x, lanes) for x in arguments]
+    column = 0 if dtype in FLOATS else 1 if dtype.startswith("int") else 2
+    if name in _COMPARISONS:
+        compare = (builder.fcmp_ordered, builder.icmp_signed, builder.icmp_unsigned)[column]
+        return compare(_COMPARISONS[name], *arguments)
+    if name == "not":
+        return builder.xor(arguments[0], splat(builder, register_type(dtype)(-1), lanes))
+    if name.startswith("libm."):
+        return _each_lane(builder, name[5:] + "f" * (dtype == "float32"), arguments)
+    instruction = _PRIMITIVES[name][column]
+    if name.startswith("across."):
+        return _across(builder, instruction, arguments[0])
+    if name == "neg" and column:
+        return builder.sub(splat(builder, constant(0, dtype), lanes), arguments[0])
+    return _instruction(builder, instruction, arguments) if instruction else arguments[0]
+
+
+def _instruction(builder: ir.IRBuilder, name: str, arguments: Sequence[ir.Value]) -> ir.Value:
+    if not name.startswith("llvm."):
+        return getattr(builder, name)(*arguments)
+    kind = arguments[0].type
+    return call(builder, name, kind, [*arguments, *[BIT(0)] * (name == "llvm.abs")], kind)
+
+
+def _across(builder: ir.IRBuilder, instruction: str, vector: ir.Value) -> ir.Value:
+    while (half := lanes_of(vector) // 2) > 1:
+        picks = (ir.VectorType(INT32, half)(list(range(i, i + half))) for i in (0, half))
+        vector = _instruction(
+            builder, instruction, [builder.shuffle_vector(vector, vector, p) for p in picks]
+        )
+    return _instruction(
+        builder, instruction, [builder.extract_element(vector, INT32(i)) for i in (0, 1)]
+    )
+
+
+def _each_lane(builder: ir.IRBuilder, function: str, arguments: Sequence[ir.Value]) -> ir.Value:
+    kind = arguments[0].type
+    if not isinstance(kind, ir.VectorType):
+        return call(builder, function, kind, arguments)
+    result = kind(ir.Undefined)
+    for number in map(INT32, range(kind.count)):
+        elements = [builder.extract_element(x, number) for x in arguments]
+        result = builder.insert_element(
+            result, call(builder, function, kind.element, elements), number
+        )
+    return result
+
+
+def convert(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) -> ir.Value:
+    lanes = lanes_of(value)
+    kind = register_type(target, lanes)
+    if source == target:
+        return value
+    if "bfloat16" in (source, target):
+        wide = (
+            _widen_bfloat16(builder, value)
+            if source == "bfloat16"
+            else convert(builder, value, source, "float32")
+        )
+        return (
+            _narrow_to_bfloat16(builder, wide)
+            if target == "bfloat16"
+            else convert(builder, wide, "float32", target)
+        )
+    if target == "bool":
+        return primitive(
+            builder,
+            "not",
+            "bool",
+            [primitive(builder, "equal", source, [value, constant(0, source)])],
+        )
+    signed = source.startswith("int")
+    if source in FLOATS and target in FLOATS:
+        return (builder.fpext if bits(target) > bits(source) else builder.fptrunc)(value, kind)
+    if source in FLOATS:
+        name = "llvm.fptosi.sat" if target.startswith("int") else "llvm.fptoui.sat"
+        return call(builder, name, kind, [value], kind, value.type)
+    if target in FLOATS:
+        return (builder.sitofp if signed else builder.uitofp)(value, kind)
+    if source != "bool" and bits(target) <= bits(source):
+        return builder.trunc(value, kind)
+    return (builder.sext if signed else builder.zext)(value, kind)
+
+
+def _widen_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    lanes = lanes_of(value)
+    word = builder.shl(
+        builder.zext(value, vector_of(INT32, lanes)), splat(builder, INT32(16), lanes)
+    )
+    return builder.bitcast(word, register_type("float32", lanes))
+
+
+def _narrow_to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Round to even with integers: LLVM's own conversion calls a routine that GCC 12 lacks."""
+    lanes = lanes_of(value)
+    one, sixteen, half, quiet_nan = (
+        splat(builder, INT32(n), lanes) for n in (1, 16, 0x7FFF, 0x7FC0)
+    )
+    word = builder.bitcast(value, one.type)
+    odd = builder.and_(builder.lshr(word, sixteen), one)
+    rounded = builder.lshr(builder.add(word, builder.add(half, odd)), sixteen)
+    rounded = builder.select(builder.fcmp_unordered("uno", value, value), quiet_nan, rounded)
+    return builder.trunc(rounded, register_type("bfloat16", lanes))

@@ -1,0 +1,210 @@
+"""Emits the entry point: it binds the symbols, checks the guards, gets memory and runs the steps.
+
+The steps are a table that one loop walks, so a long model costs LLVM no more than a short one.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from llvmlite import ir
+
+from nncomp.codegen.llvm import abi
+from nncomp.codegen.llvm.abi import BYTE, INT32, INT64, POINTER, Closure, field, word
+from nncomp.codegen.llvm.indices import CheckedIndices
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim, Symbol
+from nncomp.ir.kernel.statements import Kernel
+from nncomp.ir.program import ALIGNMENT, Message, Place, Program
+from nncomp.runtime.executable import Status
+
+ENTRY_NAME = "nncomp_run"
+
+
+def emit_entry(
+    module: ir.Module, program: Program, kernels: Mapping[Kernel, ir.Function]
+) -> list[Message]:
+    """Gives the message for each check number."""
+    entry = _Entry(ir.Function(module, ir.FunctionType(INT32, [POINTER] * 4), ENTRY_NAME), program)
+    entry.check_inputs()
+    entry.get_memory()
+    entry.run_steps(kernels)
+    return entry.messages
+
+
+class _Entry:
+    def __init__(self, function: ir.Function, program: Program) -> None:
+        self.messages: list[Message] = []
+        self._program = program
+        self._context, weights, self._inputs, self._outputs = function.args
+        self._builder = builder = ir.IRBuilder(function.append_basic_block())
+        self._indices = CheckedIndices(builder)
+        counts = {
+            "input": len(program.inputs),
+            "output": len(program.outputs),
+            "slot": len(program.slots),
+        }
+        places = [
+            Place(space, number) for space, count in counts.items() for number in range(count)
+        ]
+        self._base_numbers = {place: number for number, place in enumerate(places, 1)}  # 0: weights
+        most_buffers = max((len(step.places) for step in program.steps), default=0)
+        self._bases, self._symbols, self._closure = (
+            abi.opaque(builder.alloca(ir.ArrayType(INT64, size)))
+            for size in (len(places) + 1, len(program.symbols), Closure.BUFFERS + most_buffers)
+        )
+        builder.store(weights, self._bases)
+        builder.store(INT64(Status.OK.value), field(builder, self._context, "code"))
+        builder.store(INT64(-1), field(builder, self._context, "step"))
+
+    def _read(self, array: ir.Value, position: int | ir.Value, kind: ir.Type = INT64) -> ir.Value:
+        return self._indices.builder.load(word(self._indices.builder, array, position), typ=kind)
+
+    def _set_base(self, place: Place, pointer: ir.Value) -> None:
+        self._builder.store(pointer, word(self._builder, self._bases, self._base_numbers[place]))
+
+    def _fail_if(self, failed: ir.Value, status: Status, *values: ir.Value) -> None:
+        with self._indices.when(failed):
+            builder = self._indices.builder
+            builder.store(INT64(status.value), field(builder, self._context, "code"))
+            builder.store(INT64(len(self.messages) - 1), field(builder, self._context, "check"))
+            for position, value in enumerate(values):
+                builder.store(value, field(builder, self._context, "values", position))
+            builder.ret(INT32(status.value))
+
+    def _require(self, left: ir.Value, relation: str, right: ir.Value, *message: str | int) -> None:
+        """In the message, 0 stands for the left value and 1 for the right."""
+        self.messages.append(message)
+        failed = self._indices.builder.not_(
+            self._indices.builder.icmp_signed(relation, left, right)
+        )
+        self._fail_if(failed, Status.CHECK_FAILED, left, right)
+
+    def _require_size(self, given: ir.Value, size: Dim, what: str, source: str = "") -> None:
+        wanted = [str(size)] if isinstance(size, int) else [f"{size} = ", 1, source]
+        self._require(
+            given, "==", self._indices.value(size), f"{what} must be ", *wanted, ", got ", 0
+        )  # type: ignore[arg-type]
+
+    def check_inputs(self) -> None:
+        axes, position = [], 0
+        for number, (name, declared) in enumerate(self._program.inputs.items()):
+            self._set_base(Place("input", number), self._read(self._inputs, position, POINTER))
+            for axis, size in enumerate(declared.shape):
+                given = self._read(self._inputs, position + 1 + axis)
+                axes.append((f"axis {axis} of input {name!r}", size, given))
+            position += 1 + len(declared.shape)
+        sources: dict[Dim, str] = {}
+        for what, size, given in axes:
+            if isinstance(symbol := dims.as_atom(size), Symbol) and size not in sources:
+                sources[size] = what
+                self._indices.define(symbol, given)
+                self._builder.store(
+                    given, word(self._builder, self._symbols, self._program.symbols.index(symbol))
+                )
+                for relation, bound, words in (
+                    (">=", symbol.lower, "least"),
+                    ("<=", symbol.upper, "most"),
+                ):
+                    message = f"{symbol.name} must be at {words} {bound}, got ", 0, f" ({what})"
+                    self._require(given, relation, self._indices.value(bound), *message)
+        for what, size, given in axes:
+            if sources.get(size) != what:
+                self._require_size(
+                    given, size, what, f" (from {sources[size]})" if size in sources else ""
+                )
+        for guard in self._program.guards:
+            left, right = self._indices.value(guard.left), self._indices.value(guard.right)
+            self._require(
+                left, guard.relation, right, f"{guard.reason}: {guard}, got ", 0, " and ", 1
+            )
+
+    def _allocate(self, slot: int, size: ir.Value) -> ir.Value:
+        builder = self._indices.builder
+        pointer = abi.call_back(builder, self._context, "allocate", INT64(slot), size)
+        self._fail_if(
+            builder.icmp_unsigned("==", pointer, POINTER(None)), Status.OUT_OF_MEMORY, size
+        )
+        return pointer
+
+    def get_memory(self) -> None:
+        builder, indices = self._builder, self._indices
+        offsets = [INT64(0)]
+        for tenants in self._program.slots:
+            sizes = [indices.value(dims.ceildiv(size, ALIGNMENT) * ALIGNMENT) for size in tenants]
+            largest = functools.reduce(functools.partial(indices.combine, builder, "max"), sizes)
+            offsets.append(indices.combine(builder, "add", offsets[-1], largest))
+        outputs = [
+            (name, declared, [indices.value(size) for size in (declared.bytes, *declared.shape)])
+            for name, declared in self._program.outputs.items()
+        ]
+        self._fail_if(indices.overflowed, Status.OUT_OF_MEMORY, INT64(-1))
+        position = 0
+        for number, (name, declared, (size, *shape)) in enumerate(outputs):
+            given = self._read(self._outputs, position, POINTER)
+            with indices.when(builder.icmp_unsigned("==", given, POINTER(None))):
+                for offset, item in enumerate([self._allocate(-1, size), *shape], position):
+                    indices.builder.store(item, word(indices.builder, self._outputs, offset))
+            for axis, expected in enumerate(declared.shape):
+                given = self._read(self._outputs, position + 1 + axis)
+                self._require_size(given, expected, f"axis {axis} of output {name!r}")
+            self._set_base(Place("output", number), self._read(self._outputs, position, POINTER))
+            position += 1 + len(shape)
+        arena = self._allocate(0, offsets[-1])
+        for number, offset in enumerate(offsets[:-1]):
+            self._set_base(Place("slot", number), builder.gep(arena, [offset], source_etype=BYTE))
+
+    def _table(self, name: str, kind: ir.Type, items: Sequence[object]) -> ir.Value:
+        table = ir.GlobalVariable(self._builder.module, ir.ArrayType(kind, len(items)), name)
+        table.initializer = table.value_type(list(items))
+        table.linkage, table.global_constant = "internal", True
+        return abi.opaque(table)
+
+    def _trace(self, step: ir.Value) -> None:
+        builder = self._indices.builder
+        hook = builder.load(field(builder, self._context, "trace"), typ=POINTER)
+        with self._indices.when(builder.icmp_unsigned("!=", hook, POINTER(None))):
+            abi.call_back(self._indices.builder, self._context, "trace", step)
+
+    def run_steps(self, kernels: Mapping[Kernel, ir.Function]) -> None:
+        steps, weight_offsets = self._program.steps, self._program.weight_offsets
+        starts, checks, bases, offsets = [0], [], [], []
+        for step in steps:
+            checks.append(len(self.messages))
+            self.messages += step.checks
+            bases += (self._base_numbers.get(place, 0) for place in step.places)
+            offsets += (weight_offsets[p.number] if p.space == "weight" else 0 for p in step.places)
+            starts.append(len(bases))
+        launch = ir.PointerType(abi.KERNEL)
+        functions = self._table("step.kernels", launch, [kernels[step.kernel] for step in steps])
+        start_table, check_table = (
+            self._table("step.starts", INT64, starts),
+            self._table("step.checks", INT64, checks),
+        )
+        base_table, offset_table = (
+            self._table("buffer.bases", INT64, bases),
+            self._table("buffer.offsets", INT64, offsets),
+        )
+        indices, closure = self._indices, self._closure
+        self._builder.store(self._context, word(self._builder, closure, Closure.CONTEXT))
+        self._builder.store(self._symbols, word(self._builder, closure, Closure.SYMBOLS))
+        with indices.loop(INT64(0), INT64(len(steps))) as step:
+            builder = indices.builder
+            builder.store(
+                self._read(check_table, step), word(builder, closure, Closure.FIRST_CHECK)
+            )
+            begin, buffers = self._read(start_table, step), word(builder, closure, Closure.BUFFERS)
+            with indices.loop(begin, self._read(start_table, builder.add(step, INT64(1)))) as entry:
+                inner, base = (
+                    indices.builder,
+                    self._read(self._bases, self._read(base_table, entry), POINTER),
+                )
+                pointer = inner.gep(base, [self._read(offset_table, entry)], source_etype=BYTE)
+                inner.store(pointer, word(inner, buffers, inner.sub(entry, begin)))
+            self._trace(step)
+            builder.call(self._read(functions, step, launch), [closure])
+            code = builder.load(field(builder, self._context, "code"), typ=INT64)
+            with indices.when(builder.icmp_signed("!=", code, INT64(Status.OK.value))):
+                indices.builder.store(step, field(indices.builder, self._context, "step"))
+                indices.builder.ret(indices.builder.trunc(code, INT32))
+        self._trace(INT64(len(steps)))
+        self._builder.ret(INT32(Status.OK.value))

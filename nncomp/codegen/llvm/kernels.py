@@ -1,0 +1,186 @@
+"""Emits a kernel: one task function for each phase, and a function that launches them."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from nncomp.codegen.llvm import abi, arithmetic, memory
+from nncomp.codegen.llvm.abi import INT32, INT64, POINTER, VOID, Closure, splat, word
+from nncomp.codegen.llvm.indices import Indices
+from nncomp.ir.dims import Symbol
+from nncomp.ir.kernel import expressions, statements
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
+from nncomp.ir.kernel.statements import Kernel, Loop, Statement
+from nncomp.runtime.executable import Status
+
+_PARALLEL_CYCLES = 6000  # below this, other threads cost more than they save
+
+
+def emit_kernel(module: ir.Module, kernel: Kernel, symbols: Sequence[Symbol]) -> ir.Function:
+    """A function of the closure that runs the whole kernel."""
+    launch = _function(module, abi.KERNEL, kernel.name)
+    (closure,) = launch.args
+    indices = _begin(launch, closure, symbols)
+    for number, phase in enumerate(kernel.phases):
+        task = _emit_task(module, f"{kernel.name}.phase{number}", kernel, phase.tasks, symbols)
+        builder, count = indices.builder, indices.value(phase.tasks.extent)
+        shared = builder.icmp_signed(">=", indices.value(phase.cycles), INT64(_PARALLEL_CYCLES))
+        with indices.when(shared):
+            context = indices.builder.load(
+                word(indices.builder, closure, Closure.CONTEXT), typ=POINTER
+            )
+            abi.call_back(indices.builder, context, "parallel_for", task, closure, count)
+        with indices.when(builder.not_(shared)):
+            indices.builder.call(task, [closure, INT64(0), count, INT64(0)])
+    indices.builder.ret_void()
+    return launch
+
+
+def _function(module: ir.Module, kind: ir.FunctionType, name: str) -> ir.Function:
+    function = ir.Function(module, kind, name)
+    function.linkage = "internal"
+    function.attributes.add("nounwind")
+    return function
+
+
+def _begin(function: ir.Function, closure: ir.Value, symbols: Sequence[Symbol]) -> Indices:
+    builder = ir.IRBuilder(function.append_basic_block("start"))
+    indices = Indices(builder)
+    sizes = builder.load(word(builder, closure, Closure.SYMBOLS), typ=POINTER)
+    for number, symbol in enumerate(symbols):
+        indices.define(symbol, builder.load(word(builder, sizes, number), typ=INT64))
+    return indices
+
+
+def _emit_task(
+    module: ir.Module, name: str, kernel: Kernel, tasks: Loop, symbols: Sequence[Symbol]
+) -> ir.Function:
+    # Only parameters can be `noalias`, so the loops get a function of their own.
+    kind = ir.FunctionType(VOID, [POINTER, INT64, INT64, *[POINTER] * len(kernel.buffers)])
+    body = _function(module, kind, f"{name}.loops")
+    for argument in body.args[3:]:
+        argument.add_attribute("noalias")
+    _Body(body, kernel.buffers, symbols).emit(tasks)
+
+    task = _function(module, abi.TASK, name)
+    task.attributes.add("noinline")
+    builder, closure = ir.IRBuilder(task.append_basic_block()), task.args[0]
+    places = range(Closure.BUFFERS, Closure.BUFFERS + len(kernel.buffers))
+    buffers = [builder.load(word(builder, closure, place), typ=POINTER) for place in places]
+    builder.call(body, [*task.args[:3], *buffers])
+    builder.ret_void()
+    return task
+
+
+class _Body:
+    def __init__(
+        self, function: ir.Function, buffers: Sequence[Buffer], symbols: Sequence[Symbol]
+    ) -> None:
+        self._closure, self._begin, self._end, *pointers = function.args
+        self._stack = ir.IRBuilder(function.append_basic_block("stack"))
+        self._indices = _begin(function, self._closure, symbols)
+        self._stack.position_before(self._stack.branch(self._indices.builder.block))
+        self._buffers = dict(zip(buffers, pointers))
+        self._named: dict[Expr, ir.Value] = {}
+        self._cells: dict[Expr, ir.Value] = {}  # of mutable variables; LLVM makes them registers
+
+    def emit(self, tasks: Loop) -> None:
+        self._loop(tasks, self._begin, self._end)
+        self._indices.builder.ret_void()
+
+    def _loop(self, loop: Loop, begin: ir.Value, end: ir.Value) -> None:
+        with self._indices.loop(begin, end) as counter:
+            self._indices.define(loop.counter, counter)
+            for statement in loop.body:
+                self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        indices, builder = self._indices, self._indices.builder
+        match statement:
+            case statements.Define(Symbol() as symbol, value):
+                indices.define(symbol, self._value(value))
+            case statements.Define(Expr() as variable, value, False):
+                self._named[variable] = self._value(value)
+            case statements.Define(Expr() as variable, value) | statements.Assign(variable, value):
+                if variable not in self._cells:
+                    kind = arithmetic.register_type(variable.dtype, variable.lanes)
+                    self._cells[variable] = self._stack.alloca(kind)
+                builder.store(
+                    splat(builder, self._value(value), variable.lanes), self._cells[variable]
+                )
+            case statements.Allocate(buffer, size):
+                space = self._stack.alloca(ir.ArrayType(arithmetic.memory_type(buffer.dtype), size))
+                space.align = 64
+                self._buffers[buffer] = abi.opaque(space)
+            case statements.Write(buffer, offset, value, mask):
+                base = self._buffers[buffer]
+                memory.store(
+                    indices, base, buffer.dtype, offset, self._value(value), self._mask(mask, {})
+                )
+            case statements.Prefetch(buffer, offset):
+                memory.prefetch(indices, self._buffers[buffer], buffer.dtype, offset)
+            case statements.Check():
+                self._check(statement)
+            case statements.Loop(_, extent):
+                self._loop(statement, INT64(0), indices.value(extent))
+            case statements.When(condition, body):
+                with indices.when(self._value(condition)):
+                    for inner in body:
+                        self._statement(inner)
+
+    def _mask(self, mask: Mask, shared: dict[Expr, ir.Value]) -> ir.Value | None:
+        return None if mask is None else self._value(mask, shared)
+
+    def _value(self, expr: Expr, shared: dict[Expr, ir.Value] | None = None) -> ir.Value:
+        """`shared` holds the subexpressions that this statement has emitted already."""
+        shared = {} if shared is None else shared
+        if expr not in shared:
+            shared[expr] = self._emit(expr, shared)
+        return shared[expr]
+
+    def _emit(self, expr: Expr, shared: dict[Expr, ir.Value]) -> ir.Value:
+        builder = self._indices.builder
+        match expr:
+            case expressions.Literal(dtype, _, number):
+                return arithmetic.constant(number, dtype)
+            case expressions.Index(dim=dim):
+                return self._indices.value(dim)
+            case expressions.Load(_, _, buffer, offset, mask):
+                base = self._buffers[buffer]
+                return memory.load(
+                    self._indices, base, buffer.dtype, offset, self._mask(mask, shared)
+                )
+            case expressions.Apply(dtype, lanes, name, operands):
+                arguments = [self._value(operand, shared) for operand in operands]
+                if name == "cast":
+                    return arithmetic.convert(builder, arguments[0], operands[0].dtype, dtype)
+                if name == "bitcast":
+                    return builder.bitcast(arguments[0], arithmetic.register_type(dtype, lanes))
+                return arithmetic.primitive(builder, name, operands[-1].dtype, arguments)
+        return self._named[expr] if expr in self._named else builder.load(self._cells[expr])
+
+    def _check(self, check: statements.Check) -> None:
+        indices, failed = self._indices, self._value(check.failed)
+        with indices.when(memory.any_lane(indices.builder, failed)):
+            builder = indices.builder
+            context = builder.load(word(builder, self._closure, Closure.CONTEXT), typ=POINTER)
+            # The first thread to fail fills in the record.
+            code = abi.field(builder, context, "code")
+            code.type = ir.PointerType(INT64)
+            swap = builder.cmpxchg(
+                code, INT64(Status.OK.value), INT64(Status.CHECK_FAILED.value), "monotonic"
+            )
+            with indices.when(builder.extract_value(swap, 1)):
+                self._record(check, failed, context)
+
+    def _record(self, check: statements.Check, failed: ir.Value, context: ir.Value) -> None:
+        builder = self._indices.builder
+        first = builder.load(word(builder, self._closure, Closure.FIRST_CHECK), typ=INT64)
+        builder.store(builder.add(first, INT64(check.number)), abi.field(builder, context, "check"))
+        for position, expr in enumerate(check.values):
+            value = self._value(expr)
+            if expr.lanes > 1:
+                flags = builder.bitcast(splat(builder, failed, expr.lanes), ir.IntType(expr.lanes))
+                lane = builder.cttz(builder.zext(flags, INT32), abi.BIT(0))
+                value = builder.extract_element(value, lane)
+            builder.store(value, abi.field(builder, context, "values", position))

@@ -1,0 +1,129 @@
+"""Emits loads and stores: contiguous, strided or scattered, with or without a mask."""
+
+from llvmlite import ir
+
+from nncomp.codegen.llvm.abi import (
+    BIT,
+    BYTE,
+    INT32,
+    INT64,
+    POINTER,
+    VOID,
+    call,
+    lanes_of,
+    opaque,
+    splat,
+)
+from nncomp.codegen.llvm.arithmetic import convert, memory_type
+from nncomp.codegen.llvm.indices import Indices
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim
+from nncomp.ir.kernel.expressions import is_contiguous, lane
+from nncomp.ir.types import bits, computed_as
+
+_ZERO_BYTES = 512  # the widest vector
+
+
+def any_lane(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
+    return (
+        mask
+        if lanes_of(mask) == 1
+        else call(builder, "llvm.vector.reduce.or", BIT, [mask], mask.type)
+    )
+
+
+def load(
+    indices: Indices, base: ir.Value, dtype: str, offset: Dim, mask: ir.Value | None
+) -> ir.Value:
+    builder, lanes, size = indices.builder, dims.lanes(offset), bits(dtype) // 8
+    element, kind = memory_type(dtype), memory_type(dtype, lanes)
+    if lanes == 1 or is_contiguous(offset):
+        pointer = indices.address(base, element, offset - lane(lanes))
+        if mask is not None and lanes_of(mask) == lanes > 1:
+            arguments = [pointer, INT32(size), mask, kind(None)]
+            value = call(builder, "llvm.masked.load", kind, arguments, kind, POINTER)
+        else:
+            if mask is not None:  # cheaper than a branch
+                pointer = builder.select(any_lane(builder, mask), pointer, _zeros(builder.module))
+            value = builder.load(pointer, typ=kind, align=size)
+    elif mask is None and (offsets := _lane_offsets(offset)):
+        value = kind(ir.Undefined)
+        for number, each in enumerate(offsets):
+            loaded = builder.load(indices.address(base, element, each), typ=element, align=size)
+            value = builder.insert_element(value, loaded, INT32(number))
+    else:
+        pointers = _pointers(indices, base, offset * size, lanes)
+        arguments = [pointers, INT32(size), splat(builder, mask or BIT(1), lanes), kind(None)]
+        value = call(builder, "llvm.masked.gather", kind, arguments, kind, pointers.type)
+    return convert(builder, value, "uint8" if dtype == "bool" else dtype, computed_as(dtype))
+
+
+def store(
+    indices: Indices,
+    base: ir.Value,
+    dtype: str,
+    offset: Dim,
+    value: ir.Value,
+    mask: ir.Value | None,
+) -> None:
+    if mask is not None and lanes_of(mask) == 1:
+        with indices.when(mask):
+            return store(indices, base, dtype, offset, value, None)
+    builder, size, element = indices.builder, bits(dtype) // 8, memory_type(dtype)
+    lanes = max(dims.lanes(offset), lanes_of(mask or value))
+    value = convert(builder, value, computed_as(dtype), "uint8" if dtype == "bool" else dtype)
+    value = splat(builder, value, lanes)
+    if dims.lanes(offset) == lanes and is_contiguous(offset):
+        pointer = indices.address(base, element, offset - lane(lanes))
+        if mask is None:
+            builder.store(value, pointer, align=size)
+        else:
+            call(
+                builder,
+                "llvm.masked.store",
+                VOID,
+                [value, pointer, INT32(size), mask],
+                value.type,
+                POINTER,
+            )
+    elif mask is None and (offsets := _lane_offsets(offset)):
+        for number, each in enumerate(offsets):
+            pointer = indices.address(base, element, each)
+            builder.store(builder.extract_element(value, INT32(number)), pointer, align=size)
+    else:
+        pointers = _pointers(indices, base, offset * size, lanes)
+        arguments = [value, pointers, INT32(size), splat(builder, mask or BIT(1), lanes)]
+        call(builder, "llvm.masked.scatter", VOID, arguments, value.type, pointers.type)
+    return None
+
+
+def prefetch(indices: Indices, base: ir.Value, dtype: str, offset: Dim) -> None:
+    pointer = indices.address(base, memory_type(dtype), offset)
+    read, second_level, data = INT32(0), INT32(2), INT32(1)
+    call(indices.builder, "llvm.prefetch", VOID, [pointer, read, second_level, data], POINTER)
+
+
+def _lane_offsets(offset: Dim) -> list[Dim]:
+    """Each lane's own offset, if they differ only by the lane number."""
+    lanes = dims.lanes(offset)
+    varying = [symbol for symbol in dims.symbols(offset) if symbol.lanes > 1]
+    if [dims.of(symbol) for symbol in varying] != [lane(lanes)]:
+        return []
+    return [dims.substitute(offset, {varying[0]: number}) for number in range(lanes)]
+
+
+def _pointers(indices: Indices, base: ir.Value, byte_offset: Dim, lanes: int) -> ir.Value:
+    builder, offsets = indices.builder, indices.value(byte_offset)
+    start = splat(builder, builder.ptrtoint(base, INT64), lanes)
+    return builder.inttoptr(
+        builder.add(start, splat(builder, offsets, lanes)), ir.VectorType(POINTER, lanes)
+    )
+
+
+def _zeros(module: ir.Module) -> ir.Value:
+    if "zeros" not in module.globals:
+        zeros = ir.GlobalVariable(module, ir.ArrayType(BYTE, _ZERO_BYTES), "zeros")
+        zeros.initializer, zeros.align = zeros.value_type(None), 64
+        zeros.linkage, zeros.global_constant = "internal", True
+        opaque(zeros)
+    return module.globals["zeros"]

@@ -1,0 +1,49 @@
+"""The targets that can be named, and the one that describes this machine."""
+
+import dataclasses
+import platform
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from nncomp.ir.target import Target
+from nncomp.runtime.errors import InputError, NncompError, unknown_name
+
+_V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+
+# For each architecture, the most capable first.
+TARGETS = (
+    Target("cpu:x86-64-v4", "x86_64", _V4, 512, 32, 1 << 20),
+    Target("cpu:x86-64-v3", "x86_64", _V3, 256, 16, 512 << 10),
+    Target("cpu:x86-64-v2", "x86_64", _V2, 128, 16, 256 << 10),
+    Target("cpu:aarch64", "aarch64", ("neon",), 128, 32, 1 << 20),
+)
+_LEVEL2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+
+
+def resolve_target(name: str) -> Target:
+    if name == "cpu":
+        return _host()
+    if str(name).startswith("cuda"):
+        raise InputError("this version of nncomp has no CUDA back end; use target='cpu'")
+    by_name = {target.name: target for target in TARGETS}
+    if not isinstance(name, str) or name not in by_name:
+        raise unknown_name("target", name, ["cpu", *by_name])
+    return by_name[name]
+
+
+def _host() -> Target:
+    present = {name for name, has in llvm.get_host_cpu_features().items() if has} | {"neon"}
+    for target in TARGETS if platform.system() == "Linux" else ():
+        if target.architecture == platform.machine() and present.issuperset(target.features):
+            cache = target.level2_cache_bytes
+            if _LEVEL2_CACHE.exists():
+                cache = int(_LEVEL2_CACHE.read_text().strip().removesuffix("K")) << 10 or cache
+            return dataclasses.replace(
+                target, level2_cache_bytes=cache, tune_for=llvm.get_host_cpu_name()
+            )
+    raise NncompError(
+        f"nncomp needs Linux on x86-64-v2 or aarch64; this is {platform.system()} on {platform.machine()}"
+    )

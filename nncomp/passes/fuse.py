@@ -1,0 +1,118 @@
+"""Decides which values go to memory, by marking them with Store. All else fuses.
+
+A kernel has at most one anchor: a reduction or a scheduled op, which supplies the loops.
+
+    operands -> [ views | ANCHOR | epilogue: elementwise ops and rearrangements ] -> Store
+                                      ^ side operands: views and formulas
+
+Any other formula is computed inside its reader, if that reads each element about once.
+"""
+
+import heapq
+from collections.abc import Collection, Hashable, Mapping
+
+from nncomp.ir import ops
+from nncomp.ir.graph import Graph, walk
+from nncomp.ir.value import Value
+
+_DEEPEST = 32  # ops in a row within one kernel, which bounds the size of its code
+_MANY = frozenset({"many"})
+
+
+def is_anchor(value: Value) -> bool:
+    return isinstance(value, ops.Reduction | ops.Scheduled)
+
+
+def is_in_memory(value: Value) -> bool:
+    return isinstance(value, ops.Input | ops.Constant | ops.Store)
+
+
+def kernel_values(store: Value) -> list[Value]:
+    """What a Store's kernel computes and reads from memory, operands first."""
+    return walk(store.operands, stop=is_in_memory)
+
+
+def epilogue_of(anchor: Value, values: list[Value]) -> list[Value]:
+    """Those of a kernel's values that follow from its anchor."""
+    following = {anchor: None}
+    for value in values:
+        if not is_in_memory(value) and any(operand in following for operand in value.operands):
+            following[value] = None
+    return list(following)[1:]
+
+
+def fuse(graph: Graph) -> Graph:
+    outputs = set(graph.outputs.values())
+    positions = {value: position for position, value in enumerate(graph.values)}
+    end_of: dict[Value, Value] = {}  # for each anchor and op of an epilogue, the last op of it
+    for value in filter(is_anchor, reversed(graph.values)):  # a later anchor gets a shared Add
+        members = _longest_epilogue(value, graph, positions, outputs, end_of)
+        end_of.update(dict.fromkeys(members, members[-1]))
+    stored = _choose_stored(graph, outputs, end_of)
+    fused = graph.map(lambda old, new: ops.Store(new) if old in stored else new)
+    # Each output needs a kernel of its own to write it, even if it is an input or a repeat.
+    written: dict[Value, str] = {}
+    for name, value in fused.outputs.items():
+        written[
+            value if isinstance(value, ops.Store) and value not in written else ops.Store(value)
+        ] = name
+    return fused.with_outputs({name: value for value, name in written.items()})
+
+
+def _longest_epilogue(
+    anchor: Value,
+    graph: Graph,
+    positions: Mapping[Value, int],
+    outputs: Collection[Value],
+    taken: Collection[Value],
+) -> list[Value]:
+    """The anchor and its users, up to the last one through which all of their results pass."""
+    members, length = [anchor], 1
+    waiting: list[int] = []
+    while members[-1] not in outputs and len(members) < _DEEPEST:
+        for user in graph.users[members[-1]]:
+            if positions[user] not in waiting:
+                heapq.heappush(waiting, positions[user])
+        if len(waiting) > _DEEPEST:
+            break
+        user = graph.values[heapq.heappop(waiting)]
+        if isinstance(user, ops.Rearrangement):
+            fits = not waiting and length == len(members)
+        else:
+            fits = isinstance(user, ops.Elementwise) and user.shape == members[-1].shape
+        if not fits or user in taken:
+            break
+        members.append(user)
+        length = length if waiting else len(members)
+    return members[:length]
+
+
+def _choose_stored(
+    graph: Graph, outputs: Collection[Value], end_of: Mapping[Value, Value]
+) -> set[Value]:
+    """Readers first: each value learns at how many different indices its kernels would read it."""
+    stored: set[Value] = set()
+    readings: dict[Value, set[Hashable]] = {value: set() for value in graph.values}
+    depths = dict.fromkeys(graph.values, 0)
+    for value in reversed(graph.values):
+        own = readings.pop(value)
+        once = len(own) == 1 and own != _MANY
+        if value in end_of:
+            store = end_of[value] is value
+        else:
+            free = isinstance(value, ops.View) or not value.operands
+            store = value in outputs or depths[value] >= _DEEPEST or not (once or free)
+        users = graph.users[value]
+        if store or is_in_memory(value):
+            own, once, depths[value] = {value}, True, 0
+            marked = len(users) == 1 and isinstance(users[0], ops.Store) and value not in outputs
+            if not marked and not is_in_memory(value):
+                stored.add(value)
+        for operand in value.operands:
+            if isinstance(value, ops.Elementwise):
+                reading = own if operand.type.size == value.type.size else _MANY
+            else:
+                reading = {value} if once and not getattr(value, "rereads", False) else _MANY
+            readings[operand] |= reading
+            depths[operand] = max(depths[operand], depths[value] + 1)
+    return stored

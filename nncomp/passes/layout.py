@@ -1,0 +1,115 @@
+"""Settles the order of each stored tensor's axes in memory.
+
+A scheduled op stores its vectors along one axis, and that axis goes innermost: so convolutions
+give channels-last tensors. Any other kernel writes what its scheduled readers want, or else keeps
+the order of what it reads. A reader that still finds the wrong order gets a copy.
+"""
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.graph import Graph
+from nncomp.ir.types import TensorType
+from nncomp.ir.value import Value
+from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values
+
+Layout = tuple[int, ...]
+
+
+def assign_layouts(graph: Graph) -> Graph:
+    outputs, wishes = set(graph.outputs.values()), _wishes(graph)
+    copies: dict[tuple[Value, int], Value] = {}
+
+    def readable(operand: Value, axis: int | None) -> Value:
+        if axis is None or _is_contiguous_along(operand, axis):
+            return operand
+        if (operand, axis) not in copies:
+            layout = _innermost(operand.rank, axis)
+            copies[operand, axis] = (
+                ops.Constant(operand.data, layout, name=operand.name)
+                if isinstance(operand, ops.Constant)
+                else ops.Store(operand, layout)
+            )
+        return copies[operand, axis]
+
+    def change(old: Value, value: Value) -> Value:
+        if isinstance(value, ops.Scheduled):
+            return value.rebuilt(list(map(readable, value.operands, value.contiguous_axes())))
+        if isinstance(value, ops.Store) and old not in outputs:
+            choices = _producers_layout(value), wishes.get(old), _inherited_layout(value), ()
+            return ops.Store(value.x, next(layout for layout in choices if layout is not None))
+        return value
+
+    return graph.map(change)
+
+
+def _innermost(rank: int, axis: int) -> Layout:
+    return () if axis == rank - 1 else (*range(axis), *range(axis + 1, rank), axis)
+
+
+def _probe(value: Value) -> Shape:
+    """An index that stands for any element."""
+    return tuple(dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(value.shape))
+
+
+def _source(value: Value, index: Shape) -> tuple[Value, Shape]:
+    while isinstance(value, ops.View):
+        value, index = value.x, value.source_index(index)
+    return value, index
+
+
+def _moves_with(offset: Dim, probe: Dim) -> bool:
+    return dims.as_atom(probe) in dims.symbols(offset)
+
+
+def _layout_for(value: Value, index: Shape, probe: Dim) -> Layout | None:
+    """A layout of `value` in which a step of `probe` moves `index` on by one element."""
+    for axis in reversed(range(value.rank)):
+        layout = _innermost(value.rank, axis)
+        offset = TensorType(value.dtype, value.shape, layout).offset(index)
+        if _moves_with(offset, probe) and not _moves_with(offset - probe, probe):
+            return layout
+    return None
+
+
+def _is_contiguous_along(operand: Value, axis: int) -> bool:
+    probe = _probe(operand)
+    source, index = _source(operand, probe)
+    offset = source.type.offset(index)
+    steady = not _moves_with(offset, probe[axis]) or not _moves_with(
+        offset - probe[axis], probe[axis]
+    )
+    return is_in_memory(source) and (steady or operand.shape[axis] == 1)
+
+
+def _wishes(graph: Graph) -> dict[Value, Layout]:
+    wishes: dict[Value, Layout] = {}
+    for value in graph.values:
+        if isinstance(value, ops.Scheduled):
+            for operand, axis in zip(value.operands, value.contiguous_axes()):
+                if axis is not None and operand.shape[axis] != 1:
+                    probe = _probe(operand)
+                    source, index = _source(operand, probe)
+                    if (layout := _layout_for(source, index, probe[axis])) is not None:
+                        wishes.setdefault(source, layout)
+    return wishes
+
+
+def _producers_layout(store: ops.Store) -> Layout | None:
+    values = kernel_values(store)
+    anchor = next(filter(is_anchor, values), None)
+    if not isinstance(anchor, ops.Scheduled) or (axis := anchor.vector_axis()) is None:
+        return None
+    index = probe = _probe(anchor)
+    for value in epilogue_of(anchor, values):
+        index = value.result_index(index) if isinstance(value, ops.Rearrangement) else index
+    return _layout_for(store, index, probe[axis])
+
+
+def _inherited_layout(store: ops.Store) -> Layout | None:
+    """The innermost axis of the first tensor that the kernel reads with the same rank."""
+    values = kernel_values(store)
+    viewed = {value.x for value in values if isinstance(value, ops.Transpose | ops.Reshape)}
+    for value in values:
+        if isinstance(value, ops.Store) and value.rank == store.rank and value.type.layout:
+            return None if value in viewed else value.type.layout
+    return None

@@ -1,0 +1,151 @@
+"""Turns each Store, with everything fused into it, into a kernel. Equal kernels are built once."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.graph import Graph
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, literal
+from nncomp.ir.kernel.statements import Check, Kernel, Prefetch
+from nncomp.ir.program import Message, Program, Step
+from nncomp.ir.target import Target
+from nncomp.ir.types import computed_as
+from nncomp.ir.value import Value
+from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values
+from nncomp.passes.memory import plan_memory
+from nncomp.schedules.cpu import loops
+
+
+def _needs_buffer(value: Value) -> bool:
+    return is_in_memory(value) and ops.scalar(value) is None
+
+
+class _FusedKernel(KernelBuilder):
+    """Supplies the hooks: a load computes the formulas before it, a store those after it."""
+
+    def __init__(self, target: Target, root: ops.Store, values: list[Value]) -> None:
+        super().__init__(target)
+        self.checks: dict[tuple[int, Message], int] = {}  # by position among `values`, and text
+        self.buffers = {
+            value: Buffer(f"tensor{number}", value.dtype)
+            for number, value in enumerate([*filter(_needs_buffer, values), root])
+        }
+        self._root, self._values = root, values
+        self._anchor = next(filter(is_anchor, values), None)
+        self._epilogue = epilogue_of(self._anchor, values) if self._anchor else []
+        self._current: dict[Value, Expr] = {}  # the epilogue's elements so far
+        self._loaded: dict[Hashable, Expr] | None = None  # within one outermost load or store
+
+    def build(self) -> None:
+        if isinstance(self._anchor, ops.Scheduled):
+            self._anchor.emit(self)
+        elif isinstance(self._anchor, ops.Reduction):
+            loops.emit_reduction(self, self._anchor)
+        else:
+            loops.emit_formula(self, self._root.x)
+
+    def load(self, value: Value, index: Sequence[Dim], mask: Mask = None) -> Expr:
+        if value in self._current:
+            return self._current[value]
+        if (number := ops.scalar(value)) is not None:
+            return literal(number, computed_as(value.dtype))
+        outer, key = self._loaded, (value, tuple(index), mask)
+        loaded = self._loaded = {} if outer is None else outer
+        if key not in loaded:
+            if isinstance(value, ops.Formula):
+                loaded[key] = self.let(value.element(self, tuple(index), mask))
+            else:
+                loaded[key] = self.let(
+                    self.read(self.buffers[value], value.type.offset(index), mask)
+                )
+        self._loaded = outer
+        return loaded[key]
+
+    def store(self, index: Sequence[Dim], element: Expr, mask: Mask = None) -> None:
+        index, element = tuple(index), self.let(element)
+        self._loaded, self._current = {}, {self._anchor: element} if self._anchor else {}
+        for value in self._epilogue:
+            if isinstance(value, ops.Rearrangement):
+                index = value.result_index(index)
+            elif isinstance(value, ops.Elementwise):
+                element = self.let(value.element(self, index, mask))
+            self._current[value] = element
+        self._loaded, self._current = None, {}
+        self.write(self.buffers[self._root], self._root.type.offset(index), element, mask)
+
+    def prefetch(self, value: Value, index: Sequence[Dim]) -> None:
+        if isinstance(value, ops.Constant):
+            self.append(Prefetch(self.buffers[value], value.type.offset(index)))
+
+    def check(self, value: Value, failed: Expr, *message: str | Expr) -> None:
+        shown = [part for part in message if isinstance(part, Expr)]
+        parts = tuple(shown.index(part) if isinstance(part, Expr) else part for part in message)
+        number = self.checks.setdefault((self._values.index(value), parts), len(self.checks))
+        self.append(Check(failed, number, tuple(shown)))
+
+
+@dataclass(frozen=True)
+class _Built:
+    kernel: Kernel
+    checks: list[tuple[int, Message]]
+
+
+def _structure(root: ops.Store, values: list[Value]) -> Hashable:
+    positions = {value: position for position, value in enumerate(values)}
+    return root.type, *(
+        (value.type, isinstance(value, ops.Constant))
+        if _needs_buffer(value)
+        else value.signature(positions.__getitem__)
+        for value in values
+    )
+
+
+def lower(graph: Graph, target: Target) -> Program:
+    groups = {value: kernel_values(value) for value in graph.values if isinstance(value, ops.Store)}
+    tensors = {root: [*filter(_needs_buffer, values), root] for root, values in groups.items()}
+    memory = plan_memory(graph, list(tensors.values()))
+    built: dict[Hashable, _Built] = {}
+    steps = []
+    for root, values in groups.items():
+        if 0 in root.shape:
+            continue
+        if (key := _structure(root, values)) not in built:
+            builder = _FusedKernel(target, root, values)
+            builder.build()
+            kernel = Kernel(f"kernel{len(built)}", list(builder.buffers.values()), builder.phases)
+            built[key] = _Built(kernel, list(builder.checks))
+        anchor = next(filter(is_anchor, values), root)
+        step = Step(
+            built[key].kernel,
+            tuple(memory.places[value] for value in tensors[root]),
+            tuple((f"{values[at].describe()}: ", *parts) for at, parts in built[key].checks),
+            anchor.name or root.x.name,
+            tuple(x.op for x in values if not is_in_memory(x) and not isinstance(x, ops.View)),
+            _flops(anchor),
+            _bytes_moved(root, values),
+        )
+        steps.append(step)
+    return Program(
+        {value.label: value.type for value in graph.inputs},
+        {name: value.type for name, value in graph.outputs.items()},
+        graph.guards,
+        memory.weights,
+        memory.slots,
+        tuple(steps),
+    )
+
+
+def _flops(anchor: Value) -> Dim:
+    if isinstance(anchor, ops.Reduction):
+        return anchor.type.size * dims.product(anchor.extents) * len(anchor.operands)
+    return anchor.flops() if isinstance(anchor, ops.Scheduled) else 0
+
+
+def _bytes_moved(root: ops.Store, values: list[Value]) -> Dim:
+    """Each tensor once. Of a table, only what is looked up."""
+    looked_up = {x.x: x.type.bytes for x in values if isinstance(x, ops.Lookup | ops.Slice)}
+    return root.type.bytes + sum(
+        looked_up.get(x, x.type.bytes) for x in filter(_needs_buffer, values)
+    )

@@ -1,0 +1,58 @@
+"""Plans memory: intermediate tensors take turns in the slots of one arena.
+
+Sizes may be symbolic, so a slot is not an offset. On entry, each slot gets the size of its largest
+tensor, and the slots are laid end to end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.graph import Graph
+from nncomp.ir.program import Place
+from nncomp.ir.value import Value
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    places: dict[Value, Place]
+    weights: tuple[np.ndarray, ...]  # in order of first use, which is the order of prefetching
+    slots: tuple[tuple[Dim, ...], ...]
+
+
+def plan_memory(graph: Graph, steps: Sequence[Sequence[Value]]) -> MemoryPlan:
+    """Each step lists the tensors that it reads, and last the one that it writes."""
+    places: dict[Value, Place] = {x: Place("input", n) for n, x in enumerate(graph.inputs)}
+    places |= {x: Place("output", n) for n, x in enumerate(graph.outputs.values())}
+    last_use = {value: step for step, tensors in enumerate(steps) for value in tensors}
+    weights: list[np.ndarray] = []
+    tenants: list[dict[Dim, None]] = []
+    capacities: list[int] = []
+    free: list[int] = []
+    for step, tensors in enumerate(steps):
+        for value in tensors:
+            if isinstance(value, ops.Constant) and value not in places:
+                places[value] = Place("weight", len(weights))
+                weights.append(value.data.transpose(value.type.order))
+        if (result := tensors[-1]) not in places:
+            size = dims.typical(result.type.bytes)
+            if not free:
+                free.append(len(tenants))
+                tenants.append({})
+                capacities.append(0)
+            # The tightest slot that fits, or else the one that must grow least; of equals, the
+            # one freed last, which is still in the cache.
+            slot = min(
+                free[:-65:-1], key=lambda s: (capacities[s] < size, abs(capacities[s] - size))
+            )
+            free.remove(slot)
+            tenants[slot][result.type.bytes] = None
+            capacities[slot] = max(capacities[slot], size)
+            places[result] = Place("slot", slot)
+        free += (
+            places[x].number for x in tensors if last_use[x] == step and places[x].space == "slot"
+        )
+    return MemoryPlan(places, tuple(weights), tuple(map(tuple, tenants)))

@@ -1,0 +1,88 @@
+"""Rules that remove work, or give one spelling to what has several."""
+
+from nncomp.ir import ops
+from nncomp.ir.graph import Graph
+from nncomp.ir.ops import Add, Broadcast, Constant, Div, Mul, Reshape, Sub, Transpose, scalar
+from nncomp.ir.types import FLOATS
+from nncomp.ir.value import Value
+from nncomp.passes.engine import rewrite, rule
+
+
+@rule(Reshape, Broadcast, Transpose, ops.Slice, ops.Pad, ops.Cast, ops.Concat)
+def drop_identity(node: Value) -> Value | None:
+    match node:
+        case Transpose(x, permutation) if list(permutation) == sorted(permutation):
+            return x
+        case ops.Slice(x, _, 0, _, 1) | Reshape(x) | Broadcast(x) | ops.Pad(x) | ops.Cast(x):
+            return x if (x.dtype, x.shape) == (node.dtype, node.shape) else None
+        case ops.Concat(pieces, axis):
+            kept = tuple(piece for piece in pieces if piece.shape[axis] != 0) or pieces[:1]
+            if len(kept) == 1:
+                return kept[0]
+            return ops.Concat(kept, axis) if len(kept) < len(pieces) else None
+    return None
+
+
+@rule(Reshape, Transpose)
+def merge_views(node: Value) -> Value | None:
+    match node:
+        case Reshape(Reshape(x), sizes):
+            return ops.reshape(x, sizes)
+        case Transpose(Transpose(x, inner), outer):
+            return Transpose(x, tuple(inner[axis] for axis in outer))
+    return None
+
+
+@rule(ops.Elementwise)
+def delay_broadcast(node: Value) -> Value | None:
+    """Compute on the small tensors, so that a mask stays as small as what it was made from."""
+    if not any(isinstance(x, Broadcast) for x in node.operands):
+        return None
+    small = [x.x if isinstance(x, Broadcast) else x for x in node.operands]
+    return ops.broadcast(node.rebuilt(small), node.shape)
+
+
+@rule(Add, Mul)
+def constant_to_the_right(node: Add | Mul) -> Value | None:
+    if isinstance(node.left, Constant) and not isinstance(node.right, Constant):
+        return node.rebuilt([node.right, node.left])
+    return None
+
+
+@rule(Add, Sub, Mul, Div, ops.And)
+def drop_neutral_operand(node: ops.Binary) -> Value | None:
+    neutral = 0 if isinstance(node, Add | Sub) else 1
+    if isinstance(node, ops.And) and node.dtype != "bool":
+        return None
+    for x, other in [node.operands, node.operands[::-1]][: 1 + isinstance(node, ops.And)]:
+        if (
+            isinstance(other, Constant)
+            and other.data.size <= 1 << 16
+            and (other.data == neutral).all()
+        ):
+            return ops.broadcast(x, node.shape)
+    return None
+
+
+@rule(ops.Pow)
+def expand_small_power(node: ops.Pow) -> Value | None:
+    x, exponent = node.left, scalar(node.right)
+    powers = {1: lambda: x, 2: lambda: x * x, 3: lambda: x * x * x}
+    if x.dtype in FLOATS:
+        powers |= {0.5: lambda: ops.Sqrt(x), -0.5: lambda: 1 / ops.Sqrt(x), -1: lambda: 1 / x}  # type: ignore[dict-item]
+    return ops.broadcast(powers[exponent](), node.shape) if exponent in powers else None
+
+
+RULES = (
+    drop_identity,
+    merge_views,
+    delay_broadcast,
+    constant_to_the_right,
+    drop_neutral_operand,
+    expand_small_power,
+)
+
+
+def simplify(graph: Graph) -> Graph:
+    """Remove ops that do nothing, and merge views."""
+    return rewrite(graph, RULES)

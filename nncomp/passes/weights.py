@@ -1,0 +1,103 @@
+"""Passes that move work into the weights."""
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.evaluator import evaluate_node
+from nncomp.ir.graph import Graph, walk
+from nncomp.ir.ops import Add, Constant, Conv, MatMul, Mul
+from nncomp.ir.value import Value
+from nncomp.passes.engine import has_one_user, rewrite, rule
+from nncomp.runtime.errors import InputError
+
+_MOST_GROWTH = 256  # padding one column to a panel, of weights that a transform has enlarged
+
+
+def _channel_axis(y: Value) -> int | None:
+    """The axis of the result that the weights' columns or filters give, if it has weights."""
+    match y:
+        case MatMul(_, Constant()) if y.dtype == "float32" and has_one_user(y):
+            return y.rank - 1
+        case Conv(_, Constant()) if y.dtype == "float32" and has_one_user(y):
+            return 1
+    return None
+
+
+def _per_channel(y: Value, constant: Value) -> np.ndarray | None:
+    """The constant's finite elements, if it varies along nothing but the channels of `y`."""
+    axis = _channel_axis(y)
+    if axis is None or not isinstance(constant, Constant) or constant.rank > y.rank:
+        return None
+    sizes = enumerate(constant.shape, y.rank - constant.rank)
+    fits = all(size == 1 or (position, size) == (axis, y.shape[axis]) for position, size in sizes)
+    return constant.data.reshape(-1) if fits and np.isfinite(constant.data).all() else None
+
+
+def _scaled(y: Value, scale: np.ndarray) -> Value | None:
+    x, weights = y.operands
+    assert isinstance(weights, Constant)
+    with np.errstate(all="ignore"):
+        data = weights.data * (
+            scale.reshape(-1, *[1] * (y.rank - 1)) if isinstance(y, Conv) else scale
+        )
+    return (
+        y.rebuilt([x, Constant(data)])
+        if has_one_user(weights) and np.isfinite(data).all()
+        else None
+    )
+
+
+@rule(Mul)
+def fold_scale_into_weights(node: Mul) -> Value | None:
+    """(x @ w + b) * s -> x @ (w * s) + b * s. Batch norm arrives here as a scale and a bias."""
+    y, bias = node.left, None
+    if isinstance(y, Add) and has_one_user(y) and _per_channel(y.left, y.right) is not None:
+        y, bias = y.left, y.right
+    if (scale := _per_channel(y, node.right)) is None or (scaled := _scaled(y, scale)) is None:
+        return None
+    return scaled if bias is None else scaled + _computed(bias * node.right)
+
+
+@rule(Add)
+def merge_biases(node: Add) -> Value | None:
+    match node:
+        case Add(Add(y, first) as inner, second) if has_one_user(inner):
+            if _per_channel(y, first) is not None and _per_channel(y, second) is not None:
+                return y + _computed(first + second)
+    return None
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """Fold constant scales and batch norm into the weights before them."""
+    return rewrite(graph, [fold_scale_into_weights, merge_biases])
+
+
+def _computed(root: Value) -> Constant:
+    arrays: dict[Value, np.ndarray] = {}
+    for value in walk([root]):
+        operands = [arrays[operand] for operand in value.operands]
+        arrays[value] = (
+            value.data if isinstance(value, Constant) else evaluate_node(value, operands)
+        )
+    return Constant(arrays[root], root.type.layout)
+
+
+def pack_weights(graph: Graph) -> Graph:
+    """Do now the packing that schedules asked for, wherever it is of constants."""
+    fixed: set[Value] = set()
+
+    def change(_: Value, value: Value) -> Value:
+        known = isinstance(value, Constant) or (value.operands and fixed.issuperset(value.operands))
+        if not known or dims.symbols(*value.shape):
+            return value
+        if isinstance(value, ops.Store):
+            sizes = {x: dims.typical(x.type.size) for x in walk([value])}
+            stored = sum(size for x, size in sizes.items() if isinstance(x, Constant))
+            try:
+                value = _computed(value) if max(sizes.values()) <= _MOST_GROWTH * stored else value
+            except InputError:  # it stays an error at run time
+                return value
+        fixed.add(value)
+        return value
+
+    return graph.map(change)

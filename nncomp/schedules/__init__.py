@@ -1,0 +1,1 @@
+"""How one op becomes a fast kernel. Experimental: the interface may change in any release."""

@@ -1,0 +1,108 @@
+"""Depthwise convolution, with the channels in the lanes and a run of outputs in registers."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, Mask, below, both, fma, literal, masked
+from nncomp.ir.ops.indexing import within
+from nncomp.ir.target import Target
+from nncomp.ir.value import Value
+
+_MOST_TAPS = 64  # along the last axis, where they are unrolled
+
+
+class DepthwiseConv(ops.Scheduled, ops.Conv):
+    """A task is one row of the result. Neighbouring outputs share the inputs that they load."""
+
+    def contiguous_axes(self) -> Sequence[int | None]:
+        return 1, 0
+
+    def vector_axis(self) -> int:
+        return 1
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return ops.Conv.evaluate(self, *operands)
+
+    def flops(self) -> Dim:
+        return 2 * self.type.size * dims.product(self.window.taps)
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        (batch, channels, *rows, width), lanes = self.shape, kernel.target.lanes
+        run = 8 if not isinstance(width, int) else -(-width // -(-width // 8))
+        extents = (batch, *rows, dims.ceildiv(width, 16 * run))
+        with kernel.parallel(extents, self.flops() // (2 * lanes)) as (image, *row, piece):
+            for first, count, interior in self._runs(kernel, piece, run):
+                for channel, mask in kernel.vectors(channels, lanes):
+                    sums = self._convolve(
+                        kernel, (image, channel, *row, first), count, interior, mask
+                    )
+                    for offset, total in enumerate(sums):
+                        with kernel.when(None if interior else below(first + offset, width)):
+                            kernel.store((image, channel, *row, first + offset), total, mask)
+
+    def _runs(self, kernel: KernelBuilder, piece: Dim, run: int) -> Iterator[tuple[Dim, int, bool]]:
+        """The first output of each run in a piece of a row, how many it has, and whether it
+        touches no edge."""
+        width, window = self.shape[-1], self.window
+        stride, span = window.strides[-1], (window.taps[-1] - 1) * window.dilations[-1] + 1
+        runs = dims.ceildiv(width, run)
+        low = dims.ceildiv(window.before[-1], stride * run)
+        high = (self.x.shape[-1] + window.before[-1] - span + stride) // (stride * run)
+        with kernel.loop(dims.minimum(16, runs - 16 * piece)) as step:
+            number = 16 * piece + step
+            interior = within([number - low], [high - low])
+            if not dims.at_most(high, low):
+                with kernel.when(interior):
+                    yield number * run, run, True
+            if interior is None:
+                return
+            edges: list[int] = []
+            if isinstance(low, int) and isinstance(high, int) and isinstance(runs, int):
+                edges = [*range(min(low, runs)), *range(max(high, low), runs)]
+            if 0 < len(edges) <= 3:  # with constant positions, the tests for padding fold away
+                for edge in edges:
+                    with kernel.when(within([number - edge], [1])):
+                        yield (
+                            edge * run,
+                            dims.static([dims.minimum(run, width - edge * run)])[0],
+                            False,
+                        )
+            else:
+                with kernel.when(~interior):
+                    yield number * run, run, False
+
+    def _convolve(
+        self, kernel: KernelBuilder, first: Shape, count: int, interior: bool, mask: Mask
+    ) -> Sequence[Expr]:
+        (image, channel, *position), window = first, self.window
+        stride, dilation, taps = window.strides[-1], window.dilations[-1], window.taps[-1]
+        sums = [kernel.variable(literal(0.0), kernel.target.lanes) for _ in range(count)]
+        with kernel.loops(window.taps[:-1]) as tap:
+            *row, start = window.source(position, (*tap, 0))
+            with kernel.when(window.inside(row, self.x.shape[2:-1])):
+                weights = [
+                    kernel.load(self.weights, (channel, 0, *tap, last), mask)
+                    for last in range(taps)
+                ]
+                uses: dict[int, list[tuple[int, int]]] = {}
+                for output, last in np.ndindex(count, taps):
+                    uses.setdefault(output * stride + last * dilation, []).append((output, last))
+                for offset in sorted(uses):
+                    inside = None if interior else within([start + offset], self.x.shape[-1:])
+                    index = (image, channel, *row, start + offset)
+                    seen = kernel.let(
+                        masked(inside, kernel.load(self.x, index, both(mask, inside)), 0)
+                    )
+                    for output, last in uses[offset]:
+                        kernel.assign(sums[output], fma(seen, weights[last], sums[output]))
+        return sums
+
+
+def depthwise_conv(node: ops.Conv, target: Target) -> Value | None:
+    if node.weights.shape[:2] != (node.groups, 1) or node.window.taps[-1] > _MOST_TAPS:
+        return None
+    return DepthwiseConv(**node.arguments())

@@ -1,0 +1,190 @@
+"""The schedule of every op that has only a formula: parallel loops around one vector loop.
+
+Which axis to vectorise depends on everything that was fused, so each choice is built once as a
+trial, and the one whose memory accesses are cheapest wins.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel import expressions
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, Load, Mask, across_lanes, lane, literal, masked
+from nncomp.ir.kernel.statements import Statement, Write, memory_accesses
+from nncomp.ir.ops.kinds import COMBINERS, identity
+from nncomp.ir.target import Target
+from nncomp.ir.types import computed_as, replaced, unflatten
+from nncomp.ir.value import Value
+
+_TASK_CYCLES = 2048
+_LONG_SUM = 4096  # terms beyond which float32 loses digits that users would miss
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The `inner` axes are flattened into one vector loop. With none, the result is scalar, and
+    a reduction instead flattens its last `across` axes into a vector loop."""
+
+    inner: tuple[int, ...]
+    across: int = 0
+
+
+Body = Callable[[Shape, Mask, _Plan], None]
+
+
+def emit_formula(kernel: KernelBuilder, value: Value) -> None:
+    def body(index: Shape, mask: Mask, _: _Plan) -> None:
+        kernel.store(index, kernel.load(value, index, mask), mask)
+
+    _emit_loops(kernel, value.shape, (), body)
+
+
+def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
+    def body(index: Shape, mask: Mask, plan: _Plan) -> None:
+        kernel.store(index, _reduce(kernel, node, index, mask, plan), mask)
+
+    _emit_loops(kernel, node.shape, node.extents, body)
+
+
+class ConcatByPiece(ops.Scheduled, ops.Concat):
+    """One loop nest for each piece, so that no element tests which piece it is in."""
+
+    rereads = False
+
+    def contiguous_axes(self) -> Sequence[int | None]:
+        return [None] * len(self.pieces)
+
+    def vector_axis(self) -> None:
+        return None
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        start: Dim = 0
+        for piece in self.pieces:
+
+            def body(index: Shape, mask: Mask, _: _Plan, x: Value = piece, at: Dim = start) -> None:
+                shifted = replaced(index, self.axis, at + index[self.axis])
+                kernel.store(shifted, kernel.load(x, index, mask), mask)
+
+            _emit_loops(kernel, piece.shape, (), body)
+            start += piece.shape[self.axis]
+
+
+def concat_by_piece(node: ops.Concat, target: Target) -> Value:
+    return ConcatByPiece(node.pieces, node.axis)
+
+
+def _emit_loops(kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body) -> None:
+    if 0 in shape:
+        return
+    order = _memory_order(kernel, shape, body)
+    plans = [_Plan(tuple(order[start:])) for start in range(len(order))]
+    plans += [_Plan((axis,)) for axis in order[:-1]]
+    plans += [_Plan((), across) for across in range(len(reduced) + 1)]
+    costs = {plan: _cycles_per_term(kernel, shape, reduced, body, plan) for plan in plans}
+    plan = min(plans, key=costs.__getitem__)
+
+    outer = [axis for axis in order if axis not in plan.inner]
+    row = dims.product(shape[axis] for axis in plan.inner)
+    cycles = costs[plan] * dims.typical(dims.product(reduced))
+    per_task = max(1, int(_TASK_CYCLES / max(cycles, 1 / 16)))
+    lanes = kernel.target.lanes
+    # A task is a piece of a long row, or several short rows.
+    if plan.inner and (not outer or dims.typical(row) > per_task):
+        split, block = row, -(-per_task // lanes) * lanes
+    else:
+        split, block = (
+            shape[outer[-1]] if outer else 1,
+            max(1, per_task // max(dims.typical(row), 1)),
+        )
+        outer, last = outer[:-1], outer[-1:]
+    whole_rows = not plan.inner or len(outer) + len(plan.inner) < len(order)
+    total = dims.product(shape) * dims.product(reduced) * max(1, round(16 * costs[plan])) // 16
+    extents = [*(shape[axis] for axis in outer), dims.ceildiv(split, block)]
+    with kernel.parallel(extents, total + dims.product(shape) // lanes) as (*task, piece):
+        positions = dict(zip(outer, task))
+        first = piece * block
+        count = dims.minimum(block, split - first)
+        if split % lanes == 0 and not whole_rows:  # so that there is provably no tail
+            count = lanes * dims.minimum(block // lanes, (split - first) // lanes)
+        with kernel.loop(count if whole_rows else 1) as step:
+            if whole_rows:
+                positions |= dict.fromkeys(last, first + step)
+                first, count = 0, row
+            for position, mask in kernel.vectors(count, lanes) if plan.inner else [(0, None)]:
+                body(_index(shape, positions, plan, first + position), mask, plan)
+
+
+def _index(shape: Shape, positions: dict[int, Dim], plan: _Plan, flat: Dim) -> Shape:
+    inner = dict(zip(plan.inner, unflatten(flat, [shape[axis] for axis in plan.inner])))
+    return tuple((positions | inner).get(axis, 0) for axis in range(len(shape)))
+
+
+def _trial(kernel: KernelBuilder, body: Body, index: Shape, plan: _Plan) -> list[Load | Write]:
+    block: list[Statement] = []
+    with kernel.inside(block):
+        body(index, None, plan)
+    return list(memory_accesses(block))
+
+
+def _memory_order(kernel: KernelBuilder, shape: Shape, body: Body) -> list[int]:
+    """The axes that are not 1, from the outermost in the kernel's result to the innermost."""
+    probes = [dims.Symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)]
+    offset = _trial(kernel, body, tuple(map(dims.of, probes)), _Plan(()))[-1].offset
+
+    def distance(axis: int) -> int:
+        return dims.typical(dims.substitute(offset, {p: int(p is probes[axis]) for p in probes}))
+
+    return sorted(
+        (axis for axis, size in enumerate(shape) if size != 1), key=distance, reverse=True
+    )
+
+
+def _cycles_per_term(
+    kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body, plan: _Plan
+) -> float:
+    row = dims.product(shape[axis] for axis in plan.inner)
+    lanes = kernel.target.lanes if plan.inner or plan.across else 1
+    probes = {axis: dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)}
+    position = dims.symbol("probe", 0, dims.ceildiv(row, lanes) - 1) * lanes + lane(lanes)
+    accesses = _trial(kernel, body, _index(shape, probes, plan, position), plan)
+    terms = max(dims.typical(dims.product(reduced)), 1)
+    per_vector = 1.0
+    for access in accesses:
+        whole = dims.lanes(access.offset) == 1 or expressions.is_contiguous(access.offset)
+        per_vector += (1 if whole else 1.5 * lanes) / (terms if isinstance(access, Write) else 1)
+    length = max(dims.typical(dims.product(reduced[-plan.across :]) if plan.across else row), 1)
+    return (per_vector * -(-length // lanes) + (8 if lanes > 1 else 1)) / length
+
+
+def _reduce(
+    kernel: KernelBuilder, node: ops.Reduction, index: Shape, mask: Mask, plan: _Plan
+) -> Expr:
+    dtype = wide = computed_as(node.dtype)
+    count = dims.product(node.extents)
+    if (dtype, node.combiner) == ("float32", "sum") and not dims.at_most(count, _LONG_SUM):
+        wide = "float64"
+    wide = "uint8" if dtype == "bool" else wide
+    start = identity(node.combiner, dtype)
+    lanes = kernel.target.lanes if plan.inner or plan.across else 1
+    total = kernel.variable(literal(start, wide), lanes)
+    for inner, tail in _terms(kernel, node.extents, plan.across):
+        term = node.term(kernel, index, inner, expressions.both(mask, tail)).cast(wide)
+        kernel.assign(total, COMBINERS[node.combiner](total, kernel.let(masked(tail, term, start))))
+    return (across_lanes(node.combiner, total) if plan.across else total).cast(dtype)
+
+
+def _terms(kernel: KernelBuilder, extents: Shape, across: int) -> Iterator[tuple[Shape, Mask]]:
+    if not extents:
+        yield (), None
+        return
+    with kernel.loops(extents[: -max(across, 1)]) as outer:
+        if across:
+            flattened = extents[-across:]
+            for position, tail in kernel.vectors(dims.product(flattened), kernel.target.lanes):
+                yield (*outer, *unflatten(position, flattened)), tail
+        else:
+            short = isinstance(extents[-1], int) and extents[-1] < 8
+            for position in kernel.unrolled(extents[-1], 8 if short else 1):
+                yield (*outer, position), None
