@@ -44,6 +44,5 @@ def _host() -> Target:
             return dataclasses.replace(
                 target, level2_cache_bytes=cache, tune_for=llvm.get_host_cpu_name()
             )
-    raise NncompError(
-        f"nncomp needs Linux on x86-64-v2 or aarch64; this is {platform.system()} on {platform.machine()}"
-    )
+    found = f"{platform.system()} on {platform.machine()}"
+    raise NncompError(f"nncomp needs Linux on x86-64-v2 or aarch64; this is {found}")

@@ -168,7 +168,7 @@ def lanes(dim: Dim) -> int:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var]
+    return math.prod(dims)
 
 
 def ceildiv(dividend: Dim, divisor: Dim) -> Dim:

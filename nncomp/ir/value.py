@@ -100,7 +100,8 @@ class Value(_Node):
 
     def arguments(self) -> dict[str, Any]:
         """Operands and attributes, in the order that the constructor takes them."""
-        return {name: getattr(self, name) for name in self.__match_args__}
+        names: tuple[str, ...] = self.__match_args__
+        return {name: getattr(self, name) for name in names}
 
     def rebuilt(self, operands: Sequence[Value], sizes: Mapping[Symbol, Dim] | None = None) -> Self:
         """The same op on other operands, with `sizes` substituted in its attributes."""

@@ -62,7 +62,7 @@ def rewrite(graph: Graph, rules: Iterable[Rule]) -> Graph:
 
 def _sweep(graph: Graph, rules: list[Rule]) -> Graph:
     outputs = Counter(graph.outputs.values())
-    uses = Counter({value: len(graph.users[value]) + outputs[value] for value in graph.inputs})
+    uses: Counter[Value] = Counter({x: len(graph.users[x]) + outputs[x] for x in graph.inputs})
     by_op: dict[type[Value], list[Rule]] = {}
 
     def change(old: Value, value: Value) -> Value:
@@ -75,7 +75,7 @@ def _sweep(graph: Graph, rules: list[Rule]) -> Graph:
         uses[value] += len(graph.users[old]) + outputs[old]
         return value
 
-    token = _uses.set(uses)  # type: ignore[arg-type]
+    token = _uses.set(uses)
     try:
         return graph.map(change)
     finally:

@@ -53,7 +53,7 @@ def _probe(value: Value) -> Shape:
 
 def _source(value: Value, index: Shape) -> tuple[Value, Shape]:
     while isinstance(value, ops.View):
-        value, index = value.x, value.source_index(index)
+        index, value = value.source_index(index), value.x
     return value, index
 
 

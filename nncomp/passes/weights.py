@@ -52,7 +52,7 @@ def fold_scale_into_weights(node: Mul) -> Value | None:
     """(x @ w + b) * s -> x @ (w * s) + b * s. Batch norm arrives here as a scale and a bias."""
     y, bias = node.left, None
     if isinstance(y, Add) and has_one_user(y) and _per_channel(y.left, y.right) is not None:
-        y, bias = y.left, y.right
+        bias, y = y.right, y.left
     if (scale := _per_channel(y, node.right)) is None or (scaled := _scaled(y, scale)) is None:
         return None
     return scaled if bias is None else scaled + _computed(bias * node.right)

@@ -1,7 +1,8 @@
 """A loaded model."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from ctypes import addressof, c_char
 from numbers import Integral
 from typing import IO, Any
@@ -183,6 +184,32 @@ def _check_count(name: str, count: Any) -> None:
         raise InputError(f"{name} must be a positive integer, got {count!r}")
 
 
+@contextlib.contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """The file, with its name put to whatever goes wrong inside."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected the path of an artifact, got {type(path).__name__}")
+    try:
+        with open(path, "rb") as file:
+            yield file
+    except OSError as error:
+        raise ArtifactError(f"cannot load {path}: {error.strerror or error}") from error
+    except ArtifactError as error:
+        raise ArtifactError(f"cannot load {path}: {error}") from error
+    except NncompError:
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"not enough memory to load {path}; use mmap=True") from error
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ArtifactError(f"cannot load {path}: its manifest is malformed ({error!r})") from error
+
+
+def read_manifest(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """An artifact's description of itself. None of its code is loaded."""
+    with _opened(path) as file:
+        return Archive(file).manifest
+
+
 def read_module(
     file: IO[bytes], threads: int | None, verify: bool, mmap: bool, device: Device | str | None
 ) -> Module:
@@ -190,15 +217,8 @@ def read_module(
     require_host(device)
     if threads is not None:
         _check_count("threads", threads)
-    try:
-        archive = Archive(file)
-        return Module(archive, Executable(archive, mapped=mmap, verify=verify), threads)
-    except NncompError:
-        raise
-    except MemoryError as error:
-        raise OutOfMemoryError("not enough memory for the weights; use mmap=True") from error
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ArtifactError(f"its manifest is malformed ({error!r})") from error
+    archive = Archive(file)
+    return Module(archive, Executable(archive, mapped=mmap, verify=verify), threads)
 
 
 def load_module(
@@ -215,12 +235,5 @@ def load_module(
     checks the weights' checksum. With `mmap`, the file may be deleted or replaced by a rename while
     the module lives, but not overwritten in place.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"load_module takes the path of an artifact, got {type(path).__name__}")
-    try:
-        with open(path, "rb") as file:
-            return read_module(file, threads, verify, mmap, device)
-    except OSError as error:
-        raise ArtifactError(f"cannot load {path}: {error.strerror or error}") from error
-    except ArtifactError as error:
-        raise ArtifactError(f"cannot load {path}: {error}") from error
+    with _opened(path) as file:
+        return read_module(file, threads, verify, mmap, device)

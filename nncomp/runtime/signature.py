@@ -67,7 +67,7 @@ def writable(target: Any, spec: TensorSpec) -> np.ndarray:
     return data
 
 
-def address_of(data: np.ndarray) -> int:
+def address_of(data: Any) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(data))  # twice as fast as data.ctypes
     except (TypeError, ValueError):  # read-only, empty or bfloat16

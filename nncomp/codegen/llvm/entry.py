@@ -83,7 +83,7 @@ class _Entry:
         wanted = [str(size)] if isinstance(size, int) else [f"{size} = ", 1, source]
         self._require(
             given, "==", self._indices.value(size), f"{what} must be ", *wanted, ", got ", 0
-        )  # type: ignore[arg-type]
+        )
 
     def check_inputs(self) -> None:
         axes, position = [], 0
@@ -167,7 +167,9 @@ class _Entry:
 
     def run_steps(self, kernels: Mapping[Kernel, ir.Function]) -> None:
         steps, weight_offsets = self._program.steps, self._program.weight_offsets
-        starts, checks, bases, offsets = [0], [], [], []
+        starts, checks = [0], []
+        bases: list[int] = []
+        offsets: list[int] = []
         for step in steps:
             checks.append(len(self.messages))
             self.messages += step.checks

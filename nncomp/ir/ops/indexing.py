@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -162,7 +163,7 @@ class GatherElements(Lookup):
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         x, indices = operands
-        index = list(np.indices(indices.shape))
+        index: list[Any] = list(np.indices(indices.shape))
         index[self.axis] = self._checked(indices, x.shape[self.axis])
         return x[tuple(index)]
 

@@ -40,7 +40,7 @@ def common_dtype(node: Value, operands: Sequence[Value], allowed: Sequence[str] 
 
 
 class Formula(Value):
-    """Each element is a formula of a few operand elements, so it can be computed where it is read."""
+    """Each element is a formula of a few operand elements, computed where it is read."""
 
     rereads: ClassVar[bool] = False  # whether many elements may read one element of an operand
 

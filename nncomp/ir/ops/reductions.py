@@ -1,5 +1,6 @@
 """Reductions over whole axes, and the matrix product."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -71,7 +72,7 @@ class Mean(Composite):
         return Reduce(self.x, "sum", self.axes).type
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        count = dims.product(self.x.shape[axis] for axis in self.axes)
+        count = math.prod(operands[0].shape[axis] for axis in self.axes)
         total = reduce_array(operands[0], "sum", self.axes)
         if self.dtype in FLOATS:
             return total / count

@@ -85,7 +85,7 @@ class Slice(View):
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         whole = (slice(None),) * self.axis
-        return operands[0][*whole, self.start :: self.step][*whole, : self.length]  # type: ignore[misc]
+        return operands[0][*whole, self.start :: self.step][*whole, : self.length]
 
     def source_index(self, index: Shape) -> Shape:
         return replaced(index, self.axis, self.start + index[self.axis] * self.step)

@@ -1,6 +1,7 @@
 """Ops that slide a window over the axes after batch and channel: convolution and pooling."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -94,7 +95,7 @@ class Conv(Reduction):
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         x, weights = operands
         batch, filters, *sizes = dims.static(self.shape)
-        channels, positions = weights.shape[1], dims.product(sizes)
+        channels, positions = weights.shape[1], math.prod(sizes)
         total = np.zeros((batch, self.groups, filters // self.groups, positions), x.dtype)
         for tap, seen in self.window.arrays(x, self.shape[2:], 0):
             matrix = weights[..., *tap].reshape(self.groups, filters // self.groups, channels)

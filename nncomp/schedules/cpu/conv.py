@@ -47,7 +47,7 @@ def direct_conv(node: ops.Conv, target: Target) -> Value:
     padded = ops.pad(node.x, node.before, node.after)
     patches = Patches(padded, window.taps, node.strides, node.dilations, groups, (batch, *sizes))
     spatial = range(2, node.rank)
-    weights = ops.Reshape(node.weights, (groups, filters // groups, *node.weights.shape[1:]))
+    weights: Value = ops.Reshape(node.weights, (groups, filters // groups, *node.weights.shape[1:]))
     weights = ops.Transpose(weights, (0, *(axis + 1 for axis in spatial), 2, 1))
     weights = ops.Reshape(weights, (groups, dims.product(patches.shape[2:]), filters // groups))
     y = ops.Reshape(

@@ -41,7 +41,7 @@ class TiledMatMul(ops.Scheduled):
         *batch, count, depth, width = panels.shape
         right = np.swapaxes(panels, -2, -3).reshape(*batch, depth, count * width)
         left = left.reshape(*left.shape[: self.batch_rank + 1], depth)
-        return left @ right[..., : self.columns]  # type: ignore[misc]
+        return left @ right[..., : self.columns]
 
     def flops(self) -> Dim:
         return 2 * self.type.size * self.panels.shape[-2]

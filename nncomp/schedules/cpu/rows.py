@@ -22,7 +22,8 @@ def _reduce_row(kernel: KernelBuilder, x: Value, row: Shape, combiner: str, term
     for turn, (column, mask) in enumerate(kernel.vectors(x.shape[-1], lanes, _CHAINS)):
         element = kernel.let(masked(mask, term(kernel.load(x, (*row, column), mask)), start))
         kernel.assign(totals[turn % _CHAINS], combine(totals[turn % _CHAINS], element))
-    return kernel.let(across_lanes(combiner, functools.reduce(combine, totals[1:], totals[0])))
+    chains: list[Expr] = [*totals]
+    return kernel.let(across_lanes(combiner, functools.reduce(combine, chains)))
 
 
 def _store_row(kernel: KernelBuilder, x: Value, row: Shape, function: Function) -> None:

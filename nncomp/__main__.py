@@ -1,0 +1,3 @@
+from nncomp.cli import main
+
+main()

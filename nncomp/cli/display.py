@@ -1,0 +1,59 @@
+"""What the commands print. Names come from models, so they are never read as markup."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Column, Table
+
+
+def printable(text: object) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with ">" is of a column of numbers."""
+    columns = (
+        Column(name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold")
+        for name in headings
+    )
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+
+
+def describe_tensors(arrays: Mapping[str, Any]) -> str:
+    return printable(", ".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in arrays.items()))
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.4g} {unit}"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+@contextlib.contextmanager
+def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on a terminal, and nothing in a log."""
+    console = Console(stderr=True)
+    columns = (
+        progress.SpinnerColumn(),
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    with progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda stage, done, total: bar.update(
+            task, description=stage.replace("_", " "), completed=done, total=total
+        )

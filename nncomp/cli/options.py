@@ -1,0 +1,60 @@
+"""Arguments that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nncomp.runtime.errors import InputError
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ArtifactPath = Annotated[Path, typer.Argument(metavar="ARTIFACT", help="A compiled .nnc file.")]
+ShapeTexts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="NAME=1x128",
+        help="An input's sizes; repeat for each input. With commas, an axis may be a symbol's "
+        "name: NAME=batch,128.",
+    ),
+]
+SampleShapeTexts = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x128", help="The sizes of a random input."),
+]
+InputsPath = Annotated[
+    Path | None,
+    typer.Option("--inputs", metavar="IN.npz", help="Arrays by input name. Default: random ones."),
+]
+Threads = Annotated[int | None, typer.Option(min=1, help="Default: every available core.")]
+TargetName = Annotated[
+    str, typer.Option(help="cpu (this machine), cpu:x86-64-v2, -v3, -v4 or cpu:aarch64.")
+]
+Precision = Annotated[str, typer.Option(help="The type that matrix products compute in.")]
+
+
+def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int | str, ...]]:
+    shapes: dict[str, tuple[int | str, ...]] = {}
+    for text in texts or ():
+        name, equals, sizes = text.rpartition("=")
+        if not equals or name in shapes:
+            raise InputError(f"--shape takes NAME=1x128, once for each input; got {text!r}")
+        sizes = sizes.strip("()[] ")
+        # An x next to a number separates; inside a name such as max_length it does not.
+        axes = re.split(r"," if "," in sizes else r"(?<=[0-9 ])[xX]|[xX](?=[0-9 ])", sizes)
+        shapes[name] = tuple(_axis(axis.strip(), text) for axis in axes if sizes and axis != "")
+    return shapes
+
+
+def _axis(axis: str, text: str) -> int | str:
+    if re.fullmatch("[0-9]{1,18}", axis):
+        return int(axis)
+    if not axis.isidentifier():
+        raise InputError(f"in --shape {text}, {axis!r} is neither a size nor a symbol's name")
+    return axis
+
+
+def refuse_overwriting(source: Path, output: Path) -> None:
+    if source.exists() and output.exists() and source.samefile(output):
+        raise InputError(f"the output would overwrite {source}; choose another name")

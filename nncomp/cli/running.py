@@ -1,0 +1,75 @@
+"""Commands on an artifact. They do not import the compiler."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nncomp import runtime
+from nncomp.cli import display, options, tensors
+from nncomp.runtime.module import read_manifest
+
+
+def run(
+    artifact: options.ArtifactPath,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT.npz", help="Where the outputs go.")
+    ],
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="IN.npz", help="Arrays by input name.")
+    ] = None,
+    threads: options.Threads = None,
+) -> None:
+    """Run an artifact on arrays from a file."""
+    options.refuse_overwriting(artifact, output)
+    module = runtime.load_module(artifact, threads)
+    results = module.run(tensors.read_arrays(inputs, module.inputs) if inputs else {})
+    tensors.write_arrays(output, results)
+    print(f"Wrote {output} with {display.describe_tensors(results)}")
+
+
+def inspect(artifact: options.ArtifactPath) -> None:
+    """Show an artifact's inputs, outputs and targets, without running its code."""
+    manifest = read_manifest(artifact)
+    print(f"{artifact}: format version {manifest['version']}\n")
+    display.show_table(
+        ("", "name", "type"),
+        (
+            (kind, x["name"], f"{x['dtype']}[{', '.join(map(str, x['shape']))}]")
+            for kind in ("input", "output")
+            for x in manifest[f"{kind}s"]
+        ),
+    )
+    print()
+    display.show_table(
+        ("target", ">steps", ">kernels", ">code", ">weights", "CPU features"),
+        (
+            (
+                variant["target"],
+                len(variant["steps"]),
+                len({step["kernel"] for step in variant["steps"]}),
+                *(
+                    display.size(manifest["members"][variant[x]]["size"])
+                    for x in ("code", "weights")
+                ),
+                " ".join(variant["features"]),
+            )
+            for variant in manifest["variants"]
+        ),
+    )
+
+
+def bench(
+    artifact: options.ArtifactPath,
+    inputs: options.InputsPath = None,
+    shape: options.SampleShapeTexts = None,
+    threads: options.Threads = None,
+    seconds: Annotated[float, typer.Option(min=0, max=86400, help="How long to run.")] = 2,
+) -> None:
+    """Time an artifact, from NumPy inputs to outputs."""
+    module = runtime.load_module(artifact, threads)
+    arrays = tensors.choose_inputs(module.inputs, inputs, options.parse_shapes(shape))
+    times = module.time_evaluator(number=1, repeat=10, min_repeat_ms=100 * seconds)(**arrays)
+    print(f"Inputs: {display.describe_tensors(arrays)}")
+    median, fastest, slowest = map(display.duration, (times.median, times.min, times.max))
+    print(f"{median} a call (from {fastest} to {slowest}); threads: {module.threads}")

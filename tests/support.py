@@ -1,0 +1,94 @@
+"""What many tests share: small models, and comparisons with the oracles."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import nncomp
+from nncomp.codegen.targets import TARGETS, resolve_target
+from nncomp.ir import Graph, evaluate, ops
+from nncomp.runtime.dtypes import numpy_dtype
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+_HOST = resolve_target("cpu")
+RUNNABLE_TARGETS = ["cpu"] + [
+    target.name for target in TARGETS if set(target.features) < set(_HOST.features)
+]
+
+
+def random_array(shape, dtype="float32", seed=0):
+    random = np.random.default_rng(seed)
+    if "float" in dtype:
+        return np.asarray(random.standard_normal(shape)).astype(numpy_dtype(dtype))
+    low, high = (0, 2) if dtype == "bool" else (0, 20) if dtype[0] == "u" else (-9, 10)
+    return np.asarray(random.integers(low, high, shape)).astype(dtype)
+
+
+def tensor(name, *shape, dtype="float32"):
+    return ops.Input(name, dtype, shape)
+
+
+def weights(*shape, seed=1, scale=1.0):
+    return ops.constant(random_array(shape, seed=seed) * np.float32(scale), "float32")
+
+
+def graph_of(*outputs):
+    """The graph of these values, named y0, y1 and so on, with the inputs that they read."""
+    named = {f"y{number}": value for number, value in enumerate(outputs)}
+    return Graph([x for x in Graph([], named).values if isinstance(x, ops.Input)], named)
+
+
+def random_inputs(graph, **sizes):
+    return {
+        x.label: random_array([sizes.get(str(n), n) for n in x.shape], x.dtype, seed)
+        for seed, x in enumerate(graph.inputs, 100)
+    }
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Integers exactly; floats relative to each element and to the tensor's largest."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if "float" not in expected.dtype.name:
+        np.testing.assert_array_equal(actual, expected)
+        return
+    tolerance = max(tolerance, {"float16": 4e-3, "bfloat16": 3e-2}.get(expected.dtype.name, 0))
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    np.testing.assert_allclose(actual, expected, tolerance, tolerance * largest)
+
+
+def assert_compiles(graph, *feeds, tolerance=1e-5, **options):
+    """One artifact gives the evaluator's results for each of the feeds."""
+    module = nncomp.compile(graph, **options).load()
+    for inputs in feeds or [random_inputs(graph)]:
+        actual = module.run(inputs)
+        for name, expected in evaluate(graph, inputs).items():
+            assert_close(actual[name], expected, tolerance)
+    return module
+
+
+def onnx_model(text, opset=18):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n'
+    return onnx.parser.parse_model(header + text)
+
+
+def onnxruntime_outputs(model, inputs):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return dict(zip((x.name for x in session.get_outputs()), session.run(None, inputs)))
+
+
+def run_python(source, *arguments):
+    """What a script prints in a new process, where a crash cannot take the tests with it."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()

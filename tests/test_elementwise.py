@@ -1,0 +1,66 @@
+"""Every elementwise op in every type that it takes, at the extremes of that type."""
+
+import math
+
+import numpy as np
+import pytest
+from strategies import awkward_values
+from support import RUNNABLE_TARGETS, graph_of, tensor
+
+import nncomp
+from nncomp.ir import Value, evaluate, ops
+from nncomp.runtime.dtypes import DTYPE_NAMES
+
+CONCRETE = [op for op in Value.ops.values() if hasattr(op, "numpy")]
+
+
+def assert_each_element(graph, inputs, target="cpu"):
+    actual = nncomp.compile(graph, target).load().run(inputs)
+    for name, expected in evaluate(graph, inputs).items():
+        got, message = actual[name].numpy(), str(graph.outputs[name])
+        if "float" not in expected.dtype.name:
+            np.testing.assert_array_equal(got, expected, message)
+            continue
+        relative = {"float16": 1e-3, "bfloat16": 8e-3}.get(expected.dtype.name, 2e-6)
+        np.testing.assert_allclose(
+            got.astype(float), expected.astype(float), relative, 4e-7, err_msg=message
+        )
+
+
+@pytest.mark.parametrize("dtype", DTYPE_NAMES)
+def test_ops_match_numpy(dtype):
+    left, right = awkward_values(dtype, 1), awkward_values(dtype, 2)
+    if "int" in dtype:  # a zero divisor is an error; the lowest integer over -1 is not
+        right[(right == 0) | (left == np.iinfo(dtype).min)] = np.array(-1).astype(dtype)
+    a, b = (tensor(name, len(left), dtype=dtype) for name in "ab")
+    allowed = [op for op in [*CONCRETE, ops.Pow] if dtype in op.dtypes]
+    results = [op(a) for op in allowed if issubclass(op, ops.Unary)]
+    results += [op(a, b) for op in allowed if issubclass(op, ops.Binary)]
+    results += [ops.Cast(a, other) for other in DTYPE_NAMES]
+    assert_each_element(graph_of(*results), {"a": left, "b": right})
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_vector_maths_over_the_whole_range(target):
+    every_exponent = np.arange(0, 1 << 32, 65521, dtype=np.int64).astype(np.uint32)
+    values = np.concatenate([every_exponent.view(np.float32), np.linspace(-12, 12, 20001, dtype="f")])
+    x = tensor("x", len(values))
+    functions = {
+        ops.Exp: np.exp,
+        ops.Log: np.log,
+        ops.Log1p: np.log1p,
+        ops.Tanh: np.tanh,
+        ops.Erf: np.vectorize(math.erf),
+        ops.Sigmoid: lambda x: 1 / (1 + np.exp(-x)),
+    }
+    results = nncomp.compile(graph_of(*(op(x) for op in functions)), target).load()(values)
+    for result, (op, reference) in zip(results, functions.items()):
+        with np.errstate(all="ignore"):
+            expected = reference(values.astype(float)).astype(np.float32)
+        relative = 1e-5 if op is ops.Sigmoid else 5e-7
+        np.testing.assert_allclose(result.numpy(), expected, relative, 2e-38, err_msg=op.__name__)
+
+
+def test_a_long_sum_keeps_its_digits():
+    module = nncomp.compile(graph_of(ops.reduce(tensor("x", 1 << 22), "mean", [0]))).load()
+    assert module(np.full(1 << 22, 0.1, np.float32)).numpy() == pytest.approx([0.1], rel=1e-6)
