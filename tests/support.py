@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,7 +13,6 @@ from nncomp.codegen.targets import TARGETS, resolve_target
 from nncomp.ir import Graph, evaluate, ops
 from nncomp.runtime.dtypes import numpy_dtype
 
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 _HOST = resolve_target("cpu")
 RUNNABLE_TARGETS = ["cpu"] + [
     target.name for target in TARGETS if set(target.features) < set(_HOST.features)

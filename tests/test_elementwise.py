@@ -43,7 +43,9 @@ def test_ops_match_numpy(dtype):
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)
 def test_vector_maths_over_the_whole_range(target):
     every_exponent = np.arange(0, 1 << 32, 65521, dtype=np.int64).astype(np.uint32)
-    values = np.concatenate([every_exponent.view(np.float32), np.linspace(-12, 12, 20001, dtype="f")])
+    values = np.concatenate(
+        [every_exponent.view(np.float32), np.linspace(-12, 12, 20001, dtype="f")]
+    )
     x = tensor("x", len(values))
     functions = {
         ops.Exp: np.exp,

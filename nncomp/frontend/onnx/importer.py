@@ -51,7 +51,7 @@ def import_model(
     nodes = survey.needed_nodes(graph.node, wanted, stored | set(given))
     survey.check_supported(nodes, functions, opset)
     importer = _Importer(path, functions)
-    scope = _Scope(ChainMap(given, importer.read_initializers(graph)), opset, {}, "", 0)
+    scope = _Scope(ChainMap({}, given, importer.read_initializers(graph)), opset, {}, "", 0)
     results = dict(zip(wanted, importer.translate(nodes, wanted, scope)))
     if not all(isinstance(name, str) for name in [*given, *results]):
         raise ModelError("the name of an input or output is not valid UTF-8")

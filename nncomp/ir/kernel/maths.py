@@ -107,7 +107,7 @@ def sigmoid(x: Expr) -> Expr:
 def gelu(x: Expr) -> Expr:
     """x Phi(x), as max(x, 0) - |x| Phi(-|x|)."""
     if x.dtype != "float32":
-        return x * 0.5 * (1.0 + erf(x * math.sqrt(0.5)))
+        return maximum(x, -40.0) * 0.5 * apply("libm.erfc", x * -math.sqrt(0.5))
     # log2(Phi(-t)) for t <= 6, beyond which the tail is under 1e-8; absolute error 2e-7
     fit = (-0.999999435, -1.15113385, -0.458980918, -0.0531442966, 0.00792345433,
            -0.000727699809, 2.92071518e-05)  # fmt: skip

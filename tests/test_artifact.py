@@ -1,0 +1,110 @@
+"""Saving and loading, and files that are damaged or are not for this machine."""
+
+import json
+import os
+import random
+import zipfile
+
+import numpy as np
+import pytest
+from support import assert_close, graph_of, random_array, tensor, weights
+
+import nncomp
+from nncomp import NncompError, runtime
+
+X = random_array((2, 600))
+
+
+@pytest.fixture(scope="module")
+def artifact():
+    return nncomp.compile(graph_of(tensor("x", 2, 600) @ weights(600, 500)))
+
+
+@pytest.fixture
+def path(artifact, tmp_path):
+    artifact.save(path := tmp_path / "mon modèle.nnc")
+    return path
+
+
+def assert_works(module):
+    assert_close(module(X), X @ weights(600, 500).data)
+
+
+def test_the_file_is_a_plain_zip(path):
+    with zipfile.ZipFile(path) as container:
+        assert container.testzip() is None
+        assert json.loads(container.read("manifest.json"))["version"] == 1
+
+
+def test_the_file_may_go_while_its_module_lives(path):
+    mapped, copied = runtime.load_module(path), runtime.load_module(str(path), mmap=False)
+    nncomp.compile(graph_of(-tensor("x", 1))).save(path)
+    assert runtime.load_module(path)([2]).numpy() == [-2]
+    path.unlink()
+    assert_works(mapped)
+    assert_works(copied)
+
+
+def test_an_interrupted_save_leaves_the_earlier_file(path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        nncomp.compile(graph_of(-tensor("x", 1))).save(path)
+    assert list(path.parent.iterdir()) == [path]
+    assert_works(runtime.load_module(path))
+
+
+def test_saving_where_no_file_can_be(artifact, tmp_path):
+    for place in (tmp_path, tmp_path / "missing" / "model.nnc"):
+        with pytest.raises(NncompError, match="cannot save"):
+            artifact.save(place)
+
+
+def test_a_truncated_file(path):
+    whole = path.read_bytes()
+    for length in (0, 3, 5000, len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:length])
+        with pytest.raises(NncompError, match="truncated"):
+            runtime.load_module(path)
+
+
+def test_a_corrupted_file_is_refused_or_right(path):
+    whole, places, refused = path.read_bytes(), random.Random(0), 0
+    for _ in range(300):
+        damaged = bytearray(whole)
+        span = places.choice([(0, 40_000), (-600, 0), (-5000, 0), (0, len(whole))])
+        damaged[places.randrange(*span)] ^= 1 << places.randrange(8)
+        path.write_bytes(damaged)
+        try:
+            assert_works(runtime.load_module(path, verify=True, mmap=False))
+        except NncompError:
+            refused += 1
+    assert refused > 150
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda manifest: manifest.update(version=99), "version 99.*upgrade"),
+        (lambda manifest: manifest["variants"][0]["features"].append("amx-fp4"), "lacks: amx-fp4"),
+        (lambda manifest: manifest["variants"][0].update(architecture="riscv64"), "on riscv64"),
+        (lambda manifest: manifest.pop("inputs"), "malformed"),
+    ],
+)
+def test_a_manifest_that_does_not_fit(path, change, cause):
+    with zipfile.ZipFile(path) as container:
+        members = {name: container.read(name) for name in container.namelist()}
+    change(manifest := json.loads(members["manifest.json"]))
+    with zipfile.ZipFile(path, "w") as container:
+        for name, content in (members | {"manifest.json": json.dumps(manifest)}).items():
+            container.writestr(name, content)
+    with pytest.raises(NncompError, match=cause):
+        runtime.load_module(path, mmap=False)
+
+
+def test_another_kind_of_zip(tmp_path):
+    np.savez(tmp_path / "arrays.npz", x=X)
+    with pytest.raises(NncompError, match="not an nncomp artifact"):
+        runtime.load_module(tmp_path / "arrays.npz")

@@ -1,0 +1,140 @@
+"""What each pass does, and what it must leave alone."""
+
+import collections
+import math
+
+import pytest
+from support import assert_close, graph_of, random_inputs, tensor, weights
+
+import nncomp
+from nncomp.codegen.targets import resolve_target
+from nncomp.examples import small_transformer
+from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol, verify
+from nncomp.passes import rewrite, rule
+from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbols
+from nncomp.passes.lower import lower
+from nncomp.passes.pipeline import default_pipeline
+from nncomp.passes.recognize import recognize
+from nncomp.passes.simplify import simplify
+from nncomp.passes.weights import fold_scales
+
+TARGET = resolve_target("cpu")
+X = tensor("x", 2, 6, 6)
+
+
+def ops_after(passes, *outputs):
+    """The ops left by the passes, each of which must keep the graph's results."""
+    graph = graph_of(*outputs)
+    expected = evaluate(graph, inputs := random_inputs(graph))
+    for run in passes:
+        verify(graph := run(graph))
+        for name, actual in evaluate(graph, inputs).items():
+            assert_close(actual, expected[name])
+    return [x.op for x in graph.values if x.operands and not isinstance(x, ops.View)]
+
+
+def program_of(graph):
+    for run in default_pipeline(TARGET):
+        graph = run(graph)
+    return lower(graph, TARGET)
+
+
+def layer_norm(x, mean_axis=-1, variance_axis=-1):
+    centered = x - ops.reduce(x, "mean", [mean_axis])
+    return centered / ops.Sqrt(
+        ops.reduce(ops.Pow(centered, x.like(2)), "mean", [variance_axis]) + 1
+    )
+
+
+def attention(axis=2):
+    return ops.Softmax(X @ ops.swap_last_axes(-X) / 8 + tensor("mask", 6), axis) @ X
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (X * 0.5 * (ops.Erf(X / math.sqrt(2)) + 1), ["Gelu"]),
+        (X * (1 + ops.Erf(X * math.sqrt(0.5))) * 0.5, ["Gelu"]),
+        (0.5 * X * (1 + ops.Tanh(0.7978845608 * (X + 0.044715 * X * X * X))), ["GeluTanh"]),
+        (layer_norm(X), ["Normalize"]),
+        (X * (1 / ops.Sqrt(ops.reduce(X * X, "mean", [2]) + 1e-6)), ["Normalize"]),
+        (attention(), ["Neg", "Attention"]),
+    ],
+)
+def test_recognition(value, expected):
+    assert ops_after([simplify, merge_duplicates, recognize], value) == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "kept"),
+    [
+        (X * 0.5 * (ops.Erf(X / 1.4) + 1), "Erf"),
+        (X * 0.5 * (ops.Erf(-X / math.sqrt(2)) + 1), "Erf"),
+        (layer_norm(X, mean_axis=1), "Sub"),
+        (layer_norm(X, 1, 1), "Sqrt"),
+        (attention(axis=1), "Softmax"),
+    ],
+)
+def test_near_misses_are_left_alone(value, kept):
+    assert kept in ops_after([simplify, merge_duplicates, recognize], value)
+
+
+def test_scales_fold_into_weights_only_along_columns():
+    product = X @ weights(6, 6)
+    assert ops_after([fold_scales], (product + weights(6)) * weights(6) + 1) == ["MatMul", "Add"]
+    assert ops_after([fold_scales], product * weights(6, 1)) == ["MatMul", "Mul"]
+    assert ops_after([fold_scales], product * weights(6), product) == ["MatMul", "Mul"]
+
+
+def test_constants_fold_and_duplicates_merge():
+    value = ops.Tanh(X) * ops.Exp(weights(6) + 1) + ops.Tanh(X)
+    assert ops_after([fold_constants, merge_duplicates], value) == ["Tanh", "Mul", "Add"]
+
+
+def test_two_names_for_one_size_become_one():
+    graph = unify_symbols(graph_of(tensor("a", symbol("first")) + tensor("b", symbol("second"))))
+    assert [str(x.type) for x in graph.inputs] == ["float32[first]"] * 2
+
+
+def test_a_rule_that_changes_a_type_is_named():
+    @rule(ops.Neg)
+    def forget_an_axis(node):
+        return ops.reduce(node.x, "sum", [0])
+
+    with pytest.raises(nncomp.NncompError, match="forget_an_axis"):
+        rewrite(graph_of(-X), [forget_an_axis])
+
+
+def test_views_and_epilogues_fuse_into_a_matmul():
+    product = ops.Slice(X, 0, 1, 1) @ weights(6, 8)
+    y = ops.Gelu(ops.reshape(product + weights(8), (6, 2, 4))) + tensor("residual", 6, 2, 4)
+    assert len(program_of(graph_of(y)).steps) == 1
+
+
+def test_more_layers_need_no_more_kernels_or_slots():
+    short, long = (program_of(small_transformer(layers)) for layers in (3, 9))
+    assert len(long.steps) > 2 * len(short.steps)
+    assert len({step.kernel for step in long.steps}) == len({step.kernel for step in short.steps})
+    assert len(long.slots) == len(short.slots)
+    assert collections.Counter(x for step in long.steps for x in step.ops)["TiledAttention"] == 9
+
+
+def test_a_deep_graph_needs_no_recursion():
+    x = y = tensor("x", 3)
+    for _ in range(3000):
+        y = ops.Maximum(y, x) + 1
+    assert nncomp.compile(graph_of(y)).load()([0, 1, 2]).numpy().tolist() == [3000, 3001, 3002]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("Neg(v0)", "Neg(v9)", "line 3, column 28: there is no value or symbol named v9"),
+        ("Neg(v0)", "Neg(v0", "line 3, column 27"),
+        ("Neg(v0)", "print(v0)", "there is no op named print"),
+        ("version(1)", "version(2)", "upgrade"),
+    ],
+)
+def test_an_error_in_the_text_form_has_its_place(old, new, cause):
+    with pytest.raises(nncomp.NncompError, match=cause):
+        parse_graph(format_graph(graph_of(-X)).replace(old, new))
