@@ -216,7 +216,8 @@ def test_loading_and_dropping_does_not_grow(parallel_artifact):
 def test_idle_workers_sleep(parallel_artifact):
     script = """
         def states():
-            stats = [open(f"/proc/self/task/{n}/stat").read() for n in os.listdir("/proc/self/task")]
+            os.chdir("/proc/self/task")
+            stats = [open(f"{thread}/stat").read() for thread in os.listdir()]
             return [line.split()[2] for line in stats if "(nncomp)" in line]
         deadline = time.monotonic() + 30
         while "R" in states() and time.monotonic() < deadline:

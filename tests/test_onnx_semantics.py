@@ -116,7 +116,8 @@ bounds = st.integers(-9, 9) | st.sampled_from([-(2**62), 2**62])
 @given(bounds, bounds, st.sampled_from([1, 2, -1, -3]))
 def test_slice_of_a_symbolic_axis(start, end, step):
     model = onnx_model(f"""g (float[n] x) => (float[m] y)
-        <int64[1] a = {{{start}}}, int64[1] b = {{{end}}}, int64[1] c = {{0}}, int64[1] d = {{{step}}}>
+        <int64[1] a = {{{start}}}, int64[1] b = {{{end}}},
+         int64[1] c = {{0}}, int64[1] d = {{{step}}}>
         {{ y = Slice(x, a, b, c, d) }}""")
     module = nncomp.compile(model).load()
     for length in range(12):

@@ -1,6 +1,7 @@
 """A loaded model."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
 from ctypes import addressof, c_char
@@ -132,6 +133,19 @@ class Module:
             return measure(lambda: self.run(inputs), number, repeat, min_repeat_ms)
 
         return evaluate
+
+    def _time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
+        """Seconds from the start of one run to the start of each step, and to the end."""
+        times = np.zeros(len(self._executable.variant["steps"]) + 1, np.int64)
+        call = self._take_call()
+        self._executable.support.nncomp_context_record_times(call.context, address_of(times))
+        # A copy of this module, whose only call is the one that records.
+        recorder = copy.copy(self)
+        recorder._idle_calls = [call]
+        recorder.run(inputs)
+        self._executable.support.nncomp_context_record_times(call.context, None)
+        self._idle_calls.append(call)
+        return (times - times[0]) * 1e-9
 
     def __repr__(self) -> str:
         inputs, outputs = (
