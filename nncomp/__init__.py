@@ -21,6 +21,7 @@ from nncomp.runtime import (
 
 if TYPE_CHECKING:
     from nncomp.driver import Artifact, compile, load
+    from nncomp.profiling import profile
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "from_dlpack",
     "load",
     "load_module",
+    "profile",
     "tensor",
 ]
 
@@ -48,7 +50,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'nncomp' has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module("nncomp.driver"), name)
+        home = "nncomp.profiling" if name == "profile" else "nncomp.driver"
+        return getattr(importlib.import_module(home), name)
     except ModuleNotFoundError as error:
         raise NncompError(
             f"nncomp.{name} needs the package {error.name!r}, which is not installed; "

@@ -1,5 +1,6 @@
 """Joins the stages: front end, passes, code generation, artifact."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -7,15 +8,20 @@ from typing import Any
 
 import onnx
 
-from nncomp.codegen import link, llvm
+from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact
+from nncomp.codegen.build import build_artifact
 from nncomp.codegen.targets import resolve_target
 from nncomp.frontend.onnx import import_model
 from nncomp.ir import Graph, verify
 from nncomp.ir.inputs import Shapes, specialize_inputs
+from nncomp.ir.target import Target
 from nncomp.passes.lower import lower
 from nncomp.passes.pipeline import default_pipeline
+from nncomp.passes.precision import PRECISIONS, precision_notes
 from nncomp.runtime.errors import InputError, unknown_name
+from nncomp.schedules.choices import Choices
+from nncomp.tuning import Tuner, default_cache
 
 Model = str | os.PathLike[str] | onnx.ModelProto | Graph
 Progress = Callable[[str, int, int], None]  # the stage that starts, how many are done, of how many
@@ -70,6 +76,7 @@ def compile(
     constants: Mapping[str, Any] | None = None,
     precision: str = "float32",
     backend: str = "llvm",
+    tune: bool | str | os.PathLike[str] = False,
     progress: Progress | None = None,
 ) -> Artifact:
     """Compile a model to native code.
@@ -78,10 +85,12 @@ def compile(
     shapes: for an input, a size or a symbol's name for each axis.
     outputs: keep only these; intermediate tensors may be named.
     constants: values for inputs, which then stop being inputs.
+    precision: "bfloat16" or "float16" rounds the operands of large products to that type.
+    tune: time many schedules for each product. A path names the cache of results.
     progress: called as each stage starts, with its name, its number and the number of stages.
     """
     for option, given, known in (
-        ("precision", precision, ["float32"]),
+        ("precision", precision, PRECISIONS),
         ("backend", backend, ["llvm"]),
     ):
         if given not in known:
@@ -89,25 +98,27 @@ def compile(
                 f"{option} {given!r} is not available; this version has {', '.join(known)}"
             )
     machine = resolve_target(target)
-    compiler = link.find_compiler(machine.architecture)
-    passes = default_pipeline(machine)
-    stages = iter(range(total := len(passes) + 4))
-
-    def start(stage: str) -> None:
-        if progress:
-            progress(stage, next(stages), total)
-
-    start("import")
+    link.find_compiler(machine.architecture)  # so that a missing one is told before the wait
+    report = progress or (lambda *_: None)
+    tuner = _tuner(machine, tune) if tune else None
+    passes = default_pipeline(machine, precision, tuner.choose if tuner else lambda _: Choices())
+    total = len(passes) + 3
+    report("import", 0, total)
     graph = load(model, shapes=shapes, outputs=outputs, constants=constants)
-    for run in passes:
-        start(run.__name__)
+    for number, run in enumerate(passes, 1):
+        if tuner and run.__name__ == "select_schedules":
+            tuner.tune(graph, functools.partial(report, "tune"))
+        report(run.__name__, number, total)
         graph = run(graph)
-    start("lower")
+    report("lower", total - 2, total)
     program = lower(graph, machine)
-    start("generate code")
-    module, checks = llvm.emit_module(program)
-    code = llvm.compile_module(module, machine)
-    start("link")
-    return Artifact(
-        program, machine, link.link(compiler, code), link.support_library(compiler), checks
-    )
+    report("generate_code", total - 1, total)
+    return build_artifact(program, machine, precision_notes(precision, machine))
+
+
+def _tuner(target: Target, tune: bool | str | os.PathLike[str]) -> Tuner:
+    host = resolve_target("cpu")
+    if not {*target.features, *target.extensions} <= {*host.features, *host.extensions}:
+        raise InputError(f"tuning runs the code, and this machine cannot run {target.name}")
+    cache = Path(tune) if isinstance(tune, str | os.PathLike) else default_cache()
+    return Tuner(target, host.tune_for, cache)

@@ -11,12 +11,12 @@ import onnxruntime
 import nncomp
 from nncomp.codegen.targets import TARGETS, resolve_target
 from nncomp.ir import Graph, evaluate, ops
+from nncomp.passes.lower import lower
+from nncomp.passes.pipeline import default_pipeline
 from nncomp.runtime.dtypes import numpy_dtype
 
 _HOST = resolve_target("cpu")
-RUNNABLE_TARGETS = ["cpu"] + [
-    target.name for target in TARGETS if set(target.features) < set(_HOST.features)
-]
+RUNNABLE_TARGETS = ["cpu"] + [t.name for t in TARGETS if set(t.features) <= set(_HOST.features)]
 
 
 def random_array(shape, dtype="float32", seed=0):
@@ -69,6 +69,12 @@ def assert_compiles(graph, *feeds, tolerance=1e-5, **options):
         for name, expected in evaluate(graph, inputs).items():
             assert_close(actual[name], expected, tolerance)
     return module
+
+
+def program_of(graph, target="cpu", precision="float32"):
+    for run in default_pipeline(resolve_target(target), precision):
+        graph = run(graph)
+    return lower(graph, resolve_target(target))
 
 
 def onnx_model(text, opset=18):

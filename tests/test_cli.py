@@ -1,6 +1,8 @@
 """The command line, through its real entry point."""
 
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,6 +11,7 @@ from support import assert_close, onnx_model, random_array
 
 from nncomp import runtime
 from nncomp.cli import compiling, main, options
+from nncomp.codegen.targets import resolve_target
 
 
 @pytest.fixture
@@ -36,6 +39,21 @@ def test_compile_inspect_run_and_bench(command):
     status, output = command("bench", "m.nnc", "--shape", "x=5x3", "--seconds", "0")
     assert status == 0
     assert "x: float32[5, 3]" in output
+
+
+def test_profile(command):
+    command("compile", "mon modèle.onnx", "-o", "m.nnc")
+    status, output = command("profile", "m.nnc", "--seconds", "0", "--trace", "trace.json")
+    assert status == 0
+    assert "Maximum" in output
+    assert len(json.loads(Path("trace.json").read_text())["traceEvents"]) == 1
+
+
+def test_the_report_says_when_only_weights_are_narrow(command):
+    target = resolve_target("cpu").name  # without its extensions
+    arguments = "compile", "mon modèle.onnx", "--precision", "bfloat16", "--target", target
+    assert "widened as they are loaded" in command(*arguments)[1]
+    assert "widened as they are loaded" in command("inspect", "mon modèle.nnc")[1]
 
 
 def test_the_default_output_is_beside_the_model(command):

@@ -3,13 +3,26 @@
 import math
 
 import numpy as np
+import pytest
 import strategies
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import maybe_symbolic, positive_sizes, sizes, small_sizes, targets
-from support import assert_compiles, graph_of, random_array, random_inputs, tensor, weights
+from support import (
+    assert_close,
+    assert_compiles,
+    graph_of,
+    program_of,
+    random_array,
+    random_inputs,
+    tensor,
+    weights,
+)
 
-from nncomp.ir import format_graph, ops, parse_graph
+from nncomp.codegen.targets import resolve_target
+from nncomp.ir import dims, evaluate, format_graph, ops, parse_graph, symbol
+from nncomp.passes.select import select_schedules
+from nncomp.schedules.choices import Choices
 
 
 @settings(max_examples=4 * settings().max_examples)
@@ -58,6 +71,43 @@ def test_convolution(data, rank, target):
         for batch, more in ((1, 0), (3, 5), (0, 1))
     ]
     assert_compiles(graph, *feeds, target=target)
+
+
+@given(st.data(), st.sampled_from([4, 2]), positive_sizes, positive_sizes, targets)
+def test_winograd(data, side, channels, filters, target):
+    before, after = (data.draw(st.tuples(*[st.integers(0, 2)] * 2)) for _ in range(2))
+    height, width = data.draw(st.tuples(*[st.sampled_from([3, 4, 6, 7, 13])] * 2))
+    x = tensor(
+        "x", 2, channels, *(maybe_symbolic(data.draw, *a) for a in (("h", height), ("w", width)))
+    )
+    graph = graph_of(
+        ops.Conv(x, weights(filters, channels, 3, 3), (1, 1), (1, 1), before, after) + 1
+    )
+    scheduled = select_schedules(graph, resolve_target(target), lambda _: Choices(winograd=side))
+    assert "WinogradInput" in {value.op for value in scheduled.values}
+    feeds = [random_inputs(graph, h=height + more, w=width + more) for more in (0, 5)]
+    assert_close(evaluate(scheduled, feeds[0])["y0"], evaluate(graph, feeds[0])["y0"])
+    assert_compiles(scheduled, *feeds, target=target)
+
+
+@pytest.mark.parametrize("form", ["visible", "lowest", "infinite"])
+def test_attention_skips_only_what_a_computed_mask_hides(form):
+    length = symbol("n")
+    x, keep = tensor("x", 2, length, 8), tensor("keep", 2, 1, length, dtype="bool")
+    distance = ops.along(ops.Iota(length), 0, 2) - ops.Iota(length)
+    shown, scores = keep & (distance >= 0) & (distance < 150), x @ ops.swap_last_axes(x)
+    hidden = x.like(np.finfo(np.float32).min if form == "lowest" else -math.inf)
+    if form == "visible":
+        scores = ops.Where(shown, scores, hidden)
+    else:
+        scores += ops.Where(shown, x.like(0), hidden)
+    graph = graph_of(ops.Softmax(scores, 2) @ x)
+    padded = np.arange(400) >= np.array([[[0]], [[170]]])  # the first rows of one see no key
+    assert_compiles(
+        graph, random_inputs(graph, n=400) | {"keep": padded}, random_inputs(graph, n=9)
+    )
+    stored = [size for slot in program_of(graph).slots for size in slot]
+    assert all(len(monomial) < 2 for size in stored for monomial, _ in dims.terms(size))
 
 
 @given(st.data(), st.sampled_from([2, 1, 3]), st.sampled_from(["max", "sum"]), sizes, targets)

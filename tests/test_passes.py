@@ -4,21 +4,17 @@ import collections
 import math
 
 import pytest
-from support import assert_close, graph_of, random_inputs, tensor, weights
+from support import assert_close, graph_of, program_of, random_inputs, tensor, weights
 
 import nncomp
-from nncomp.codegen.targets import resolve_target
 from nncomp.examples import small_transformer
 from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol, verify
 from nncomp.passes import rewrite, rule
 from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbols
-from nncomp.passes.lower import lower
-from nncomp.passes.pipeline import default_pipeline
 from nncomp.passes.recognize import recognize
 from nncomp.passes.simplify import simplify
 from nncomp.passes.weights import fold_scales
 
-TARGET = resolve_target("cpu")
 X = tensor("x", 2, 6, 6)
 
 
@@ -31,12 +27,6 @@ def ops_after(passes, *outputs):
         for name, actual in evaluate(graph, inputs).items():
             assert_close(actual, expected[name])
     return [x.op for x in graph.values if x.operands and not isinstance(x, ops.View)]
-
-
-def program_of(graph):
-    for run in default_pipeline(TARGET):
-        graph = run(graph)
-    return lower(graph, TARGET)
 
 
 def layer_norm(x, mean_axis=-1, variance_axis=-1):

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import nncomp
-from nncomp.cli import compiling, demo, running
+from nncomp.cli import compiling, demo, profiling, running
 
 app = typer.Typer(
     add_completion=False,
@@ -14,7 +14,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("compile")(compiling.compile_model)
-for command in (running.run, running.inspect, running.bench, compiling.verify, demo.demo):
+for command in (
+    running.run,
+    running.inspect,
+    running.bench,
+    profiling.profile,
+    compiling.verify,
+    demo.demo,
+):
     app.command()(command)
 
 

@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import typer
@@ -10,6 +10,9 @@ import typer
 import nncomp
 from nncomp.cli import display, options, tensors
 from nncomp.runtime.errors import InputError, NncompError
+
+if TYPE_CHECKING:
+    from nncomp.ir import Value
 
 
 def compile_model(
@@ -25,6 +28,12 @@ def compile_model(
         list[str] | None,
         typer.Option(metavar="TENSOR", help="Give only this output or inner tensor; repeatable."),
     ] = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Time many schedules for each product; takes minutes.")
+    ] = False,
+    tuning_cache: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Tune, keeping the results in this file.")
+    ] = None,
 ) -> None:
     """Compile a model to an artifact."""
     output = output or model.parent / f"{model.stem}.nnc"
@@ -39,11 +48,14 @@ def compile_model(
             shapes=options.parse_shapes(shape),
             outputs=keep or None,
             precision=precision,
+            tune=tuning_cache or tune,
             progress=progress,
         )
         artifact.save(output)
     seconds = time.perf_counter() - start
     print(f"Wrote {output} ({display.size(output.stat().st_size)}) in {seconds:.1f} s")
+    for note in artifact.notes:
+        print(note)
 
 
 def verify(
@@ -53,8 +65,9 @@ def verify(
     target: options.TargetName = "cpu",
     precision: options.Precision = "float32",
     tolerance: Annotated[
-        float, typer.Option(min=0, help="The largest relative L2 error that passes.")
-    ] = 1e-4,
+        float | None,
+        typer.Option(min=0, help="The relative L2 error that passes: 1e-4, or 3e-2 below 32 bits."),
+    ] = None,
 ) -> None:
     """Compile a model and compare its outputs with the NumPy reference evaluator's."""
     from nncomp.ir import evaluate
@@ -65,11 +78,19 @@ def verify(
     arrays = tensors.choose_inputs(module.inputs, inputs, {})
     actual, expected = module.run(arrays), evaluate(graph, arrays)
     errors = {name: relative_error(np.asarray(actual[name]), expected[name]) for name in expected}
+    if tolerance is None:
+        rounded = precision != "float32" or any(_is_coarse(value) for value in graph.values)
+        tolerance = 3e-2 if rounded else 1e-4
     print(f"Inputs: {display.describe_tensors(arrays)}")
     display.show_table(("output", ">relative error"), ((n, f"{e:.1e}") for n, e in errors.items()))
     if wrong := [name for name, error in errors.items() if not error <= tolerance]:
         raise NncompError(f"{', '.join(map(repr, wrong))} is not within {tolerance:g}")
     print(f"Every output is within {tolerance:g}.")
+
+
+def _is_coarse(value: "Value") -> bool:
+    """Whether a difference in the last bit before it can become a visible step."""
+    return value.dtype in ("float16", "bfloat16") or value.op == "Quantize"
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:

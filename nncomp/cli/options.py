@@ -29,9 +29,12 @@ InputsPath = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: every available core.")]
 TargetName = Annotated[
-    str, typer.Option(help="cpu (this machine), cpu:x86-64-v2, -v3, -v4 or cpu:aarch64.")
+    str,
+    typer.Option(
+        help="cpu (this machine), cpu:x86-64-v2, -v3, -v4 or cpu:aarch64, with any +EXTENSION."
+    ),
 ]
-Precision = Annotated[str, typer.Option(help="The type that matrix products compute in.")]
+Precision = Annotated[str, typer.Option(help="float32, bfloat16 or float16, for large products.")]
 
 
 def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int | str, ...]]:

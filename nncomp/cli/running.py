@@ -57,6 +57,9 @@ def inspect(artifact: options.ArtifactPath) -> None:
             for variant in manifest["variants"]
         ),
     )
+    for variant in manifest["variants"]:
+        for note in variant["notes"]:
+            print(f"\n{display.printable(note)}")
 
 
 def bench(

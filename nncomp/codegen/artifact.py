@@ -36,9 +36,11 @@ class Artifact:
         code: bytes,
         support: bytes,
         checks: Sequence[Message],
+        notes: Sequence[str],
     ) -> None:
+        self.notes = tuple(notes)  # where the target could not do just what was asked
         self._weights, self._code, self._support = program.weights, code, support
-        self._manifest = _manifest(program, target, checks)
+        self._manifest = _manifest(program, target, checks, notes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file whole, or leave what was there."""
@@ -98,7 +100,9 @@ class Artifact:
             yield bytes(-weight.nbytes % ALIGNMENT)
 
 
-def _manifest(program: Program, target: Target, checks: Sequence[Message]) -> dict[str, Any]:
+def _manifest(
+    program: Program, target: Target, checks: Sequence[Message], notes: Sequence[str]
+) -> dict[str, Any]:
     def size(dim: dims.Dim) -> int | str:
         return dim if isinstance(dim, int) else str(dim)
 
@@ -124,11 +128,12 @@ def _manifest(program: Program, target: Target, checks: Sequence[Message]) -> di
     }
     folder = target.name.replace(":", "-")
     variant = {
-        "target": target.name,
+        "target": "+".join((target.name, *target.extensions)),
         "kind": "cpu",
         "system": "linux",
         "architecture": target.architecture,
-        "features": list(target.features),
+        "features": [*target.features, *target.extensions],
+        "notes": list(notes),
         "entry": ENTRY_NAME,
         "code": f"{folder}/model.so",
         "weights": f"{folder}/weights.bin",
@@ -137,7 +142,11 @@ def _manifest(program: Program, target: Target, checks: Sequence[Message]) -> di
         "checks": list(checks),
         "steps": [
             {"name": step.name, "kernel": step.kernel.name, "ops": step.ops}
-            | {"flops": formula(step.flops), "bytes": formula(step.bytes)}
+            | {
+                "arithmetic": step.arithmetic,
+                "flops": formula(step.flops),
+                "bytes": formula(step.bytes),
+            }
             for step in program.steps
         ],
     }

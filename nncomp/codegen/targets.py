@@ -13,25 +13,30 @@ _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
-# For each architecture, the most capable first.
+# For each architecture, the most capable first, with every extension that it may be given.
 TARGETS = (
-    Target("cpu:x86-64-v4", "x86_64", _V4, 512, 32, 1 << 20),
-    Target("cpu:x86-64-v3", "x86_64", _V3, 256, 16, 512 << 10),
+    Target("cpu:x86-64-v4", "x86_64", _V4, 512, 32, 1 << 20, ("avx512bf16", "avx512vnni")),
+    Target("cpu:x86-64-v3", "x86_64", _V3, 256, 16, 512 << 10, ("avxvnni",)),
     Target("cpu:x86-64-v2", "x86_64", _V2, 128, 16, 256 << 10),
-    Target("cpu:aarch64", "aarch64", ("neon",), 128, 32, 1 << 20),
+    Target("cpu:aarch64", "aarch64", ("neon",), 128, 32, 1 << 20, ("bf16", "dotprod", "i8mm")),
 )
 _LEVEL2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 
 
 def resolve_target(name: str) -> Target:
+    """From "cpu", or a name with any extensions, as in "cpu:aarch64+dotprod+bf16"."""
     if name == "cpu":
         return _host()
     if str(name).startswith("cuda"):
         raise InputError("this version of nncomp has no CUDA back end; use target='cpu'")
     by_name = {target.name: target for target in TARGETS}
-    if not isinstance(name, str) or name not in by_name:
+    base, *extensions = str(name).split("+")
+    if base not in by_name:
         raise unknown_name("target", name, ["cpu", *by_name])
-    return by_name[name]
+    for extension in extensions:
+        if extension not in by_name[base].extensions:
+            raise unknown_name(f"{base} extension", extension, by_name[base].extensions)
+    return dataclasses.replace(by_name[base], extensions=tuple(sorted(set(extensions))))
 
 
 def _host() -> Target:
@@ -42,7 +47,10 @@ def _host() -> Target:
             if _LEVEL2_CACHE.exists():
                 cache = int(_LEVEL2_CACHE.read_text().strip().removesuffix("K")) << 10 or cache
             return dataclasses.replace(
-                target, level2_cache_bytes=cache, tune_for=llvm.get_host_cpu_name()
+                target,
+                level2_cache_bytes=cache,
+                extensions=tuple(name for name in target.extensions if name in present),
+                tune_for=llvm.get_host_cpu_name(),
             )
     found = f"{platform.system()} on {platform.machine()}"
     raise NncompError(f"nncomp needs Linux on x86-64-v2 or aarch64; this is {found}")

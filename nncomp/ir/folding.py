@@ -25,7 +25,9 @@ class Folder:
     def fold(self, value: Value) -> Value:
         """A Constant or Sizes equal to `value`, if its operands are such; otherwise `value`."""
         size = value.type.size
-        if isinstance(value, ops.Input | ops.Constant) or not isinstance(size, int):
+        if isinstance(
+            value, ops.Input | ops.Constant | ops.Dequantize | ops.Scheduled
+        ) or not isinstance(size, int):
             return value
         constants = [x for x in value.operands if isinstance(x, ops.Constant)]
         if len(constants) < len(value.operands) or _is_symbolic(value):

@@ -31,6 +31,7 @@ class Step:
     checks: tuple[Message, ...]
     name: str  # of the source node that it is built around
     ops: tuple[str, ...]
+    arithmetic: str  # the type that it multiplies in
     flops: Dim
     bytes: Dim
 

@@ -2,6 +2,14 @@
 
 from dataclasses import dataclass
 
+# The extensions that multiply several narrow pairs into each 32-bit lane, by the left operand's
+# type. On the right are bfloat16 for bfloat16, and int8 for both kinds of integer.
+DOT_EXTENSIONS = {
+    "bfloat16": ("avx512bf16", "bf16"),
+    "uint8": ("avx512vnni", "avxvnni", "i8mm"),
+    "int8": ("dotprod",),
+}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -11,9 +19,13 @@ class Target:
     vector_bits: int
     vector_registers: int
     level2_cache_bytes: int  # for each core
+    extensions: tuple[str, ...] = ()  # features that an artifact needs only if it uses them
     tune_for: str = "generic"  # LLVM's scheduling model; it adds no instructions
 
     @property
     def lanes(self) -> int:
         """The float32 elements in one vector."""
         return self.vector_bits // 32
+
+    def dot_extension(self, dtype: str) -> str | None:
+        return next((x for x in DOT_EXTENSIONS.get(dtype, ()) if x in self.extensions), None)

@@ -17,6 +17,7 @@ from nncomp.ir.value import Value
 
 _DEEPEST = 32  # ops in a row within one kernel, which bounds the size of its code
 _MANY = frozenset({"many"})
+_INLINED = frozenset({"inlined"})  # read many times, by an op that would rather not see it stored
 
 
 def is_anchor(value: Value) -> bool:
@@ -87,6 +88,25 @@ def _longest_epilogue(
     return members[:length]
 
 
+def _is_outer_product(root: Value) -> bool:
+    """Whether a few elementwise ops make this matrix from mere rows and columns, as a mask is."""
+
+    def is_line(value: Value) -> bool:
+        return value.rank < 2 or 1 in value.shape[-2:]
+
+    def keeps_axes(value: Value) -> bool:
+        return isinstance(value, ops.Reshape | ops.Slice) and value.shape[-2:] == value.x.shape[-2:]
+
+    pending = [root]
+    for _ in range(_DEEPEST // 4):
+        value = pending.pop()
+        if not (isinstance(value, ops.Elementwise | ops.Broadcast) or keeps_axes(value)):
+            return False
+        if not (pending := pending + [x for x in value.operands if not is_line(x)]):
+            return not is_line(root)
+    return False
+
+
 def _choose_stored(
     graph: Graph, outputs: Collection[Value], end_of: Mapping[Value, Value]
 ) -> set[Value]:
@@ -96,11 +116,12 @@ def _choose_stored(
     depths = dict.fromkeys(graph.values, 0)
     for value in reversed(graph.values):
         own = readings.pop(value)
-        once = len(own) == 1 and own != _MANY
+        once = len(own) == 1 and own not in (_MANY, _INLINED)
         if value in end_of:
             store = end_of[value] is value
         else:
             free = isinstance(value, ops.View) or not value.operands
+            free = free or (own == _INLINED and _is_outer_product(value))
             store = value in outputs or depths[value] >= _DEEPEST or not (once or free)
         users = graph.users[value]
         if store or is_in_memory(value):
@@ -109,10 +130,14 @@ def _choose_stored(
             if not marked and not is_in_memory(value):
                 stored.add(value)
         for operand in value.operands:
-            if isinstance(value, ops.Elementwise):
+            if isinstance(value, ops.Scheduled) and operand in value.inlined_operands():
+                reading: Collection[Hashable] = _INLINED
+            elif own == _INLINED:
+                reading = _INLINED
+            elif isinstance(value, ops.Elementwise):
                 reading = own if operand.type.size == value.type.size else _MANY
             else:
                 reading = {value} if once and not getattr(value, "rereads", False) else _MANY
-            readings[operand] |= reading
+            readings[operand].update(reading)
             depths[operand] = max(depths[operand], depths[value] + 1)
     return stored

@@ -78,7 +78,7 @@ def _is_contiguous_along(operand: Value, axis: int) -> bool:
     steady = not _moves_with(offset, probe[axis]) or not _moves_with(
         offset - probe[axis], probe[axis]
     )
-    return is_in_memory(source) and (steady or operand.shape[axis] == 1)
+    return not is_in_memory(source) or steady or operand.shape[axis] == 1
 
 
 def _wishes(graph: Graph) -> dict[Value, Layout]:

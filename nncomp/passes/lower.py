@@ -123,6 +123,7 @@ def lower(graph: Graph, target: Target) -> Program:
             tuple((f"{values[at].describe()}: ", *parts) for at, parts in built[key].checks),
             anchor.name or root.x.name,
             tuple(x.op for x in values if not is_in_memory(x) and not isinstance(x, ops.View)),
+            anchor.arithmetic() if isinstance(anchor, ops.Scheduled) else "float32",
             _flops(anchor),
             _bytes_moved(root, values),
         )

@@ -1,34 +1,51 @@
 """The passes that a compile runs, in order."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 from nncomp.ir.graph import Graph
 from nncomp.ir.target import Target
-from nncomp.passes import select
 from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbols
 from nncomp.passes.fuse import fuse
+from nncomp.passes.integers import find_integer_products
 from nncomp.passes.layout import assign_layouts
+from nncomp.passes.precision import lower_precision
 from nncomp.passes.recognize import recognize
+from nncomp.passes.select import Chooser, match_signs, select_schedules
 from nncomp.passes.simplify import simplify
 from nncomp.passes.weights import fold_scales, pack_weights
+from nncomp.schedules.choices import Choices
 
 Pass = Callable[[Graph], Graph]
 
 
-def default_pipeline(target: Target) -> list[Pass]:
-    def select_schedules(graph: Graph) -> Graph:
-        return select.select_schedules(graph, target)
+def _with(function: Callable[..., Graph], **options: Any) -> Pass:
+    return functools.wraps(function)(functools.partial(function, **options))
 
+
+def default_pipeline(
+    target: Target, precision: str = "float32", choose: Chooser = lambda _: Choices()
+) -> list[Pass]:
     return [
         # These know no target.
         unify_symbols,
         fold_constants,
+        find_integer_products,
         simplify,
         merge_duplicates,
         recognize,
         fold_scales,
-        # These make kernels of what is left.
-        select_schedules,
+        _with(match_signs, target=target),
+        _with(lower_precision, precision=precision, target=target),
+        *kernel_passes(target, choose),
+    ]
+
+
+def kernel_passes(target: Target, choose: Chooser) -> list[Pass]:
+    """These make kernels of a graph that has been optimised."""
+    return [
+        _with(select_schedules, target=target, choose=choose),
         simplify,
         merge_duplicates,
         pack_weights,

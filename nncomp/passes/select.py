@@ -1,12 +1,18 @@
 """Chooses a schedule for each op that has one, and decomposes the composites that have none."""
 
+from collections.abc import Callable
+
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.target import Target
-from nncomp.ir.types import HALVES
+from nncomp.ir.types import BYTES, HALVES
 from nncomp.ir.value import Value
+from nncomp.passes.cleanup import fold_constants
 from nncomp.passes.engine import Rule, rewrite, rule
+from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import SCHEDULES, Schedule
+
+Chooser = Callable[[Value], Choices]
 
 
 @rule(ops.MatMul, ops.Conv, ops.Composite)
@@ -21,15 +27,37 @@ def decompose(node: ops.Composite) -> Value | None:
     return None if isinstance(node, ops.Scheduled) else node.decompose()
 
 
-def _as_rule(op: type[Value], schedule: Schedule, target: Target) -> Rule:
-    def choose(node: Value) -> Value | None:
-        empty = any(0 in x.shape for x in (node, *node.operands))
-        fits = type(node) is op and not empty and (node.dtype == "float32" or op is ops.Concat)
-        return schedule(node, target) if fits else None
-
-    return Rule(schedule.__name__, (op,), choose)
+def _left_type(target: Target) -> str:
+    return "int8" if target.dot_extension("int8") and not target.dot_extension("uint8") else "uint8"
 
 
-def select_schedules(graph: Graph, target: Target) -> Graph:
-    schedules = (_as_rule(op, one, target) for op, listed in SCHEDULES.items() for one in listed)
+def match_signs(graph: Graph, target: Target) -> Graph:
+    """Give integer products the signs that the target's instruction takes."""
+
+    @rule(ops.MatMul, ops.Conv)
+    def move_into_range(node: ops.MatMul | ops.Conv) -> Value | None:
+        left, right = node.operands
+        if left.dtype not in BYTES or (left.dtype, right.dtype) == (_left_type(target), "int8"):
+            return None
+        return ops.integer_product(node, left.like(0), right.like(0), _left_type(target))
+
+    matched = rewrite(graph, [move_into_range])
+    return graph if matched.outputs == graph.outputs else fold_constants(matched)
+
+
+def takes_schedule(node: Value) -> bool:
+    if type(node) not in SCHEDULES or any(0 in x.shape for x in (node, *node.operands)):
+        return False
+    integer = isinstance(node, ops.MatMul | ops.Conv) and node.operands[0].dtype in BYTES
+    return node.dtype == "float32" or integer or isinstance(node, ops.Concat)
+
+
+def select_schedules(graph: Graph, target: Target, choose: Chooser = lambda _: Choices()) -> Graph:
+    def as_rule(op: type[Value], schedule: Schedule) -> Rule:
+        def apply(node: Value) -> Value | None:
+            return schedule(node, target, choose(node)) if takes_schedule(node) else None
+
+        return Rule(schedule.__name__, (op,), apply)
+
+    schedules = (as_rule(op, one) for op, listed in SCHEDULES.items() for one in listed)
     return rewrite(graph, [compute_in_float32, *schedules, decompose])

@@ -3,7 +3,7 @@
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.ops import Add, Broadcast, Constant, Div, Mul, Reshape, Sub, Transpose, scalar
-from nncomp.ir.types import FLOATS
+from nncomp.ir.types import FLOATS, HALVES
 from nncomp.ir.value import Value
 from nncomp.passes.engine import rewrite, rule
 
@@ -30,6 +30,14 @@ def merge_views(node: Value) -> Value | None:
             return ops.reshape(x, sizes)
         case Transpose(Transpose(x, inner), outer):
             return Transpose(x, tuple(inner[axis] for axis in outer))
+    return None
+
+
+@rule(ops.Cast)
+def drop_widening(node: ops.Cast) -> Value | None:
+    match node:
+        case ops.Cast(ops.Cast(x, "float32"), to) if x.dtype == to and to in HALVES:
+            return x
     return None
 
 
@@ -76,6 +84,7 @@ def expand_small_power(node: ops.Pow) -> Value | None:
 RULES = (
     drop_identity,
     merge_views,
+    drop_widening,
     delay_broadcast,
     constant_to_the_right,
     drop_neutral_operand,

@@ -80,11 +80,21 @@ def vector_of(kind: ir.Type, lanes: int) -> ir.Type:
     return kind if lanes == 1 else ir.VectorType(kind, lanes)
 
 
+class _Splat(ir.Constant):
+    """llvmlite would spell out every lane, which takes a third of its time."""
+
+    def __init__(self, kind: ir.VectorType, element: ir.Constant) -> None:
+        self.type, self.constant = kind, [element]
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant[0]})"
+
+
 def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     if lanes_of(value) == lanes:
         return value
     kind = ir.VectorType(value.type, lanes)
     if isinstance(value, ir.Constant):
-        return kind([value] * lanes)
+        return _Splat(kind, value)
     first = builder.insert_element(kind(ir.Undefined), value, INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(INT32, lanes)([0] * lanes))
+    return builder.shuffle_vector(first, first, _Splat(ir.VectorType(INT32, lanes), INT32(0)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from nncomp.codegen.llvm.abi import BIT, BYTE, INT32, call, lanes_of, splat, vector_of
-from nncomp.ir.types import FLOATS, bits
+from nncomp.ir.types import FLOATS, bits, integer_range
 
 _FLOAT_TYPES = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 # For floats, signed integers and unsigned integers: an IRBuilder method, or an intrinsic.
@@ -118,30 +118,18 @@ def convert(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) ->
     kind = register_type(target, lanes)
     if source == target:
         return value
-    if "bfloat16" in (source, target):
-        wide = (
-            _widen_bfloat16(builder, value)
-            if source == "bfloat16"
-            else convert(builder, value, source, "float32")
-        )
-        return (
-            _narrow_to_bfloat16(builder, wide)
-            if target == "bfloat16"
-            else convert(builder, wide, "float32", target)
-        )
+    if source == "bfloat16":
+        return convert(builder, _widen_bfloat16(builder, value), "float32", target)
+    if target == "bfloat16":
+        return _narrow_to_bfloat16(builder, convert(builder, value, source, "float32"))
     if target == "bool":
-        return primitive(
-            builder,
-            "not",
-            "bool",
-            [primitive(builder, "equal", source, [value, constant(0, source)])],
-        )
+        is_zero = primitive(builder, "equal", source, [value, constant(0, source)])
+        return primitive(builder, "not", "bool", [is_zero])
     signed = source.startswith("int")
     if source in FLOATS and target in FLOATS:
         return (builder.fpext if bits(target) > bits(source) else builder.fptrunc)(value, kind)
     if source in FLOATS:
-        name = "llvm.fptosi.sat" if target.startswith("int") else "llvm.fptoui.sat"
-        return call(builder, name, kind, [value], kind, value.type)
+        return _saturate(builder, value, source, target)
     if target in FLOATS:
         return (builder.sitofp if signed else builder.uitofp)(value, kind)
     if source != "bool" and bits(target) <= bits(source):
@@ -149,16 +137,37 @@ def convert(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) ->
     return (builder.sext if signed else builder.zext)(value, kind)
 
 
+def _saturate(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) -> ir.Value:
+    lanes = lanes_of(value)
+    kind = register_type(target, lanes)
+    if bits(target) > 16 or source == "float16":
+        name = "llvm.fptosi.sat" if target.startswith("int") else "llvm.fptoui.sat"
+        return call(builder, name, kind, [value], kind, value.type)
+    # x86 does that one lane at a time, which is too slow for quantising.
+    zero, low, high = (
+        splat(builder, constant(n, source), lanes) for n in (0, *integer_range(target))
+    )
+    if target.startswith("int"):
+        value = builder.select(builder.fcmp_ordered("==", value, value), value, zero)
+    value = builder.select(builder.fcmp_ordered(">", value, low), value, low)
+    value = builder.select(builder.fcmp_ordered("<", value, high), value, high)
+    return builder.trunc(builder.fptosi(value, vector_of(INT32, lanes)), kind)
+
+
 def _widen_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     lanes = lanes_of(value)
     word = builder.shl(
         builder.zext(value, vector_of(INT32, lanes)), splat(builder, INT32(16), lanes)
     )
-    return builder.bitcast(word, register_type("float32", lanes))
+    wide = builder.bitcast(word, register_type("float32", lanes))
+    wide.exact_bfloat16 = value
+    return wide
 
 
 def _narrow_to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """Round to even with integers: LLVM's own conversion calls a routine that GCC 12 lacks."""
+    if hasattr(value, "exact_bfloat16"):
+        return value.exact_bfloat16
     lanes = lanes_of(value)
     one, sixteen, half, quiet_nan = (
         splat(builder, INT32(n), lanes) for n in (1, 16, 0x7FFF, 0x7FC0)

@@ -4,25 +4,29 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from nncomp.codegen.llvm import abi, arithmetic, memory
+from nncomp.codegen.llvm import abi, arithmetic, dots, memory
 from nncomp.codegen.llvm.abi import INT32, INT64, POINTER, VOID, Closure, splat, word
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.ir.dims import Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
 from nncomp.ir.kernel.statements import Kernel, Loop, Statement
+from nncomp.ir.target import Target
 from nncomp.runtime.executable import Status
 
 _PARALLEL_CYCLES = 6000  # below this, other threads cost more than they save
 
 
-def emit_kernel(module: ir.Module, kernel: Kernel, symbols: Sequence[Symbol]) -> ir.Function:
+def emit_kernel(
+    module: ir.Module, kernel: Kernel, symbols: Sequence[Symbol], target: Target
+) -> ir.Function:
     """A function of the closure that runs the whole kernel."""
     launch = _function(module, abi.KERNEL, kernel.name)
     (closure,) = launch.args
     indices = _begin(launch, closure, symbols)
     for number, phase in enumerate(kernel.phases):
-        task = _emit_task(module, f"{kernel.name}.phase{number}", kernel, phase.tasks, symbols)
+        name = f"{kernel.name}.phase{number}"
+        task = _emit_task(module, name, kernel, phase.tasks, symbols, target)
         builder, count = indices.builder, indices.value(phase.tasks.extent)
         shared = builder.icmp_signed(">=", indices.value(phase.cycles), INT64(_PARALLEL_CYCLES))
         with indices.when(shared):
@@ -53,14 +57,19 @@ def _begin(function: ir.Function, closure: ir.Value, symbols: Sequence[Symbol]) 
 
 
 def _emit_task(
-    module: ir.Module, name: str, kernel: Kernel, tasks: Loop, symbols: Sequence[Symbol]
+    module: ir.Module,
+    name: str,
+    kernel: Kernel,
+    tasks: Loop,
+    symbols: Sequence[Symbol],
+    target: Target,
 ) -> ir.Function:
     # Only parameters can be `noalias`, so the loops get a function of their own.
     kind = ir.FunctionType(VOID, [POINTER, INT64, INT64, *[POINTER] * len(kernel.buffers)])
     body = _function(module, kind, f"{name}.loops")
     for argument in body.args[3:]:
         argument.add_attribute("noalias")
-    _Body(body, kernel.buffers, symbols).emit(tasks)
+    _Body(body, kernel.buffers, symbols, target).emit(tasks)
 
     task = _function(module, abi.TASK, name)
     task.attributes.add("noinline")
@@ -74,8 +83,13 @@ def _emit_task(
 
 class _Body:
     def __init__(
-        self, function: ir.Function, buffers: Sequence[Buffer], symbols: Sequence[Symbol]
+        self,
+        function: ir.Function,
+        buffers: Sequence[Buffer],
+        symbols: Sequence[Symbol],
+        target: Target,
     ) -> None:
+        self._target = target
         self._closure, self._begin, self._end, *pointers = function.args
         self._stack = ir.IRBuilder(function.append_basic_block("stack"))
         self._indices = _begin(function, self._closure, symbols)
@@ -154,6 +168,8 @@ class _Body:
                 arguments = [self._value(operand, shared) for operand in operands]
                 if name == "cast":
                     return arithmetic.convert(builder, arguments[0], operands[0].dtype, dtype)
+                if name.startswith("dot."):
+                    return dots.dot(builder, self._target, name.removeprefix("dot."), *arguments)
                 if name == "bitcast":
                     return builder.bitcast(arguments[0], arithmetic.register_type(dtype, lanes))
                 return arithmetic.primitive(builder, name, operands[-1].dtype, arguments)

@@ -5,6 +5,7 @@ import functools
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from nncomp.codegen.llvm.dots import extensions_used
 from nncomp.ir.target import Target
 
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
@@ -22,7 +23,7 @@ def _optimized(module: ir.Module, target: Target) -> tuple[llvm.TargetMachine, l
     # The baseline CPU plus listed features, so that the code needs nothing that is not listed.
     machine = llvm.Target.from_triple(module.triple).create_target_machine(
         _BASELINES[target.architecture],
-        ",".join(f"+{feature}" for feature in target.features),
+        ",".join(f"+{feature}" for feature in target.features + extensions_used(module)),
         opt=2,
         reloc="pic",
         codemodel="small",

@@ -136,15 +136,17 @@ class _Importer:
         inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, node, inputs, inner)
-        if node.op_type != "Constant" and not survey.subgraphs(node):  # these need their context
+        # The checker knows only the standard's ops, and needs the graph around some of those.
+        op = survey.qualified_name(node)
+        if op == node.op_type != "Constant" and not survey.subgraphs(node):
             onnx.checker.check_node(node, _checker_context(scope.opset))
         attributes = {entry.name: self._read_attribute(entry) for entry in node.attribute}
         view = Node(node.op_type, scope.opset, inputs, attributes, len(node.output), self._fold)
         if node.op_type == "If":
             return self._take_branch(view, inner)
-        if node.op_type not in CONVERTERS:
+        if op not in CONVERTERS:
             return self._call(_standard_body(node, inputs, scope.opset), node, inputs, inner)
-        results = CONVERTERS[node.op_type](view, *inputs)
+        results = CONVERTERS[op](view, *inputs)
         return [results] if isinstance(results, Value) else results
 
     def _call(

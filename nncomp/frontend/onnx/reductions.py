@@ -52,8 +52,12 @@ def position_of_extreme(node: Node, x: Value) -> Value:
 
 @converts("MatMul")
 def matmul(node: Node, left: Value, right: Value) -> Value:
-    # A vector counts as one row on the left, and as one column on the right.
-    product = ops.MatMul(
+    return any_rank(left, right, ops.MatMul)
+
+
+def any_rank(left: Value, right: Value, multiply: Callable[[Value, Value], Value]) -> Value:
+    """A vector counts as one row on the left, and as one column on the right."""
+    product = multiply(
         ops.reshape(left, (1, *left.shape)) if left.rank == 1 else left,
         ops.reshape(right, (*right.shape, 1)) if right.rank == 1 else right,
     )

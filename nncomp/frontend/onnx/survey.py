@@ -16,6 +16,10 @@ def label(node: onnx.NodeProto) -> str:
     return node.name or next(filter(None, node.output), "")
 
 
+def qualified_name(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> int:
     opset = next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default)
     if not 0 < opset <= min(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
@@ -65,8 +69,8 @@ def needed_nodes(
 
 def _obstacle(node: onnx.NodeProto, opset: int) -> str | None:
     """The name under which to report a node that cannot be translated."""
-    if node.domain not in ("", "ai.onnx"):
-        return f"{node.domain}.{node.op_type}"
+    if (name := qualified_name(node)) != node.op_type:
+        return None if name in CONVERTERS else name
     if not isinstance(node.op_type, str) or not onnx.defs.has(node.op_type, opset):
         return f"{node.op_type}, which opset {opset} does not have"
     schema = onnx.defs.get_schema(node.op_type, opset)

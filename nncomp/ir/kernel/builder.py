@@ -66,6 +66,10 @@ class KernelBuilder:
         self.append(Define(variable, initial, mutable=True))
         return variable
 
+    def spread(self, value: Expr, lanes: int) -> Expr:
+        """`value` as a vector, even if it is the same in every lane."""
+        return value if value.lanes == lanes else self.variable(value, lanes)
+
     def assign(self, variable: Variable, value: Expr) -> None:
         self.append(statements.Assign(variable, value))
 

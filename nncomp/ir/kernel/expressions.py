@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
+from nncomp.ir.types import bits
 
 
 def lane(width: int) -> Dim:
@@ -73,7 +74,8 @@ class Expr:
         return self if dtype == self.dtype else Apply(dtype, self.lanes, "cast", (self,))
 
     def bitcast(self, dtype: str) -> Expr:
-        return Apply(dtype, self.lanes, "bitcast", (self,))
+        """The same bits, in as many lanes as they fill."""
+        return Apply(dtype, self.lanes * bits(self.dtype) // bits(dtype), "bitcast", (self,))
 
 
 Operand: TypeAlias = Expr | int | float
@@ -138,6 +140,14 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
 def fma(a: Operand, b: Operand, c: Operand) -> Expr:
     """a * b + c, in one instruction where the target has it."""
     return apply("fma", a, b, c)
+
+
+def dot(dtype: str, left: Expr, right: Expr, total: Expr) -> Expr:
+    """`total` plus the products of the narrow elements in two 32-bit words, lane by lane.
+
+    `dtype` is that of the left elements: see `DOT_EXTENSIONS`.
+    """
+    return Apply(total.dtype, total.lanes, f"dot.{dtype}", (left, right, total))
 
 
 def across_lanes(primitive: str, vector: Expr) -> Expr:

@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
+import numpy as np
+
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask
-from nncomp.ir.types import FLOATS, TensorType, integer_range
+from nncomp.ir.types import BYTES, FLOATS, NUMBERS, TensorType, integer_range
 from nncomp.ir.value import Value
 from nncomp.runtime.dtypes import DTYPE_NAMES
 
@@ -39,6 +41,18 @@ def common_dtype(node: Value, operands: Sequence[Value], allowed: Sequence[str] 
     return operands[0].dtype
 
 
+def product_dtype(node: Value) -> str:
+    if all(x.dtype in BYTES for x in node.operands):
+        return "int32"
+    return common_dtype(node, node.operands, NUMBERS)
+
+
+def multiply_arrays(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    if left.dtype.name not in BYTES:
+        return left @ right
+    return (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64)  # exact, and fast
+
+
 class Formula(Value):
     """Each element is a formula of a few operand elements, computed where it is read."""
 
@@ -65,7 +79,7 @@ class Elementwise(Formula):
         dtype = common_dtype(self, self.operands, self.dtypes)
         return self.gives or dtype
 
-    def evaluate(self, *operands):  # type: ignore[no-untyped-def]
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         return self.__class__.numpy(*operands)
 
     def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
@@ -148,6 +162,14 @@ class Scheduled(Value):
     def vector_axis(self) -> int | None:
         """The axis of the result along which it stores vectors, unless any will do."""
         return self.rank - 1
+
+    def inlined_operands(self) -> Sequence[Value]:
+        """Operands that it would rather compute, if they are far larger than what they read."""
+        return ()
+
+    def arithmetic(self) -> str:
+        """The type that it multiplies in."""
+        return "float32"
 
     def flops(self) -> Dim:
         return 0

@@ -16,12 +16,13 @@ from nncomp.ir.ops.kinds import (
     Reduction,
     broadcast_index,
     broadcast_shapes,
-    common_dtype,
     identity,
+    multiply_arrays,
+    product_dtype,
 )
 from nncomp.ir.ops.sources import Iota, sizes
 from nncomp.ir.ops.views import along
-from nncomp.ir.types import FLOATS, NUMBERS, TensorType
+from nncomp.ir.types import FLOATS, TensorType, computed_as
 from nncomp.ir.value import Value
 
 
@@ -102,7 +103,7 @@ def position_of_extreme(x: Value, kind: str, axis: int, last: bool = False) -> V
 
 
 class MatMul(Reduction):
-    """Both operands have rank 2 or more. The leading axes broadcast."""
+    """Both operands have rank 2 or more. The leading axes broadcast. 8-bit integers give int32."""
 
     left: Value
     right: Value
@@ -112,10 +113,10 @@ class MatMul(Reduction):
         self.require(len(left) >= 2 and len(right) >= 2, "both operands need rank 2 or more")
         self.require_equal(left[-1], right[-2], "the inner sizes differ")
         shape = (*broadcast_shapes(self, left[:-2], right[:-2]), left[-2], right[-1])
-        return TensorType(common_dtype(self, self.operands, NUMBERS), shape)
+        return TensorType(product_dtype(self), shape)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return np.matmul(*operands)
+        return multiply_arrays(*operands)
 
     @property
     def extents(self) -> Shape:
@@ -125,4 +126,5 @@ class MatMul(Reduction):
         *batch, row, column = index
         left = (*broadcast_index(self.left.shape[:-2], batch), row, *inner)
         right = (*broadcast_index(self.right.shape[:-2], batch), *inner, column)
-        return kernel.load(self.left, left, mask) * kernel.load(self.right, right, mask)
+        a, b = kernel.load(self.left, left, mask), kernel.load(self.right, right, mask)
+        return a.cast(computed_as(self.dtype)) * b.cast(computed_as(self.dtype))

@@ -12,10 +12,10 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask, both, masked
 from nncomp.ir.ops.indexing import pad, within
-from nncomp.ir.ops.kinds import Reduction, common_dtype, identity
+from nncomp.ir.ops.kinds import Reduction, common_dtype, identity, multiply_arrays, product_dtype
 from nncomp.ir.ops.reductions import reduce_array
 from nncomp.ir.ops.views import Reshape, Slice, Transpose, reshape
-from nncomp.ir.types import NUMBERS, TensorType, replaced
+from nncomp.ir.types import NUMBERS, TensorType, computed_as, replaced
 from nncomp.ir.value import Value
 
 
@@ -89,19 +89,19 @@ class Conv(Reduction):
             self.groups > 0 and not filters % self.groups, "groups must divide the filters"
         )
         self.require_equal(self.x.shape[1], channels * self.groups, "the channels differ")
-        dtype = common_dtype(self, self.operands, NUMBERS)
-        return TensorType(dtype, (self.x.shape[0], filters, *sizes))
+        return TensorType(product_dtype(self), (self.x.shape[0], filters, *sizes))
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         x, weights = operands
         batch, filters, *sizes = dims.static(self.shape)
         channels, positions = weights.shape[1], math.prod(sizes)
-        total = np.zeros((batch, self.groups, filters // self.groups, positions), x.dtype)
+        total = np.zeros(
+            (batch, self.groups, filters // self.groups, positions), computed_as(self.dtype)
+        )
         for tap, seen in self.window.arrays(x, self.shape[2:], 0):
             matrix = weights[..., *tap].reshape(self.groups, filters // self.groups, channels)
-            total += np.ascontiguousarray(matrix) @ seen.reshape(
-                batch, self.groups, channels, positions
-            )
+            columns = seen.reshape(batch, self.groups, channels, positions)
+            total += multiply_arrays(np.ascontiguousarray(matrix), columns).astype(total.dtype)
         return total.reshape(batch, filters, *sizes)
 
     @property
@@ -115,7 +115,8 @@ class Conv(Reduction):
         source = self.window.source(position, tap)
         inside = self.window.inside(source, self.x.shape[2:])
         seen = masked(inside, kernel.load(self.x, (batch, channel, *source), both(mask, inside)), 0)
-        return seen * kernel.load(self.weights, (output, *inner), mask)
+        weight = kernel.load(self.weights, (output, *inner), mask)
+        return seen.cast(computed_as(self.dtype)) * weight.cast(computed_as(self.dtype))
 
 
 class Pool(Reduction):

@@ -1,36 +1,56 @@
 """Attention in tiles, with an online softmax: its memory does not grow with the sequence.
 
-The scores are computed transposed, keys down and queries across the lanes. Keys and values are
-then read in place, and the softmax needs no operation across lanes.
+The scores are computed transposed, keys down and queries across the lanes. Keys are then read in
+place, and the softmax needs no operation across lanes.
 
     scores[key, query]  = keys[key, :] . queries^T[:, query]
     output[query, :]    = output[query, :] * correction[query] + weights[:, query] . values
+
+In bfloat16, a word holds two neighbours along the depth for the first product, and two
+neighbouring keys for the second.
 """
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
-from nncomp.ir.kernel import maths
+from nncomp.ir.kernel import expressions, maths
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask, below, lane, literal, masked, select
+from nncomp.ir.kernel.expressions import Expr, Mask, below, both, fma, lane, literal, masked, select
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.target import Target
+from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
-from nncomp.schedules.cpu.tiles import Partition, choose_tile, multiply, tallest_tile
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu.tiles import Partition
 
-_KEYS_PER_BLOCK = 96
-_QUERIES_PER_TASK = 64
-_LARGEST_HEAD = 1024  # a task keeps its queries and outputs on the stack
+_KEYS_PER_BLOCK = 72
+_LARGEST_HEAD = 512  # a task keeps its queries and outputs on the stack
 _LOWEST = float(np.finfo(np.float32).min)
+_HIDDEN = -1e30  # a mask at or below this leaves no weight beside any ordinary score
 
 
 class TiledAttention(ops.Scheduled, ops.Attention):
+    """Queries, keys and values may be bfloat16, while the bias and the result are float32."""
+
+    def infer(self) -> TensorType:
+        queries, keys, values = map(ops.widened, self.operands[:3])
+        return ops.Attention(queries, keys, values, self.bias, self.visible, self.scale).type
+
     def contiguous_axes(self) -> Sequence[int | None]:
         masks = [mask.rank - 2 if mask.rank > 1 else None for mask in (self.bias, self.visible)]
         return [x.rank - 1 for x in self.operands[:3]] + masks
+
+    def inlined_operands(self) -> Sequence[Value]:
+        return self.bias, self.visible
+
+    def arithmetic(self) -> str:
+        return self.queries.dtype
 
     def flops(self) -> Dim:
         pairs = dims.product(self.shape[:-1]) * self.keys.shape[-2]
@@ -39,9 +59,12 @@ class TiledAttention(ops.Scheduled, ops.Attention):
     def emit(self, kernel: KernelBuilder) -> None:
         *batch, queries, _ = self.shape
         lanes = kernel.target.lanes
-        width = choose_tile(kernel.target, self.keys.shape[-2], queries)[1] * lanes
-        groups = Partition(dims.ceildiv(queries, width), max(_QUERIES_PER_TASK // width, 1))
-        with kernel.parallel((*batch, groups.count), self.flops() // (2 * lanes)) as (*head, group):
+        width = tiles.choose_vectors(kernel.target, self.keys.shape[-2], queries) * lanes
+        # More queries in a task share each block of values, as long as there are tasks enough.
+        per_task = 128 if dims.typical(dims.product(self.shape[:-1])) >= 128 * 64 else 64
+        groups = Partition(dims.ceildiv(queries, width), max(per_task // width, 1))
+        cycles = self.flops() // (2 * lanes) + self.values.type.size // 4
+        with kernel.parallel((*batch, groups.count), cycles) as (*head, group):
             first, count = groups.locate(group)
             _Task(self, kernel, tuple(head), first * width, count, groups.largest, width).emit()
 
@@ -62,12 +85,15 @@ class _Task:
         self.node, self.kernel, self.head, self.width = node, kernel, head, width
         self.lanes, self.query_count = kernel.target.lanes, node.shape[-2]
         self.first_query, self.panels = first_query, kernel.bind(panels, most_panels + 1)
-        self.depth, self.columns = dims.static((node.keys.shape[-1], node.shape[-1]))
-        self.pitch = -(-self.columns // self.lanes) * self.lanes
-        self.transposed = kernel.allocate(most_panels * self.depth * width)
+        self.dtype, self.pack = node.arithmetic(), tiles.packing(node.arithmetic())
+        depth, self.columns = dims.static((node.keys.shape[-1], node.shape[-1]))
+        self.steps, self.pitch = depth // self.pack, -(-self.columns // self.lanes) * self.lanes
+        word = "float32" if self.pack == 1 else "int32"
+        self.transposed = kernel.allocate(most_panels * self.steps * width, word)
+        self.values = kernel.allocate(_KEYS_PER_BLOCK // self.pack * self.pitch, word)
         self.outputs = kernel.allocate(most_panels * width * self.pitch)
         self.peaks, self.totals = (kernel.allocate(most_panels * width) for _ in range(2))
-        self.scores = kernel.allocate(_KEYS_PER_BLOCK * width)
+        self.scores = kernel.allocate((_KEYS_PER_BLOCK + 1) * width)
         self.corrections = kernel.allocate(width)
 
     def emit(self) -> None:
@@ -78,14 +104,33 @@ class _Task:
             first_key, keys = blocks.locate(block)
             first_key = kernel.bind(first_key, blocks.total)
             keys = kernel.bind(keys, _KEYS_PER_BLOCK + 1)
-            with kernel.loop(self.panels) as panel:
-                self._weigh(panel, keys, self._score(panel, first_key, keys))
-                self._accumulate(panel, first_key, keys)
+            copied = kernel.variable(literal(False, "bool"))
+            with (
+                kernel.loop(self.panels) as panel,
+                kernel.when(self._matters(panel, first_key, keys)),
+            ):
+                with kernel.when(~copied):
+                    self._copy_values(first_key, keys)
+                    kernel.assign(copied, literal(True, "bool"))
+                self._score(panel, first_key, keys)
+                self._weigh(panel, keys, self._mask(panel, first_key, keys))
+                self._accumulate(panel, dims.ceildiv(keys, self.pack))
         with kernel.loop(self.panels) as panel:
             self._finish(panel)
 
     def _load(self, x: Value, row: Dim, column: Dim, mask: Mask = None) -> Expr:
         return self.kernel.load(x, broadcast_index(x.shape, (*self.head, row, column)), mask)
+
+    def _word(self, x: Value, row: Dim, step: Dim) -> Expr:
+        elements = self._load(x, row, step * self.pack + lane(self.pack))
+        return tiles.as_words(self.kernel.spread(elements, self.pack), self.dtype)
+
+    def _paired(self, rows: Sequence[Expr]) -> Expr:
+        """The rows of neighbouring keys as one row of words, rounded to nearest."""
+        if len(rows) == 1:
+            return rows[0]
+        low, high = (self.kernel.spread(row, self.lanes).bitcast("uint32") + 0x8000 for row in rows)
+        return (low >> 16 | high & 0xFFFF0000).bitcast("int32")
 
     def _vectors(self) -> list[Dim]:
         return [start + lane(self.lanes) for start in range(0, self.width, self.lanes)]
@@ -100,10 +145,9 @@ class _Task:
         with kernel.loop(self.width) as row:
             # Lanes past the end repeat the last query, and are never stored.
             query = dims.minimum(self.first_query + base + row, self.query_count - 1)
-            for column, mask in kernel.vectors(self.depth, self.lanes):
-                element = self._load(self.node.queries, query, column, mask) * self.node.scale
-                offset = (panel * self.depth + column) * self.width + row
-                kernel.write(self.transposed, offset, element, mask)
+            for step in kernel.unrolled(self.steps, 8):
+                offset = (panel * self.steps + step) * self.width + row
+                kernel.write(self.transposed, offset, self._word(self.node.queries, query, step))
         for position, _ in kernel.vectors(self.width * self.pitch, self.lanes, 2):
             kernel.write(self.outputs, base * self.pitch + position, literal(0.0), None)
         for query in self._vectors():
@@ -111,102 +155,147 @@ class _Task:
             kernel.write(self.peaks, base + query, literal(_LOWEST))
             kernel.write(self.totals, base + query, literal(0.0))
 
+    def _masked(self, score: Expr, panel: Dim, key: Dim, query: Dim) -> Expr:
+        """The score that softmax sees, from the product of a query and a key."""
+        node, real = self.node, below(query, self._real_queries(panel))
+        index = self.first_query + panel * self.width + query, key
+        if ops.scalar(node.bias) == 0:
+            score = score * node.scale
+        else:
+            score = fma(score, node.scale, self._load(node.bias, *index, real))
+        if ops.scalar(node.visible) is not True:
+            score = select(self._load(node.visible, *index, real), score, node.hidden_score)
+        return self.kernel.let(score)
+
+    def _matters(self, panel: Dim, first_key: Dim, keys: Dim) -> Mask:
+        """False if the mask hides the whole block, from queries that have each seen some key."""
+        kernel, node, zero = self.kernel, self.node, literal(0.0)
+        unmasked = ops.scalar(node.bias) is not None and ops.scalar(node.visible) is not None
+        if unmasked or dims.at_most(node.keys.shape[-2], _KEYS_PER_BLOCK):
+            return None
+        last_query = self._real_queries(panel) - 1
+        matters = kernel.variable(~(self._masked(zero, panel, first_key, last_query) <= _HIDDEN))
+        with kernel.when(~matters):
+            seen = kernel.variable(literal(0.0), self.lanes)
+            for query in self._vectors():
+                real = below(query, self._real_queries(panel))
+                blind = kernel.read(self.peaks, panel * self.width + query) < _HIDDEN / 2
+                kernel.assign(seen, select(masked(real, blind, False), 1.0, seen))
+                with kernel.loop(keys) as key:
+                    shown = ~(self._masked(zero, panel, first_key + key, query) <= _HIDDEN)
+                    kernel.assign(seen, select(masked(real, shown, False), 1.0, seen))
+            kernel.assign(matters, expressions.across_lanes("sum", seen) > 0.0)
+        return matters
+
+    def _copy_values(self, first_key: Dim, keys: Dim) -> None:
+        """Side by side they stay in the first-level cache, which a stride of 4 kB would not."""
+        kernel = self.kernel
+        with kernel.loop(dims.ceildiv(keys, self.pack)) as step:
+            for start in range(0, self.pitch, self.lanes):
+                column = start + lane(self.lanes)
+                rows: list[Expr] = []
+                for key in (step * self.pack + part for part in range(self.pack)):
+                    real = both(below(key, keys) if rows else None, below(column, self.columns))
+                    element = self._load(self.node.values, first_key + key, column, real)
+                    rows.append(masked(real, element, 0))
+                kernel.write(self.values, step * self.pitch + column, self._paired(rows))
+
     def _tiles(self, total: Dim, vectors: int) -> Iterator[tuple[Dim, int]]:
-        tiles = Partition(total, tallest_tile(self.kernel.target, vectors))
-        with self.kernel.loop(tiles.count) as tile:
-            first, height = tiles.locate(tile)
+        parts = Partition(total, tiles.tallest_tile(self.kernel.target, vectors))
+        with self.kernel.loop(parts.count) as tile:
+            first, height = parts.locate(tile)
             first = self.kernel.bind(first, total)
-            for case in self.kernel.cases(height, tiles.sizes):
+            for case in self.kernel.cases(height, parts.sizes):
                 yield first, case
 
-    def _score(self, panel: Dim, first_key: Dim, keys: Dim) -> Sequence[Expr]:
-        """Fill `scores`, and give each query's largest score so far."""
-        kernel, node, vectors = self.kernel, self.node, self._vectors()
+    def _score(self, panel: Dim, first_key: Dim, keys: Dim) -> None:
+        kernel, vectors = self.kernel, self._vectors()
+
+        def key(first: Dim, row: int, step: Shape) -> Expr:
+            return self._word(self.node.keys, first_key + first + row, *step)
+
+        def queries(step: Shape, vector: int) -> Expr:
+            offset = (panel * self.steps + step[0]) * self.width + vectors[vector]
+            return kernel.read(self.transposed, offset)
+
         for first, height in self._tiles(keys, len(vectors)):
-            sums = multiply(
-                kernel,
-                height,
-                len(vectors),
-                (self.depth,),
-                lambda row, step, key=first_key + first: self._load(node.keys, key + row, *step),  # type: ignore[misc]
-                lambda step, vector: kernel.read(
-                    self.transposed, (panel * self.depth + step[0]) * self.width + vectors[vector]
-                ),
+            left = functools.partial(key, first)
+            sums = tiles.multiply(
+                kernel, height, len(vectors), (self.steps,), left, queries, self.dtype
             )
             for row, totals in enumerate(sums):
                 for query, total in zip(vectors, totals):
                     kernel.write(self.scores, (first + row) * self.width + query, total)
+
+    def _mask(self, panel: Dim, first_key: Dim, keys: Dim) -> Sequence[Expr]:
+        """Scale and mask the scores, and give each query's largest so far."""
+        kernel, vectors = self.kernel, self._vectors()
         peaks = [kernel.variable(kernel.read(self.peaks, panel * self.width + q)) for q in vectors]
         with kernel.loop(keys) as key:
             for query, peak in zip(vectors, peaks):
-                score = self._masked_score(panel, first_key, key, query)
+                place = key * self.width + query
+                score = self._masked(kernel.read(self.scores, place), panel, first_key + key, query)
+                kernel.write(self.scores, place, score)
                 kernel.assign(peak, select(score > peak, score, peak))  # a NaN shows in the total
         return peaks
 
-    def _masked_score(self, panel: Dim, first_key: Dim, key: Dim, query: Dim) -> Expr:
-        kernel, node = self.kernel, self.node
-        score = plain = kernel.let(kernel.read(self.scores, key * self.width + query))
-        real = below(query, self._real_queries(panel))
-        index = self.first_query + panel * self.width + query, first_key + key
-        if ops.scalar(node.bias) != 0:
-            score = score + self._load(node.bias, *index, real)
-        if ops.scalar(node.visible) is not True:
-            score = select(self._load(node.visible, *index, real), score, node.hidden_score)
-        if score is not plain:
-            kernel.write(self.scores, key * self.width + query, score := kernel.let(score))
-        return score
-
     def _weigh(self, panel: Dim, keys: Dim, peaks: Sequence[Expr]) -> None:
-        """Turn the scores into weights, and bring the totals to the new peaks."""
+        """Turn the scores into words of weights in place, and bring the totals to the new peaks."""
         kernel, base, totals = self.kernel, panel * self.width, []
         for query, peak in zip(self._vectors(), peaks):
             correction = kernel.let(_exp(kernel.read(self.peaks, base + query) - peak))
             kernel.write(self.corrections, query, correction)
             kernel.write(self.peaks, base + query, peak)
             totals.append(kernel.variable(kernel.read(self.totals, base + query) * correction))
-        with kernel.loop(keys) as key:
+            kernel.write(
+                self.scores, keys * self.width + query, literal(-math.inf)
+            )  # an odd key's pair
+        with kernel.loop(dims.ceildiv(keys, self.pack)) as step:
             for query, peak, total in zip(self._vectors(), peaks, totals):
-                weight = kernel.let(_exp(kernel.read(self.scores, key * self.width + query) - peak))
-                kernel.write(self.scores, key * self.width + query, weight)
-                kernel.assign(total, total + weight)
+                places = ((step * self.pack + n) * self.width + query for n in range(self.pack))
+                weights = [kernel.let(_exp(kernel.read(self.scores, at) - peak)) for at in places]
+                words = self._paired(weights).bitcast("float32")
+                kernel.write(self.scores, step * self.width + query, words)
+                kernel.assign(total, total + sum(weights[1:], weights[0]))
         for query, total in zip(self._vectors(), totals):
             kernel.write(self.totals, base + query, total)
 
-    def _accumulate(self, panel: Dim, first_key: Dim, keys: Dim) -> None:
-        kernel, lanes = self.kernel, self.lanes
-        step = choose_tile(kernel.target, self.width, self.columns)[1] * lanes
-        whole, rest = divmod(self.columns, step)
+    def _accumulate(self, panel: Dim, steps: Dim) -> None:
+        kernel = self.kernel
+        vectors = tiles.choose_vectors(kernel.target, self.width, self.columns)
+        whole, rest = divmod(self.pitch // self.lanes, vectors)
         if whole:
             with kernel.loop(whole) as part:
-                self._accumulate_columns(panel, first_key, keys, part * step, step)
+                self._accumulate_columns(panel, steps, part * vectors, vectors)
         if rest:
-            self._accumulate_columns(panel, first_key, keys, whole * step, rest)
+            self._accumulate_columns(panel, steps, whole * vectors, rest)
 
-    def _accumulate_columns(
-        self, panel: Dim, first_key: Dim, keys: Dim, start: Dim, count: int
-    ) -> None:
+    def _accumulate_columns(self, panel: Dim, steps: Dim, first_vector: Dim, vectors: int) -> None:
         kernel, lanes = self.kernel, self.lanes
-        columns = [position + lane(lanes) for position in range(0, count, lanes)]
-        for first, height in self._tiles(self._real_queries(panel), len(columns)):
-            base = (panel * self.width + first) * self.pitch + start
+        columns = [(first_vector + vector) * lanes + lane(lanes) for vector in range(vectors)]
 
-            def weight(row: int, step: Shape, first: Dim = first) -> Expr:
-                return kernel.read(self.scores, step[0] * self.width + first + row)
+        def place(query: Dim, vector: int) -> Dim:
+            return (panel * self.width + query) * self.pitch + columns[vector]
 
-            def value(step: Shape, vector: int) -> Expr:
-                real = below(columns[vector], count)
-                return self._load(
-                    self.node.values, first_key + step[0], start + columns[vector], real
-                )
+        def weight(first: Dim, row: int, step: Shape) -> Expr:
+            word = kernel.read(self.scores, step[0] * self.width + first + row)
+            return word.bitcast(self.values.dtype)
 
-            def earlier(row: int, vector: int, first: Dim = first, base: Dim = base) -> Expr:
-                output = kernel.read(self.outputs, base + row * self.pitch + columns[vector])
-                return output * kernel.read(self.corrections, first + row)
+        def value(step: Shape, vector: int) -> Expr:
+            return kernel.read(self.values, step[0] * self.pitch + columns[vector])
 
-            sums = multiply(kernel, height, len(columns), (keys,), weight, value, earlier)
+        def earlier(first: Dim, row: int, vector: int) -> Expr:
+            output = kernel.read(self.outputs, place(first + row, vector))
+            return output * kernel.read(self.corrections, first + row)
+
+        for first, height in self._tiles(self._real_queries(panel), vectors):
+            left, initial = functools.partial(weight, first), functools.partial(earlier, first)
+            sums = tiles.multiply(
+                kernel, height, vectors, (steps,), left, value, self.dtype, initial
+            )
             for row, totals in enumerate(sums):
-                for column, total in zip(columns, totals):
-                    kernel.write(self.outputs, base + row * self.pitch + column, total)
+                for vector, total in enumerate(totals):
+                    kernel.write(self.outputs, place(first + row, vector), total)
 
     def _finish(self, panel: Dim) -> None:
         kernel = self.kernel
@@ -216,18 +305,22 @@ class _Task:
             scale = kernel.let(1.0 / total)
             defined = total > 0.0 if self.node.zero_nan else below(0, self.node.keys.shape[-2])
             for column, mask in kernel.vectors(self.columns, self.lanes):
-                element = masked(
-                    defined, kernel.read(self.outputs, query * self.pitch + column) * scale, 0
-                )
-                kernel.store((*self.head, self.first_query + query, column), element, mask)
+                element = kernel.read(self.outputs, query * self.pitch + column) * scale
+                index = (*self.head, self.first_query + query, column)
+                kernel.store(index, masked(defined, element, 0), mask)
 
 
 def _exp(x: Expr) -> Expr:
     return maths.exp2_nonpositive(x * maths.LOG2_E)
 
 
-def tiled_attention(node: ops.Attention, target: Target) -> Value | None:
+def tiled_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:
     heads = node.keys.shape[-1], node.shape[-1]
     if not all(isinstance(size, int) and 0 < size <= _LARGEST_HEAD for size in heads):
         return None
-    return TiledAttention(**node.arguments())
+    narrow = {name: tiles.narrowest(getattr(node, name)) for name in ("queries", "keys", "values")}
+    native = all(x.dtype == "bfloat16" for x in narrow.values()) and heads[0] % 2 == 0
+    arguments = node.arguments()
+    if native and target.dot_extension("bfloat16"):
+        arguments.update(narrow)
+    return TiledAttention(**arguments)

@@ -7,7 +7,11 @@ from nncomp.ir.dims import Shape
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType, unflatten
 from nncomp.ir.value import Value
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import packed_product
+
+_FEW_CHANNELS = 4  # as in an image, which is not worth moving to channels-last
 
 
 class Patches(ops.View):
@@ -42,15 +46,33 @@ class Patches(ops.View):
         return batch, group * self.shape[-1] + channel, *self.window.source(position, tap)
 
 
-def direct_conv(node: ops.Conv, target: Target) -> Value:
-    (batch, filters, *sizes), groups, window = node.shape, node.groups, node.window
-    padded = ops.pad(node.x, node.before, node.after)
-    patches = Patches(padded, window.taps, node.strides, node.dilations, groups, (batch, *sizes))
-    spatial = range(2, node.rank)
-    weights: Value = ops.Reshape(node.weights, (groups, filters // groups, *node.weights.shape[1:]))
-    weights = ops.Transpose(weights, (0, *(axis + 1 for axis in spatial), 2, 1))
+def _lengthened(x: Value, axis: int, extra: int) -> Value:
+    return ops.pad(x, [0] * (x.rank - axis), [extra] + [0] * (x.rank - axis - 1))
+
+
+def direct_conv(node: ops.Conv, target: Target, choices: Choices) -> Value:
+    (batch, filters, *sizes), groups, rank = node.shape, node.groups, node.rank
+    x, weights = tiles.operands_for(node.x, node.weights, target)
+    x = ops.pad(x, node.before, node.after)
+    channels, *_, last_taps = dims.static(weights.shape[1:])
+    # The innermost axis of the depth is contiguous in `x`, and is filled up to whole words.
+    taps_innermost = channels * groups <= _FEW_CHANNELS and last_taps > 1 == node.dilations[-1]
+    if taps_innermost:
+        extra = -last_taps % tiles.packing(x.dtype)
+        x, weights = _lengthened(x, rank - 1, extra), _lengthened(weights, rank - 1, extra)
+    elif extra := -channels % tiles.packing(x.dtype):
+        grouped = _lengthened(ops.Reshape(x, (batch, groups, channels, *x.shape[2:])), 2, extra)
+        x = ops.Reshape(grouped, (batch, groups * (channels + extra), *x.shape[2:]))
+        weights = _lengthened(weights, 1, extra)
+    taps = dims.static(weights.shape[2:])
+    patches: Value = Patches(x, taps, node.strides, node.dilations, groups, (batch, *sizes))
+    weights = ops.Reshape(weights, (groups, filters // groups, *weights.shape[1:]))
+    if taps_innermost:
+        patches = ops.Transpose(patches, (0, 1, rank, *range(2, rank)))
+        weights = ops.Transpose(weights, (0, *range(2, rank + 1), 1))
+    else:
+        weights = ops.Transpose(weights, (0, *range(3, rank + 1), 2, 1))
     weights = ops.Reshape(weights, (groups, dims.product(patches.shape[2:]), filters // groups))
-    y = ops.Reshape(
-        packed_product(patches, weights, target), (groups, batch, *sizes, filters // groups)
-    )
-    return ops.Reshape(ops.Transpose(y, (1, 0, node.rank, *spatial)), node.shape)
+    y = packed_product(patches, weights, target, choices)
+    y = ops.Reshape(y, (groups, batch, *sizes, filters // groups))
+    return ops.Reshape(ops.Transpose(y, (1, 0, rank, *range(2, rank))), node.shape)

@@ -11,6 +11,7 @@ from nncomp.ir.kernel.expressions import Expr, Mask, below, both, fma, literal, 
 from nncomp.ir.ops.indexing import within
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
+from nncomp.schedules.choices import Choices
 
 _MOST_TAPS = 64  # along the last axis, where they are unrolled
 
@@ -102,7 +103,9 @@ class DepthwiseConv(ops.Scheduled, ops.Conv):
         return sums
 
 
-def depthwise_conv(node: ops.Conv, target: Target) -> Value | None:
+def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
     if node.weights.shape[:2] != (node.groups, 1) or node.window.taps[-1] > _MOST_TAPS:
+        return None
+    if node.dtype != "float32":
         return None
     return DepthwiseConv(**node.arguments())

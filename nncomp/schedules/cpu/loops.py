@@ -17,6 +17,7 @@ from nncomp.ir.ops.kinds import COMBINERS, identity
 from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as, replaced, unflatten
 from nncomp.ir.value import Value
+from nncomp.schedules.choices import Choices
 
 _TASK_CYCLES = 2048
 _LONG_SUM = 4096  # terms beyond which float32 loses digits that users would miss
@@ -71,7 +72,7 @@ class ConcatByPiece(ops.Scheduled, ops.Concat):
             start += piece.shape[self.axis]
 
 
-def concat_by_piece(node: ops.Concat, target: Target) -> Value:
+def concat_by_piece(node: ops.Concat, target: Target, choices: Choices) -> Value:
     return ConcatByPiece(node.pieces, node.axis)
 
 

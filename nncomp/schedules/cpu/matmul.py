@@ -1,142 +1,187 @@
 """The matrix product, on a right operand packed into panels as wide as the register tile."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, lane
-from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes
+from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes, multiply_arrays
 from nncomp.ir.target import Target
-from nncomp.ir.types import TensorType, flatten
+from nncomp.ir.types import TensorType, bits, flatten
 from nncomp.ir.value import Value
-from nncomp.schedules.cpu.tiles import UNROLL, Partition, choose_tile, multiply
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu.tiles import UNROLL, Partition
 
-_LINE = 16  # float32 elements in a cache line
+_TASK_STEPS = 256  # of the depth, over all the tiles of a task
 
 
 class TiledMatMul(ops.Scheduled):
-    """`left` is [batch..., rows, depth...] and `panels` is [batch..., panels, depth, width].
+    """`left` is [batch..., rows, depth...] and `panels` is [batch..., panels, steps, elements].
 
-    The depth of `left` may be several axes, each with its own loop. A task is one panel for one
-    block of rows, and a thread takes neighbouring panels, so it can prefetch the next one.
+    A step holds one 32-bit word of the depth for each column of the panel. The depth of `left` may
+    be several axes, each with its own loop. Tasks go through a block of rows with one panel and
+    then with the next, so a thread can prefetch that one.
     """
 
     left: Value
     panels: Value
     columns: Dim
     tile_rows: int
+    block_tiles: int
 
     @property
     def batch_rank(self) -> int:
         return self.panels.rank - 3
 
+    @property
+    def width(self) -> int:
+        """The columns of a panel."""
+        return dims.static(self.panels.shape[-1:])[0] // tiles.packing(self.left.dtype)
+
     def infer(self) -> TensorType:
         rank = self.batch_rank
         batch = broadcast_shapes(self, self.left.shape[:rank], self.panels.shape[:rank])
-        return TensorType("float32", (*batch, self.left.shape[rank], self.columns))
+        shape = (*batch, self.left.shape[rank], self.columns)
+        return TensorType(tiles.sum_type(self.left.dtype), shape)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        left, panels = operands
-        *batch, count, depth, width = panels.shape
-        right = np.swapaxes(panels, -2, -3).reshape(*batch, depth, count * width)
-        left = left.reshape(*left.shape[: self.batch_rank + 1], depth)
-        return left @ right[..., : self.columns]
+        (left, panels), pack = operands, tiles.packing(self.left.dtype)
+        *batch, count, steps, _ = panels.shape
+        right = np.moveaxis(
+            panels.reshape(*batch, count, steps, self.width, pack), (-4, -2), (-2, -1)
+        )
+        right = right.reshape(*batch, steps * pack, count * self.width)
+        left = left.reshape(*left.shape[: self.batch_rank + 1], steps * pack)
+        return multiply_arrays(left, right[..., : self.columns])
+
+    def arithmetic(self) -> str:
+        return self.left.dtype
 
     def flops(self) -> Dim:
-        return 2 * self.type.size * self.panels.shape[-2]
+        return 2 * self.type.size * self.panels.shape[-2] * tiles.packing(self.left.dtype)
 
     def emit(self, kernel: KernelBuilder) -> None:
-        (*batch, rows, columns), lanes = self.shape, kernel.target.lanes
-        (width,) = dims.static(self.panels.shape[-1:])
-        tiles = Partition(rows, self.tile_rows)
-        blocks = Partition(tiles.count, self._tiles_per_block(kernel.target))
-        extents = (*batch, blocks.count, self.panels.shape[-3])
-        with kernel.parallel(
-            extents, self.flops() // (4 * lanes) + self.type.size // lanes
-        ) as task:
-            *outer, block, panel = task
+        (*batch, rows, _), lanes = self.shape, kernel.target.lanes
+        (panels, steps), row_tiles = self.panels.shape[-3:-1], Partition(rows, self.tile_rows)
+        blocks = Partition(row_tiles.count, self.block_tiles)
+        per_task = -(-_TASK_STEPS // max(dims.typical(steps), 1))
+        parts = dims.ceildiv(dims.ceildiv(blocks.total, blocks.count), per_task)
+        cycles = self.type.size * (steps + 2) // (2 * lanes) + self.panels.type.bytes // 32
+        with kernel.parallel((*batch, blocks.count, panels, parts), cycles) as task:
+            *outer, block, panel, part = task
             first_tile, tile_count = blocks.locate(block)
             tile_count = kernel.bind(tile_count, blocks.largest + 1)
-            staged = kernel.allocate(self.tile_rows * width)
-            with kernel.loop(tile_count) as tile:
-                first_row, height = tiles.locate(first_tile + tile)
-                first_row = kernel.bind(first_row, rows)
-                for case in kernel.cases(height, tiles.sizes):
-                    sums = self._multiply(kernel, task, first_row, case, tile, tile_count)
+            staged = kernel.allocate(self.tile_rows * self.width, self.dtype)
+            with kernel.loop(dims.minimum(per_task, tile_count - part * per_task)) as turn:
+                tile = part * per_task + turn
+                first_row, height = row_tiles.locate(first_tile + tile)
+                corner = (*outer, kernel.bind(first_row, rows), panel)
+                for case in kernel.cases(height, row_tiles.sizes):
+                    sums = self._multiply(kernel, corner, case, tile, tile_count)
                     for number, total in enumerate(total for row in sums for total in row):
                         kernel.write(staged, number * lanes + lane(lanes), total)
                 # Going through memory keeps one copy of the epilogue, with every register free.
-                count = dims.minimum(width, columns - panel * width)
-                if columns % lanes == 0:
-                    count = lanes * dims.minimum(width // lanes, (columns - panel * width) // lanes)
                 with kernel.loop(height) as row:
-                    unroll = width // lanes if isinstance(count, int) else 1
+                    count = self._real_columns(panel, lanes)
+                    unroll = self.width // lanes if isinstance(count, int) else 1
                     for column, mask in kernel.vectors(count, lanes, unroll):
-                        index = (*outer, first_row + row, panel * width + column)
-                        kernel.store(index, kernel.read(staged, row * width + column), mask)
+                        index = (*outer, corner[-2] + row, panel * self.width + column)
+                        kernel.store(index, kernel.read(staged, row * self.width + column), mask)
 
-    def _tiles_per_block(self, target: Target) -> int:
-        """A block's rows stay in the cache while the panels pass, and are worth a panel's fetch."""
-        row_bytes = 4 * max(dims.typical(self.panels.shape[-2]), 1)
-        panel_bytes = row_bytes * dims.typical(dims.product(self.panels.shape[-3::2]))
-        if panel_bytes <= target.level2_cache_bytes // 4:
-            return 8
-        rows = target.level2_cache_bytes // 2 // row_bytes
-        return min(max(rows, 256), 512) // self.tile_rows
+    def _real_columns(self, panel: Dim, lanes: int) -> Dim:
+        rest = self.columns - panel * self.width
+        if self.columns % lanes == 0:  # so that there is provably no tail
+            return lanes * dims.minimum(self.width // lanes, rest // lanes)
+        return dims.minimum(self.width, rest)
 
     def _multiply(
-        self, kernel: KernelBuilder, task: Shape, first_row: Dim, rows: int, tile: Dim, tiles: Dim
-    ) -> list[list[Expr]]:
-        *outer, _, panel = task
-        rank, lanes = self.batch_rank, kernel.target.lanes
-        depth, (width,) = self.left.shape[rank + 1 :], dims.static(self.panels.shape[-1:])
+        self, kernel: KernelBuilder, corner: Shape, rows: int, tile: Dim, tile_count: Dim
+    ) -> Sequence[Sequence[Expr]]:
+        *outer, first_row, panel = corner
+        rank, lanes, dtype = self.batch_rank, kernel.target.lanes, self.left.dtype
+        pack = tiles.packing(dtype)
+        depth = (*self.left.shape[rank + 1 : -1], self.left.shape[-1] // pack)
         left_batch = broadcast_index(self.left.shape[:rank], outer)
         right_batch = broadcast_index(self.panels.shape[:rank], outer)
-        # The tiles of a block each prefetch a share of the next panel, evenly over their steps.
-        share = kernel.bind(
-            dims.minimum(dims.ceildiv(UNROLL * width, tiles), _LINE * UNROLL), _LINE * UNROLL + 1
-        )
-        passes = self.panels.shape[-2] // UNROLL
-        likely_tiles = max(-(-dims.typical(self.shape[-2]) // self.tile_rows), 1)
-        prefetches = min(-(-UNROLL * width // (_LINE * likely_tiles)), UNROLL)
+
+        # The tiles of a block each prefetch a share of the next panel, evenly over their passes.
+        line, passes = 512 // bits(self.panels.dtype), self.panels.shape[-2] // UNROLL
+        per_pass, prefetches = UNROLL * self.width * pack, self._prefetches_per_pass()
+        share = dims.minimum(dims.ceildiv(per_pass, tile_count), line * prefetches)
+        share = kernel.bind(share, line * prefetches + 1)
 
         def right(step: Shape, vector: int) -> Expr:
-            position = flatten(step, depth)
             turn = step[-1] % UNROLL
-            if not vector and isinstance(turn, int) and turn < prefetches:
+            if isinstance(turn, int) and (number := vector * UNROLL + turn) < prefetches:
                 done = flatten((*step[:-1], step[-1] // UNROLL), (*depth[:-1], depth[-1] // UNROLL))
-                ahead = (tile * passes + done) * share + turn * _LINE
-                start = self.panels.shape[-2] * width
-                kernel.prefetch(self.panels, (*right_batch, panel, 0, start + ahead))
-            index = (*right_batch, panel, position, vector * lanes + lane(lanes))
-            return kernel.load(self.panels, index)
+                ahead = (tile * passes + done) * share + number * line
+                kernel.prefetch(self.panels, (*right_batch, panel + 1, 0, ahead))
+            elements = vector * lanes * pack + lane(lanes * pack)
+            index = (*right_batch, panel, flatten(step, depth), elements)
+            return tiles.as_words(kernel.load(self.panels, index), self._right_type)
 
         def left(row: int, step: Shape) -> Expr:
-            return kernel.load(self.left, (*left_batch, first_row + row, *step))
+            index = (*left_batch, first_row + row, *step[:-1], step[-1] * pack + lane(pack))
+            return tiles.as_words(kernel.spread(kernel.load(self.left, index), pack), dtype)
 
-        return [list(row) for row in multiply(kernel, rows, width // lanes, depth, left, right)]
+        return tiles.multiply(kernel, rows, self.width // lanes, depth, left, right, dtype)
+
+    @property
+    def _right_type(self) -> str:
+        return "float32" if self.left.dtype == "float32" else self.panels.dtype
+
+    def _prefetches_per_pass(self) -> int:
+        rows = self.shape[-2]
+        tile_count = (
+            min(-(-rows // self.tile_rows), self.block_tiles) if isinstance(rows, int) else 3
+        )
+        lines = UNROLL * dims.static(self.panels.shape[-1:])[0] * bits(self.panels.dtype) / 512
+        return min(int(-(-lines // tile_count)), 2 * UNROLL)
 
 
-def packed_product(left: Value, right: Value, target: Target) -> Value:
-    """[batch..., rows, depth...] times [batch..., depth, columns], with equally many batch axes."""
-    *batch, depth, columns = right.shape
-    rows, vectors = choose_tile(target, left.shape[len(batch)], columns)
-    width = vectors * target.lanes
+def _block_rows(panels: Value, target: Target) -> int:
+    """A block's rows stay in the cache while the panels pass, and are worth a panel's fetch."""
+    if dims.typical(dims.product(panels.shape[-3:])) * bits(panels.dtype) // 8 <= (
+        target.level2_cache_bytes // 4
+    ):
+        return 48
+    rows = target.level2_cache_bytes // 2 // (4 * max(dims.typical(panels.shape[-2]), 1))
+    return min(max(rows, 256), 512)
+
+
+def packed_product(left: Value, right: Value, target: Target, choices: Choices) -> Value:
+    """[batch..., rows, depth...] times [batch..., depth, columns], with equally many batch axes.
+
+    The last axis of `left` is a whole number of words.
+    """
+    (*batch, depth, columns), dtype = right.shape, left.dtype
+    rank, pack = len(batch), tiles.packing(dtype)
+    vectors = choices.vectors or tiles.choose_vectors(target, left.shape[rank], columns, dtype)
+    rows = tiles.tallest_tile(target, vectors, dtype)
+    rows, width = min(rows, choices.rows or rows), vectors * target.lanes
     count = dims.ceildiv(columns, width)
-    split = ops.Reshape(
-        ops.pad(right, [0], [count * width - columns]), (*batch, depth, count, width)
-    )
-    rank = len(batch)
-    panels = ops.Transpose(split, (*range(rank), rank + 1, rank, rank + 2))
-    return TiledMatMul(left, ops.Store(panels), columns, rows)
+    padded = ops.pad(right, [0], [count * width - columns])
+    split = ops.Reshape(padded, (*batch, depth // pack, pack, count, width))
+    moved = ops.Transpose(split, (*range(rank), rank + 2, rank, rank + 3, rank + 1))
+    panels = ops.Store(ops.Reshape(moved, (*batch, count, depth // pack, width * pack)))
+    block_rows = choices.block_rows or _block_rows(panels, target)
+    if isinstance(height := left.shape[rank], int):
+        block_rows = min(block_rows, -(-height // rows) * rows)
+    return TiledMatMul(left, panels, columns, rows, max(block_rows // rows, 1))
 
 
-def tiled_matmul(node: ops.MatMul, target: Target) -> Value | None:
-    left, right = node.left, node.right
+def tiled_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
+    left, right = tiles.operands_for(node.left, node.right, target)
+    pack, depth = tiles.packing(left.dtype), left.shape[-1]
+    extra = dims.ceildiv(depth, pack) * pack - depth
+    left, right = ops.pad(left, [0], [extra]), ops.pad(right, [0, 0], [extra, 0])
     if all(size == 1 for size in right.shape[:-2]):  # one matrix, so the batch is only more rows
         left = ops.reshape(left, (dims.product(left.shape[:-1]), left.shape[-1]))
         right = ops.reshape(right, right.shape[-2:])
     rank = max(left.rank, right.rank)
     left, right = (ops.reshape(x, (1,) * (rank - x.rank) + x.shape) for x in (left, right))
-    return ops.reshape(packed_product(left, right, target), node.shape)
+    return ops.reshape(packed_product(left, right, target, choices), node.shape)

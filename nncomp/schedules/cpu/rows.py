@@ -11,6 +11,7 @@ from nncomp.ir.kernel.expressions import Expr, across_lanes, apply, literal, mas
 from nncomp.ir.ops.kinds import COMBINERS, identity
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
+from nncomp.schedules.choices import Choices
 
 _CHAINS = 4  # independent accumulators, which hide the latency of an addition
 Function = Callable[[Expr], Expr]
@@ -68,9 +69,9 @@ def _is_over_rows(node: ops.Softmax | ops.Normalize) -> bool:
     return node.axis == node.rank - 1 and not dims.at_most(node.shape[-1], 3)
 
 
-def row_softmax(node: ops.Softmax, target: Target) -> Value | None:
+def row_softmax(node: ops.Softmax, target: Target, choices: Choices) -> Value | None:
     return RowSoftmax(**node.arguments()) if _is_over_rows(node) else None
 
 
-def row_normalize(node: ops.Normalize, target: Target) -> Value | None:
+def row_normalize(node: ops.Normalize, target: Target, choices: Choices) -> Value | None:
     return RowNormalize(**node.arguments()) if _is_over_rows(node) else None

@@ -11,36 +11,70 @@ scalars   | .. | .. |     for the whole depth.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from nncomp.ir import dims
+from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, fma, literal
+from nncomp.ir.kernel.expressions import Expr, dot, fma, literal
 from nncomp.ir.target import Target
+from nncomp.ir.types import BYTES, HALVES, bits
+from nncomp.ir.value import Value
 
 UNROLL = 4
+MOST_VECTORS = 4
 _MOST_ROWS = 8  # each row may need a pointer in a general register
 _BUSY_ACCUMULATORS = 8  # two FMA units, each with a latency of four
 
 
-def tallest_tile(target: Target, vectors: int) -> int:
+def packing(dtype: str) -> int:
+    """The elements of the depth that one step multiplies, in one 32-bit word."""
+    return 32 // bits(dtype)
+
+
+def sum_type(dtype: str) -> str:
+    return "int32" if dtype in BYTES else "float32"
+
+
+def narrowest(x: Value) -> Value:
+    """The 16-bit tensor that `x` only widens, if there is one. Loads widen by themselves."""
+    return x.x if isinstance(x, ops.Cast) and x.x.dtype in HALVES and x.dtype == "float32" else x
+
+
+def operands_for(left: Value, right: Value, target: Target) -> tuple[Value, Value]:
+    """A product's operands in the types that the tile takes. The left one sets the arithmetic."""
+    narrow_left, right = narrowest(left), narrowest(right)
+    native = narrow_left.dtype == right.dtype == "bfloat16" and target.dot_extension("bfloat16")
+    return narrow_left if native else left, right
+
+
+def as_words(elements: Expr, dtype: str) -> Expr:
+    return elements if dtype == "float32" else elements.cast(dtype).bitcast("int32")
+
+
+def multiply_add(dtype: str, left: Expr, right: Expr, total: Expr) -> Expr:
+    return fma(left, right, total) if dtype == "float32" else dot(dtype, left, right, total)
+
+
+def tallest_tile(target: Target, vectors: int, dtype: str = "float32") -> int:
     """The rows that fit in the registers, beside the vectors and one broadcast element."""
-    return min(_MOST_ROWS, (target.vector_registers - vectors - 1) // vectors)
+    spare = vectors + 1
+    if dtype in BYTES and not target.dot_extension(dtype):
+        spare = 2 * spare + 2  # each is split into its even and odd bytes
+    return max(1, min(_MOST_ROWS, (target.vector_registers - spare) // vectors))
 
 
-def choose_tile(target: Target, rows: Dim, columns: Dim) -> tuple[int, int]:
-    """The rows and vectors of the tile that covers a product in the fewest cycles."""
+def choose_vectors(target: Target, rows: Dim, columns: Dim, dtype: str = "float32") -> int:
+    """The width of the tile that covers a product in the fewest cycles."""
     height, width = max(dims.typical(rows), 1), max(dims.typical(columns), 1)
 
     def cycles(vectors: int) -> float:
-        tiles = -(-height // tallest_tile(target, vectors))
+        tiles = -(-height // tallest_tile(target, vectors, dtype))
         mean_rows = height / tiles
         # The vectors stream from the second-level cache, so they cost more than broadcasts.
         loads = mean_rows + 2 * vectors
         step = max(mean_rows * vectors, loads, _BUSY_ACCUMULATORS) + loads / 8 + vectors / 8
         return step * tiles * -(-width // (vectors * target.lanes))
 
-    vectors = min(range(1, 5), key=cycles)
-    return tallest_tile(target, vectors), vectors
+    return min(range(1, MOST_VECTORS + 1), key=cycles)
 
 
 @dataclass(frozen=True)
@@ -78,11 +112,18 @@ def multiply(
     depth: Shape,
     left: Callable[[int, Shape], Expr],
     right: Callable[[Shape, int], Expr],
-    initial: Callable[[int, int], Expr] = lambda row, vector: literal(0.0),
+    dtype: str = "float32",
+    initial: Callable[[int, int], Expr] | None = None,
 ) -> Sequence[Sequence[Expr]]:
-    """For each row and vector, the sum of `left(row, step) * right(step, vector)` over `depth`."""
-    lanes = kernel.target.lanes
-    sums = [[kernel.variable(initial(r, v), lanes) for v in range(vectors)] for r in range(rows)]
+    """For each row and vector, the sum of `left(row, step) * right(step, vector)` over `depth`.
+
+    For a narrow `dtype`, both give words, and `depth` counts words.
+    """
+    lanes, zero = kernel.target.lanes, literal(0, sum_type(dtype))
+    sums = [
+        [kernel.variable(initial(r, v) if initial else zero, lanes) for v in range(vectors)]
+        for r in range(rows)
+    ]
     with kernel.loops(depth[:-1]) as outer:
         for position in kernel.unrolled(depth[-1], UNROLL):
             step = (*outer, position)
@@ -90,5 +131,5 @@ def multiply(
             for row, totals in enumerate(sums):
                 element = kernel.let(left(row, step))
                 for total, column in zip(totals, columns):
-                    kernel.assign(total, fma(element, column, total))
+                    kernel.assign(total, multiply_add(dtype, element, column, total))
     return sums

@@ -1,0 +1,55 @@
+"""The command that shows where a model's time goes."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import nncomp
+from nncomp.cli import display, options, tensors
+
+
+def profile(
+    artifact: options.ArtifactPath,
+    inputs: options.InputsPath = None,
+    shape: options.SampleShapeTexts = None,
+    threads: options.Threads = None,
+    seconds: Annotated[float, typer.Option(min=0, max=86400, help="How long to run.")] = 2,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="OUT.json", help="Also write a Chrome trace.")
+    ] = None,
+    steps: Annotated[
+        bool, typer.Option("--steps", help="A row for each call in order, not for each kernel.")
+    ] = False,
+) -> None:
+    """Time each kernel of an artifact inside real runs."""
+    if trace:
+        options.refuse_overwriting(artifact, trace)
+    module = nncomp.load_module(artifact, threads)
+    arrays = tensors.choose_inputs(module.inputs, inputs, options.parse_shapes(shape))
+    result = nncomp.profile(module, arrays, seconds=seconds)
+    groups: dict[object, list] = {}
+    for number, step in enumerate(result.steps):
+        groups.setdefault(number if steps else step.kernel, []).append(step)
+    rows = []
+    for calls in groups.values():
+        first, time = calls[0], sum(step.seconds for step in calls)
+        rate = len(calls) * first.flops / time
+        figures = (
+            *(display.duration(time), f"{time / result.seconds:.1%}", len(calls)),
+            *(f"{rate / 1e9:.0f}", f"{rate / first.peak_flops_per_second:.0%}"),
+            f"{len(calls) * first.bytes / time / 1e9:.1f}",
+        )
+        rows.append((time, (*figures, " ".join(first.ops) or "copy", first.name)))
+    headings = ">time", ">share", ">calls", ">GFLOP/s", ">of peak", ">GB/s", "ops", "first node"
+    print(f"Inputs: {display.describe_tensors(arrays)}")
+    display.show_table(
+        headings, (row for _, row in (rows if steps else sorted(rows, reverse=True)))
+    )
+    peaks = sorted({step.peak_flops_per_second for step in result.steps})
+    print(
+        f"\n{display.duration(result.seconds)} in all; medians of {result.runs} runs; threads: "
+        f"{result.threads}; measured peak: {' and '.join(f'{x / 1e9:.0f}' for x in peaks)} GFLOP/s"
+    )
+    if trace:
+        result.save_trace(trace)

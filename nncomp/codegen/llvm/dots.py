@@ -1,0 +1,76 @@
+"""Emits dot products of narrow types: each lane adds up the products within one 32-bit word."""
+
+from llvmlite import ir
+
+from nncomp.codegen.llvm.abi import BYTE, INT32, call, lanes_of, splat
+from nncomp.ir.target import Target
+
+_INT16 = ir.IntType(16)
+
+
+class _BFloat(ir.Type):
+    """LLVM's own type, which these instructions' signatures name and llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT = _BFloat()
+_INSTRUCTIONS = {
+    "avx512bf16": "llvm.x86.avx512bf16.dpbf16ps.512",
+    "avx512vnni": "llvm.x86.avx512.vpdpbusd.512",
+    "avxvnni": "llvm.x86.avx512.vpdpbusd.256",
+    "bf16": "llvm.aarch64.neon.bfdot.v4f32.v8bf16",
+    "dotprod": "llvm.aarch64.neon.sdot.v4i32.v16i8",
+    "i8mm": "llvm.aarch64.neon.usdot.v4i32.v16i8",
+}
+_PAIR_SUMS = {
+    4: "llvm.x86.sse2.pmadd.wd",
+    8: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.avx512.pmaddw.d.512",
+}
+
+
+def extensions_used(module: ir.Module) -> tuple[str, ...]:
+    return tuple(name for name, function in _INSTRUCTIONS.items() if function in module.globals)
+
+
+def dot(
+    builder: ir.IRBuilder,
+    target: Target,
+    dtype: str,
+    left: ir.Value,
+    right: ir.Value,
+    total: ir.Value,
+) -> ir.Value:
+    """`dtype` is that of the elements in `left`. Only uint8 works on a target without a dot."""
+    lanes = lanes_of(total)
+    words = [splat(builder, word, lanes) for word in (left, right)]
+    if not (extension := target.dot_extension(dtype)):
+        assert dtype == "uint8"
+        return _dot_by_halves(builder, target, *words, total=total)
+    kind = ir.VectorType(*((_BFLOAT, 2 * lanes) if dtype == "bfloat16" else (BYTE, 4 * lanes)))
+    operands = [builder.bitcast(word, kind) for word in words]
+    return call(builder, _INSTRUCTIONS[extension], total.type, [total, *operands])
+
+
+def _dot_by_halves(
+    builder: ir.IRBuilder, target: Target, *words: ir.Value, total: ir.Value
+) -> ir.Value:
+    """The even bytes and then the odd ones, widened to 16 bits. vpmaddubsw would saturate."""
+    lanes = lanes_of(total)
+    left, right = (builder.bitcast(word, ir.VectorType(_INT16, 2 * lanes)) for word in words)
+    eight, low_byte = (splat(builder, _INT16(number), 2 * lanes) for number in (8, 255))
+    for a, b in (
+        (builder.and_(left, low_byte), builder.ashr(builder.shl(right, eight), eight)),
+        (builder.lshr(left, eight), builder.ashr(right, eight)),
+    ):
+        if target.architecture == "x86_64":
+            sums = call(builder, _PAIR_SUMS[lanes], total.type, [a, b])
+        else:  # one product of a uint8 and an int8 fits in 16 bits
+            pairwise, products = "llvm.aarch64.neon.saddlp", builder.mul(a, b)
+            sums = call(
+                builder, pairwise, ir.VectorType(INT32, lanes), [products], total.type, a.type
+            )
+        total = builder.add(total, sums)
+    return total

@@ -1,0 +1,131 @@
+"""Converters for quantised models, with the ops that ONNX Runtime's quantiser adds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nncomp.frontend.onnx import reductions, windows
+from nncomp.frontend.onnx.files import dtype_name
+from nncomp.frontend.onnx.node import CONVERTERS, Node, converts
+from nncomp.ir import ops
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+
+def _spread(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
+    """A scale or zero point for the tensor, for each position of an axis, or for each block."""
+    if parameter.type.size == 1:
+        return ops.reshape(parameter, ())
+    if block:
+        return ops.Gather(parameter, ops.Iota(x.shape[axis]) / block, axis % x.rank)
+    return ops.along(parameter, axis % x.rank, x.rank) if parameter.rank == 1 else parameter
+
+
+def _parameters(node: Node, x: Value, *parameters: Value) -> list[Value]:
+    axis = node.axis(x.rank, 1) if parameters[0].type.size != 1 else 0
+    return [_spread(parameter, x, axis, node.get("block_size", 0)) for parameter in parameters]
+
+
+@converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    zero = zero or ops.constant(0, dtype_name(node.get("output_dtype") or 2))
+    dtype = dtype_name(node.get("precision")) if node.get("precision") else scale.dtype
+    dtype = dtype if "float" in dtype else "float64"
+    return ops.Quantize(ops.cast(x, dtype), *_parameters(node, x, ops.cast(scale, dtype), zero))
+
+
+@converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    dtype = dtype_name(node.get("output_dtype")) if node.get("output_dtype") else scale.dtype
+    return ops.Dequantize(x, *_parameters(node, x, ops.cast(scale, dtype), zero or x.like(0)))
+
+
+@converts("DynamicQuantizeLinear")
+def quantize_dynamically(node: Node, x: Value) -> list[Value]:
+    low, high = (ops.reshape(ops.reduce(x, kind, range(x.rank)), ()) for kind in ("min", "max"))
+    low, high = ops.Minimum(low, x.like(0)), ops.Maximum(high, x.like(0))
+    scale = ops.Where(ops.Equal(low, high), x.like(1), (high - low) / 255)
+    zero = ops.cast(ops.Round(-low / scale), "uint8")
+    return [ops.Quantize(x, scale, zero), scale, zero]
+
+
+@converts("MatMulInteger")
+def integer_matmul(
+    node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    zeros = _spread(a_zero or a.like(0), a, -2), _spread(b_zero or b.like(0), b, -1)
+    return reductions.any_rank(a, b, lambda *xs: ops.integer_product(ops.MatMul(*xs), *zeros))
+
+
+@converts("ConvInteger")
+def integer_conv(
+    node: Node, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
+) -> Value:
+    product = windows.conv(node, x, w)
+    assert isinstance(product, ops.Conv)
+    return ops.integer_product(product, x_zero or x.like(0), _spread(w_zero or w.like(0), w, 0))
+
+
+# A QLinear op is its float op between Dequantize and Quantize. A pass finds the integer products.
+
+
+def _real(inputs: Sequence[Value], axis: int) -> Value:
+    x, scale, zero = inputs
+    return ops.Dequantize(x, _spread(scale, x, axis), _spread(zero or x.like(0), x, axis))
+
+
+def _quantized(y: Value, scale: Value, zero: Value | None, like: Value, axis: int = 1) -> Value:
+    return ops.Quantize(y, _spread(scale, y, axis), _spread(zero or like.like(0), y, axis))
+
+
+def _real_bias(bias: Value, *scales: Value) -> Value:
+    first, second = (ops.reshape(scale, (scale.type.size,)) for scale in scales)
+    return ops.cast(bias, first.dtype) * (first * second)
+
+
+@converts("QLinearMatMul")
+def quantized_matmul(node: Node, *inputs: Value) -> Value:
+    y = reductions.matmul(node, _real(inputs[:3], -2), _real(inputs[3:6], -1))
+    return _quantized(y, inputs[6], inputs[7], inputs[0], -2)
+
+
+@converts("QLinearConv")
+def quantized_conv(node: Node, *inputs: Value) -> Value:
+    bias = _real_bias(inputs[8], inputs[1], inputs[4]) if any(inputs[8:]) else None
+    y = windows.conv(node, _real(inputs[:3], 1), _real(inputs[3:6], 0), bias)
+    return _quantized(y, inputs[6], inputs[7], inputs[0])
+
+
+@converts("com.microsoft.QGemm")
+def quantized_gemm(node: Node, *inputs: Value) -> Value:
+    bias, scale, zero = (*inputs[6:], None, None, None)[:3]
+    left, right = _real(inputs[:3], 0), _real(inputs[3:6], 1 - node.get("transB", 0))
+    node = replace(node, attributes=node.attributes | {"beta": node.get("alpha", 1)})
+    y = reductions.gemm(node, left, right, bias and _real_bias(bias, inputs[1], inputs[4]))
+    return _quantized(y, scale, zero, inputs[0]) if scale else y
+
+
+def _in_floats(node: Node, *operands: Value) -> Value:
+    if node.get("channels_last"):
+        raise ModelError("channels_last is not supported; use the model before it was optimised")
+    op_type = node.op_type.removeprefix("QLinear")
+    result = CONVERTERS[op_type](
+        replace(node, op_type=op_type, opset=node.get("opset", node.opset)), *operands
+    )
+    assert isinstance(result, Value)
+    return result
+
+
+_UNARY = "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"
+
+
+@converts(*(f"com.microsoft.QLinear{name}" for name in (*_UNARY, "Add", "Mul")))
+def quantized_op(node: Node, *inputs: Value) -> Value:
+    end = 3 if node.op_type.removeprefix("QLinear") in _UNARY else 6
+    y = _in_floats(node, *(_real(inputs[at : at + 3], 1) for at in range(0, end, 3)))
+    return _quantized(y, inputs[end], (*inputs, None)[end + 1], inputs[0])
+
+
+@converts("com.microsoft.QLinearConcat")
+def quantized_concat(node: Node, scale: Value, zero: Value, *inputs: Value) -> Value:
+    pieces = (_real(inputs[at : at + 3], 1) for at in range(0, len(inputs), 3))
+    return _quantized(_in_floats(node, *pieces), scale, zero, zero)

@@ -1,0 +1,67 @@
+"""Rounds the operands of large products to a 16-bit type. Sums, norms and softmax stay float32.
+
+A rounded operand is written `Cast(Cast(x, narrow), "float32")`, so the evaluator shows the effect.
+Schedules look through the outer cast.
+"""
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.graph import Graph
+from nncomp.ir.target import Target
+from nncomp.ir.value import Value
+
+PRECISIONS = ("float32", "bfloat16", "float16")
+# A shallow product costs little, and is often of positions or angles, which need their digits.
+_LEAST_DEPTH = 16
+
+
+def _is_large_product(value: Value) -> bool:
+    if isinstance(value, ops.Conv) and value.groups > 1 and value.weights.shape[1] == 1:
+        return False
+    if not isinstance(value, ops.MatMul | ops.Conv) or value.dtype != "float32":
+        return False
+    return dims.typical(dims.product(value.extents)) >= _LEAST_DEPTH
+
+
+def _fits(weights: Value, precision: str) -> bool:
+    if not isinstance(weights, ops.Constant) or precision == "bfloat16":
+        return isinstance(weights, ops.Constant)
+    return bool(np.abs(weights.data).max(initial=0) <= np.finfo(np.float16).max)
+
+
+def lower_precision(graph: Graph, precision: str, target: Target) -> Graph:
+    """Without instructions for the type, only weights are rounded, which halves their memory."""
+    if precision == "float32":
+        return graph
+    native = target.dot_extension(precision) is not None
+    images = {x.x for x in graph.values if isinstance(x, ops.Conv) and _is_large_product(x)}
+
+    def positions(old: Value) -> list[int]:
+        if _is_large_product(old):
+            return [0, 1] if native else [1] * _fits(old.operands[1], precision)
+        if native and isinstance(old, ops.Attention) and old.dtype == "float32":
+            return [0, 1, 2]
+        if native and isinstance(old, ops.Add):  # a shortcut shares the convolution's narrow copy
+            return [at for at, x in enumerate(old.operands) if x in images]
+        return []
+
+    def change(old: Value, value: Value) -> Value:
+        chosen = positions(old)
+        return value.rebuilt(
+            [
+                ops.widened(ops.Cast(x, precision)) if at in chosen else x
+                for at, x in enumerate(value.operands)
+            ]
+        )
+
+    return graph.map(change)
+
+
+def precision_notes(precision: str, target: Target) -> list[str]:
+    if precision == "float32" or target.dot_extension(precision):
+        return []
+    return [
+        f"The target has no {precision} dot products, so weights are stored as {precision} and "
+        "widened as they are loaded, and the arithmetic is float32."
+    ]

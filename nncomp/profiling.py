@@ -1,0 +1,122 @@
+"""Each kernel's time inside real runs, against what the machine can do."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nncomp import driver
+from nncomp.codegen.targets import resolve_target
+from nncomp.ir import Graph
+from nncomp.runtime.errors import InputError
+from nncomp.runtime.module import Module, load_module
+from nncomp.runtime.signature import check_names, readable
+from nncomp.schedules.cpu.peak import PeakLoop
+
+_FUNCTIONS: dict[str, Callable[[list[int]], int]] = {
+    "+": sum,
+    "*": math.prod,
+    "//": lambda pair: pair[0] // max(pair[1], 1),
+    "min": min,
+    "max": max,
+}
+
+
+@dataclass(frozen=True)
+class StepProfile:
+    """One kernel call. `flops` counts the model's arithmetic, of which Winograd does less."""
+
+    name: str
+    kernel: str
+    ops: tuple[str, ...]
+    seconds: float
+    flops: int
+    bytes: int
+    peak_flops_per_second: float  # measured, for the instructions that this kernel multiplies with
+
+    @property
+    def share_of_peak(self) -> float:
+        return self.flops / self.seconds / self.peak_flops_per_second
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The steps in order, each with its median time over `runs` runs of the whole model."""
+
+    steps: tuple[StepProfile, ...]
+    runs: int
+    threads: int
+
+    @property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self.steps)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a Chrome trace, which Perfetto and chrome://tracing open."""
+        events, start = [], 0.0
+        for step in self.steps:
+            details = {
+                "node": step.name,
+                "kernel": step.kernel,
+                "GFLOP/s": step.flops / step.seconds / 1e9,
+                "GB/s": step.bytes / step.seconds / 1e9,
+                "share of peak": step.share_of_peak,
+            }
+            when = {"ph": "X", "ts": start * 1e6, "dur": step.seconds * 1e6, "pid": 0, "tid": 0}
+            events.append({"name": " ".join(step.ops) or "copy", "args": details} | when)
+            start += step.seconds
+        try:
+            Path(path).write_text(json.dumps({"traceEvents": events}), "ascii")
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def profile(
+    module: Module | str | os.PathLike[str], inputs: Mapping[str, Any], *, seconds: float = 1
+) -> Profile:
+    """Run a module, or the artifact at a path, for about `seconds`, and time each of its steps."""
+    module = module if isinstance(module, Module) else load_module(module)
+    check_names("input", inputs, module.inputs)
+    arrays = {spec.name: readable(inputs[spec.name], spec) for spec in module.inputs}
+    module.run(arrays)
+    runs: list[np.ndarray] = []
+    deadline = time.perf_counter() + seconds
+    while len(runs) < 3 or (time.perf_counter() < deadline and len(runs) < 10_000):
+        runs.append(np.diff(module._time_steps(arrays)))
+    sizes = {
+        axis: size
+        for spec in module.inputs
+        for axis, size in zip(spec.shape, arrays[spec.name].shape)
+    }
+    variant = module._executable.variant
+    kinds = {step["arithmetic"] for step in variant["steps"]}
+    peaks = {kind: _measure_peak(variant, kind, module.threads) for kind in kinds}
+    steps = (
+        StepProfile(
+            *(step["name"], step["kernel"], tuple(step["ops"]), max(float(median), 1e-9)),
+            *(_compute(step["flops"], sizes), _compute(step["bytes"], sizes)),
+            peaks[step["arithmetic"]],
+        )
+        for step, median in zip(variant["steps"], np.median(runs, axis=0))
+    )
+    return Profile(tuple(steps), len(runs), module.threads)
+
+
+def _compute(formula: Any, sizes: Mapping[int | str, int]) -> int:
+    if not isinstance(formula, list):
+        return sizes.get(formula, formula)
+    return _FUNCTIONS[formula[0]]([_compute(operand, sizes) for operand in formula[1:]])
+
+
+def _measure_peak(variant: Mapping[str, Any], arithmetic: str, threads: int) -> float:
+    """The best rate of a loop of multiplications that touches no memory."""
+    target = variant["target"]
+    loop = PeakLoop(16 * threads, resolve_target(target).lanes, arithmetic)
+    module = driver.compile(Graph([], {"sums": loop}), target).load(threads)
+    return loop.flops() / module.time_evaluator(number=1, repeat=40)().min

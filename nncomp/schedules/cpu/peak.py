@@ -1,0 +1,40 @@
+"""A loop of nothing but multiplications, which measures what the machine can do."""
+
+from nncomp.ir import ops
+from nncomp.ir.kernel import expressions
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import lane, literal
+from nncomp.ir.types import TensorType
+from nncomp.schedules.cpu import tiles
+
+_STEPS, _CHAINS = 10_000, 12
+
+
+class PeakLoop(ops.Scheduled):
+    tasks: int
+    lanes: int
+    operand_type: str
+
+    def infer(self) -> TensorType:
+        return TensorType(tiles.sum_type(self.operand_type), (self.tasks, _CHAINS, self.lanes))
+
+    def arithmetic(self) -> str:
+        return self.operand_type
+
+    def flops(self) -> int:
+        return 2 * self.tasks * _STEPS * _CHAINS * self.lanes * tiles.packing(self.operand_type)
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        word = "float32" if self.operand_type == "float32" else "int32"
+        with kernel.parallel([self.tasks], self.flops()) as (task,):
+            operand = kernel.let(expressions.index(task + lane(self.lanes)).cast(word))
+            sums = [kernel.variable(literal(n, self.dtype), self.lanes) for n in range(_CHAINS)]
+            with kernel.loop(_STEPS):
+                for total in sums:
+                    # Each product reads its own sum, so that no two can be merged or hoisted.
+                    right = operand if self.dtype == "float32" else total
+                    kernel.assign(
+                        total, tiles.multiply_add(self.operand_type, operand, right, total)
+                    )
+            for chain, total in enumerate(sums):
+                kernel.store((task, chain, lane(self.lanes)), total)

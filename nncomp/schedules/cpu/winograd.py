@@ -1,0 +1,212 @@
+"""Winograd's F(m, 3) for 3 x 3 convolutions of stride 1.
+
+A tile of m x m outputs is a product of polynomials, so it is fixed by its values at (m + 2)^2
+points. Each point is one matrix product over the channels: 36 multiplications for 16 outputs
+rather than 144.
+
+    image -> [points, tiles, channels] @ [points, channels, filters] -> image
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.evaluator import evaluate
+from nncomp.ir.graph import Graph, walk
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, Mask, both, fma, lane, masked
+from nncomp.ir.ops.indexing import within
+from nncomp.ir.target import Target
+from nncomp.ir.types import TensorType, flatten
+from nncomp.ir.value import Value
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu.matmul import packed_product
+
+# Infinity is the last point. These lose a third as many digits as the usual 0, ±1, ±2.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_CHANNELS_PER_TASK = 128
+# In multiply-adds, of which a core does about 20 in the time that it streams a weight from memory,
+# and 14 in the time that it passes an element through a transform and the shared cache.
+_WEIGHT_COST, _TRANSFORM_COST = 20, 14
+
+
+def _matrices(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The transforms of inputs, of weights and to outputs, along one axis."""
+    points = np.array(_POINTS[side], float)
+    others = [np.delete(points, at) for at in range(len(points))]
+    inputs = [[*np.poly(roots)[::-1], 0] for roots in others] + [[*np.poly(points)[::-1]]]
+    weights = [p ** np.arange(3) / np.prod(p - roots) for p, roots in zip(points, others)]
+    outputs = np.column_stack([np.vander(points, side, increasing=True).T, np.eye(side)[-1]])
+    return np.array(inputs), np.array([*weights, [0, 0, 1]]), outputs
+
+
+def _transform(
+    kernel: KernelBuilder, matrix: np.ndarray, square: Iterator[list[Expr]]
+) -> Iterator[Expr]:
+    """matrix @ square @ matrix^T, column by column, from the rows of `square`."""
+
+    def combine(coefficients: np.ndarray, elements: Sequence[Expr]) -> Expr:
+        terms = [(float(c), element) for c, element in zip(coefficients, elements) if c]
+        (first, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+        total = total if first == 1 else total * first
+        for factor, x in rest:
+            total = (
+                total + x if factor == 1 else total - x if factor == -1 else fma(x, factor, total)
+            )
+        return kernel.let(total)
+
+    half = [[combine(coefficients, row) for coefficients in matrix] for row in square]
+    return (combine(coefficients, column) for column in zip(*half) for coefficients in matrix)
+
+
+class _Transform(ops.Scheduled):
+    x: Value
+    side: int
+    image: Shape  # batch, height and width of the convolution's result
+
+    @property
+    def grid(self) -> Shape:
+        batch, *sizes = self.image
+        return batch, *(dims.ceildiv(size, self.side) for size in sizes)
+
+    def _tasks(self, kernel: KernelBuilder, channels: Dim) -> Iterator[tuple[Shape, Dim, Mask]]:
+        """Each tile and vector of channels."""
+        lanes, parts = kernel.target.lanes, dims.ceildiv(channels, _CHANNELS_PER_TASK)
+        cycles = 6 * (self.side + 2) ** 2 * dims.product(self.grid) * channels // lanes
+        with kernel.parallel((*self.grid, parts), cycles) as (*tile, part):
+            first = part * _CHANNELS_PER_TASK
+            count = dims.minimum(_CHANNELS_PER_TASK, channels - first)
+            if channels % lanes == 0:  # so that there is provably no tail
+                count = lanes * dims.minimum(
+                    _CHANNELS_PER_TASK // lanes, (channels - first) // lanes
+                )
+            for channel, mask in kernel.vectors(count, lanes):
+                yield tuple(tile), first + channel, mask
+
+
+class WinogradInput(_Transform):
+    before: Shape
+
+    def infer(self) -> TensorType:
+        return TensorType(
+            "float32", ((self.side + 2) ** 2, dims.product(self.grid), self.x.shape[1])
+        )
+
+    def contiguous_axes(self) -> Sequence[int | None]:
+        return [1]
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        (top, left), span = dims.static(self.before), self.side + 2
+        _, height, width = (count * self.side + 2 for count in dims.static(self.grid))
+        padded = np.pad(operands[0], [(0, 0), (0, 0), (top, height), (left, width)])
+        windows = np.lib.stride_tricks.sliding_window_view(
+            padded[..., :height, :width], (span, span), (2, 3)
+        )[:, :, :: self.side, :: self.side]
+        matrix = _matrices(self.side)[0]
+        return (
+            (matrix @ windows @ matrix.T)
+            .transpose(5, 4, 0, 2, 3, 1)
+            .reshape(dims.static(self.shape))
+        )
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        for tile, channel, mask in self._tasks(kernel, self.x.shape[1]):
+            square = self._load_square(kernel, tile, channel, mask)
+            for point, element in enumerate(_transform(kernel, _matrices(self.side)[0], square)):
+                kernel.store((point, flatten(tile, self.grid), channel), element, mask)
+
+    def _load_square(
+        self, kernel: KernelBuilder, tile: Shape, channel: Dim, mask: Mask
+    ) -> Iterator[list[Expr]]:
+        axes = []
+        for position, before, size in zip(tile[1:], self.before, self.x.shape[2:]):
+            sources = (position * self.side - before + step for step in range(self.side + 2))
+            axes.append([(at, _named(kernel, within([at], [size]))) for at in sources])
+        for y, y_inside in axes[0]:
+            row = []
+            for x, x_inside in axes[1]:
+                inside = _named(kernel, both(y_inside, x_inside))
+                element = kernel.load(self.x, (tile[0], channel, y, x), both(mask, inside))
+                row.append(kernel.let(masked(inside, element, 0)))
+            yield row
+
+
+def _named(kernel: KernelBuilder, mask: Mask) -> Mask:
+    return None if mask is None else kernel.let(mask)
+
+
+class WinogradOutput(_Transform):
+    def infer(self) -> TensorType:
+        return TensorType("float32", (self.image[0], self.x.shape[2], *self.image[1:]))
+
+    def vector_axis(self) -> int:
+        return 1
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        (batch, down, across), matrix = dims.static(self.grid), _matrices(self.side)[2]
+        squares = operands[0].reshape(
+            self.side + 2, self.side + 2, batch, down, across, operands[0].shape[2]
+        )
+        whole = (matrix @ squares.transpose(2, 5, 3, 4, 1, 0) @ matrix.T).swapaxes(3, 4)
+        whole = whole.reshape(*whole.shape[:2], down * self.side, across * self.side)
+        return whole[..., : self.image[1], : self.image[2]]
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        side, span, lanes = self.side, self.side + 2, kernel.target.lanes
+        for tile, channel, mask in self._tasks(kernel, self.shape[1]):
+            number, staged = flatten(tile, self.grid), kernel.allocate(side * side * lanes)
+            square = (
+                [kernel.load(self.x, (x * span + y, number, channel), mask) for x in range(span)]
+                for y in range(span)
+            )
+            places = itertools.product(range(side), repeat=2)
+            for (column, row), element in zip(
+                places, _transform(kernel, _matrices(side)[2], square)
+            ):
+                kernel.write(staged, (row * side + column) * lanes + lane(lanes), element)
+            top, left = (position * side for position in tile[1:])
+            extents = (
+                dims.minimum(side, size - at) for size, at in zip(self.image[1:], (top, left))
+            )
+            with kernel.loops(extents) as (y, x):
+                element = kernel.read(staged, (y * side + x) * lanes + lane(lanes))
+                kernel.store((tile[0], channel, top + y, left + x), element, mask)
+
+
+def _cost(node: ops.Conv, side: int, target: Target) -> float:
+    (batch, filters, *sizes), channels = (
+        map(dims.typical, node.shape),
+        dims.typical(node.x.shape[1]),
+    )
+    scale = target.lanes / 16  # memory is no slower on a machine with narrow vectors
+    if not side:
+        rate = tiles.packing(tiles.operands_for(node.x, node.weights, target)[0].dtype)
+        return 9 * channels * filters * max(batch * math.prod(sizes), _WEIGHT_COST * scale) / rate
+    count = batch * math.prod(-(-size // side) for size in sizes)
+    products = channels * filters * math.hypot(count, _WEIGHT_COST * scale)
+    return (side + 2) ** 2 * (products + _TRANSFORM_COST * count * (channels + filters))
+
+
+def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
+    window, (batch, _, *sizes) = node.window, node.shape
+    if (window.taps, window.strides, window.dilations, node.groups) != ((3, 3), (1, 1), (1, 1), 1):
+        return None
+    sources = (value for value in walk([node.weights]) if not value.operands)
+    if node.dtype != "float32" or not all(isinstance(x, ops.Constant) for x in sources):
+        return None
+    side = choices.winograd
+    if side is None:
+        side = min((0, *_POINTS), key=lambda side: _cost(node, side, target))
+    if side not in _POINTS:
+        return None
+    matrix, image = _matrices(side)[1], (batch, *sizes)
+    taps = evaluate(Graph([], {"taps": node.weights}), {})["taps"].T
+    transformed = np.kron(matrix, matrix).astype(np.float32) @ taps.reshape(9, -1)
+    weights = ops.Constant(transformed.reshape(-1, *taps.shape[2:]))
+    points = WinogradInput(tiles.narrowest(node.x), side, image, node.before)
+    return WinogradOutput(packed_product(points, weights, target, choices), side, image)

@@ -1,0 +1,186 @@
+"""bfloat16, float16 and 8-bit products, with and without instructions for them."""
+
+import math
+
+import numpy as np
+import onnx
+import pytest
+import strategies
+from hypothesis import given
+from hypothesis import strategies as st
+from onnxruntime import quantization
+from strategies import maybe_symbolic, positive_sizes, small_sizes, targets
+from support import (
+    RUNNABLE_TARGETS,
+    assert_close,
+    assert_compiles,
+    graph_of,
+    onnx_model,
+    onnxruntime_outputs,
+    program_of,
+    random_array,
+    random_inputs,
+    tensor,
+    weights,
+)
+
+import nncomp
+from nncomp.codegen.targets import resolve_target
+from nncomp.examples import small_cnn, small_transformer
+from nncomp.ir import evaluate, ops
+
+byte_types = st.sampled_from(["uint8", "int8"])
+
+
+def any_bytes(shape, dtype, seed=0):
+    """Half of them are extreme, which is where a 16-bit sum would saturate."""
+    random, limits = np.random.default_rng(seed), np.iinfo(dtype)
+    return np.asarray(random.integers(-400, 500, shape).clip(limits.min, limits.max), dtype)
+
+
+def centered(x, zero):
+    return ops.cast(x, "int32") - ops.cast(zero, "int32")
+
+
+def assert_exact(product, reference, x, target):
+    inputs = {"x": any_bytes([5 if str(size) == "n" else size for size in x.shape], x.dtype)}
+    actual = nncomp.compile(graph_of(product), target).load()(**inputs)
+    assert_close(actual, evaluate(graph_of(reference), inputs)["y0"])
+
+
+@given(st.data(), positive_sizes, positive_sizes, byte_types, byte_types, targets)
+def test_integer_matmul(data, depth, columns, left_type, right_type, target):
+    x = tensor("x", 2, maybe_symbolic(data.draw, "n", 13), depth, dtype=left_type)
+    w = ops.constant(any_bytes((depth, columns), right_type, 1))
+    x_zero = x.like(data.draw(st.sampled_from([0, 127])))
+    w_zero = (
+        ops.constant(any_bytes(columns, right_type, 2)) if data.draw(st.booleans()) else w.like(0)
+    )
+    product = ops.integer_product(x @ w, x_zero, w_zero)
+    assert_exact(product, centered(x, x_zero) @ centered(w, w_zero), x, target)
+
+
+@given(
+    st.data(), st.sampled_from([1, 2]), small_sizes, positive_sizes, byte_types, byte_types, targets
+)
+def test_integer_convolution(data, groups, channels, filters, left_type, right_type, target):
+    window, shape = data.draw(strategies.windows(2))
+    x = tensor("x", 2, groups * channels, *shape, dtype=left_type)
+    w = ops.constant(any_bytes((groups * filters, channels, *window.taps), right_type, 1))
+    x_zero, w_zero = x.like(100), ops.constant(any_bytes((groups * filters, 1, 1, 1), right_type))
+    conv = ops.Conv(x, w, window.strides, window.dilations, window.before, window.after, groups)
+    reference = conv.rebuilt([centered(x, x_zero), centered(w, w_zero)])
+    assert_exact(ops.integer_product(conv, x_zero, w_zero), reference, x, target)
+
+
+def rounded(x):
+    return ops.cast(ops.cast(x, "bfloat16"), "float32")
+
+
+@given(st.data(), small_sizes | st.just(18), positive_sizes, targets)
+def test_bfloat16_products_lose_nothing_beyond_their_operands(data, channels, filters, target):
+    window, shape = data.draw(strategies.windows(2))
+    x, w = rounded(tensor("x", 2, channels, *shape)), tensor("w", filters, channels, *window.taps)
+    y = ops.Conv(x, rounded(w), window.strides, window.dilations, window.before, window.after)
+    assert_compiles(graph_of(y, x @ rounded(tensor("m", shape[-1], filters))), target=target)
+
+
+@given(st.data(), positive_sizes, positive_sizes, positive_sizes, st.sampled_from([2, 7, 40]))
+def test_bfloat16_attention(data, queries, keys, width, depth):
+    length = maybe_symbolic(data.draw, "n", keys)
+    scores = tensor("q", 2, queries, depth) @ ops.swap_last_axes(tensor("k", 2, length, depth))
+    scores = scores / math.sqrt(depth) + tensor("bias", length)
+    graph = graph_of(ops.Softmax(scores, 2) @ tensor("v", 2, length, width))
+    assert_compiles(graph, random_inputs(graph, n=keys), precision="bfloat16", tolerance=2e-2)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS[:2])
+def test_whole_models_in_16_bits(precision, target):
+    cnn, transformer = small_cnn(), small_transformer()
+    options = {"target": target, "precision": precision, "tolerance": 2e-2}
+    assert_compiles(cnn, random_inputs(cnn, batch=2), **options)
+    assert_compiles(transformer, random_inputs(transformer, batch=2, length=19), **options)
+    program = program_of(transformer, target, precision)
+    assert sum(w.dtype.name == precision for w in program.weights) == 12
+    native = resolve_target(target).dot_extension(precision)
+    assert (precision in {step.arithmetic for step in program.steps}) == bool(native)
+
+
+def test_shallow_products_and_large_weights_keep_their_digits():
+    angles = tensor("positions", 5, 1) @ weights(1, 8, scale=1000)
+    assert_compiles(graph_of(angles), precision="bfloat16")
+    assert_compiles(graph_of(tensor("x", 5, 32) @ weights(32, 8, scale=1e6)), precision="float16")
+
+
+def test_an_artifact_needs_only_the_extensions_that_it_uses():
+    def features(precision):
+        module = nncomp.compile(small_transformer(1), precision=precision).load()
+        return set(module._executable.variant["features"]) - set(host.features)
+
+    host = resolve_target("cpu")
+    assert features("float32") == set()
+    assert features("bfloat16") == {host.dot_extension("bfloat16")} - {None}
+
+
+@pytest.fixture(scope="module")
+def float_model():
+    model = onnx_model("""g (float[1, 3, 12, 12] x) => (float[1, 10] y) {
+        c1 = Conv <pads = [1, 1, 1, 1]> (x, w1, b1)
+        r1 = Relu(c1)
+        p = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (r1)
+        c2 = Conv <pads = [1, 1, 1, 1]> (p, w2)
+        sum = Add(c2, p)
+        d = Conv <group = 8> (sum, w3)
+        gate = Sigmoid(d)
+        gated = Mul(d, gate)
+        both = Concat <axis = 1> (gated, d)
+        mean = GlobalAveragePool(both)
+        flat = Flatten(mean)
+        dense = Gemm <transB = 1> (flat, w4, b4)
+        y = MatMul(dense, w5)
+    }""")
+    shapes = {"w1": (8, 3, 3, 3), "b1": (8,), "w2": (8, 8, 3, 3), "w3": (8, 1, 3, 3)}
+    shapes |= {"w4": (20, 16), "b4": (20,), "w5": (20, 10)}
+    for seed, (name, shape) in enumerate(shapes.items()):
+        data = random_array(shape, seed=seed) / 4
+        model.graph.initializer.append(onnx.numpy_helper.from_array(data, name))
+    del model.opset_import[1]
+    return model
+
+
+@pytest.mark.parametrize(
+    ("form", "activations", "per_channel"),
+    [
+        ("QDQ", "QInt8", True),
+        ("QDQ", "QUInt8", False),
+        ("QOperator", "QUInt8", True),
+        ("dynamic", "QUInt8", False),
+    ],
+)
+def test_models_from_onnxruntimes_quantiser(float_model, tmp_path, form, activations, per_channel):
+    inputs, source, path = (
+        {"x": random_array((1, 3, 12, 12))},
+        tmp_path / "f.onnx",
+        tmp_path / "q.onnx",
+    )
+    onnx.save(float_model, source)
+
+    class Samples(quantization.CalibrationDataReader):
+        remaining = iter([inputs])
+
+        def get_next(self):
+            return next(self.remaining, None)
+
+    kind = quantization.QuantType[activations]
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, path, weight_type=kind)
+    else:  # with 7-bit weights, because ONNX Runtime itself saturates on AVX2
+        options = {"activation_type": kind, "per_channel": per_channel, "reduce_range": True}
+        quantization.quantize_static(
+            source, path, Samples(), quantization.QuantFormat[form], **options
+        )
+    expected = onnxruntime_outputs(onnx.load(path), inputs)["y"]
+    assert_close(nncomp.compile(path).load()(**inputs), expected, 2e-2)
+    steps = program_of(nncomp.load(path)).steps
+    assert {step.arithmetic for step in steps if "TiledMatMul" in step.ops} <= {"uint8", "int8"}
