@@ -12,6 +12,7 @@ from nncomp.runtime.errors import InputError
 
 _SMALL = 1 << 16  # elements that a result may have even if its operands have fewer
 _MOST_SIZES = 64  # elements of a tensor of symbolic sizes
+_MOST_TAPS = 1 << 10
 _SIZE_TYPES = ("int64", "int32", "bool")
 
 
@@ -33,6 +34,9 @@ class Folder:
         if len(constants) < len(value.operands) or _is_symbolic(value):
             return _fold_sizes(value) if size <= _MOST_SIZES else value
         if size > max(_SMALL, sum(x.data.size for x in set(constants))):
+            return value
+        terms = dims.product(value.extents) if isinstance(value, ops.Pool) else 1
+        if dims.typical(terms) > _MOST_TAPS:  # the evaluator takes one step for each
             return value
         if size > _MOST_SIZES and dims.typical(value.type.bytes) > self._bytes_left:
             return value

@@ -13,6 +13,7 @@ from nncomp.ir.value import Value
 from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values
 
 Layout = tuple[int, ...]
+_WIDEST_VECTOR = 16
 
 
 def assign_layouts(graph: Graph) -> Graph:
@@ -100,9 +101,18 @@ def _producers_layout(store: ops.Store) -> Layout | None:
     if not isinstance(anchor, ops.Scheduled) or (axis := anchor.vector_axis()) is None:
         return None
     index = probe = _probe(anchor)
+    order = list(range(anchor.rank))  # of the axes, as it was before any transposing
     for value in epilogue_of(anchor, values):
+        if isinstance(value, ops.Transpose):
+            order = [value.permutation.index(axis) for axis in order]
+        elif isinstance(value, ops.Rearrangement):
+            order = list(range(value.rank))
         index = value.result_index(index) if isinstance(value, ops.Rearrangement) else index
-    return _layout_for(store, index, probe[axis])
+    if (layout := _layout_for(store, index, probe[axis])) is not None:
+        return layout
+    # The axis was split, as into heads. Each head is kept together only if vectors fit in it.
+    whole_vectors = store.shape[-1] % _WIDEST_VECTOR == 0 and order[-1] == store.rank - 1
+    return None if whole_vectors or order == sorted(order) else tuple(order)
 
 
 def _inherited_layout(store: ops.Store) -> Layout | None:

@@ -1,13 +1,13 @@
 """Turns each Store, with everything fused into it, into a kernel. Equal kernels are built once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, literal
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable, literal
 from nncomp.ir.kernel.statements import Check, Kernel, Prefetch
 from nncomp.ir.program import Message, Program, Step
 from nncomp.ir.target import Target
@@ -25,14 +25,13 @@ def _needs_buffer(value: Value) -> bool:
 class _FusedKernel(KernelBuilder):
     """Supplies the hooks: a load computes the formulas before it, a store those after it."""
 
-    def __init__(self, target: Target, root: ops.Store, values: list[Value]) -> None:
+    def __init__(self, target: Target, values: list[Value], tensors: list[Value]) -> None:
         super().__init__(target)
         self.checks: dict[tuple[int, Message], int] = {}  # by position among `values`, and text
         self.buffers = {
-            value: Buffer(f"tensor{number}", value.dtype)
-            for number, value in enumerate([*filter(_needs_buffer, values), root])
+            value: Buffer(f"tensor{number}", value.dtype) for number, value in enumerate(tensors)
         }
-        self._root, self._values = root, values
+        self._root, self._values = tensors[-1], values
         self._anchor = next(filter(is_anchor, values), None)
         self._epilogue = epilogue_of(self._anchor, values) if self._anchor else []
         self._current: dict[Value, Expr] = {}  # the epilogue's elements so far
@@ -44,12 +43,12 @@ class _FusedKernel(KernelBuilder):
         elif isinstance(self._anchor, ops.Reduction):
             loops.emit_reduction(self, self._anchor)
         else:
-            loops.emit_formula(self, self._root.x)
+            loops.emit_formula(self, self._root.operands[0])
 
     def load(self, value: Value, index: Sequence[Dim], mask: Mask = None) -> Expr:
         if value in self._current:
             return self._current[value]
-        if (number := ops.scalar(value)) is not None:
+        if value not in self.buffers and (number := ops.scalar(value)) is not None:
             return literal(number, computed_as(value.dtype))
         outer, key = self._loaded, (value, tuple(index), mask)
         loaded = self._loaded = {} if outer is None else outer
@@ -79,6 +78,15 @@ class _FusedKernel(KernelBuilder):
         if isinstance(value, ops.Constant):
             self.append(Prefetch(self.buffers[value], value.type.offset(index)))
 
+    def prefetch_result(self, index: Sequence[Dim]) -> None:
+        assert self._anchor
+        element = Variable(computed_as(self._anchor.dtype), 1, "unused")
+        known = {*dims.symbols(*index), *dims.symbols(*self._anchor.shape)}
+        large = {b for x, b in self.buffers.items() if x.type.size == self._root.type.size}
+        for access in self.accesses_of(lambda: self.store(index, element)):
+            if access.buffer in large and known.issuperset(dims.symbols(access.offset)):
+                self.append(Prefetch(access.buffer, access.offset))
+
     def check(self, value: Value, failed: Expr, *message: str | Expr) -> None:
         shown = [part for part in message if isinstance(part, Expr)]
         parts = tuple(shown.index(part) if isinstance(part, Expr) else part for part in message)
@@ -92,27 +100,54 @@ class _Built:
     checks: list[tuple[int, Message]]
 
 
-def _structure(root: ops.Store, values: list[Value]) -> Hashable:
+def _structure(values: list[Value], tensors: Collection[Value]) -> Hashable:
+    """Equal for kernels that differ only in what `tensors` hold."""
     positions = {value: position for position, value in enumerate(values)}
-    return root.type, *(
-        (value.type, isinstance(value, ops.Constant))
-        if _needs_buffer(value)
-        else value.signature(positions.__getitem__)
-        for value in values
+    return *(x.type for x in tensors), *(
+        _traits(x, values) if x in tensors else x.signature(positions.__getitem__) for x in values
     )
+
+
+def _traits(tensor: Value, values: list[Value]) -> Hashable:
+    """All that a kernel may assume of a tensor's elements: the range of constant indices."""
+    if not isinstance(tensor, ops.Constant):
+        return None
+    indexes = tensor.dtype in ("int32", "int64") and any(isinstance(x, ops.Lookup) for x in values)
+    return (tensor.data.min(initial=0), tensor.data.max(initial=0)) if indexes else ()
+
+
+def _tensors_in_memory(groups: Mapping[ops.Store, list[Value]]) -> dict[ops.Store, list[Value]]:
+    """For each kernel, what it reads and then what it writes.
+
+    A scalar is a literal, unless kernels that are otherwise equal disagree on it, as quantised
+    layers do on their scales. Reading it from memory then lets them share their code.
+    """
+    families: dict[Hashable, list[ops.Store]] = {}
+    for root, values in groups.items():
+        fixed = {x for v in values if not isinstance(v, ops.Elementwise) for x in v.operands}
+        free = [x for x in values if _needs_buffer(x) or (is_in_memory(x) and x not in fixed)]
+        families.setdefault(_structure(values, [*free, root]), []).append(root)
+    tensors: dict[ops.Store, list[Value]] = {}
+    for roots in families.values():
+        columns = zip(*(groups[root] for root in roots))
+        varies = [len({repr(ops.scalar(x)) for x in column}) > 1 for column in columns]
+        for root in roots:
+            read = (x for x, differs in zip(groups[root], varies) if differs or _needs_buffer(x))
+            tensors[root] = [*read, root]
+    return {root: tensors[root] for root in groups}
 
 
 def lower(graph: Graph, target: Target) -> Program:
     groups = {value: kernel_values(value) for value in graph.values if isinstance(value, ops.Store)}
-    tensors = {root: [*filter(_needs_buffer, values), root] for root, values in groups.items()}
+    tensors = _tensors_in_memory(groups)
     memory = plan_memory(graph, list(tensors.values()))
     built: dict[Hashable, _Built] = {}
     steps = []
     for root, values in groups.items():
         if 0 in root.shape:
             continue
-        if (key := _structure(root, values)) not in built:
-            builder = _FusedKernel(target, root, values)
+        if (key := _structure(values, tensors[root])) not in built:
+            builder = _FusedKernel(target, values, tensors[root])
             builder.build()
             kernel = Kernel(f"kernel{len(built)}", list(builder.buffers.values()), builder.phases)
             built[key] = _Built(kernel, list(builder.checks))

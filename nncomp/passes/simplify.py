@@ -1,6 +1,8 @@
 """Rules that remove work, or give one spelling to what has several."""
 
-from nncomp.ir import ops
+from dataclasses import replace
+
+from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.ops import Add, Broadcast, Constant, Div, Mul, Reshape, Sub, Transpose, scalar
 from nncomp.ir.types import FLOATS, HALVES
@@ -81,6 +83,25 @@ def expand_small_power(node: ops.Pow) -> Value | None:
     return ops.broadcast(powers[exponent](), node.shape) if exponent in powers else None
 
 
+@rule(ops.Pool)
+def crop_window(node: ops.Pool) -> Value | None:
+    """Drop the last taps where they see only padding, as in a huge window used as a global one."""
+    taps, after = list(node.taps), list(node.after)
+    for axis, (size, before, dilation) in enumerate(
+        zip(node.x.shape[2:], node.before, node.dilations)
+    ):
+        useless = dims.minimum(taps[axis] - dims.ceildiv(before + size, dilation), taps[axis] - 1)
+        if (
+            isinstance(useless, int)
+            and useless > 0
+            and dims.at_most(useless * dilation, after[axis])
+        ):
+            taps[axis] -= useless
+            after[axis] -= useless * dilation
+    changed = tuple(taps) != node.taps
+    return replace(node, taps=tuple(taps), after=tuple(after)) if changed else None
+
+
 RULES = (
     drop_identity,
     merge_views,
@@ -89,6 +110,7 @@ RULES = (
     constant_to_the_right,
     drop_neutral_operand,
     expand_small_power,
+    crop_window,
 )
 
 

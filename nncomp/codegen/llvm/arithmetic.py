@@ -104,13 +104,18 @@ def _each_lane(builder: ir.IRBuilder, function: str, arguments: Sequence[ir.Valu
     kind = arguments[0].type
     if not isinstance(kind, ir.VectorType):
         return call(builder, function, kind, arguments)
-    result = kind(ir.Undefined)
-    for number in map(INT32, range(kind.count)):
-        elements = [builder.extract_element(x, number) for x in arguments]
-        result = builder.insert_element(
-            result, call(builder, function, kind.element, elements), number
-        )
-    return result
+    if (name := f"{function}.{kind.count}") not in builder.module.globals:
+        helper = ir.Function(builder.module, ir.FunctionType(kind, [kind] * len(arguments)), name)
+        helper.linkage = "internal"
+        helper.attributes.add("noinline")
+        inner, result = ir.IRBuilder(helper.append_basic_block()), kind(ir.Undefined)
+        for number in map(INT32, range(kind.count)):
+            elements = [inner.extract_element(x, number) for x in helper.args]
+            result = inner.insert_element(
+                result, call(inner, function, kind.element, elements), number
+            )
+        inner.ret(result)
+    return call(builder, name, kind, arguments)
 
 
 def convert(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) -> ir.Value:

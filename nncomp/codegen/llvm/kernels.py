@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from nncomp.codegen.llvm import abi, arithmetic, dots, memory
-from nncomp.codegen.llvm.abi import INT32, INT64, POINTER, VOID, Closure, splat, word
+from nncomp.codegen.llvm.abi import INT64, POINTER, VOID, Closure, splat, word
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.ir.dims import Symbol
 from nncomp.ir.kernel import expressions, statements
@@ -197,6 +197,6 @@ class _Body:
             value = self._value(expr)
             if expr.lanes > 1:
                 flags = builder.bitcast(splat(builder, failed, expr.lanes), ir.IntType(expr.lanes))
-                lane = builder.cttz(builder.zext(flags, INT32), abi.BIT(0))
+                lane = builder.cttz(builder.zext(flags, INT64), abi.BIT(0))
                 value = builder.extract_element(value, lane)
             builder.store(value, abi.field(builder, context, "values", position))

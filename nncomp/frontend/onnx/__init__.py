@@ -7,6 +7,7 @@ from nncomp.frontend.onnx import (  # noqa: F401
     layers,
     quantized,
     reductions,
+    resizing,
     shapes,
     windows,
 )

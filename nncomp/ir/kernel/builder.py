@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Shape, Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Literal, Load, Mask, Variable, below, lane
-from nncomp.ir.kernel.statements import Define, Loop, Phase, Statement, When
+from nncomp.ir.kernel.statements import Define, Loop, Phase, Statement, When, Write
 from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as, unflatten
 
@@ -42,6 +42,10 @@ class KernelBuilder:
 
     def prefetch(self, value: Value, index: Sequence[Dim]) -> None:
         """Ask for an element of a stored operand early. The index may be out of range."""
+        raise NotImplementedError
+
+    def prefetch_result(self, index: Sequence[Dim]) -> None:
+        """Ask early for the memory that `store` will write at `index`, and read beside it."""
         raise NotImplementedError
 
     def check(self, value: Value, failed: Expr, *message: str | Expr) -> None:
@@ -96,10 +100,17 @@ class KernelBuilder:
 
     @contextlib.contextmanager
     def inside(self, block: list[Statement]) -> Iterator[None]:
-        """Statements go into `block`. One that is never added to the kernel serves as a trial."""
+        """Statements go into `block`."""
         outer, self._block = self._block, block
         yield
         self._block = outer
+
+    def accesses_of(self, emit: Callable[[], object]) -> list[Load | Write]:
+        """The loads and writes that `emit` would add, without adding them."""
+        block: list[Statement] = []
+        with self.inside(block):
+            emit()
+        return list(statements.memory_accesses(block))
 
     @contextlib.contextmanager
     def parallel(self, extents: Sequence[Dim], cycles: Dim) -> Iterator[Shape]:

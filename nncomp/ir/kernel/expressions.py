@@ -20,7 +20,7 @@ def lane(width: int) -> Dim:
 
 
 def is_contiguous(offset: Dim) -> bool:
-    """Whether the lanes of a vector offset address neighbouring elements, in order."""
+    """Whether the lanes of an offset address neighbouring elements, in order. A scalar's does."""
     return dims.lanes(offset - lane(dims.lanes(offset))) == 1
 
 

@@ -46,8 +46,8 @@ def exp(x: Expr) -> Expr:
     return _polynomial(r, fit) * _power_of_two(half) * _power_of_two(exponent - half)
 
 
-def exp2_nonpositive(x: Expr) -> Expr:
-    """2**x for float32 x <= 0 or NaN. Below 2**-126 it is zero, or a denormal near zero."""
+def exp2_up_to_128(x: Expr) -> Expr:
+    """2**x for float32 x <= 128 or NaN. It is infinite from 127.5, and near zero below -126."""
     x = maximum(x, -127.0)
     shifted = x + (_ROUNDER + 127)
     # |r| <= 1/2; relative error 9e-8
@@ -82,7 +82,7 @@ def tanh(x: Expr) -> Expr:
     # |x| <= 0.625; relative error 4e-9
     fit = (-0.333332839, 0.133314913, -0.0537434979, 0.0206505868, -0.00571704451)
     near = fma(x * x * x, _polynomial(x * x, fit), x)
-    decay = exp2_nonpositive(abs(x) * (-2 * LOG2_E))
+    decay = exp2_up_to_128(abs(x) * (-2 * LOG2_E))
     return apply("copysign", select(abs(x) < 0.625, near, (1.0 - decay) / (1.0 + decay)), x)
 
 
@@ -93,15 +93,14 @@ def erf(x: Expr) -> Expr:
             -0.000802084227, 7.88912284e-05)  # fmt: skip
     far = (-2.66841671, -3.80722434, -1.21636264, -0.0598728374, 0.0142695412,
            -0.00263459697, 0.000267726792)  # fmt: skip
-    tail = exp2_nonpositive(_polynomial(minimum(abs(x), 4.0) - 1.0, far))
+    tail = exp2_up_to_128(_polynomial(minimum(abs(x), 4.0) - 1.0, far))
     return select(abs(x) < 1.0, x * _polynomial(x * x, near), apply("copysign", 1.0 - tail, x))
 
 
 def sigmoid(x: Expr) -> Expr:
     if x.dtype != "float32":
         return 1.0 / (1.0 + exp(-x))
-    decay = exp2_nonpositive(abs(x) * -LOG2_E)
-    return select(x < 0.0, decay, 1.0) / (1.0 + decay)
+    return 1.0 / (1.0 + exp2_up_to_128(minimum(x * -LOG2_E, 128.0)))
 
 
 def gelu(x: Expr) -> Expr:
@@ -112,7 +111,7 @@ def gelu(x: Expr) -> Expr:
     fit = (-0.999999435, -1.15113385, -0.458980918, -0.0531442966, 0.00792345433,
            -0.000727699809, 2.92071518e-05)  # fmt: skip
     t = select(abs(x) < 6.0, abs(x), 0.0)
-    return fma(-t, exp2_nonpositive(_polynomial(t, fit)), maximum(x, 0.0))
+    return fma(-t, exp2_up_to_128(_polynomial(t, fit)), maximum(x, 0.0))
 
 
 def gelu_tanh(x: Expr) -> Expr:

@@ -11,7 +11,8 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask, below, both, masked, select
-from nncomp.ir.ops.kinds import Formula, common_dtype
+from nncomp.ir.ops.kinds import Formula, View, common_dtype
+from nncomp.ir.ops.sources import Constant
 from nncomp.ir.types import TensorType, replaced
 from nncomp.ir.value import Value
 from nncomp.runtime.dtypes import DTYPE_NAMES
@@ -111,11 +112,21 @@ class Lookup(Formula):
             )
         return indices
 
+    def _all_within(self, size: Dim) -> bool:
+        source = self.indices
+        while isinstance(source, View):
+            source = source.x
+        if not isinstance(source, Constant) or not source.data.size:
+            return False
+        return source.data.min() >= 0 and dims.at_most(int(source.data.max()) + 1, size)
+
     def _position(
         self, kernel: KernelBuilder, index: Sequence[Dim], axis: int, mask: Mask
     ) -> tuple[Dim, Mask]:
         """The position that `indices` holds at `index`, and the mask that makes it safe to read."""
         given = kernel.load(self.indices, index, mask).cast("int64")
+        if self._all_within(self.x.shape[axis]):
+            return kernel.bind(masked(mask, given, 0), self.x.shape[axis]), mask
         size = expressions.index(self.x.shape[axis])
         position = kernel.let(select(given < 0, given + size, given))
         valid = kernel.let((position >= 0) & (position < size))

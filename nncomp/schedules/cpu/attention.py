@@ -311,7 +311,7 @@ class _Task:
 
 
 def _exp(x: Expr) -> Expr:
-    return maths.exp2_nonpositive(x * maths.LOG2_E)
+    return maths.exp2_up_to_128(x * maths.LOG2_E)
 
 
 def tiled_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:

@@ -5,14 +5,23 @@ trial, and the one whose memory accesses are cheapest wins.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Load, Mask, across_lanes, lane, literal, masked
-from nncomp.ir.kernel.statements import Statement, Write, memory_accesses
+from nncomp.ir.kernel.expressions import (
+    Expr,
+    Load,
+    Mask,
+    across_lanes,
+    is_contiguous,
+    lane,
+    literal,
+    masked,
+)
+from nncomp.ir.kernel.statements import Write
 from nncomp.ir.ops.kinds import COMBINERS, identity
 from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as, replaced, unflatten
@@ -20,6 +29,7 @@ from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 
 _TASK_CYCLES = 2048
+_STRIP = 32
 _LONG_SUM = 4096  # terms beyond which float32 loses digits that users would miss
 
 
@@ -30,6 +40,7 @@ class _Plan:
 
     inner: tuple[int, ...]
     across: int = 0
+    lanes: int = 1
 
 
 Body = Callable[[Shape, Mask, _Plan], None]
@@ -76,36 +87,50 @@ def concat_by_piece(node: ops.Concat, target: Target, choices: Choices) -> Value
     return ConcatByPiece(node.pieces, node.axis)
 
 
+def _choose_plan(
+    kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body, order: list[int]
+) -> _Plan:
+    lanes = kernel.target.lanes
+    plans = [_Plan(tuple(order[start:]), 0, lanes) for start in range(len(order))]
+    plans += [_Plan((axis,), 0, lanes) for axis in order[:-1]]
+    plans += [_Plan((), across, lanes if across else 1) for across in range(len(reduced) + 1)]
+    plan = min(plans, key=lambda plan: _cycles_per_term(kernel, shape, reduced, body, plan))
+    # A long vector is several independent ones, which hides the latency of a sum or an activation.
+    length = _vector_extent(shape, reduced, plan)
+    for longer in (replace(plan, lanes=factor * lanes) for factor in (4, 2)):
+        fits = length % longer.lanes == 0 or dims.typical(length) >= 8 * longer.lanes
+        if fits and plan.lanes > 1 and _is_streaming(kernel, shape, body, longer):
+            return longer
+    return plan
+
+
 def _emit_loops(kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body) -> None:
     if 0 in shape:
         return
     order = _memory_order(kernel, shape, body)
-    plans = [_Plan(tuple(order[start:])) for start in range(len(order))]
-    plans += [_Plan((axis,)) for axis in order[:-1]]
-    plans += [_Plan((), across) for across in range(len(reduced) + 1)]
-    costs = {plan: _cycles_per_term(kernel, shape, reduced, body, plan) for plan in plans}
-    plan = min(plans, key=costs.__getitem__)
-
+    plan = _choose_plan(kernel, shape, reduced, body, order)
+    cost, lanes = _cycles_per_term(kernel, shape, reduced, body, plan), plan.lanes
     outer = [axis for axis in order if axis not in plan.inner]
     row = dims.product(shape[axis] for axis in plan.inner)
-    cycles = costs[plan] * dims.typical(dims.product(reduced))
-    per_task = max(1, int(_TASK_CYCLES / max(cycles, 1 / 16)))
-    lanes = kernel.target.lanes
+    per_task = max(1, int(_TASK_CYCLES / max(cost * dims.typical(dims.product(reduced)), 1 / 16)))
+    # A transposing kernel goes down a narrow strip, so that it reuses each line that it fetched.
+    transposes = bool(plan.inner and outer) and not _is_streaming(kernel, shape, body, plan)
+    per_task = min(per_task, _STRIP) if transposes and dims.typical(row) > 4 * _STRIP else per_task
     # A task is a piece of a long row, or several short rows.
-    if plan.inner and (not outer or dims.typical(row) > per_task):
-        split, block = row, -(-per_task // lanes) * lanes
-    else:
-        split, block = (
-            shape[outer[-1]] if outer else 1,
-            max(1, per_task // max(dims.typical(row), 1)),
-        )
+    whole_rows = not plan.inner or (bool(outer) and dims.typical(row) <= per_task)
+    if whole_rows:
         outer, last = outer[:-1], outer[-1:]
-    whole_rows = not plan.inner or len(outer) + len(plan.inner) < len(order)
-    total = dims.product(shape) * dims.product(reduced) * max(1, round(16 * costs[plan])) // 16
-    extents = [*(shape[axis] for axis in outer), dims.ceildiv(split, block)]
-    with kernel.parallel(extents, total + dims.product(shape) // lanes) as (*task, piece):
-        positions = dict(zip(outer, task))
-        first = piece * block
+        split = dims.product(shape[axis] for axis in last)
+        block = max(1, per_task // max(dims.typical(row), 1))
+    else:
+        split, block = row, -(-per_task // lanes) * lanes
+    extents = [shape[axis] for axis in outer]
+    piece_at = len(outer) - (transposes and not whole_rows)
+    extents.insert(piece_at, dims.ceildiv(split, block))
+    cycles = dims.product(shape) * (dims.product(reduced) * max(1, round(16 * cost)) + 1) // 16
+    with kernel.parallel(extents, cycles) as task:
+        positions = dict(zip(outer, task[:piece_at] + task[piece_at + 1 :]))
+        first = task[piece_at] * block
         count = dims.minimum(block, split - first)
         if split % lanes == 0 and not whole_rows:  # so that there is provably no tail
             count = lanes * dims.minimum(block // lanes, (split - first) // lanes)
@@ -122,17 +147,25 @@ def _index(shape: Shape, positions: dict[int, Dim], plan: _Plan, flat: Dim) -> S
     return tuple((positions | inner).get(axis, 0) for axis in range(len(shape)))
 
 
-def _trial(kernel: KernelBuilder, body: Body, index: Shape, plan: _Plan) -> list[Load | Write]:
-    block: list[Statement] = []
-    with kernel.inside(block):
-        body(index, None, plan)
-    return list(memory_accesses(block))
+def _trial(kernel: KernelBuilder, shape: Shape, body: Body, plan: _Plan) -> list[Load | Write]:
+    row, lanes = dims.product(shape[axis] for axis in plan.inner), plan.lanes
+    probes = {axis: dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)}
+    position = dims.symbol("probe", 0, dims.ceildiv(row, lanes) - 1) * lanes + lane(lanes)
+    return kernel.accesses_of(lambda: body(_index(shape, probes, plan, position), None, plan))
+
+
+def _is_streaming(kernel: KernelBuilder, shape: Shape, body: Body, plan: _Plan) -> bool:
+    return all(is_contiguous(access.offset) for access in _trial(kernel, shape, body, plan))
+
+
+def _vector_extent(shape: Shape, reduced: Shape, plan: _Plan) -> Dim:
+    return dims.product(reduced[-plan.across :] if plan.across else (shape[a] for a in plan.inner))
 
 
 def _memory_order(kernel: KernelBuilder, shape: Shape, body: Body) -> list[int]:
     """The axes that are not 1, from the outermost in the kernel's result to the innermost."""
     probes = [dims.Symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)]
-    offset = _trial(kernel, body, tuple(map(dims.of, probes)), _Plan(()))[-1].offset
+    offset = _trial(kernel, shape, body, _Plan(()))[-1].offset
 
     def distance(axis: int) -> int:
         return dims.typical(dims.substitute(offset, {p: int(p is probes[axis]) for p in probes}))
@@ -145,17 +178,11 @@ def _memory_order(kernel: KernelBuilder, shape: Shape, body: Body) -> list[int]:
 def _cycles_per_term(
     kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body, plan: _Plan
 ) -> float:
-    row = dims.product(shape[axis] for axis in plan.inner)
-    lanes = kernel.target.lanes if plan.inner or plan.across else 1
-    probes = {axis: dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)}
-    position = dims.symbol("probe", 0, dims.ceildiv(row, lanes) - 1) * lanes + lane(lanes)
-    accesses = _trial(kernel, body, _index(shape, probes, plan, position), plan)
-    terms = max(dims.typical(dims.product(reduced)), 1)
-    per_vector = 1.0
-    for access in accesses:
-        whole = dims.lanes(access.offset) == 1 or expressions.is_contiguous(access.offset)
-        per_vector += (1 if whole else 1.5 * lanes) / (terms if isinstance(access, Write) else 1)
-    length = max(dims.typical(dims.product(reduced[-plan.across :]) if plan.across else row), 1)
+    terms, lanes, per_vector = max(dims.typical(dims.product(reduced)), 1), plan.lanes, 1.0
+    for access in _trial(kernel, shape, body, plan):
+        cost = -(-lanes // kernel.target.lanes) if is_contiguous(access.offset) else 1.5 * lanes
+        per_vector += cost / (terms if isinstance(access, Write) else 1)
+    length = max(dims.typical(_vector_extent(shape, reduced, plan)), 1)
     return (per_vector * -(-length // lanes) + (8 if lanes > 1 else 1)) / length
 
 
@@ -168,22 +195,23 @@ def _reduce(
         wide = "float64"
     wide = "uint8" if dtype == "bool" else wide
     start = identity(node.combiner, dtype)
-    lanes = kernel.target.lanes if plan.inner or plan.across else 1
-    total = kernel.variable(literal(start, wide), lanes)
-    for inner, tail in _terms(kernel, node.extents, plan.across):
+    total = kernel.variable(literal(start, wide), plan.lanes)
+    for inner, tail in _terms(kernel, node.extents, plan.across, plan.lanes):
         term = node.term(kernel, index, inner, expressions.both(mask, tail)).cast(wide)
         kernel.assign(total, COMBINERS[node.combiner](total, kernel.let(masked(tail, term, start))))
     return (across_lanes(node.combiner, total) if plan.across else total).cast(dtype)
 
 
-def _terms(kernel: KernelBuilder, extents: Shape, across: int) -> Iterator[tuple[Shape, Mask]]:
+def _terms(
+    kernel: KernelBuilder, extents: Shape, across: int, lanes: int
+) -> Iterator[tuple[Shape, Mask]]:
     if not extents:
         yield (), None
         return
     with kernel.loops(extents[: -max(across, 1)]) as outer:
         if across:
             flattened = extents[-across:]
-            for position, tail in kernel.vectors(dims.product(flattened), kernel.target.lanes):
+            for position, tail in kernel.vectors(dims.product(flattened), lanes):
                 yield (*outer, *unflatten(position, flattened)), tail
         else:
             short = isinstance(extents[-1], int) and extents[-1] < 8

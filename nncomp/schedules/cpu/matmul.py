@@ -7,7 +7,7 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, lane
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, below, is_contiguous, lane
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes, multiply_arrays
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType, bits, flatten
@@ -17,6 +17,7 @@ from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.tiles import UNROLL, Partition
 
 _TASK_STEPS = 256  # of the depth, over all the tiles of a task
+_MOST_STEPS_AHEAD = 512  # a longer product would evict a prefetched result before it is stored
 
 
 class TiledMatMul(ops.Scheduled):
@@ -80,17 +81,44 @@ class TiledMatMul(ops.Scheduled):
                 tile = part * per_task + turn
                 first_row, height = row_tiles.locate(first_tile + tile)
                 corner = (*outer, kernel.bind(first_row, rows), panel)
+                if dims.typical(steps) <= _MOST_STEPS_AHEAD:
+                    with kernel.loop(height) as row:
+                        for column in range(0, self.width, 16):
+                            kernel.prefetch_result(self._index(corner, row, column))
                 for case in kernel.cases(height, row_tiles.sizes):
                     sums = self._multiply(kernel, corner, case, tile, tile_count)
                     for number, total in enumerate(total for row in sums for total in row):
                         kernel.write(staged, number * lanes + lane(lanes), total)
-                # Going through memory keeps one copy of the epilogue, with every register free.
-                with kernel.loop(height) as row:
-                    count = self._real_columns(panel, lanes)
-                    unroll = self.width // lanes if isinstance(count, int) else 1
-                    for column, mask in kernel.vectors(count, lanes, unroll):
-                        index = (*outer, corner[-2] + row, panel * self.width + column)
-                        kernel.store(index, kernel.read(staged, row * self.width + column), mask)
+                self._store(kernel, corner, height, staged)
+
+    def _index(self, corner: Shape, row: Dim, column: Dim) -> Shape:
+        *outer, first_row, panel = corner
+        return *outer, first_row + row, panel * self.width + column
+
+    def _store(self, kernel: KernelBuilder, corner: Shape, height: Dim, staged: Buffer) -> None:
+        """Going through memory keeps one copy of the epilogue, with every register free."""
+
+        def store(row: Dim, column: Dim, mask: Mask = None) -> None:
+            element = kernel.read(staged, row * self.width + column)
+            kernel.store(self._index(corner, row, column), element, mask)
+
+        lanes = kernel.target.lanes
+        count = self._real_columns(corner[-1], lanes)
+        with kernel.loop(height) as row:
+            # A whole row as one long vector interleaves the steps of a slow activation.
+            accesses = kernel.accesses_of(lambda: store(row, lane(self.width)))
+            partial = below(count, self.width)
+            if partial is not None and all(is_contiguous(x.offset) for x in accesses):
+                whole = self.columns % self.width == 0
+                with kernel.when(None if whole else ~partial):
+                    store(row, lane(self.width))
+                if whole:
+                    return
+            else:
+                partial = None
+            with kernel.when(partial):
+                for column, mask in kernel.vectors(count, lanes):
+                    store(row, column, mask)
 
     def _real_columns(self, panel: Dim, lanes: int) -> Dim:
         rest = self.columns - panel * self.width

@@ -179,22 +179,21 @@ class WinogradOutput(_Transform):
 
 
 def _cost(node: ops.Conv, side: int, target: Target) -> float:
-    (batch, filters, *sizes), channels = (
-        map(dims.typical, node.shape),
-        dims.typical(node.x.shape[1]),
-    )
-    scale = target.lanes / 16  # memory is no slower on a machine with narrow vectors
+    batch, _, *sizes = map(dims.typical, node.shape)
+    all_filters, channels = dims.static(node.weights.shape[:2])
+    filters = all_filters // node.groups
+    weight_cost = _WEIGHT_COST * target.lanes / 16  # memory is no slower beside narrow vectors
     if not side:
         rate = tiles.packing(tiles.operands_for(node.x, node.weights, target)[0].dtype)
-        return 9 * channels * filters * max(batch * math.prod(sizes), _WEIGHT_COST * scale) / rate
+        return 9 * channels * filters * max(batch * math.prod(sizes), weight_cost) / rate
     count = batch * math.prod(-(-size // side) for size in sizes)
-    products = channels * filters * math.hypot(count, _WEIGHT_COST * scale)
+    products = channels * filters * math.hypot(count, weight_cost)
     return (side + 2) ** 2 * (products + _TRANSFORM_COST * count * (channels + filters))
 
 
 def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
-    window, (batch, _, *sizes) = node.window, node.shape
-    if (window.taps, window.strides, window.dilations, node.groups) != ((3, 3), (1, 1), (1, 1), 1):
+    window, (batch, filters, *sizes), groups = node.window, node.shape, node.groups
+    if (window.taps, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
     sources = (value for value in walk([node.weights]) if not value.operands)
     if node.dtype != "float32" or not all(isinstance(x, ops.Constant) for x in sources):
@@ -207,6 +206,11 @@ def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | N
     matrix, image = _matrices(side)[1], (batch, *sizes)
     taps = evaluate(Graph([], {"taps": node.weights}), {})["taps"].T
     transformed = np.kron(matrix, matrix).astype(np.float32) @ taps.reshape(9, -1)
-    weights = ops.Constant(transformed.reshape(-1, *taps.shape[2:]))
-    points = WinogradInput(tiles.narrowest(node.x), side, image, node.before)
-    return WinogradOutput(packed_product(points, weights, target, choices), side, image)
+    weights = transformed.reshape(len(transformed), taps.shape[2], groups, -1).swapaxes(1, 2)
+    points: Value = WinogradInput(tiles.narrowest(node.x), side, image, node.before)
+    outer = points.shape[:2]
+    points = ops.Transpose(ops.Reshape(points, (*outer, groups, taps.shape[2])), (0, 2, 1, 3))
+    products = packed_product(points, ops.Constant(weights), target, choices)
+    return WinogradOutput(
+        ops.Reshape(ops.Transpose(products, (0, 2, 1, 3)), (*outer, filters)), side, image
+    )
