@@ -52,6 +52,8 @@ def assert_exact(product, reference, x, target):
 def test_integer_matmul(data, depth, columns, left_type, right_type, target):
     x = tensor("x", 2, maybe_symbolic(data.draw, "n", 13), depth, dtype=left_type)
     w = ops.constant(any_bytes((depth, columns), right_type, 1))
+    if right_type == "int8" and data.draw(st.booleans()):  # these have a faster route
+        w = ops.constant(w.data.clip(-64, 64))
     x_zero = x.like(data.draw(st.sampled_from([0, 127])))
     w_zero = (
         ops.constant(any_bytes(columns, right_type, 2)) if data.draw(st.booleans()) else w.like(0)

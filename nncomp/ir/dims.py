@@ -30,6 +30,9 @@ class Symbol:
     def key(self) -> str:
         return f"{self.name!r}{self.lower}:{_key(self.upper)}:{self.lanes}"
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -42,6 +45,9 @@ class Call:
     @functools.cached_property
     def key(self) -> str:
         return f"{self.function}({_key(self.left)},{_key(self.right)})"
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
 
 Atom: TypeAlias = Symbol | Call
@@ -66,15 +72,19 @@ class Polynomial:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Polynomial):
             return NotImplemented
-        return from_terms([*self.terms, *terms(other)])
+        return self if other == 0 else from_terms([*self.terms, *terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Polynomial):
             return NotImplemented
-        return from_terms(
-            (tuple(sorted(mine + theirs, key=lambda atom: atom.key)), a * b)
-            for mine, a in self.terms
-            for theirs, b in terms(other)
+        return (
+            self
+            if other == 1
+            else from_terms(
+                (tuple(sorted(mine + theirs, key=lambda atom: atom.key)), a * b)
+                for mine, a in self.terms
+                for theirs, b in terms(other)
+            )
         )
 
     __radd__, __rmul__ = __add__, __mul__
@@ -134,8 +144,13 @@ def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Dim:
     return Polynomial(tuple(sums[name] for name in names), key)
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def from_term(monomial: Monomial, coefficient: int) -> Dim:
+    return from_terms([(monomial, coefficient)])
+
+
 def of(atom: Atom) -> Dim:
-    return from_terms([((atom,), 1)])
+    return from_term((atom,), 1)
 
 
 def symbol(name: str, lower: int = 0, upper: Dim = MAX_SYMBOLIC_SIZE) -> Dim:
@@ -152,6 +167,8 @@ def as_atom(dim: Dim) -> Atom | None:
 
 def symbols(*dims: Dim) -> list[Symbol]:
     """The symbols inside `dims`, in order of appearance."""
+    if len(dims) == 1:
+        return [] if isinstance(dims[0], int) else list(dims[0].symbols)
     return list(dict.fromkeys(s for d in dims if isinstance(d, Polynomial) for s in d.symbols))
 
 

@@ -3,6 +3,7 @@
 from llvmlite import ir
 
 from nncomp.codegen.llvm.abi import BYTE, INT32, call, lanes_of, splat
+from nncomp.ir.kernel.expressions import SMALL_WEIGHTS
 from nncomp.ir.target import Target
 
 _INT16 = ir.IntType(16)
@@ -23,6 +24,11 @@ _INSTRUCTIONS = {
     "bf16": "llvm.aarch64.neon.bfdot.v4f32.v8bf16",
     "dotprod": "llvm.aarch64.neon.sdot.v4i32.v16i8",
     "i8mm": "llvm.aarch64.neon.usdot.v4i32.v16i8",
+}
+_BYTE_PAIR_SUMS = {
+    4: "llvm.x86.ssse3.pmadd.ub.sw.128",
+    8: "llvm.x86.avx2.pmadd.ub.sw",
+    16: "llvm.x86.avx512.pmaddubs.w.512",
 }
 _PAIR_SUMS = {
     4: "llvm.x86.sse2.pmadd.wd",
@@ -46,6 +52,11 @@ def dot(
     """`dtype` is that of the elements in `left`. Only uint8 works on a target without a dot."""
     lanes = lanes_of(total)
     words = [splat(builder, word, lanes) for word in (left, right)]
+    if dtype == SMALL_WEIGHTS:
+        pairs, ones = ir.VectorType(_INT16, 2 * lanes), splat(builder, _INT16(1), 2 * lanes)
+        operands = [builder.bitcast(word, ir.VectorType(BYTE, 4 * lanes)) for word in words]
+        sums = call(builder, _BYTE_PAIR_SUMS[lanes], pairs, operands)
+        return builder.add(total, call(builder, _PAIR_SUMS[lanes], total.type, [sums, ones]))
     if not (extension := target.dot_extension(dtype)):
         assert dtype == "uint8"
         return _dot_by_halves(builder, target, *words, total=total)
@@ -57,7 +68,7 @@ def dot(
 def _dot_by_halves(
     builder: ir.IRBuilder, target: Target, *words: ir.Value, total: ir.Value
 ) -> ir.Value:
-    """The even bytes and then the odd ones, widened to 16 bits. vpmaddubsw would saturate."""
+    """The even bytes and then the odd ones, widened to 16 bits. Pairs of products would saturate."""
     lanes = lanes_of(total)
     left, right = (builder.bitcast(word, ir.VectorType(_INT16, 2 * lanes)) for word in words)
     eight, low_byte = (splat(builder, _INT16(number), 2 * lanes) for number in (8, 255))

@@ -63,7 +63,7 @@ class Indices:
         result = INT64(0)
         for part in self._parts(dim):
             for term in dims.terms(part):
-                first, total = total == 0, total + dims.from_terms([term])
+                first, total = total == 0, total + dims.from_term(*term)
                 addend = self._term(*term)
                 result = addend if first else self._once(total, self.combine, "add", result, addend)
         return result
@@ -89,7 +89,7 @@ class Indices:
         """The terms, grouped from the outermost scope inwards; vectors and the constant last."""
 
         def rank(term: tuple[Monomial, int]) -> tuple[bool, bool, int]:
-            part = dims.from_terms([term])
+            part = dims.from_term(*term)
             return not term[0], dims.lanes(part) > 1, self._level(part)
 
         groups = itertools.groupby(sorted(dims.terms(dim), key=rank), rank)

@@ -133,6 +133,11 @@ class _Body:
                 )
             case statements.Prefetch(buffer, offset):
                 memory.prefetch(indices, self._buffers[buffer], buffer.dtype, offset)
+            case statements.Fence(vectors):
+                values = [self._value(vector) for vector in vectors]
+                register = "v" if self._target.architecture == "x86_64" else "w"
+                kind = ir.FunctionType(VOID, [value.type for value in values])
+                builder.asm(kind, "", ",".join(register * len(values)), values, side_effect=True)
             case statements.Check():
                 self._check(statement)
             case statements.Loop(_, extent):

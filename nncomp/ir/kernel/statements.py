@@ -50,6 +50,14 @@ class Prefetch:
 
 
 @dataclass
+class Fence:
+    """A hint: these vectors are in registers here, and no later load starts earlier. Left alone,
+    a back end hoists the loads of an unrolled loop until it runs out of registers."""
+
+    vectors: tuple[Expr, ...]
+
+
+@dataclass
 class Check:
     """If `failed` holds in any lane, record the kernel's check `number` with that lane's values.
     The kernel goes on, and the model stops after it."""
@@ -72,7 +80,7 @@ class When:
     body: list[Statement] = field(default_factory=list)
 
 
-Statement: TypeAlias = Define | Assign | Allocate | Write | Prefetch | Check | Loop | When
+Statement: TypeAlias = Define | Assign | Allocate | Write | Prefetch | Fence | Check | Loop | When
 
 
 def memory_accesses(block: Iterable[Statement]) -> Iterator[Load | Write]:

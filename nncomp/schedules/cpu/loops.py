@@ -181,6 +181,8 @@ def _cycles_per_term(
     terms, lanes, per_vector = max(dims.typical(dims.product(reduced)), 1), plan.lanes, 1.0
     for access in _trial(kernel, shape, body, plan):
         cost = -(-lanes // kernel.target.lanes) if is_contiguous(access.offset) else 1.5 * lanes
+        divisions = (x for x in dims.atoms(access.offset) if isinstance(x, dims.Call))
+        cost += 4 * lanes * sum(dims.lanes(dims.of(x)) > 1 for x in divisions)
         per_vector += cost / (terms if isinstance(access, Write) else 1)
     length = max(dims.typical(_vector_extent(shape, reduced, plan)), 1)
     return (per_vector * -(-length // lanes) + (8 if lanes > 1 else 1)) / length

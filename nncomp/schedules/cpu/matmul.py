@@ -33,6 +33,7 @@ class TiledMatMul(ops.Scheduled):
     columns: Dim
     tile_rows: int
     block_tiles: int
+    dot_kind: str
 
     @property
     def batch_rank(self) -> int:
@@ -156,7 +157,7 @@ class TiledMatMul(ops.Scheduled):
             index = (*left_batch, first_row + row, *step[:-1], step[-1] * pack + lane(pack))
             return tiles.as_words(kernel.spread(kernel.load(self.left, index), pack), dtype)
 
-        return tiles.multiply(kernel, rows, self.width // lanes, depth, left, right, dtype)
+        return tiles.multiply(kernel, rows, self.width // lanes, depth, left, right, self.dot_kind)
 
     @property
     def _right_type(self) -> str:
@@ -186,10 +187,10 @@ def packed_product(left: Value, right: Value, target: Target, choices: Choices) 
 
     The last axis of `left` is a whole number of words.
     """
-    (*batch, depth, columns), dtype = right.shape, left.dtype
-    rank, pack = len(batch), tiles.packing(dtype)
-    vectors = choices.vectors or tiles.choose_vectors(target, left.shape[rank], columns, dtype)
-    rows = tiles.tallest_tile(target, vectors, dtype)
+    (*batch, depth, columns), kind = right.shape, tiles.dot_kind(left, right, target)
+    rank, pack = len(batch), tiles.packing(left.dtype)
+    vectors = choices.vectors or tiles.choose_vectors(target, left.shape[rank], columns, kind)
+    rows = tiles.tallest_tile(target, vectors, kind)
     rows, width = min(rows, choices.rows or rows), vectors * target.lanes
     count = dims.ceildiv(columns, width)
     padded = ops.pad(right, [0], [count * width - columns])
@@ -199,7 +200,7 @@ def packed_product(left: Value, right: Value, target: Target, choices: Choices) 
     block_rows = choices.block_rows or _block_rows(panels, target)
     if isinstance(height := left.shape[rank], int):
         block_rows = min(block_rows, -(-height // rows) * rows)
-    return TiledMatMul(left, panels, columns, rows, max(block_rows // rows, 1))
+    return TiledMatMul(left, panels, columns, rows, max(block_rows // rows, 1), kind)
 
 
 def tiled_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:

@@ -13,8 +13,10 @@ from dataclasses import dataclass
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.graph import walk
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, dot, fma, literal
+from nncomp.ir.kernel.expressions import SMALL_WEIGHTS, Expr, dot, fma, literal
+from nncomp.ir.kernel.statements import Fence
 from nncomp.ir.target import Target
 from nncomp.ir.types import BYTES, HALVES, bits
 from nncomp.ir.value import Value
@@ -31,7 +33,7 @@ def packing(dtype: str) -> int:
 
 
 def sum_type(dtype: str) -> str:
-    return "int32" if dtype in BYTES else "float32"
+    return "int32" if "int" in dtype else "float32"
 
 
 def narrowest(x: Value) -> Value:
@@ -44,6 +46,19 @@ def operands_for(left: Value, right: Value, target: Target) -> tuple[Value, Valu
     narrow_left, right = narrowest(left), narrowest(right)
     native = narrow_left.dtype == right.dtype == "bfloat16" and target.dot_extension("bfloat16")
     return narrow_left if native else left, right
+
+
+def dot_kind(left: Value, right: Value, target: Target) -> str:
+    """How the tile multiplies these operands. The functions below take this as `dtype`."""
+    if left.dtype != "uint8" or target.dot_extension("uint8") or target.architecture != "x86_64":
+        return left.dtype
+
+    def is_small(x: Value) -> bool:
+        if isinstance(x, ops.Constant):
+            return bool(((x.data >= -64) & (x.data <= 64)).all())
+        return isinstance(x, ops.View | ops.Pad)
+
+    return SMALL_WEIGHTS if all(map(is_small, walk([right]))) else left.dtype
 
 
 def as_words(elements: Expr, dtype: str) -> Expr:
@@ -59,6 +74,8 @@ def tallest_tile(target: Target, vectors: int, dtype: str = "float32") -> int:
     spare = vectors + 1
     if dtype in BYTES and not target.dot_extension(dtype):
         spare = 2 * spare + 2  # each is split into its even and odd bytes
+    elif dtype == SMALL_WEIGHTS:
+        spare += 2
     return max(1, min(_MOST_ROWS, (target.vector_registers - spare) // vectors))
 
 
@@ -132,4 +149,5 @@ def multiply(
                 element = kernel.let(left(row, step))
                 for total, column in zip(totals, columns):
                     kernel.assign(total, multiply_add(dtype, element, column, total))
+            kernel.append(Fence(tuple(total for totals in sums for total in totals)))
     return sums
