@@ -49,7 +49,7 @@ def dot(
     right: ir.Value,
     total: ir.Value,
 ) -> ir.Value:
-    """`dtype` is that of the elements in `left`. Only uint8 works on a target without a dot."""
+    """Only uint8 on the left works on a target that has no instruction for it."""
     lanes = lanes_of(total)
     words = [splat(builder, word, lanes) for word in (left, right)]
     if dtype == SMALL_WEIGHTS:
@@ -68,7 +68,7 @@ def dot(
 def _dot_by_halves(
     builder: ir.IRBuilder, target: Target, *words: ir.Value, total: ir.Value
 ) -> ir.Value:
-    """The even bytes and then the odd ones, widened to 16 bits. Pairs of products would saturate."""
+    """The even bytes and then the odd ones, in 16 bits, where two products would saturate."""
     lanes = lanes_of(total)
     left, right = (builder.bitcast(word, ir.VectorType(_INT16, 2 * lanes)) for word in words)
     eight, low_byte = (splat(builder, _INT16(number), 2 * lanes) for number in (8, 255))

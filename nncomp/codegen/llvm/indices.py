@@ -133,7 +133,11 @@ class Indices:
         if function == "floordiv":  # for negative a, it is the complement of ~a // b
             sign = builder.ashr(a, splat(builder, INT64(63), lanes))
             return builder.xor(builder.udiv(builder.xor(a, sign), b), sign)
-        return getattr(builder, function)(a, b)
+        result = getattr(builder, function)(a, b)
+        if function == "udiv" and lanes == 1 and not isinstance(b, ir.Constant):
+            # If LLVM sees a division in an address, it recomputes that address in the inner loop.
+            return builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [result], False)
+        return result
 
 
 class CheckedIndices(Indices):
