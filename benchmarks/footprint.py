@@ -10,7 +10,7 @@ from pathlib import Path
 
 import zoo
 
-from nncomp.runtime.module import read_manifest
+from nncomp.runtime.loading import read_manifest
 
 PRELUDE = """
 import sys, time, numpy as np, nncomp

@@ -10,16 +10,17 @@ import onnx
 
 from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact
-from nncomp.codegen.build import build_artifact
+from nncomp.codegen.llvm.build import build_artifact
 from nncomp.codegen.targets import resolve_target
 from nncomp.frontend.onnx import import_model
 from nncomp.ir import Graph, verify
 from nncomp.ir.inputs import Shapes, specialize_inputs
+from nncomp.ir.program import Program
 from nncomp.ir.target import Target
 from nncomp.passes.lower import lower
 from nncomp.passes.pipeline import default_pipeline
 from nncomp.passes.precision import PRECISIONS, precision_notes
-from nncomp.runtime.errors import InputError, unknown_name
+from nncomp.runtime.errors import InputError, NncompError, unknown_name
 from nncomp.schedules.choices import Choices
 from nncomp.tuning import Tuner, default_cache
 
@@ -81,7 +82,8 @@ def compile(
 ) -> Artifact:
     """Compile a model to native code.
 
-    target: "cpu" for this machine, or "cpu:x86-64-v2", "-v3", "-v4" or "cpu:aarch64".
+    target: "cpu" for this machine, or "cpu:x86-64-v2", "-v3", "-v4" or "cpu:aarch64";
+        "cuda" for this machine's GPU, or "cuda:sm_80", "cuda:sm_90" and so on.
     shapes: for an input, a size or a symbol's name for each axis.
     outputs: keep only these; intermediate tensors may be named.
     constants: values for inputs, which then stop being inputs.
@@ -98,7 +100,7 @@ def compile(
                 f"{option} {given!r} is not available; this version has {', '.join(known)}"
             )
     machine = resolve_target(target)
-    link.find_compiler(machine.architecture)  # so that a missing one is told before the wait
+    build = _back_end(machine)
     report = progress or (lambda *_: None)
     tuner = _tuner(machine, tune) if tune else None
     passes = default_pipeline(machine, precision, tuner.choose if tuner else lambda _: Choices())
@@ -113,10 +115,24 @@ def compile(
     report("lower", total - 2, total)
     program = lower(graph, machine)
     report("generate_code", total - 1, total)
-    return build_artifact(program, machine, precision_notes(precision, machine))
+    return build(program, machine, precision_notes(precision, machine))
+
+
+def _back_end(target: Target) -> Callable[[Program, Target, Sequence[str]], Artifact]:
+    """What it lacks is told now, before the wait."""
+    if not target.is_gpu:
+        link.find_compiler(target.architecture)
+        return build_artifact
+    try:
+        from nncomp.codegen.cuda import build
+    except ImportError as error:
+        raise NncompError(f"compiling for a GPU needs nncomp's `cuda` extra ({error})") from error
+    return build.build_artifact
 
 
 def _tuner(target: Target, tune: bool | str | os.PathLike[str]) -> Tuner:
+    if target.is_gpu:
+        raise InputError("tuning is for CPUs only")
     host = resolve_target("cpu")
     if not {*target.features, *target.extensions} <= {*host.features, *host.extensions}:
         raise InputError(f"tuning runs the code, and this machine cannot run {target.name}")

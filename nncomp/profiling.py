@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,17 +15,10 @@ from nncomp import driver
 from nncomp.codegen.targets import resolve_target
 from nncomp.ir import Graph
 from nncomp.runtime.errors import InputError
-from nncomp.runtime.module import Module, load_module
-from nncomp.runtime.signature import check_names, readable
+from nncomp.runtime.formulas import compute
+from nncomp.runtime.loading import load_module
+from nncomp.runtime.module import Module
 from nncomp.schedules.cpu.peak import PeakLoop
-
-_FUNCTIONS: dict[str, Callable[[list[int]], int]] = {
-    "+": sum,
-    "*": math.prod,
-    "//": lambda pair: pair[0] // max(pair[1], 1),
-    "min": min,
-    "max": max,
-}
 
 
 @dataclass(frozen=True)
@@ -66,8 +59,7 @@ class Profile:
                 "kernel": step.kernel,
                 "GFLOP/s": step.flops / step.seconds / 1e9,
                 "GB/s": step.bytes / step.seconds / 1e9,
-                "share of peak": step.share_of_peak,
-            }
+            } | ({"share of peak": step.share_of_peak} if step.share_of_peak >= 0 else {})
             when = {"ph": "X", "ts": start * 1e6, "dur": step.seconds * 1e6, "pid": 0, "tid": 0}
             events.append({"name": " ".join(step.ops) or "copy", "args": details} | when)
             start += step.seconds
@@ -82,8 +74,7 @@ def profile(
 ) -> Profile:
     """Run a module, or the artifact at a path, for about `seconds`, and time each of its steps."""
     module = module if isinstance(module, Module) else load_module(module)
-    check_names("input", inputs, module.inputs)
-    arrays = {spec.name: readable(inputs[spec.name], spec) for spec in module.inputs}
+    arrays = module._resident(inputs)
     module.run(arrays)
     runs: list[np.ndarray] = []
     deadline = time.perf_counter() + seconds
@@ -94,13 +85,13 @@ def profile(
         for spec in module.inputs
         for axis, size in zip(spec.shape, arrays[spec.name].shape)
     }
-    variant = module._executable.variant
+    variant = module._variant
     kinds = {step["arithmetic"] for step in variant["steps"]}
     peaks = {kind: _measure_peak(variant, kind, module.threads) for kind in kinds}
     steps = (
         StepProfile(
             *(step["name"], step["kernel"], tuple(step["ops"]), max(float(median), 1e-9)),
-            *(_compute(step["flops"], sizes), _compute(step["bytes"], sizes)),
+            *(compute(step["flops"], sizes), compute(step["bytes"], sizes)),
             peaks[step["arithmetic"]],
         )
         for step, median in zip(variant["steps"], np.median(runs, axis=0))
@@ -108,14 +99,10 @@ def profile(
     return Profile(tuple(steps), len(runs), module.threads)
 
 
-def _compute(formula: Any, sizes: Mapping[int | str, int]) -> int:
-    if not isinstance(formula, list):
-        return sizes.get(formula, formula)
-    return _FUNCTIONS[formula[0]]([_compute(operand, sizes) for operand in formula[1:]])
-
-
 def _measure_peak(variant: Mapping[str, Any], arithmetic: str, threads: int) -> float:
-    """The best rate of a loop of multiplications that touches no memory."""
+    """The best rate of a loop of multiplications that touches no memory. NaN on a GPU."""
+    if variant["kind"] != "cpu":
+        return math.nan
     target = variant["target"]
     loop = PeakLoop(16 * threads, resolve_target(target).lanes, arithmetic)
     module = driver.compile(Graph([], {"sums": loop}), target).load(threads)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nncomp.codegen.build import build_artifact
+from nncomp.codegen.llvm.build import build_artifact
 from nncomp.ir import Graph, Value, dims, ops
 from nncomp.ir.graph import walk
 from nncomp.ir.target import Target
@@ -21,6 +21,7 @@ from nncomp.passes.pipeline import kernel_passes
 from nncomp.passes.select import takes_schedule
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import InputError
+from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import SCHEDULES, tiles
 
@@ -43,11 +44,15 @@ class Tuner:
         self._known = self._read().get(self._cpu, {})
 
     def choose(self, node: Value) -> Choices:
-        return _choices(self._known.get(_key(node), {})) if _is_tunable(node) else Choices()
+        return (
+            _choices(self._known.get(_key(node), {}))
+            if _is_tunable(node, self._target)
+            else Choices()
+        )
 
     def tune(self, graph: Graph, progress: Callable[[int, int], None]) -> None:
         """Time each product that the cache does not know. An interrupted run keeps its results."""
-        nodes = {_key(node): node for node in graph.values if _is_tunable(node)}
+        nodes = {_key(node): node for node in graph.values if _is_tunable(node, self._target)}
         new = [key for key in nodes if key not in self._known]
         for done, key in enumerate(new):
             progress(done, len(new))
@@ -125,8 +130,8 @@ def _choices(entry: dict[str, int]) -> Choices:
     return Choices(**known)
 
 
-def _is_tunable(node: Value) -> bool:
-    if not isinstance(node, ops.MatMul | ops.Conv) or not takes_schedule(node):
+def _is_tunable(node: Value, target: Target) -> bool:
+    if not isinstance(node, ops.MatMul | ops.Conv) or not takes_schedule(node, target):
         return False
     return 2 * dims.typical(node.type.size * dims.product(node.extents)) >= _LEAST_FLOPS
 
@@ -136,7 +141,7 @@ def _key(node: Value) -> str:
         if not isinstance(x, Value):
             return str(x)
         shape = list(map(dims.typical, x.shape))
-        return f"{'constant ' * _is_constant(x)}{tiles.narrowest(x).dtype}{shape}"
+        return f"{'constant ' * _is_constant(x)}{products.narrowest(x).dtype}{shape}"
 
     return f"{node.op}({', '.join(map(describe, node.arguments().values()))})"
 
@@ -155,7 +160,7 @@ def _stand_in(node: Value) -> Value:
     """The node alone, at typical sizes, on operands of its own in their usual layouts."""
 
     def operand(position: int, x: Value) -> Value:
-        shape, dtype = tuple(map(dims.typical, x.shape)), tiles.narrowest(x).dtype
+        shape, dtype = tuple(map(dims.typical, x.shape)), products.narrowest(x).dtype
         source: Value = ops.Input("", dtype, shape)
         if _is_constant(x):
             source = ops.Constant(np.ones(shape, numpy_dtype(dtype)))

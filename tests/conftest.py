@@ -1,6 +1,11 @@
+import functools
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from nncomp import runtime
+from nncomp.runtime.gpu import driver
 
 # Seeded by default. NNCOMP_EXAMPLES=1000 searches further, with new examples each time.
 examples = os.environ.get("NNCOMP_EXAMPLES")
@@ -14,3 +19,33 @@ settings.register_profile(
 )
 settings.load_profile("nncomp")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture
+def fake_driver(monkeypatch):
+    """A simulated card as cuda:0. Its attributes may be changed until its first use."""
+    pytest.importorskip("numba_cuda", reason="needs nncomp's `cuda` extra")
+    import fake_driver
+
+    from nncomp.codegen.cuda import machine
+
+    fake = fake_driver.FakeDriver()
+    monkeypatch.setattr(driver, "_open_library", lambda: fake)
+    monkeypatch.setattr(driver, "driver", functools.cache(driver.Driver))
+    monkeypatch.setattr(driver, "card", functools.cache(driver.card.__wrapped__))
+    monkeypatch.setattr(machine, "compile_function", fake_driver.compile_function)
+    yield fake
+    if fake.faults:
+        raise fake.faults[0]
+
+
+@pytest.fixture
+def real_gpu():
+    if not runtime.cuda().exist:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(params=["fake_driver", pytest.param("real_gpu", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    """The test runs in the simulator, and again on a card if there is one."""
+    request.getfixturevalue(request.param)

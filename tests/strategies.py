@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from hypothesis import assume
 from hypothesis import strategies as st
 from support import RUNNABLE_TARGETS, graph_of, random_array, tensor, weights
 
@@ -109,13 +110,14 @@ STEPS = [
 
 
 @st.composite
-def graphs(draw):
+def graphs(draw, most_elements=200_000):
     """A few ops of any kind, which may share values, with one to three outputs."""
     shape = [draw(small_sizes) for _ in range(draw(st.integers(0, 2)))]
     values = [tensor("x", *draw(st.permutations([*shape, draw(sizes), draw(sizes)])))]
+    assume(values[0].type.size < most_elements)
     for _ in range(draw(st.integers(2, 8))):
         x = draw(st.sampled_from(values[:-4:-1]))
-        if (value := draw(st.sampled_from(STEPS))(draw, x, values)).type.size < 200_000:
+        if (value := draw(st.sampled_from(STEPS))(draw, x, values)).type.size < most_elements:
             values.append(value)
     return graph_of(values[-1], *draw(st.lists(st.sampled_from(values), max_size=2)))
 

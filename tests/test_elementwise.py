@@ -27,9 +27,8 @@ def assert_each_element(graph, inputs, target="cpu"):
         )
 
 
-@pytest.mark.parametrize("dtype", DTYPE_NAMES)
-def test_ops_match_numpy(dtype):
-    left, right = awkward_values(dtype, 1), awkward_values(dtype, 2)
+def every_op_in(dtype, length=None):
+    left, right = awkward_values(dtype, 1)[:length], awkward_values(dtype, 2)[:length]
     if "int" in dtype:  # a zero divisor is an error; the lowest integer over -1 is not
         right[(right == 0) | (left == np.iinfo(dtype).min)] = np.array(-1).astype(dtype)
     a, b = (tensor(name, len(left), dtype=dtype) for name in "ab")
@@ -37,7 +36,12 @@ def test_ops_match_numpy(dtype):
     results = [op(a) for op in allowed if issubclass(op, ops.Unary)]
     results += [op(a, b) for op in allowed if issubclass(op, ops.Binary)]
     results += [ops.Cast(a, other) for other in DTYPE_NAMES]
-    assert_each_element(graph_of(*results), {"a": left, "b": right})
+    return graph_of(*results), {"a": left, "b": right}
+
+
+@pytest.mark.parametrize("dtype", DTYPE_NAMES)
+def test_ops_match_numpy(dtype):
+    assert_each_element(*every_op_in(dtype))
 
 
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)

@@ -118,7 +118,7 @@ def test_shallow_products_and_large_weights_keep_their_digits():
 def test_an_artifact_needs_only_the_extensions_that_it_uses():
     def features(precision):
         module = nncomp.compile(small_transformer(1), precision=precision).load()
-        return set(module._executable.variant["features"]) - set(host.features)
+        return set(module._variant["features"]) - set(host.features)
 
     host = resolve_target("cpu")
     assert features("float32") == set()

@@ -19,14 +19,18 @@ from nncomp.ir import evaluate
 TRAPS = sorted(Path(__file__).with_name("data").glob("onnx-traps/*/model.onnxtxt"))
 
 
-@pytest.mark.parametrize("text", TRAPS, ids=lambda text: text.parent.name)
-def test_trap(text):
-    module = nncomp.compile(onnx.parser.parse_model(text.read_text("utf-8"))).load()
+def assert_passes_trap(text, target):
+    module = nncomp.compile(onnx.parser.parse_model(text.read_text("utf-8")), target).load()
     inputs, outputs = (np.load(text.with_name(f"{kind}.npz")) for kind in ("inputs", "outputs"))
     results = module.run({spec.name: inputs[f"arr_{n}"] for n, spec in enumerate(module.inputs)})
     assert len(results) == len(outputs)
     for number, actual in enumerate(results.values()):
         assert_close(actual, outputs[f"arr_{number}"], 1e-4)
+
+
+@pytest.mark.parametrize("text", TRAPS, ids=lambda text: text.parent.name)
+def test_trap(text):
+    assert_passes_trap(text, "cpu")
 
 
 def test_the_evaluator_passes_the_standards_own_tests():

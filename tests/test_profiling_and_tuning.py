@@ -51,7 +51,7 @@ def test_the_fastest_candidate_is_kept_and_used(graph, tmp_path, monkeypatch):
     module = assert_compiles(graph, tune=tmp_path / "cache.json")
     (entries,) = json.loads((tmp_path / "cache.json").read_text())["cpus"].values()
     assert list(entries.values()) == [{"vectors": 1, "winograd": 2}]
-    assert ["WinogradInput"] in [step["ops"] for step in module._executable.variant["steps"]]
+    assert ["WinogradInput"] in [step["ops"] for step in module._variant["steps"]]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ Threads = Annotated[int | None, typer.Option(min=1, help="Default: every availab
 TargetName = Annotated[
     str,
     typer.Option(
-        help="cpu (this machine), cpu:x86-64-v2, -v3, -v4 or cpu:aarch64, with any +EXTENSION."
+        help="cpu (this machine), cpu:x86-64-v2, -v3, -v4 or cpu:aarch64; cuda or cuda:sm_90."
     ),
 ]
 Precision = Annotated[str, typer.Option(help="float32, bfloat16 or float16, for large products.")]

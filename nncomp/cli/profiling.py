@@ -37,7 +37,7 @@ def profile(
         rate = len(calls) * first.flops / time
         figures = (
             *(display.duration(time), f"{time / result.seconds:.1%}", len(calls)),
-            *(f"{rate / 1e9:.0f}", f"{rate / first.peak_flops_per_second:.0%}"),
+            *(f"{rate / 1e9:.0f}", f"{rate / first.peak_flops_per_second:.0%}".replace("nan%", "")),
             f"{len(calls) * first.bytes / time / 1e9:.1f}",
         )
         rows.append((time, (*figures, " ".join(first.ops) or "copy", first.name)))
@@ -46,10 +46,9 @@ def profile(
     display.show_table(
         headings, (row for _, row in (rows if steps else sorted(rows, reverse=True)))
     )
-    peaks = sorted({step.peak_flops_per_second for step in result.steps})
-    print(
-        f"\n{display.duration(result.seconds)} in all; medians of {result.runs} runs; threads: "
-        f"{result.threads}; measured peak: {' and '.join(f'{x / 1e9:.0f}' for x in peaks)} GFLOP/s"
-    )
+    print(f"\n{display.duration(result.seconds)} in all, on {module.device}; runs: {result.runs}")
+    if module.device == nncomp.cpu():
+        peaks = sorted({round(step.peak_flops_per_second / 1e9) for step in result.steps})
+        print(f"Threads: {result.threads}; measured peak: {' and '.join(map(str, peaks))} GFLOP/s")
     if trace:
         result.save_trace(trace)

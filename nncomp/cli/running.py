@@ -7,7 +7,7 @@ import typer
 
 from nncomp import runtime
 from nncomp.cli import display, options, tensors
-from nncomp.runtime.module import read_manifest
+from nncomp.runtime.loading import read_manifest
 
 
 def run(
@@ -41,22 +41,17 @@ def inspect(artifact: options.ArtifactPath) -> None:
         ),
     )
     print()
-    display.show_table(
-        ("target", ">steps", ">kernels", ">code", ">weights", "CPU features"),
-        (
-            (
-                variant["target"],
-                len(variant["steps"]),
-                len({step["kernel"] for step in variant["steps"]}),
-                *(
-                    display.size(manifest["members"][variant[x]]["size"])
-                    for x in ("code", "weights")
-                ),
-                " ".join(variant["features"]),
-            )
-            for variant in manifest["variants"]
-        ),
-    )
+    rows = []
+    for variant in manifest["variants"]:
+        code = [variant["code"]] if "code" in variant else []
+        code += (function["cubin"] for function in variant.get("functions", {}).values())
+        sizes = (
+            display.size(sum(manifest["members"][name]["size"] for name in names))
+            for names in (code, [variant["weights"]])
+        )
+        counts = len(variant["steps"]), len({step["kernel"] for step in variant["steps"]})
+        rows.append((variant["target"], *counts, *sizes, " ".join(variant.get("features", []))))
+    display.show_table(("target", ">steps", ">kernels", ">code", ">weights", "CPU features"), rows)
     for variant in manifest["variants"]:
         for note in variant["notes"]:
             print(f"\n{display.printable(note)}")

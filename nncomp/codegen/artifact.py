@@ -5,21 +5,18 @@ import os
 import secrets
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from nncomp.codegen.llvm.entry import ENTRY_NAME
-from nncomp.ir import dims
-from nncomp.ir.program import ALIGNMENT, Message, Program
-from nncomp.ir.target import Target
+from nncomp.ir.program import ALIGNMENT
 from nncomp.runtime import archive
 from nncomp.runtime.devices import Device
 from nncomp.runtime.errors import ArtifactError
-from nncomp.runtime.library import SUPPORT_VERSION
-from nncomp.runtime.module import Module, read_module
+from nncomp.runtime.loading import read_module
+from nncomp.runtime.module import Module
 
 _PADDING_FIELD = struct.Struct("<HH")  # an extra field's tag and length
 _PADDING_TAG = 0xD935
@@ -30,17 +27,11 @@ class Artifact:
     """What `nncomp.compile` gives: save it, or load it straight into this process."""
 
     def __init__(
-        self,
-        program: Program,
-        target: Target,
-        code: bytes,
-        support: bytes,
-        checks: Sequence[Message],
-        notes: Sequence[str],
+        self, manifest: Mapping[str, Any], code: Mapping[str, bytes], weights: Sequence[np.ndarray]
     ) -> None:
-        self.notes = tuple(notes)  # where the target could not do just what was asked
-        self._weights, self._code, self._support = program.weights, code, support
-        self._manifest = _manifest(program, target, checks, notes)
+        self._manifest, self._code, self._weights = manifest, code, weights
+        # Where the target could not do just what was asked.
+        self.notes: tuple[str, ...] = tuple(manifest["variants"][0]["notes"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file whole, or leave what was there."""
@@ -85,12 +76,9 @@ class Artifact:
                 member.extra = b""  # the central directory needs no padding
                 return {"size": member.file_size, "crc32": member.CRC}
 
-            members = {
-                variant["support"]: add(variant["support"], [self._support]),
-                variant["code"]: add(variant["code"], [self._code]),
-                variant["weights"]: add(variant["weights"], self._weight_chunks()),
-            }
-            manifest = json.dumps(self._manifest | {"members": members}, indent=1)
+            members = {name: add(name, [content]) for name, content in self._code.items()}
+            members[variant["weights"]] = add(variant["weights"], self._weight_chunks())
+            manifest = json.dumps({**self._manifest, "members": members}, indent=1)
             add(archive.MANIFEST, [manifest.encode()])
 
     def _weight_chunks(self) -> Iterator[Any]:
@@ -98,61 +86,3 @@ class Artifact:
         for weight in self._weights:
             yield np.ascontiguousarray(weight).reshape(-1).view(np.uint8).data
             yield bytes(-weight.nbytes % ALIGNMENT)
-
-
-def _manifest(
-    program: Program, target: Target, checks: Sequence[Message], notes: Sequence[str]
-) -> dict[str, Any]:
-    def size(dim: dims.Dim) -> int | str:
-        return dim if isinstance(dim, int) else str(dim)
-
-    def formula(dim: dims.Dim) -> Any:
-        if isinstance(dim, int):
-            return dim
-        return [
-            "+",
-            *(["*", coefficient, *map(factor, monomial)] for monomial, coefficient in dim.terms),
-        ]
-
-    def factor(atom: dims.Atom) -> Any:
-        if isinstance(atom, dims.Symbol):
-            return atom.name
-        return [atom.function, formula(atom.left), formula(atom.right)]
-
-    tensors = {
-        kind: [
-            {"name": name, "dtype": declared.dtype, "shape": list(map(size, declared.shape))}
-            for name, declared in listed.items()
-        ]
-        for kind, listed in (("inputs", program.inputs), ("outputs", program.outputs))
-    }
-    folder = target.name.replace(":", "-")
-    variant = {
-        "target": "+".join((target.name, *target.extensions)),
-        "kind": "cpu",
-        "system": "linux",
-        "architecture": target.architecture,
-        "features": [*target.features, *target.extensions],
-        "notes": list(notes),
-        "entry": ENTRY_NAME,
-        "code": f"{folder}/model.so",
-        "weights": f"{folder}/weights.bin",
-        "support": f"{folder}/support.so",
-        "support_version": SUPPORT_VERSION,
-        "checks": list(checks),
-        "steps": [
-            {"name": step.name, "kernel": step.kernel.name, "ops": step.ops}
-            | {
-                "arithmetic": step.arithmetic,
-                "flops": formula(step.flops),
-                "bytes": formula(step.bytes),
-            }
-            for step in program.steps
-        ],
-    }
-    return {
-        "format": archive.FORMAT_NAME,
-        "version": archive.FORMAT_VERSION,
-        **tensors,
-        "variants": [variant],
-    }

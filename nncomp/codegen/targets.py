@@ -7,7 +7,8 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from nncomp.ir.target import Target
-from nncomp.runtime.errors import InputError, NncompError, unknown_name
+from nncomp.runtime.errors import DeviceError, NncompError, unknown_name
+from nncomp.runtime.gpu import driver
 
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
@@ -20,6 +21,11 @@ TARGETS = (
     Target("cpu:x86-64-v2", "x86_64", _V2, 128, 16, 256 << 10),
     Target("cpu:aarch64", "aarch64", ("neon",), 128, 32, 1 << 20, ("bf16", "dotprod", "i8mm")),
 )
+# Each with the multiprocessors of a large card of its kind, which guide the choice of tiles.
+GPUS = {
+    f"cuda:sm_{number}": Target(f"cuda:sm_{number}", "cuda", (), 128, 0, 0, ("mma",), "", count)
+    for number, count in {80: 108, 86: 82, 87: 16, 89: 128, 90: 132, 100: 148, 120: 170}.items()
+}
 _LEVEL2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 
 
@@ -27,16 +33,29 @@ def resolve_target(name: str) -> Target:
     """From "cpu", or a name with any extensions, as in "cpu:aarch64+dotprod+bf16"."""
     if name == "cpu":
         return _host()
-    if str(name).startswith("cuda"):
-        raise InputError("this version of nncomp has no CUDA back end; use target='cpu'")
+    if name == "cuda":
+        return _host_gpu()
+    if str(name) in GPUS:
+        return GPUS[name]
     by_name = {target.name: target for target in TARGETS}
     base, *extensions = str(name).split("+")
     if base not in by_name:
-        raise unknown_name("target", name, ["cpu", *by_name])
+        raise unknown_name("target", name, ["cpu", *by_name, "cuda", *GPUS])
     for extension in extensions:
         if extension not in by_name[base].extensions:
             raise unknown_name(f"{base} extension", extension, by_name[base].extensions)
     return dataclasses.replace(by_name[base], extensions=tuple(sorted(set(extensions))))
+
+
+def _host_gpu() -> Target:
+    """The newest that this machine's first card can run."""
+    try:
+        capability = driver.card(0).capability
+    except DeviceError as error:
+        raise DeviceError(f"{error}. To compile without a GPU, name one: cuda:sm_90") from error
+    if not (usable := [target for target in GPUS.values() if target.capability <= capability]):
+        raise DeviceError(f"nncomp needs compute capability 8.0 or later; cuda:0 has {capability}")
+    return usable[-1]
 
 
 def _host() -> Target:

@@ -4,5 +4,6 @@ MAX_RANK = 16
 MAX_NODES = 1_000_000  # after functions are inlined
 MAX_NESTING = 64  # functions inside functions
 MAX_ELEMENTS = 1 << 56  # of one tensor, so that byte offsets fit in 63 bits
+MAX_GPU_ELEMENTS = (1 << 31) - (1 << 16)  # of one tensor, since indices there have 32 bits
 MAX_SYMBOLIC_SIZE = (1 << 31) - 1  # of an axis whose size is bound at run time
 MAX_FORMULA_LENGTH = 100_000  # characters in the canonical form of a symbolic size

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 # The extensions that multiply several narrow pairs into each 32-bit lane, by the left operand's
-# type. On the right are bfloat16 for bfloat16, and int8 for both kinds of integer.
+# type. On the right is the same type for floats, and int8 for both kinds of integer.
 DOT_EXTENSIONS = {
-    "bfloat16": ("avx512bf16", "bf16"),
+    "bfloat16": ("avx512bf16", "bf16", "mma"),
+    "float16": ("mma",),
     "uint8": ("avx512vnni", "avxvnni", "i8mm"),
     "int8": ("dotprod",),
 }
@@ -14,13 +15,22 @@ DOT_EXTENSIONS = {
 @dataclass(frozen=True)
 class Target:
     name: str
-    architecture: str  # as `platform.machine()` spells it
+    architecture: str  # as `platform.machine()` spells it, or "cuda"
     features: tuple[str, ...]  # LLVM's names; the runtime refuses a CPU that lacks one
     vector_bits: int
     vector_registers: int
     level2_cache_bytes: int  # for each core
     extensions: tuple[str, ...] = ()  # features that an artifact needs only if it uses them
     tune_for: str = "generic"  # LLVM's scheduling model; it adds no instructions
+    multiprocessors: int = 0  # of a GPU
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.architecture == "cuda"
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return divmod(int(self.name.removeprefix("cuda:sm_")), 10)
 
     @property
     def lanes(self) -> int:

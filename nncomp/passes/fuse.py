@@ -121,7 +121,8 @@ def _choose_stored(
             store = end_of[value] is value
         else:
             free = isinstance(value, ops.View) or not value.operands
-            free = free or (own == _INLINED and _is_outer_product(value))
+            if own == _INLINED:
+                free = free or isinstance(value, ops.Pad) or _is_outer_product(value)
             store = value in outputs or depths[value] >= _DEEPEST or not (once or free)
         users = graph.users[value]
         if store or is_in_memory(value):

@@ -53,7 +53,7 @@ def _probe(value: Value) -> Shape:
 
 
 def _source(value: Value, index: Shape) -> tuple[Value, Shape]:
-    while isinstance(value, ops.View):
+    while isinstance(value, ops.View | ops.Pad):
         index, value = value.source_index(index), value.x
     return value, index
 

@@ -3,19 +3,21 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from nncomp import schedules
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph
+from nncomp.ir.guards import Guard
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable, literal
-from nncomp.ir.kernel.statements import Check, Kernel, Prefetch
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable, both, lane, literal, masked
+from nncomp.ir.kernel.statements import Check, Copy, Kernel, Prefetch
+from nncomp.ir.limits import MAX_GPU_ELEMENTS
 from nncomp.ir.program import Message, Program, Step
 from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value
 from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values
 from nncomp.passes.memory import plan_memory
-from nncomp.schedules.cpu import loops
 
 
 def _needs_buffer(value: Value) -> bool:
@@ -41,9 +43,9 @@ class _FusedKernel(KernelBuilder):
         if isinstance(self._anchor, ops.Scheduled):
             self._anchor.emit(self)
         elif isinstance(self._anchor, ops.Reduction):
-            loops.emit_reduction(self, self._anchor)
+            schedules.for_target(self.target).emit_reduction(self, self._anchor)
         else:
-            loops.emit_formula(self, self._root.operands[0])
+            schedules.for_target(self.target).emit_formula(self, self._root.operands[0])
 
     def load(self, value: Value, index: Sequence[Dim], mask: Mask = None) -> Expr:
         if value in self._current:
@@ -73,6 +75,27 @@ class _FusedKernel(KernelBuilder):
             self._current[value] = element
         self._loaded, self._current = None, {}
         self.write(self.buffers[self._root], self._root.type.offset(index), element, mask)
+
+    def copy(
+        self, buffer: Buffer, offset: Dim, value: Value, index: Sequence[Dim], mask: Mask
+    ) -> None:
+        source, at, inside = value, tuple(index), mask
+        while isinstance(source, ops.View | ops.Pad):
+            at = source.source_index(at)
+            if isinstance(source, ops.Pad):
+                if repr(ops.scalar(source.fill)) != "0.0":
+                    break
+                inside = both(inside, source.inside(at))
+            source = source.x
+        lanes = dims.lanes(offset)
+        if _needs_buffer(source) and (inside is None or inside.lanes == 1):
+            start = source.type.offset(at) - lane(lanes)
+            if dims.lanes(start) == 1 and all(
+                factor % lanes == 0 for _, factor in dims.terms(start)
+            ):
+                self.append(Copy(buffer, offset, self.buffers[source], start, inside))
+                return
+        self.write(buffer, offset, masked(mask, self.load(value, index, mask), 0))
 
     def prefetch(self, value: Value, index: Sequence[Dim]) -> None:
         if isinstance(value, ops.Constant):
@@ -166,11 +189,18 @@ def lower(graph: Graph, target: Target) -> Program:
     return Program(
         {value.label: value.type for value in graph.inputs},
         {name: value.type for name, value in graph.outputs.items()},
-        graph.guards,
+        graph.guards + (_limits_of_indices(graph) if target.is_gpu else ()),
         memory.weights,
         memory.slots,
         tuple(steps),
     )
+
+
+def _limits_of_indices(graph: Graph) -> tuple[Guard, ...]:
+    reason = "a tensor on a GPU has too many elements"
+    sizes = dict.fromkeys(x.type.size for x in graph.values if not isinstance(x, ops.Rearrangement))
+    guards = (Guard(size, "<=", MAX_GPU_ELEMENTS, reason) for size in sizes)
+    return tuple(guard for guard in guards if not guard.is_proved())
 
 
 def _flops(anchor: Value) -> Dim:

@@ -24,10 +24,8 @@ def _is_large_product(value: Value) -> bool:
     return dims.typical(dims.product(value.extents)) >= _LEAST_DEPTH
 
 
-def _fits(weights: Value, precision: str) -> bool:
-    if not isinstance(weights, ops.Constant) or precision == "bfloat16":
-        return isinstance(weights, ops.Constant)
-    return bool(np.abs(weights.data).max(initial=0) <= np.finfo(np.float16).max)
+def _overflows(data: np.ndarray, precision: str) -> bool:
+    return precision == "float16" and np.abs(data).max(initial=0) > np.finfo(np.float16).max
 
 
 def lower_precision(graph: Graph, precision: str, target: Target) -> Graph:
@@ -35,15 +33,20 @@ def lower_precision(graph: Graph, precision: str, target: Target) -> Graph:
     if precision == "float32":
         return graph
     native = target.dot_extension(precision) is not None
-    images = {x.x for x in graph.values if isinstance(x, ops.Conv) and _is_large_product(x)}
+    # A second copy costs a CPU much only if it is an image, and costs a GPU a launch.
+    sharing = (x for x in graph.values if target.is_gpu or isinstance(x, ops.Conv))
+    narrowed = {x.operands[0] for x in sharing if _is_large_product(x)}
 
     def positions(old: Value) -> list[int]:
         if _is_large_product(old):
-            return [0, 1] if native else [1] * _fits(old.operands[1], precision)
+            weights = old.operands[1]
+            if isinstance(weights, ops.Constant) and _overflows(weights.data, precision):
+                return []
+            return [0, 1] if native else [1] * isinstance(weights, ops.Constant)
         if native and isinstance(old, ops.Attention) and old.dtype == "float32":
             return [0, 1, 2]
-        if native and isinstance(old, ops.Add):  # a shortcut shares the convolution's narrow copy
-            return [at for at, x in enumerate(old.operands) if x in images]
+        if native and isinstance(old, ops.Add):  # a shortcut shares the product's narrow copy
+            return [at for at, x in enumerate(old.operands) if x in narrowed]
         return []
 
     def change(old: Value, value: Value) -> Value:

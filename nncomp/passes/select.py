@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from nncomp import schedules
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.target import Target
@@ -9,8 +10,7 @@ from nncomp.ir.types import BYTES, HALVES
 from nncomp.ir.value import Value
 from nncomp.passes.cleanup import fold_constants
 from nncomp.passes.engine import Rule, rewrite, rule
-from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import SCHEDULES, Schedule
+from nncomp.schedules.choices import Choices, Schedule
 
 Chooser = Callable[[Value], Choices]
 
@@ -45,8 +45,9 @@ def match_signs(graph: Graph, target: Target) -> Graph:
     return graph if matched.outputs == graph.outputs else fold_constants(matched)
 
 
-def takes_schedule(node: Value) -> bool:
-    if type(node) not in SCHEDULES or any(0 in x.shape for x in (node, *node.operands)):
+def takes_schedule(node: Value, target: Target) -> bool:
+    listed = type(node) in schedules.for_target(target).SCHEDULES
+    if not listed or any(0 in x.shape for x in (node, *node.operands)):
         return False
     integer = isinstance(node, ops.MatMul | ops.Conv) and node.operands[0].dtype in BYTES
     return node.dtype == "float32" or integer or isinstance(node, ops.Concat)
@@ -55,9 +56,10 @@ def takes_schedule(node: Value) -> bool:
 def select_schedules(graph: Graph, target: Target, choose: Chooser = lambda _: Choices()) -> Graph:
     def as_rule(op: type[Value], schedule: Schedule) -> Rule:
         def apply(node: Value) -> Value | None:
-            return schedule(node, target, choose(node)) if takes_schedule(node) else None
+            return schedule(node, target, choose(node)) if takes_schedule(node, target) else None
 
         return Rule(schedule.__name__, (op,), apply)
 
-    schedules = (as_rule(op, one) for op, listed in SCHEDULES.items() for one in listed)
-    return rewrite(graph, [compute_in_float32, *schedules, decompose])
+    table = schedules.for_target(target).SCHEDULES
+    rules = (as_rule(op, schedule) for op, listed in table.items() for schedule in listed)
+    return rewrite(graph, [compute_in_float32, *rules, decompose])

@@ -1,8 +1,9 @@
 """Loads and runs compiled models, with NumPy and the standard library alone."""
 
 from nncomp.runtime.devices import Device, cpu, cuda, device
-from nncomp.runtime.errors import ArtifactError, InputError, ModelError, NncompError
-from nncomp.runtime.module import Module, load_module
+from nncomp.runtime.errors import ArtifactError, DeviceError, InputError, ModelError, NncompError
+from nncomp.runtime.loading import load_module
+from nncomp.runtime.module import Module
 from nncomp.runtime.ndarray import NDArray, array, empty, from_dlpack
 from nncomp.runtime.signature import TensorSpec
 from nncomp.runtime.timing import BenchmarkResult
@@ -14,6 +15,7 @@ __all__ = [
     "ArtifactError",
     "BenchmarkResult",
     "Device",
+    "DeviceError",
     "InputError",
     "ModelError",
     "Module",

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from nncomp.runtime.errors import InputError
+from nncomp.runtime.errors import DeviceError, InputError
+from nncomp.runtime.gpu import driver
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,16 @@ class Device:
     @property
     def exist(self) -> bool:
         """Whether this runtime can use the device."""
-        return self == _HOST
+        try:
+            card_of(self)
+        except DeviceError:
+            return False
+        return True
 
     def sync(self) -> None:
-        """Wait for queued work. Calls on the CPU return only when they are done."""
-        require_host(self)
+        """Wait for other libraries' work. This runtime's calls return only when they are done."""
+        if card := card_of(self):
+            card.do("cuCtxSynchronize")
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}"
@@ -45,6 +51,14 @@ def device(name: str | Device, index: int = 0) -> Device:
     return Device(match[1], int(match[2] or index))
 
 
-def require_host(wanted: str | Device | None) -> None:
-    if wanted is not None and not device(wanted).exist:
-        raise InputError(f"device {device(wanted)} is not available; this runtime has only cpu:0")
+def card_of(name: str | Device) -> driver.Card | None:
+    """None for the CPU. A device that does not exist is an error."""
+    wanted = device(name)
+    if wanted == _HOST:
+        return None
+    if wanted.kind != "cuda":
+        raise DeviceError(f"there is no device {wanted}; the CPU is cpu:0")
+    try:
+        return driver.card(wanted.index)
+    except DeviceError as error:
+        raise DeviceError(f"cannot use {wanted}: {error}") from error

@@ -15,7 +15,7 @@ from nncomp.runtime.errors import InputError
 CPU_DEVICE = (1, 0)
 _HOST_DEVICE_TYPES = (1, 3)  # ordinary and CUDA-pinned memory
 _UINT, _BFLOAT = 1, 4
-_TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
 # Private prototypes: argtypes set on ctypes.pythonapi are shared with every other library.
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -26,15 +26,24 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _type_code(capsule: object) -> ctypes.c_uint8:
-    """The type code inside a capsule's tensor, writable in place."""
+def _tensor_address(capsule: object) -> int:
     name = _capsule_name(capsule)
-    if name not in _TYPE_CODE_OFFSETS:
+    if name not in _TENSOR_OFFSETS:
         raise BufferError("its DLPack capsule has been used already")
     address = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned" and ctypes.c_uint32.from_address(address).value != 1:
         raise BufferError("its DLPack major version is not 1")
-    return ctypes.c_uint8.from_address(address + _TYPE_CODE_OFFSETS[name])
+    return address + _TENSOR_OFFSETS[name]
+
+
+def _type_code(capsule: object) -> ctypes.c_uint8:
+    """The type code inside a capsule's tensor, writable in place."""
+    return ctypes.c_uint8.from_address(_tensor_address(capsule) + 20)
+
+
+def device_of(capsule: object) -> Any:
+    """Its device's type and number, writable in place."""
+    return (ctypes.c_int32 * 2).from_address(_tensor_address(capsule) + 8)
 
 
 def export_capsule(data: np.ndarray, copy: bool | None, **options: Any) -> object:
@@ -60,24 +69,26 @@ class _Offer:
         return self._capsule
 
 
-def import_array(producer: Any) -> np.ndarray:
-    """A NumPy view of the producer's memory, which keeps that memory alive."""
-    kind = type(producer).__name__
+def import_array(producer: Any, stream: int | None = None) -> np.ndarray:
+    """A NumPy view of the producer's memory, which keeps that memory alive.
+
+    With a `stream` the memory is on a GPU, and the view's elements must never be read.
+    """
+    kind, options = type(producer).__name__, {"stream": stream} if stream else {}
     if not hasattr(producer, "__dlpack__"):
         raise InputError(f"{kind} has no __dlpack__ method; pass the tensor itself")
     try:
-        if producer.__dlpack_device__()[0] not in _HOST_DEVICE_TYPES:
+        if not stream and producer.__dlpack_device__()[0] not in _HOST_DEVICE_TYPES:
             raise BufferError("it is not in host memory; move it to the CPU first")
         try:
-            capsule = producer.__dlpack__(max_version=(1, 0))
+            capsule = producer.__dlpack__(max_version=(1, 0), **options)
         except TypeError:  # a producer from before DLPack 1.0
-            capsule = producer.__dlpack__()
-        code = _type_code(capsule)
-        if code.value != _BFLOAT:
-            return np.from_dlpack(_Offer(capsule))
-        code.value = _UINT
+            capsule = producer.__dlpack__(**options)
+        code, place = _type_code(capsule), device_of(capsule)
+        true_code, true_place = code.value, tuple(place)
+        code.value, place[:] = _UINT if true_code == _BFLOAT else true_code, CPU_DEVICE
         data = np.from_dlpack(_Offer(capsule))
-        code.value = _BFLOAT
+        code.value, place[:] = true_code, true_place
     except (BufferError, RuntimeError, ValueError) as error:
         raise InputError(f"cannot take this {kind} through DLPack: {error}") from error
-    return data.view(numpy_dtype("bfloat16"))
+    return data.view(numpy_dtype("bfloat16")) if true_code == _BFLOAT else data

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class NncompError(Exception):
@@ -20,8 +21,17 @@ class InputError(NncompError, ValueError):
     """A tensor or an argument does not fit what it was given to."""
 
 
+class DeviceError(NncompError, RuntimeError):
+    """A device or its driver is missing, or has failed."""
+
+
 class OutOfMemoryError(NncompError, MemoryError):
     """A tensor or the arena is larger than memory."""
+
+
+def check_message(parts: Iterable[str | int], values: Any) -> str:
+    """One of a manifest's messages, with the values that failed its check."""
+    return "".join(str(values[part]) if isinstance(part, int) else part for part in parts)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:

@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 
 from nncomp.runtime.archive import Archive
-from nncomp.runtime.errors import ArtifactError, InputError, NncompError, OutOfMemoryError
+from nncomp.runtime.errors import (
+    ArtifactError,
+    InputError,
+    NncompError,
+    OutOfMemoryError,
+    check_message,
+)
 from nncomp.runtime.features import host_features
 from nncomp.runtime.library import Library, support_library
 from nncomp.runtime.signature import TensorSpec
@@ -43,7 +49,10 @@ def choose_variant(archive: Archive) -> tuple[dict[str, Any], ctypes.CDLL]:
     host = platform.system().lower(), platform.machine()
     reasons = []
     for variant in archive.manifest["variants"]:
-        if (variant["kind"], variant["system"], variant["architecture"]) != ("cpu", *host):
+        if variant["kind"] != "cpu":
+            reasons.append(f"{variant['target']} is not for a CPU")
+            continue
+        if (variant["system"], variant["architecture"]) != host:
             reasons.append(
                 f"{variant['target']} is for {variant['system']} on {variant['architecture']}, "
                 f"and this is {host[0]} on {host[1]}"
@@ -117,8 +126,7 @@ class Call:
         if header.code == Status.OUT_OF_MEMORY:
             amount = f"{values[0]:,} bytes" if values[0] >= 0 else "more than 2^63 bytes"
             return OutOfMemoryError(f"not enough memory: these input sizes need {amount} at once")
-        parts = self._executable.variant["checks"][header.check]
-        return InputError("".join(str(values[p]) if isinstance(p, int) else p for p in parts))
+        return InputError(check_message(self._executable.variant["checks"][header.check], values))
 
 
 class _NativeMemory:

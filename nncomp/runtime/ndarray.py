@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from nncomp.runtime import dlpack
-from nncomp.runtime.devices import Device, cpu, require_host
+from nncomp.runtime.devices import Device, card_of, cpu, cuda
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import InputError, OutOfMemoryError
+from nncomp.runtime.gpu import dlpack as gpu_dlpack
+from nncomp.runtime.gpu.memory import DeviceArray
+
+Storage = np.ndarray | DeviceArray
 
 
 class NDArray:
@@ -17,7 +21,7 @@ class NDArray:
 
     __slots__ = ("__weakref__", "_data")
 
-    def __init__(self, data: np.ndarray) -> None:
+    def __init__(self, data: Storage) -> None:
         self._data = data
 
     @property
@@ -31,20 +35,23 @@ class NDArray:
 
     @property
     def device(self) -> Device:
-        return cpu()
+        return device_of(self._data)
 
     def numpy(self) -> np.ndarray:
-        """A copy. `numpy.asarray(tensor)` shares the memory instead."""
-        return self._data.copy()
+        """A copy. On the CPU, `numpy.asarray(tensor)` shares the memory instead."""
+        return self._data.to_host() if isinstance(self._data, DeviceArray) else self._data.copy()
 
     def copyfrom(self, source: Any) -> "NDArray":
-        """Overwrite this tensor with one of the same shape and type."""
-        data = to_numpy(source, self.dtype)
+        """Overwrite this tensor with one of the same shape and type, from any device."""
+        data = storage_of(source, self.dtype)
         if data.shape != self.shape:
             raise InputError(f"cannot copy shape {data.shape} into a tensor of shape {self.shape}")
-        if not self._data.flags.writeable:
+        if isinstance(self._data, DeviceArray):
+            self._data.fill(data)
+        elif not self._data.flags.writeable:
             raise InputError("cannot copy into a read-only tensor")
-        self._data[...] = data
+        else:
+            self._data[...] = data.to_host() if isinstance(data, DeviceArray) else data
         return self
 
     def copyto(self, target: "NDArray | Device | str") -> "NDArray":
@@ -52,7 +59,11 @@ class NDArray:
         return target.copyfrom(self) if isinstance(target, NDArray) else array(self, target)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self._data, dtype, copy=copy)
+        if not isinstance(self._data, DeviceArray):
+            return np.array(self._data, dtype, copy=copy)
+        if copy is False:
+            raise InputError(f"NumPy cannot share the memory of a tensor on {self.device}")
+        return np.asarray(self._data.to_host(), dtype)
 
     def __dlpack__(
         self,
@@ -62,27 +73,40 @@ class NDArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
+        if isinstance(self._data, DeviceArray):
+            return gpu_dlpack.export_capsule(self._data, stream, copy, dl_device, max_version)
         if stream is not None:
             raise BufferError("a tensor on the CPU takes no stream")
         return dlpack.export_capsule(self._data, copy, max_version=max_version, dl_device=dl_device)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU_DEVICE
+        on_gpu = isinstance(self._data, DeviceArray)
+        return (gpu_dlpack.CUDA, self.device.index) if on_gpu else dlpack.CPU_DEVICE
 
     def __repr__(self) -> str:
-        return f"<nncomp.NDArray {self.dtype}{list(self.shape)} on {self.device}>\n{self._data}"
+        heading = f"<nncomp.NDArray {self.dtype}{list(self.shape)} on {self.device}>"
+        return f"{heading}\n{np.asarray(self)}"
 
 
-def to_numpy(source: Any, dtype: np.dtype | None = None) -> np.ndarray:
-    """View `source` as an array. Tensors must have `dtype`; Python numbers are converted to it."""
+def device_of(data: Storage) -> Device:
+    return cuda(data.card.index) if isinstance(data, DeviceArray) else cpu()
+
+
+def _shared(source: Any) -> Storage:
     if isinstance(source, NDArray):
-        data = source._data
-    elif isinstance(source, np.ndarray | np.generic):
-        data = np.asarray(source)
-    elif hasattr(source, "__dlpack__"):
-        data = dlpack.import_array(source)
-    else:
+        return source._data
+    if isinstance(source, np.ndarray | np.generic):
+        return np.asarray(source)
+    if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] == gpu_dlpack.CUDA:
+        return gpu_dlpack.import_tensor(source)
+    return dlpack.import_array(source)
+
+
+def storage_of(source: Any, dtype: np.dtype | None = None) -> Storage:
+    """The memory of a tensor, which must have `dtype`. Python numbers are converted to it."""
+    if not (isinstance(source, np.generic) or hasattr(source, "__dlpack__")):
         return _from_numbers(source, dtype)
+    data = _shared(source)
     if dtype is not None and data.dtype != dtype and data.dtype.name != dtype.name:
         raise InputError(f"expected {dtype}, got {data.dtype}; convert it first")
     return data
@@ -106,7 +130,7 @@ def _from_numbers(source: Any, dtype: np.dtype | None) -> np.ndarray:
 
 def empty(shape: Sequence[int], dtype: Any = "float32", device: Device | str = "cpu") -> NDArray:
     """A tensor whose elements are not initialised."""
-    require_host(device)
+    card = card_of(device)
     try:
         sizes = tuple(operator.index(size) for size in shape)
     except TypeError as error:
@@ -114,6 +138,8 @@ def empty(shape: Sequence[int], dtype: Any = "float32", device: Device | str = "
     if any(size < 0 for size in sizes):
         raise InputError(f"the shape {sizes} has a negative size")
     dtype = numpy_dtype(dtype)
+    if card:
+        return NDArray(DeviceArray.empty(card, sizes, dtype))
     try:
         return NDArray(np.empty(sizes, dtype))
     except (MemoryError, ValueError) as error:
@@ -122,13 +148,13 @@ def empty(shape: Sequence[int], dtype: Any = "float32", device: Device | str = "
 
 def array(source: Any, device: Device | str = "cpu") -> NDArray:
     """A new tensor with a copy of `source`: an array, a DLPack tensor or nested lists."""
-    data = to_numpy(source)
-    return empty(data.shape, data.dtype, device).copyfrom(data)
+    data = storage_of(source)
+    return empty(data.shape, data.dtype, device).copyfrom(NDArray(data))
 
 
 def from_dlpack(source: Any) -> NDArray:
     """A tensor that shares the memory of `source`. Each side sees the other's writes."""
-    data = np.asarray(source) if isinstance(source, np.ndarray) else dlpack.import_array(source)
+    data = _shared(source)
     if numpy_dtype(data.dtype) != data.dtype:
         raise InputError("an array in the other byte order cannot be shared; use runtime.array")
     return NDArray(data)

@@ -1,14 +1,14 @@
 """What a module takes and gives, and how callers' tensors are checked against that."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nncomp.runtime.errors import InputError, OutOfMemoryError, unknown_name
-from nncomp.runtime.ndarray import NDArray, to_numpy
+from nncomp.runtime.ndarray import NDArray, Storage, device_of, storage_of
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ def check_names(kind: str, given: Any, specs: Sequence[TensorSpec]) -> None:
         raise InputError(f"missing {kind} {', '.join(missing)}")
 
 
-def _checked(kind: str, source: Any, spec: TensorSpec) -> np.ndarray:
+def checked(kind: str, source: Any, spec: TensorSpec) -> Storage:
     try:
-        data = to_numpy(source, spec.dtype)
+        data = storage_of(source, spec.dtype)
     except InputError as error:
         raise InputError(f"{kind} {spec.name!r}: {error}") from None
-    if data.ndim != len(spec.shape):
+    if len(data.shape) != len(spec.shape):
         raise InputError(
             f"{kind} {spec.name!r} must have rank {len(spec.shape)} ({spec}), "
             f"got shape {data.shape}"
@@ -47,9 +47,18 @@ def _checked(kind: str, source: Any, spec: TensorSpec) -> np.ndarray:
     return data
 
 
+def _on_host(kind: str, source: Any, spec: TensorSpec) -> np.ndarray:
+    if not isinstance(data := checked(kind, source, spec), np.ndarray):
+        raise InputError(
+            f"{kind} {spec.name!r} is on {device_of(data)}, and is needed on the CPU; "
+            "move it with runtime.array(x)"
+        )
+    return data
+
+
 def readable(source: Any, spec: TensorSpec) -> np.ndarray:
     """The input as generated code reads it: row-major, aligned and in native byte order."""
-    data = _checked("input", source, spec)
+    data = _on_host("input", source, spec)
     try:
         return np.require(data, spec.dtype, ["C", "A"])
     except (MemoryError, ValueError) as error:
@@ -61,7 +70,7 @@ def writable(target: Any, spec: TensorSpec) -> np.ndarray:
     """The memory of an output that the caller supplied. A copy would lose the result."""
     if not isinstance(target, NDArray | np.ndarray):
         raise InputError(f"output {spec.name!r} must be an NDArray, got {type(target).__name__}")
-    data = _checked("output", target, spec)
+    data = _on_host("output", target, spec)
     if not (data.flags.carray and data.flags.writeable and data.dtype.isnative):
         raise InputError(f"output {spec.name!r} must be contiguous, aligned and writable")
     return data
@@ -74,11 +83,13 @@ def address_of(data: Any) -> int:
         return data.ctypes.data
 
 
-def check_disjoint(inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]) -> None:
+def check_disjoint(
+    inputs: Mapping[str, Any], outputs: Mapping[str, Any], overlap: Callable[[Any, Any], bool]
+) -> None:
     """Kernels assume that nothing they write is read or written under another name."""
     earlier = [("input", name, data) for name, data in inputs.items()]
     for name, data in outputs.items():
         for kind, other_name, other in earlier:
-            if np.may_share_memory(data, other):
+            if overlap(data, other):
                 raise InputError(f"output {name!r} overlaps {kind} {other_name!r} in memory")
         earlier.append(("output", name, data))

@@ -1,6 +1,11 @@
-"""What tuning may decide for one node."""
+"""What a schedule is, and what tuning may decide for it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+from nncomp.ir.target import Target
+from nncomp.ir.value import Value
 
 
 @dataclass(frozen=True)
@@ -11,3 +16,8 @@ class Choices:
     rows: int | None = None  # down the register tile, at most
     block_rows: int | None = None  # that stay in the cache while the panels pass
     winograd: int | None = None  # the side of a tile of outputs, or 0 for direct convolution
+
+
+# It takes a node, and gives its replacement or declines. Each op's schedules are tried in order, on
+# float32 nodes and 8-bit products. Any other node runs as plain loops.
+Schedule = Callable[[Any, Target, Choices], Value | None]

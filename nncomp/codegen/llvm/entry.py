@@ -11,8 +11,8 @@ from llvmlite import ir
 from nncomp.codegen.llvm import abi
 from nncomp.codegen.llvm.abi import BYTE, INT32, INT64, POINTER, Closure, field, word
 from nncomp.codegen.llvm.indices import CheckedIndices
+from nncomp.codegen.requirements import Axis, requirements, size_message, symbol_sources
 from nncomp.ir import dims
-from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.kernel.statements import Kernel
 from nncomp.ir.program import ALIGNMENT, Message, Place, Program
 from nncomp.runtime.executable import Status
@@ -79,44 +79,21 @@ class _Entry:
         )
         self._fail_if(failed, Status.CHECK_FAILED, left, right)
 
-    def _require_size(self, given: ir.Value, size: Dim, what: str, source: str = "") -> None:
-        wanted = [str(size)] if isinstance(size, int) else [f"{size} = ", 1, source]
-        self._require(
-            given, "==", self._indices.value(size), f"{what} must be ", *wanted, ", got ", 0
-        )
-
     def check_inputs(self) -> None:
-        axes, position = [], 0
-        for number, (name, declared) in enumerate(self._program.inputs.items()):
+        given, position = {}, 0
+        for number, declared in enumerate(self._program.inputs.values()):
             self._set_base(Place("input", number), self._read(self._inputs, position, POINTER))
-            for axis, size in enumerate(declared.shape):
-                given = self._read(self._inputs, position + 1 + axis)
-                axes.append((f"axis {axis} of input {name!r}", size, given))
+            for axis in range(len(declared.shape)):
+                given[Axis(number, axis)] = self._read(self._inputs, position + 1 + axis)
             position += 1 + len(declared.shape)
-        sources: dict[Dim, str] = {}
-        for what, size, given in axes:
-            if isinstance(symbol := dims.as_atom(size), Symbol) and size not in sources:
-                sources[size] = what
-                self._indices.define(symbol, given)
-                self._builder.store(
-                    given, word(self._builder, self._symbols, self._program.symbols.index(symbol))
-                )
-                for relation, bound, words in (
-                    (">=", symbol.lower, "least"),
-                    ("<=", symbol.upper, "most"),
-                ):
-                    message = f"{symbol.name} must be at {words} {bound}, got ", 0, f" ({what})"
-                    self._require(given, relation, self._indices.value(bound), *message)
-        for what, size, given in axes:
-            if sources.get(size) != what:
-                self._require_size(
-                    given, size, what, f" (from {sources[size]})" if size in sources else ""
-                )
-        for guard in self._program.guards:
-            left, right = self._indices.value(guard.left), self._indices.value(guard.right)
-            self._require(
-                left, guard.relation, right, f"{guard.reason}: {guard}, got ", 0, " and ", 1
+        for number, (symbol, source) in enumerate(symbol_sources(self._program).items()):
+            self._indices.define(symbol, given[source])
+            self._builder.store(given[source], word(self._builder, self._symbols, number))
+        for each in requirements(self._program):
+            left = (
+                given[each.left] if isinstance(each.left, Axis) else self._indices.value(each.left)
             )
+            self._require(left, each.relation, self._indices.value(each.right), *each.message)
 
     def _allocate(self, slot: int, size: ir.Value) -> ir.Value:
         builder = self._indices.builder
@@ -146,7 +123,8 @@ class _Entry:
                     indices.builder.store(item, word(indices.builder, self._outputs, offset))
             for axis, expected in enumerate(declared.shape):
                 given = self._read(self._outputs, position + 1 + axis)
-                self._require_size(given, expected, f"axis {axis} of output {name!r}")
+                message = size_message(f"axis {axis} of output {name!r}", expected)
+                self._require(given, "==", indices.value(expected), *message)
             self._set_base(Place("output", number), self._read(self._outputs, position, POINTER))
             position += 1 + len(shape)
         arena = self._allocate(0, offsets[-1])

@@ -44,8 +44,3 @@ def _optimized(module: ir.Module, target: Target) -> tuple[llvm.TargetMachine, l
 def compile_module(module: ir.Module, target: Target) -> bytes:
     machine, optimized = _optimized(module, target)
     return machine.emit_object(optimized)
-
-
-def assembly(module: ir.Module, target: Target) -> str:
-    machine, optimized = _optimized(module, target)
-    return machine.emit_assembly(optimized)

@@ -13,7 +13,7 @@ from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Literal, Load, Mask, Variable, below, lane
 from nncomp.ir.kernel.statements import Define, Loop, Phase, Statement, When, Write
 from nncomp.ir.target import Target
-from nncomp.ir.types import computed_as, unflatten
+from nncomp.ir.types import bits, computed_as, unflatten
 
 if TYPE_CHECKING:
     from nncomp.ir.value import Value
@@ -29,6 +29,7 @@ class KernelBuilder:
         self._block: list[Statement] = []
         self._immutable: set[Expr] = set()
         self._numbers = itertools.count()
+        self._shared_bytes = 0
 
     # Hooks
 
@@ -38,6 +39,12 @@ class KernelBuilder:
 
     def store(self, index: Sequence[Dim], element: Expr, mask: Mask = None) -> None:
         """Hand over an element of the op's result, once."""
+        raise NotImplementedError
+
+    def copy(
+        self, buffer: Buffer, offset: Dim, value: Value, index: Sequence[Dim], mask: Mask
+    ) -> None:
+        """On a GPU, start to copy a vector of an operand, with zeros where `mask` fails."""
         raise NotImplementedError
 
     def prefetch(self, value: Value, index: Sequence[Dim]) -> None:
@@ -96,6 +103,26 @@ class KernelBuilder:
     def write(self, buffer: Buffer, offset: Dim, value: Expr, mask: Mask = None) -> None:
         self.append(statements.Write(buffer, offset, value, mask))
 
+    def allocate_shared(self, size: int, dtype: str) -> Buffer:
+        buffer = Buffer(self._name("shared"), dtype)
+        self.append(statements.Allocate(buffer, size, self._shared_bytes))
+        self._shared_bytes += -(-size * bits(dtype) // 128) * 16
+        self.phases[-1].shared_bytes = max(self.phases[-1].shared_bytes, self._shared_bytes)
+        return buffer
+
+    def release_shared(self) -> None:
+        """Later allocations take the place of the earlier ones."""
+        self._shared_bytes = 0
+
+    def barrier(self) -> None:
+        self.append(statements.Synchronize("barrier"))
+
+    def commit_copies(self) -> None:
+        self.append(statements.Synchronize("commit_copies"))
+
+    def await_copies(self, pending: int) -> None:
+        self.append(statements.Synchronize("await_copies", pending))
+
     # Control flow
 
     @contextlib.contextmanager
@@ -120,6 +147,14 @@ class KernelBuilder:
         self.phases.append(Phase(tasks, cycles))
         with self.inside(tasks.body):
             yield tuple(map(self.bind, unflatten(dims.of(tasks.counter), extents), extents))
+
+    @contextlib.contextmanager
+    def blocks(self, extents: Sequence[Dim], threads: int) -> Iterator[tuple[Shape, Dim]]:
+        """On a GPU, a block for each index. It gives that index, and the thread's number."""
+        with self.parallel(extents, 0) as index:
+            phase = self.phases[-1]
+            phase.thread, phase.threads = Symbol("thread", 0, threads - 1), threads
+            yield index, dims.of(phase.thread)
 
     @contextlib.contextmanager
     def loop(self, extent: Dim) -> Iterator[Dim]:

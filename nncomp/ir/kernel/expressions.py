@@ -107,6 +107,15 @@ class Load(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class LoadMatrices(Expr):
+    """On a GPU, `ldmatrix`: a warp reads four 8 x 8 matrices, each thread naming one row."""
+
+    buffer: Buffer
+    offset: Dim
+    transposed: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Apply(Expr):
     """A primitive. `libm.NAME` calls that C function on each lane; `across.P` combines the lanes
     with P. Integer `div` and `rem` truncate, and must not meet a zero or overflow."""
@@ -151,6 +160,16 @@ def dot(kind: str, left: Expr, right: Expr, total: Expr) -> Expr:
     `kind` is the type of the left elements (see `DOT_EXTENSIONS`), or `SMALL_WEIGHTS`.
     """
     return Apply(total.dtype, total.lanes, f"dot.{kind}", (left, right, total))
+
+
+def mma(dtype: str, left: Expr, right: Expr, total: Expr) -> Expr:
+    """On a GPU, a warp's 16 x 16 `total` plus the product of two loads of matrices."""
+    return Apply(total.dtype, total.lanes, f"mma.{dtype}", (left, right, total))
+
+
+def shuffle(value: Expr, distance: int) -> Expr:
+    """On a GPU, the float32 of the thread whose number is this one's xor `distance`."""
+    return Apply(value.dtype, 1, "shuffle", (value, literal(distance, "int32")))
 
 
 def across_lanes(primitive: str, vector: Expr) -> Expr:

@@ -27,10 +27,32 @@ class Assign:
 
 @dataclass
 class Allocate:
-    """Memory on the stack of the thread that runs the task, aligned to a cache line."""
+    """Memory on the stack of the thread that runs the task, aligned to a cache line. On a GPU it
+    starts at a given byte of the block's shared memory."""
 
     buffer: Buffer
     size: int
+    shared_at: int | None = None
+
+
+@dataclass
+class Copy:
+    """On a GPU, start to copy 16 aligned bytes into shared memory, or zeros if `mask` fails."""
+
+    buffer: Buffer
+    offset: Dim
+    source: Buffer
+    source_offset: Dim
+    mask: Mask
+
+
+@dataclass
+class Synchronize:
+    """On a GPU: a "barrier" of the block; "commit_copies", which makes a group of those started so
+    far; or "await_copies", until at most `pending` of this thread's groups have not landed."""
+
+    what: str
+    pending: int = 0
 
 
 @dataclass
@@ -80,7 +102,9 @@ class When:
     body: list[Statement] = field(default_factory=list)
 
 
-Statement: TypeAlias = Define | Assign | Allocate | Write | Prefetch | Fence | Check | Loop | When
+Statement: TypeAlias = (
+    Define | Assign | Allocate | Copy | Synchronize | Write | Prefetch | Fence | Check | Loop | When
+)
 
 
 def memory_accesses(block: Iterable[Statement]) -> Iterator[Load | Write]:
@@ -99,6 +123,10 @@ class Phase:
 
     tasks: Loop
     cycles: Dim  # a rough cost of all tasks, which decides whether other threads are worth waking
+    # On a GPU a task is a block, and each of its threads runs the body.
+    thread: Symbol | None = None
+    threads: int = 1
+    shared_bytes: int = 0
 
 
 @dataclass(eq=False)

@@ -76,10 +76,15 @@ class Pad(Formula):
         result[tuple(slice(start, start + size) for start, size in zip(self.before, x.shape))] = x
         return result
 
-    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
-        source = [position - amount for position, amount in zip(index, self.before)]
+    def source_index(self, index: Sequence[Dim]) -> Shape:
+        return tuple(position - amount for position, amount in zip(index, self.before))
+
+    def inside(self, source: Shape) -> Mask:
         padded = [axis for axis in range(self.rank) if self.shape[axis] != self.x.shape[axis]]
-        inside = within([source[axis] for axis in padded], [self.x.shape[axis] for axis in padded])
+        return within([source[axis] for axis in padded], [self.x.shape[axis] for axis in padded])
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        inside = self.inside(source := self.source_index(index))
         element = kernel.load(self.x, source, both(mask, inside))
         return masked(inside, element, kernel.load(self.fill, ()))
 

@@ -164,7 +164,7 @@ class Scheduled(Value):
         return self.rank - 1
 
     def inlined_operands(self) -> Sequence[Value]:
-        """Operands that it would rather compute, if they are far larger than what they read."""
+        """Operands that it would rather compute, if they only pad, or dwarf what they read."""
         return ()
 
     def arithmetic(self) -> str:

@@ -1,17 +1,11 @@
-"""Schedules for CPUs. Each takes a node and a target, and gives its replacement or declines."""
-
-from collections.abc import Callable
-from typing import Any
+"""Schedules for CPUs."""
 
 from nncomp.ir import ops
-from nncomp.ir.target import Target
 from nncomp.ir.value import Value
-from nncomp.schedules.choices import Choices
+from nncomp.schedules.choices import Schedule
 from nncomp.schedules.cpu import attention, conv, depthwise, loops, matmul, rows, winograd
+from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
 
-Schedule = Callable[[Any, Target, Choices], Value | None]
-
-# Tried in order, on float32 nodes and 8-bit products. Any other node runs as plain vector loops.
 SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [matmul.tiled_matmul],
     ops.Conv: [depthwise.depthwise_conv, winograd.winograd_conv, conv.direct_conv],
@@ -20,3 +14,5 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.Normalize: [rows.row_normalize],
     ops.Concat: [loops.concat_by_piece],
 }
+
+__all__ = ["SCHEDULES", "emit_formula", "emit_reduction"]

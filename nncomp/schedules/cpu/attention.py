@@ -14,47 +14,28 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import expressions, maths
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask, below, both, fma, lane, literal, masked, select
+from nncomp.ir.kernel.expressions import Expr, Mask, below, both, lane, literal, masked, select
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.target import Target
-from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
+from nncomp.schedules import attention
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.tiles import Partition
 
 _KEYS_PER_BLOCK = 72
 _LARGEST_HEAD = 512  # a task keeps its queries and outputs on the stack
-_LOWEST = float(np.finfo(np.float32).min)
 _HIDDEN = -1e30  # a mask at or below this leaves no weight beside any ordinary score
 
 
-class TiledAttention(ops.Scheduled, ops.Attention):
-    """Queries, keys and values may be bfloat16, while the bias and the result are float32."""
-
-    def infer(self) -> TensorType:
-        queries, keys, values = map(ops.widened, self.operands[:3])
-        return ops.Attention(queries, keys, values, self.bias, self.visible, self.scale).type
-
+class TiledAttention(attention.ScheduledAttention):
     def contiguous_axes(self) -> Sequence[int | None]:
         masks = [mask.rank - 2 if mask.rank > 1 else None for mask in (self.bias, self.visible)]
         return [x.rank - 1 for x in self.operands[:3]] + masks
-
-    def inlined_operands(self) -> Sequence[Value]:
-        return self.bias, self.visible
-
-    def arithmetic(self) -> str:
-        return self.queries.dtype
-
-    def flops(self) -> Dim:
-        pairs = dims.product(self.shape[:-1]) * self.keys.shape[-2]
-        return 2 * pairs * (self.keys.shape[-1] + self.shape[-1])
 
     def emit(self, kernel: KernelBuilder) -> None:
         *batch, queries, _ = self.shape
@@ -151,21 +132,13 @@ class _Task:
         for position, _ in kernel.vectors(self.width * self.pitch, self.lanes, 2):
             kernel.write(self.outputs, base * self.pitch + position, literal(0.0), None)
         for query in self._vectors():
-            # Not -inf, so that a block whose scores are all -inf weighs 0 rather than NaN.
-            kernel.write(self.peaks, base + query, literal(_LOWEST))
+            kernel.write(self.peaks, base + query, literal(attention.LOWEST))
             kernel.write(self.totals, base + query, literal(0.0))
 
     def _masked(self, score: Expr, panel: Dim, key: Dim, query: Dim) -> Expr:
-        """The score that softmax sees, from the product of a query and a key."""
-        node, real = self.node, below(query, self._real_queries(panel))
-        index = self.first_query + panel * self.width + query, key
-        if ops.scalar(node.bias) == 0:
-            score = score * node.scale
-        else:
-            score = fma(score, node.scale, self._load(node.bias, *index, real))
-        if ops.scalar(node.visible) is not True:
-            score = select(self._load(node.visible, *index, real), score, node.hidden_score)
-        return self.kernel.let(score)
+        index = (*self.head, self.first_query + panel * self.width + query, key)
+        real = below(query, self._real_queries(panel))
+        return self.node.masked_score(self.kernel, score, index, real)
 
     def _matters(self, panel: Dim, first_key: Dim, keys: Dim) -> Mask:
         """False if the mask hides the whole block, from queries that have each seen some key."""
@@ -302,12 +275,10 @@ class _Task:
         with kernel.loop(self._real_queries(panel)) as row:
             query = panel * self.width + row
             total = kernel.let(kernel.read(self.totals, query))
-            scale = kernel.let(1.0 / total)
-            defined = total > 0.0 if self.node.zero_nan else below(0, self.node.keys.shape[-2])
             for column, mask in kernel.vectors(self.columns, self.lanes):
-                element = kernel.read(self.outputs, query * self.pitch + column) * scale
+                weighted = kernel.read(self.outputs, query * self.pitch + column)
                 index = (*self.head, self.first_query + query, column)
-                kernel.store(index, masked(defined, element, 0), mask)
+                kernel.store(index, self.node.normalized(kernel, weighted, total), mask)
 
 
 def _exp(x: Expr) -> Expr:
@@ -315,12 +286,4 @@ def _exp(x: Expr) -> Expr:
 
 
 def tiled_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:
-    heads = node.keys.shape[-1], node.shape[-1]
-    if not all(isinstance(size, int) and 0 < size <= _LARGEST_HEAD for size in heads):
-        return None
-    narrow = {name: tiles.narrowest(getattr(node, name)) for name in ("queries", "keys", "values")}
-    native = all(x.dtype == "bfloat16" for x in narrow.values()) and heads[0] % 2 == 0
-    arguments = node.arguments()
-    if native and target.dot_extension("bfloat16"):
-        arguments.update(narrow)
-    return TiledAttention(**arguments)
+    return attention.scheduled(TiledAttention, node, target, _LARGEST_HEAD)

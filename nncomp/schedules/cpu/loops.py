@@ -27,6 +27,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as, replaced, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
+from nncomp.schedules.order import memory_order
 
 _TASK_CYCLES = 2048
 _STRIP = 32
@@ -107,7 +108,7 @@ def _choose_plan(
 def _emit_loops(kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body) -> None:
     if 0 in shape:
         return
-    order = _memory_order(kernel, shape, body)
+    order = memory_order(kernel, shape, lambda index: body(index, None, _Plan(())))
     plan = _choose_plan(kernel, shape, reduced, body, order)
     cost, lanes = _cycles_per_term(kernel, shape, reduced, body, plan), plan.lanes
     outer = [axis for axis in order if axis not in plan.inner]
@@ -160,19 +161,6 @@ def _is_streaming(kernel: KernelBuilder, shape: Shape, body: Body, plan: _Plan) 
 
 def _vector_extent(shape: Shape, reduced: Shape, plan: _Plan) -> Dim:
     return dims.product(reduced[-plan.across :] if plan.across else (shape[a] for a in plan.inner))
-
-
-def _memory_order(kernel: KernelBuilder, shape: Shape, body: Body) -> list[int]:
-    """The axes that are not 1, from the outermost in the kernel's result to the innermost."""
-    probes = [dims.Symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)]
-    offset = _trial(kernel, shape, body, _Plan(()))[-1].offset
-
-    def distance(axis: int) -> int:
-        return dims.typical(dims.substitute(offset, {p: int(p is probes[axis]) for p in probes}))
-
-    return sorted(
-        (axis for axis, size in enumerate(shape) if size != 1), key=distance, reverse=True
-    )
 
 
 def _cycles_per_term(

@@ -12,6 +12,7 @@ from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes, multiply_arra
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType, bits, flatten
 from nncomp.ir.value import Value
+from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.tiles import UNROLL, Partition
@@ -204,13 +205,9 @@ def packed_product(left: Value, right: Value, target: Target, choices: Choices) 
 
 
 def tiled_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
-    left, right = tiles.operands_for(node.left, node.right, target)
+    left, right = products.operands_for(node.left, node.right, target)
     pack, depth = tiles.packing(left.dtype), left.shape[-1]
     extra = dims.ceildiv(depth, pack) * pack - depth
     left, right = ops.pad(left, [0], [extra]), ops.pad(right, [0, 0], [extra, 0])
-    if all(size == 1 for size in right.shape[:-2]):  # one matrix, so the batch is only more rows
-        left = ops.reshape(left, (dims.product(left.shape[:-1]), left.shape[-1]))
-        right = ops.reshape(right, right.shape[-2:])
-    rank = max(left.rank, right.rank)
-    left, right = (ops.reshape(x, (1,) * (rank - x.rank) + x.shape) for x in (left, right))
+    left, right = products.with_equal_rank(left, right)
     return ops.reshape(packed_product(left, right, target, choices), node.shape)

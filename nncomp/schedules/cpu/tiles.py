@@ -18,7 +18,7 @@ from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import SMALL_WEIGHTS, Expr, dot, fma, literal
 from nncomp.ir.kernel.statements import Fence
 from nncomp.ir.target import Target
-from nncomp.ir.types import BYTES, HALVES, bits
+from nncomp.ir.types import BYTES, bits
 from nncomp.ir.value import Value
 
 UNROLL = 4
@@ -34,18 +34,6 @@ def packing(dtype: str) -> int:
 
 def sum_type(dtype: str) -> str:
     return "int32" if "int" in dtype else "float32"
-
-
-def narrowest(x: Value) -> Value:
-    """The 16-bit tensor that `x` only widens, if there is one. Loads widen by themselves."""
-    return x.x if isinstance(x, ops.Cast) and x.x.dtype in HALVES and x.dtype == "float32" else x
-
-
-def operands_for(left: Value, right: Value, target: Target) -> tuple[Value, Value]:
-    """A product's operands in the types that the tile takes. The left one sets the arithmetic."""
-    narrow_left, right = narrowest(left), narrowest(right)
-    native = narrow_left.dtype == right.dtype == "bfloat16" and target.dot_extension("bfloat16")
-    return narrow_left if native else left, right
 
 
 def dot_kind(left: Value, right: Value, target: Target) -> str:

@@ -23,6 +23,7 @@ from nncomp.ir.ops.indexing import within
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType, flatten
 from nncomp.ir.value import Value
+from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import packed_product
@@ -184,11 +185,11 @@ def _cost(node: ops.Conv, side: int, target: Target) -> float:
     filters = all_filters // node.groups
     weight_cost = _WEIGHT_COST * target.lanes / 16  # memory is no slower beside narrow vectors
     if not side:
-        rate = tiles.packing(tiles.operands_for(node.x, node.weights, target)[0].dtype)
+        rate = tiles.packing(products.operands_for(node.x, node.weights, target)[0].dtype)
         return 9 * channels * filters * max(batch * math.prod(sizes), weight_cost) / rate
     count = batch * math.prod(-(-size // side) for size in sizes)
-    products = channels * filters * math.hypot(count, weight_cost)
-    return (side + 2) ** 2 * (products + _TRANSFORM_COST * count * (channels + filters))
+    multiplying = channels * filters * math.hypot(count, weight_cost)
+    return (side + 2) ** 2 * (multiplying + _TRANSFORM_COST * count * (channels + filters))
 
 
 def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
@@ -207,10 +208,10 @@ def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | N
     taps = evaluate(Graph([], {"taps": node.weights}), {})["taps"].T
     transformed = np.kron(matrix, matrix).astype(np.float32) @ taps.reshape(9, -1)
     weights = transformed.reshape(len(transformed), taps.shape[2], groups, -1).swapaxes(1, 2)
-    points: Value = WinogradInput(tiles.narrowest(node.x), side, image, node.before)
+    points: Value = WinogradInput(products.narrowest(node.x), side, image, node.before)
     outer = points.shape[:2]
     points = ops.Transpose(ops.Reshape(points, (*outer, groups, taps.shape[2])), (0, 2, 1, 3))
-    products = packed_product(points, ops.Constant(weights), target, choices)
+    sums = packed_product(points, ops.Constant(weights), target, choices)
     return WinogradOutput(
-        ops.Reshape(ops.Transpose(products, (0, 2, 1, 3)), (*outer, filters)), side, image
+        ops.Reshape(ops.Transpose(sums, (0, 2, 1, 3)), (*outer, filters)), side, image
     )

@@ -1,0 +1,202 @@
+"""Runs generated source without a GPU, under numba's CUDA simulator.
+
+These are `device`'s names in NumPy, written from the PTX manual. They test the schedules, not the
+PTX. They are strict where a card would fail or race: bounds and alignment are checked, shared
+memory starts as NaN, and a copy lands only when it is awaited.
+"""
+
+import functools
+import math
+import sys
+import threading
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numba import cuda
+from numba.cuda.simulator.kernel import FakeCUDAKernel
+
+_WARP = 32
+_PATIENCE = 20  # seconds that a thread waits for one that may have died
+
+
+class _Block:
+    def __init__(self, threads: int, shared_bytes: int) -> None:
+        self.shared = np.full(-(-shared_bytes // 16) * 16, 0xFF, np.uint8)
+        self.barrier = threading.Barrier(threads, timeout=_PATIENCE)
+        self.failed = False
+        self.warps = [_Warp() for _ in range(threads // _WARP)]
+
+
+class _Warp:
+    def __init__(self) -> None:
+        self._given: list[Any] = [None] * _WARP
+        self._function: Callable[[list[Any]], Any] = list
+        self._results: Any = None
+        self.barrier = threading.Barrier(_WARP, self._compute, _PATIENCE)
+
+    def _compute(self) -> None:
+        with np.errstate(all="ignore"):
+            self._results = self._function(self._given)
+
+    def exchange(self, given: Any, function: Callable[[list[Any]], Any]) -> Any:
+        """This lane's part of a function of what all lanes give."""
+        self._given[_state.lane], self._function = given, function
+        self.barrier.wait()
+        return self._results[_state.lane]
+
+
+_state = threading.local()
+_report_lock = threading.Lock()
+
+
+def launch(
+    source: str, name: str, blocks: int, threads: int, shared_bytes: int, arguments: Sequence[Any]
+) -> None:
+    """Pointers are arrays of the type that the kernel stores."""
+    namespace = dict(NAMESPACE)
+    exec(source, namespace)
+    states = [_Block(threads, shared_bytes) for _ in range(blocks)]
+
+    def run() -> None:
+        namespace["cuda"], thread = cuda, cuda.threadIdx.x
+        _state.block = block = states[cuda.blockIdx.x]
+        _state.warp, _state.lane, _state.copies = block.warps[thread // _WARP], thread % _WARP, [[]]
+        try:
+            with np.errstate(all="ignore"):
+                namespace[name](*arguments)
+        except threading.BrokenBarrierError:
+            if not block.failed:
+                raise
+        except Exception:
+            block.failed = True
+            for barrier in (block.barrier, *(warp.barrier for warp in block.warps)):
+                barrier.abort()
+            raise
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)  # the simulator's own thread spins while the others work
+    try:
+        FakeCUDAKernel(run, device=False)[blocks, threads]()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def _span(memory: np.ndarray, offset: int, count: int) -> np.ndarray:
+    if offset % count or not 0 <= offset <= len(memory) - count:
+        raise IndexError(f"{count} elements at {offset} of {len(memory)}: unaligned or outside")
+    return memory[offset : offset + count]
+
+
+def _loader(count: int) -> Callable[..., Any]:
+    def load(memory: np.ndarray, offset: int, wanted: bool) -> Any:
+        lanes = _span(memory, offset, count) if wanted else np.zeros(count, memory.dtype)
+        return tuple(lanes) if count > 1 else lanes[0]
+
+    return load
+
+
+def _store(memory: np.ndarray, offset: int, value: Any, wanted: bool) -> None:
+    if wanted:
+        _span(memory, offset, len(value) if isinstance(value, tuple) else 1)[:] = value
+
+
+def _copy_async(target: np.ndarray, at: int, source: np.ndarray, start: int, wanted: bool) -> None:
+    count = 16 // target.itemsize
+    (place := _span(target, at, count)).view(np.uint8)[:] = 0xFF
+    _state.copies[-1].append((place, _span(source, start, count) if wanted else 0))
+
+
+def _await_copies(pending: int) -> None:
+    while len(_state.copies) - 1 > pending:
+        for place, data in _state.copies.pop(0):
+            place[:] = data
+
+
+def _report(errors: np.ndarray, check: int, *values: int) -> None:
+    with _report_lock:
+        if not errors[0]:
+            errors[:3] = check + 1, *values
+
+
+def _load_matrices(transposed: bool) -> Callable[..., Any]:
+    def distribute(rows: list[np.ndarray]) -> np.ndarray:
+        """Lane t gets elements 2 (t % 4) and the next, of row t // 4 of each matrix."""
+        matrices = np.reshape(rows, (4, 8, 8))
+        matrices = matrices.swapaxes(1, 2) if transposed else matrices
+        return matrices.copy().view(np.int32).reshape(4, _WARP).T
+
+    return lambda memory, offset: tuple(_state.warp.exchange(_span(memory, offset, 8), distribute))
+
+
+def _multiplier(dtype: Any) -> Callable[..., Any]:
+    group, pair = np.divmod(np.arange(_WARP)[:, None], 4)
+    element = np.arange(8)
+    rows = group + element // 2 % 2 * 8  # of the left operand, and of the sums
+    columns = pair * 2 + element % 2 + element // 4 * 8
+    right_rows, right_columns = (
+        pair * 2 + element % 2 + element // 2 % 2 * 8,
+        group + element // 4 * 8,
+    )
+
+    def multiply(given: list[Any]) -> np.ndarray:
+        words, other_words, sums = zip(*given)
+        left, right = np.zeros((2, 16, 16), np.float32)
+        left[rows, columns] = np.array(words, np.int32).view(dtype)
+        right[right_rows, right_columns] = np.array(other_words, np.int32).view(dtype)
+        return np.array(sums, np.float32) + (left @ right)[rows, columns]
+
+    return lambda *operands: tuple(_state.warp.exchange(operands, multiply))
+
+
+def _shuffle(value: Any, distance: int) -> Any:
+    return _state.warp.exchange(value, lambda given: [given[n ^ distance] for n in range(_WARP)])
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    result = (np.multiply(a, b, dtype=np.float64) + c).astype(np.asarray(c).dtype)
+    return tuple(result) if result.ndim else result
+
+
+def _cast(dtype: Any) -> Callable[[Any], Any]:
+    return lambda x: x if type(x) is dtype else np.asarray(x).astype(dtype)[()]
+
+
+def _library_function(name: str) -> Callable[..., Any]:
+    name = name if name == "erf" else name.removesuffix("f")
+    return getattr(np, name, None) or (lambda x: type(x)(getattr(math, name)(x)))
+
+
+class _Library(types.SimpleNamespace):
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return _library_function(name)
+
+
+_HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+NAMESPACE: dict[str, Any] = {
+    **{f"{s}int{n}": _cast(getattr(np, f"{s}int{n}")) for s in ("", "u") for n in (8, 16, 32, 64)},
+    **{"float32": np.float32, "float64": np.float64, "inf": math.inf, "nan": math.nan},
+    **{f"to_{n}": lambda x, t=t: np.array(x, t).view(np.uint16)[()] for n, t in _HALVES.items()},
+    **{f"from_{n}": lambda x, t=t: np.float32(np.array(x).view(t)) for n, t in _HALVES.items()},
+    **{f"mma_{name}": _multiplier(dtype) for name, dtype in _HALVES.items()},
+    **{f"load{count}": _loader(count) for count in (1, 2, 4, 8)},
+    "libdevice": _Library(),
+    "select": lambda condition, a, b: a if condition else b,
+    "fma": _fma,
+    "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
+    "remainder": np.fmod,
+    "unsigned_quotient": lambda a, b: np.int32(int(a) % 2**32 // int(b)),
+    "bitcast": lambda x, like: x.view(like.dtype),
+    "shared_memory": lambda start, like: _state.block.shared[start:].view(like.dtype),
+    "store": _store,
+    "report": _report,
+    "barrier": lambda: _state.block.barrier.wait(),
+    "copy_async": _copy_async,
+    "commit_copies": lambda: _state.copies.append([]),
+    **{f"await_copies{count}": functools.partial(_await_copies, count) for count in range(2)},
+    "shuffle": _shuffle,
+    "load_matrices": _load_matrices(transposed=False),
+    "load_matrices_transposed": _load_matrices(transposed=True),
+}

@@ -1,0 +1,207 @@
+"""Prints one phase of a kernel as a numba.cuda function. A vector becomes a value for each lane.
+
+The functions that it calls are in `device`, and again in `simulator`.
+"""
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+
+from nncomp.codegen.cuda import arithmetic
+from nncomp.codegen.cuda.arithmetic import convert, storage_type
+from nncomp.codegen.cuda.indices import Indices
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim, Symbol
+from nncomp.ir.kernel import expressions, statements
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
+from nncomp.ir.kernel.statements import Kernel, Phase, Statement
+from nncomp.ir.ops.kinds import COMBINERS
+from nncomp.ir.types import FLOATS, INTEGERS, bits, computed_as
+
+Lanes = list[str]
+
+
+def parameters(kernel: Kernel, sizes: Sequence[Symbol]) -> dict[str, str]:
+    """The type of each, with a star for a pointer. All have 64 bits."""
+    return {
+        "errors": "int64*",
+        "first_check": "int64",
+        **{f"size{number}": "int64" for number in range(len(sizes))},
+        **{buffer.name: f"{storage_type(buffer.dtype)}*" for buffer in kernel.buffers},
+    }
+
+
+def function_source(name: str, kernel: Kernel, phase: Phase, sizes: Sequence[Symbol]) -> str:
+    assert phase.thread
+    indices = Indices(sizes)
+    indices.define(phase.tasks.counter, ["cuda.blockIdx.x"])
+    indices.define(phase.thread, ["cuda.threadIdx.x"])
+    _Printer(indices).statements(phase.tasks.body)
+    heading = f"def {name}({', '.join(parameters(kernel, sizes))}):"
+    return "\n    ".join([heading, *indices.lines]) + "\n"
+
+
+def _count_uses(expr: Expr, uses: collections.Counter[Expr]) -> None:
+    uses[expr] += 1
+    if uses[expr] == 1 and isinstance(expr, expressions.Apply):
+        for argument in expr.arguments:
+            _count_uses(argument, uses)
+
+
+class _Printer:
+    def __init__(self, indices: Indices) -> None:
+        self._indices = indices
+        self._named: dict[Expr, Lanes] = {}
+        self._tuples: dict[tuple[str, ...], str] = {}  # lanes that are all of one tuple
+        self._shared: dict[Expr, Lanes] = {}  # within one statement
+        self._uses: collections.Counter[Expr] = collections.Counter()
+
+    def statements(self, block: Sequence[Statement]) -> None:
+        for statement in block:
+            self._shared.clear()
+            self._uses.clear()
+            self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        indices, line = self._indices, self._indices.lines.append
+        match statement:
+            case statements.Define(Symbol() as symbol, value):
+                indices.define(symbol, self._root(value, symbol.lanes))
+            case statements.Define(Expr() as variable, value, False):
+                self._named[variable] = self._simple(self._root(value, variable.lanes))
+            case statements.Define(expressions.Variable() as variable, value) | statements.Assign(
+                variable, value
+            ):
+                line(f"{variable.name} = {self._packed(self._root(value, variable.lanes))}")
+                self._named[variable] = self._unpacked(variable.name, variable.lanes)
+            case statements.Allocate(buffer, _, int(start)):
+                line(f"{buffer.name} = shared_memory({start}, {storage_type(buffer.dtype)}(0))")
+            case statements.Write(buffer, offset, value, mask):
+                self._write(buffer, offset, value, mask)
+            case statements.Copy(buffer, offset, source, source_offset, mask):
+                (valid,) = ["True"] if mask is None else self._root(mask, 1)
+                places = (indices.text(indices.in_lanes(x, 1)[0]) for x in (offset, source_offset))
+                listed = (f"{b.name}, {place}" for b, place in zip((buffer, source), places))
+                line(f"copy_async({', '.join(listed)}, {valid})")
+            case statements.Synchronize(what, pending):
+                line(f"{what}{pending if what == 'await_copies' else ''}()")
+            case statements.Check(failed, number, values):
+                lanes = max(x.lanes for x in (failed, *values))
+                for flag, *shown in zip(*(self._root(x, lanes) for x in (failed, *values))):
+                    with indices.block(f"if {flag}"):
+                        numbers = ", ".join([*shown, "int64(0)", "int64(0)"][:2])
+                        indices.lines.append(f"report(errors, first_check + {number}, {numbers})")
+            case statements.Loop(counter, extent, body):
+                with indices.block(f"for {counter.name}_ in range(int32({indices.text(extent)}))"):
+                    indices.define(counter, [f"{counter.name}_"])
+                    self.statements(body)
+            case statements.When(condition, body):
+                with indices.block(f"if {self._root(condition, 1)[0]}"):
+                    self.statements(body)
+            case _:
+                raise AssertionError(f"{statement} is not for a GPU")
+
+    def _simple(self, lanes: Lanes) -> Lanes:
+        """Under names that will not change, with each distinct lane computed once."""
+        names = {
+            text: text if self._indices.is_temporary(text) else self._indices.temporary(text)
+            for text in dict.fromkeys(lanes)
+        }
+        return [names[text] for text in lanes]
+
+    def _packed(self, lanes: Lanes) -> str:
+        return self._tuples.get(tuple(lanes)) or (
+            f"({', '.join(lanes)})" if lanes[1:] else lanes[0]
+        )
+
+    def _unpacked(self, name: str, count: int) -> Lanes:
+        lanes = [f"{name}[{number}]" for number in range(count)] if count > 1 else [name]
+        self._tuples[tuple(lanes)] = name
+        return lanes
+
+    def _root(self, expr: Expr, lanes: int) -> Lanes:
+        _count_uses(expr, self._uses)
+        return self._value(expr, lanes)
+
+    def _value(self, expr: Expr, lanes: int) -> Lanes:
+        if expr not in self._shared:
+            texts = self._emit(expr)
+            plain = isinstance(expr, expressions.Literal | expressions.Variable)
+            reused = not plain and (self._uses[expr] != 1 or lanes > len(texts))
+            self._shared[expr] = self._simple(texts) if reused else texts
+        return self._shared[expr] * (lanes // len(self._shared[expr]))
+
+    def _emit(self, expr: Expr) -> Lanes:
+        indices = self._indices
+        match expr:
+            case expressions.Literal(dtype, _, number):
+                return [arithmetic.constant(number, dtype)]
+            case expressions.Index(_, lanes, dim):
+                return [f"int64({indices.text(each)})" for each in indices.in_lanes(dim, lanes)]
+            case expressions.Load(_, lanes, buffer, offset, mask):
+                return self._load(buffer, offset, lanes, mask)
+            case expressions.LoadMatrices(_, lanes, buffer, offset, transposed):
+                function = "load_matrices_transposed" if transposed else "load_matrices"
+                call = f"{function}({buffer.name}, {indices.text(offset)})"
+                return self._unpacked(indices.temporary(call), lanes)
+            case expressions.Apply():
+                return self._apply(expr)
+        return self._named[expr]
+
+    def _apply(self, expr: expressions.Apply) -> Lanes:
+        name, operands, source = expr.primitive, expr.arguments, expr.arguments[-1].dtype
+        if name == "cast" and source in FLOATS and expr.dtype in INTEGERS:
+            return self._value(arithmetic.saturating(operands[0], expr.dtype), expr.lanes)
+        if name.startswith("across."):
+            parts: list[Expr] = []
+            for text in self._simple(self._value(operands[0], operands[0].lanes)):
+                parts.append(expressions.Variable(source, 1, text))
+                self._named[parts[-1]] = [text]
+            return self._value(functools.reduce(COMBINERS[name.removeprefix("across.")], parts), 1)
+        if name.startswith("mma.") or name == "shuffle" or (name == "fma" and expr.lanes > 1):
+            whole = (self._packed(self._value(x, x.lanes)) for x in operands)
+            call = f"{name.replace('.', '_')}({', '.join(whole)})"
+            return self._unpacked(self._indices.temporary(call), expr.lanes)
+        columns = zip(*(self._value(operand, expr.lanes) for operand in operands))
+        if name in ("cast", "truncate"):
+            return [convert(text, source, expr.dtype) for (text,) in columns]
+        if name == "bitcast":
+            return [f"bitcast({text}, {expr.dtype}(0))" for (text,) in columns]
+        return [arithmetic.primitive(name, source, arguments) for arguments in columns]
+
+    def _pieces(
+        self, buffer: Buffer, offset: Dim, lanes: int, mask: Mask
+    ) -> Iterator[tuple[slice, str, str | None]]:
+        """The fewest aligned accesses of up to 16 bytes: their lanes, offsets and conditions."""
+        offsets = self._indices.in_lanes(offset, lanes)
+        flags = [None] * lanes if mask is None else self._value(mask, lanes)
+        first = 0
+        while first < lanes:
+            count = next(
+                count
+                for count in (8, 4, 2, 1)
+                if count * bits(buffer.dtype) <= 128
+                and all(factor % count == 0 for _, factor in dims.terms(offsets[first]))
+                and offsets[first : first + count] == [offsets[first] + n for n in range(count)]
+                and len(set(flags[first : first + count])) == 1
+            )
+            yield slice(first, first + count), self._indices.text(offsets[first]), flags[first]
+            first += count
+
+    def _load(self, buffer: Buffer, offset: Dim, lanes: int, mask: Mask) -> Lanes:
+        if mask is not None and mask.lanes > lanes:  # one element, for any lane that wants it
+            mask = expressions.across_lanes("max", mask.cast("uint8")).cast("bool")
+        loaded: Lanes = []
+        for span, place, flag in self._pieces(buffer, offset, lanes, mask):
+            count = span.stop - span.start
+            call = f"load{count}({buffer.name}, {place}, {flag or True})"
+            loaded += self._unpacked(self._indices.temporary(call), count)
+        stored = "uint8" if buffer.dtype == "bool" else buffer.dtype
+        return [convert(text, stored, computed_as(buffer.dtype)) for text in loaded]
+
+    def _write(self, buffer: Buffer, offset: Dim, value: Expr, mask: Mask) -> None:
+        lanes, stored = dims.lanes(offset), "uint8" if buffer.dtype == "bool" else buffer.dtype
+        texts = [convert(text, value.dtype, stored) for text in self._root(value, lanes)]
+        for span, place, flag in self._pieces(buffer, offset, lanes, mask):
+            arguments = buffer.name, place, self._packed(texts[span]), flag or "True"
+            self._indices.lines.append(f"store({', '.join(arguments)})")

@@ -1,0 +1,56 @@
+"""The parts of a manifest that every kind of variant has. See docs/artifact-format.md."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nncomp.ir import dims
+from nncomp.ir.program import Program
+from nncomp.ir.target import Target
+from nncomp.ir.types import TensorType
+from nncomp.runtime import archive
+
+
+def folder_of(target: Target) -> str:
+    return target.name.replace(":", "-")
+
+
+def formula(dim: dims.Dim) -> Any:
+    def factor(atom: dims.Atom) -> Any:
+        if isinstance(atom, dims.Symbol):
+            return atom.name
+        return [atom.function, formula(atom.left), formula(atom.right)]
+
+    if isinstance(dim, int):
+        return dim
+    return ["+", *(["*", number, *map(factor, monomial)] for monomial, number in dim.terms)]
+
+
+def _tensors(listed: Mapping[str, TensorType]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "dtype": x.dtype}
+        | {"shape": [size if isinstance(size, int) else str(size) for size in x.shape]}
+        for name, x in listed.items()
+    ]
+
+
+def manifest(
+    program: Program, target: Target, notes: Sequence[str], own: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`own` has what is particular to the variant's kind."""
+    steps = [
+        {"name": step.name, "kernel": step.kernel.name, "ops": step.ops}
+        | {
+            "arithmetic": step.arithmetic,
+            "flops": formula(step.flops),
+            "bytes": formula(step.bytes),
+        }
+        for step in program.steps
+    ]
+    weights = f"{folder_of(target)}/weights.bin"
+    return {
+        "format": archive.FORMAT_NAME,
+        "version": archive.FORMAT_VERSION,
+        "inputs": _tensors(program.inputs),
+        "outputs": _tensors(program.outputs),
+        "variants": [{**own, "weights": weights, "notes": list(notes), "steps": steps}],
+    }

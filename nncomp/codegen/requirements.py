@@ -1,0 +1,58 @@
+"""What must hold of the inputs' sizes before any kernel runs, with a message for each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim, Symbol
+from nncomp.ir.program import Message, Program
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The size that the caller gave for one axis of an input."""
+
+    input: int
+    axis: int
+
+
+@dataclass(frozen=True)
+class Requirement:
+    left: Axis | Dim
+    relation: str
+    right: Dim
+    message: Message  # in which 0 stands for the left value and 1 for the right
+
+
+def _axes(program: Program) -> Iterator[tuple[Axis, Dim, str]]:
+    for number, (name, declared) in enumerate(program.inputs.items()):
+        for axis, size in enumerate(declared.shape):
+            yield Axis(number, axis), size, f"axis {axis} of input {name!r}"
+
+
+def symbol_sources(program: Program) -> dict[Symbol, Axis]:
+    """The first axis that gives each symbol, in the order in which kernels take them."""
+    first = {dims.as_atom(size): axis for axis, size, _ in reversed(list(_axes(program)))}
+    return {symbol: first[symbol] for symbol in program.symbols}
+
+
+def size_message(what: str, size: Dim, source: str = "") -> Message:
+    wanted: Message = (str(size),) if isinstance(size, int) else (f"{size} = ", 1, source)
+    return f"{what} must be ", *wanted, ", got ", 0
+
+
+def requirements(program: Program) -> Iterator[Requirement]:
+    """The bounds of the symbols come first, since every other formula rests on them."""
+    sources, names = symbol_sources(program), {axis: what for axis, _, what in _axes(program)}
+    for symbol, axis in sources.items():
+        for relation, bound, words in ((">=", symbol.lower, "least"), ("<=", symbol.upper, "most")):
+            message = f"{symbol.name} must be at {words} {bound}, got ", 0, f" ({names[axis]})"
+            yield Requirement(axis, relation, bound, message)
+    givers = {dims.of(symbol): axis for symbol, axis in sources.items()}
+    for axis, size, what in _axes(program):
+        if givers.get(size) != axis:
+            source = f" (from {names[givers[size]]})" if size in givers else ""
+            yield Requirement(axis, "==", size, size_message(what, size, source))
+    for guard in program.guards:
+        text = f"{guard.reason}: {guard}, got "
+        yield Requirement(guard.left, guard.relation, guard.right, (text, 0, " and ", 1))

@@ -1,0 +1,132 @@
+"""A model on the CPU."""
+
+import copy
+from collections.abc import Mapping
+from ctypes import addressof, c_char
+from typing import Any
+
+import numpy as np
+
+from nncomp.runtime.archive import Archive
+from nncomp.runtime.devices import cpu
+from nncomp.runtime.errors import (
+    OutOfMemoryError,
+)
+from nncomp.runtime.executable import Call, Executable
+from nncomp.runtime.module import Module
+from nncomp.runtime.ndarray import NDArray
+from nncomp.runtime.signature import (
+    address_of,
+    check_disjoint,
+    check_names,
+    readable,
+    writable,
+)
+
+_first_byte = c_char.from_buffer
+
+
+class CpuModule(Module):
+    def __init__(self, archive: Archive, executable: Executable, threads: int | None) -> None:
+        available = executable.support.nncomp_available_threads()
+        super().__init__(
+            archive, executable.variant, cpu(), min(int(threads or available), available)
+        )
+        self._executable = executable
+        self._idle_calls: list[Call] = []  # pop and append are atomic, so no lock guards it
+        # The shape of each output that can be allocated before the call.
+        self._known_shapes: list[Any] = [
+            spec.shape if all(isinstance(size, int) for size in spec.shape) else None
+            for spec in self.outputs
+        ]
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray]:
+        records: list[int] = []
+        alive = self._record_inputs(inputs, records)
+        results: dict[str, Any] = {}
+        pending = []
+        for spec, shape in zip(self.outputs, self._known_shapes):
+            if shape is None:
+                results[spec.name] = None
+                pending.append((len(records), spec))
+                records += [0] * (1 + len(spec.shape))
+                continue
+            try:
+                data = np.empty(shape, spec.dtype)
+            except (MemoryError, ValueError) as error:
+                raise OutOfMemoryError(f"not enough memory for {spec.name!r}, {spec}") from error
+            results[spec.name] = NDArray(data)
+            records.append(address_of(data))
+            records += shape
+        call = self._take_call()
+        failed = call.invoke(records)
+        for position, spec in pending:  # after a failure too, so that they are freed
+            if (allocated := call.adopt_output(position, spec)) is not None:
+                results[spec.name] = NDArray(allocated)
+        if failed:
+            raise call.error()
+        self._idle_calls.append(call)
+        del alive
+        return results
+
+    def dispatch(self, inputs: Mapping[str, Any], outputs: Mapping[str, NDArray]) -> None:
+        records: list[int] = []
+        arrays = self._record_inputs(inputs, records)
+        check_names("output", outputs, self.outputs)
+        targets = {spec.name: writable(outputs[spec.name], spec) for spec in self.outputs}
+        check_disjoint(
+            {spec.name: data for spec, data in zip(self.inputs, arrays)},
+            targets,
+            np.may_share_memory,
+        )
+        for data in targets.values():
+            records += (address_of(data), *data.shape)
+        call = self._take_call()
+        if call.invoke(records):
+            raise call.error()
+        self._idle_calls.append(call)
+
+    def _resident(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        check_names("input", inputs, self.inputs)
+        return {spec.name: readable(inputs[spec.name], spec) for spec in self.inputs}
+
+    def _time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
+        times = np.zeros(len(self._executable.variant["steps"]) + 1, np.int64)
+        call = self._take_call()
+        self._executable.support.nncomp_context_record_times(call.context, address_of(times))
+        # A copy of this module, whose only call is the one that records.
+        recorder = copy.copy(self)
+        recorder._idle_calls = [call]
+        recorder.run(inputs)
+        self._executable.support.nncomp_context_record_times(call.context, None)
+        self._idle_calls.append(call)
+        return (times - times[0]) * 1e-9
+
+    def _record_inputs(self, inputs: Mapping[str, Any], records: list[int]) -> list[np.ndarray]:
+        """Append each input's address and sizes. The arrays given back must outlive the call."""
+        if type(inputs) is not dict or len(inputs) != len(self.inputs):
+            check_names("input", inputs, self.inputs)
+        arrays = []
+        for spec in self.inputs:
+            if spec.name not in inputs:
+                check_names("input", inputs, self.inputs)
+            data = inputs[spec.name]
+            # A plain NumPy array goes straight through: a small model runs in a microsecond.
+            try:
+                plain = data.dtype is spec.dtype and data.ndim == len(spec.shape)
+                address = addressof(_first_byte(data)) if plain else 0
+            except (AttributeError, TypeError, ValueError):
+                address = 0
+            if not address or address % data.itemsize:
+                data = readable(data, spec)
+                address = address_of(data)
+            arrays.append(data)
+            records.append(address)
+            records += data.shape
+        return arrays
+
+    def _take_call(self) -> Call:
+        try:
+            return self._idle_calls.pop()
+        except IndexError:
+            return Call(self._executable, self.inputs, self.outputs, self.threads)

@@ -1,0 +1,1 @@
+"""Runs on NVIDIA GPUs, with the driver and nothing else."""

@@ -1,0 +1,155 @@
+"""One variant's kernels and weights on a card, replayed as CUDA graphs."""
+
+import contextlib
+import ctypes
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nncomp.runtime.archive import Archive
+from nncomp.runtime.errors import ArtifactError, DeviceError, InputError, check_message
+from nncomp.runtime.formulas import compute
+from nncomp.runtime.gpu.driver import Card, KernelNode
+from nncomp.runtime.gpu.memory import Allocation, DeviceArray
+
+_MOST_GRAPHS = 32
+_MAX_DYNAMIC_SHARED_BYTES = 8  # a function's attribute
+_SLOT_ALIGNMENT = 256
+Sizes = Mapping[str, int]
+
+
+def choose_variant(archive: Archive, card: Card) -> dict[str, Any]:
+    """The newest that the card can run."""
+    variants = [variant for variant in archive.manifest["variants"] if variant["kind"] == "cuda"]
+    if usable := [
+        variant for variant in variants if tuple(variant["capability"]) <= card.capability
+    ]:
+        return max(usable, key=lambda variant: variant["capability"])
+    wanted = "cuda:sm_{}{}".format(*card.capability)
+    found = ", ".join(variant["target"] for variant in archive.manifest["variants"])
+    raise ArtifactError(
+        f"it is for {found}, and cuda:{card.index} needs {wanted}; compile it again"
+    )
+
+
+def _release(card: Card, handles: list[tuple[str, int]], graphs: dict[Any, int]) -> None:
+    for name, handle in [*(("cuGraphExecDestroy", graph) for graph in graphs.values()), *handles]:
+        card.release(name, handle)
+
+
+class GpuExecutable:
+    """It has one stream and one arena, so its caller lets one thread in at a time."""
+
+    def __init__(self, archive: Archive, card: Card, *, verify: bool) -> None:
+        self.card, self.variant = card, choose_variant(archive, card)
+        self._handles: list[tuple[str, int]] = []
+        self._graphs: dict[tuple[Any, ...], int] = {}  # the least recently used first
+        weakref.finalize(self, _release, card, self._handles, self._graphs).atexit = False
+        weights = archive.weights(self.variant["weights"], mapped=True, verify=verify)
+        self._weights = DeviceArray.empty(card, weights.shape, weights.dtype).fill(weights)
+        self._errors = DeviceArray.empty(card, (5,), np.dtype(np.int64)).fill(np.zeros(5))
+        self._arena: Allocation | None = None
+        self._checks_data = any(launch["checks"] for launch in self.variant["launches"])
+        with card.current():
+            self._stream = card.get("cuStreamCreate", 0)  # so it waits for the default stream
+            self._handles.append(("cuStreamDestroy_v2", self._stream))
+            self._functions = {
+                name: self._load(archive, name) for name in self.variant["functions"]
+            }
+
+    def _load(self, archive: Archive, name: str) -> int:
+        entry, card = self.variant["functions"][name], self.card
+        # Machine code runs within one major version; a newer card has the driver compile the PTX.
+        native = self.variant["capability"][0] == card.capability[0]
+        image = archive.read(entry["cubin" if native else "ptx"])
+        try:
+            module = card.get("cuModuleLoadData", image)
+        except DeviceError as error:
+            advice = "update the driver, or compile for cuda:sm_{}{}".format(*card.capability)
+            raise ArtifactError(f"the driver refuses its code ({error}); {advice}") from error
+        self._handles.append(("cuModuleUnload", module))
+        function = card.get("cuModuleGetFunction", module, name.encode())
+        card.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, entry["shared_bytes"])
+        return function
+
+    def run(self, sizes: Sizes, addresses: Sequence[int]) -> None:
+        """`addresses` has the inputs' and then the outputs'. It returns when the card is done."""
+        key = (*sizes.values(), *addresses)
+        with self.card.current():
+            graph = self._graphs.pop(key, None) or self._record(sizes, addresses)
+            self._graphs[key] = graph
+            if len(self._graphs) > _MOST_GRAPHS:
+                self.card.call("cuGraphExecDestroy", self._graphs.pop(next(iter(self._graphs))))
+            self._launch(graph)
+
+    def time_steps(self, sizes: Sizes, addresses: Sequence[int]) -> np.ndarray:
+        """Seconds from the start of one run to the start of each step, and to the end."""
+        card = self.card
+        with card.current(), contextlib.ExitStack() as cleanup:
+            events = [card.get("cuEventCreate", 0) for _ in range(len(self.variant["steps"]) + 1)]
+            for event in events:
+                cleanup.callback(card.call, "cuEventDestroy_v2", event)
+            graph = self._record(sizes, addresses, events)
+            cleanup.callback(card.call, "cuGraphExecDestroy", graph)
+            self._launch(graph)
+            spans = (
+                card.get("cuEventElapsedTime", events[0], x, kind=ctypes.c_float) for x in events
+            )
+            return np.fromiter(spans, float) / 1e3
+
+    def _launch(self, graph: int) -> None:
+        self.card.call("cuGraphLaunch", graph, self._stream)
+        self.card.call("cuStreamSynchronize", self._stream)
+        if self._checks_data and (record := self._errors.to_host())[0]:
+            self.card.call("cuMemsetD8_v2", self._errors.address, 0, self._errors.nbytes)
+            raise InputError(check_message(self.variant["checks"][record[0] - 1], record[1:]))
+
+    def _slot_addresses(self, sizes: Sizes) -> list[int]:
+        lengths = (compute(slot, sizes) for slot in self.variant["slots"])
+        padded = (-(-length // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT for length in lengths)
+        *offsets, total = itertools.accumulate(padded, initial=0)
+        if self._arena is None or self._arena.size < total:
+            while self._graphs:  # they point into the old arena
+                self.card.call("cuGraphExecDestroy", self._graphs.popitem()[1])
+            self._arena = None
+            self._arena = Allocation(self.card, total)
+        return [self._arena.address + offset for offset in offsets]
+
+    def _nodes(
+        self, sizes: Sizes, addresses: Sequence[int], events: Sequence[int]
+    ) -> Iterator[tuple[str, Any]]:
+        spaces = {"tensor": addresses, "slot": self._slot_addresses(sizes)}
+        for step, launch in enumerate(self.variant["launches"]):
+            if events:
+                yield "cuGraphAddEventRecordNode", events[step]
+            if (blocks := compute(launch["blocks"], sizes)) > 0:
+                pointers = (
+                    self._weights.address + at if space == "weight" else spaces[space][at]
+                    for space, at in launch["buffers"]
+                )
+                values = [self._errors.address, launch["first_check"], *sizes.values(), *pointers]
+                words = np.array(values, np.uint64)
+                places = words.ctypes.data + 8 * np.arange(len(words), dtype=np.uint64)
+                entry = self.variant["functions"][launch["function"]]
+                node = KernelNode(
+                    self._functions[launch["function"]],
+                    *((blocks, 1, 1), (entry["threads"], 1, 1), entry["shared_bytes"]),
+                    places.ctypes.data,
+                )
+                yield "cuGraphAddKernelNode", ctypes.byref(node)  # the driver copies the values
+        if events:
+            yield "cuGraphAddEventRecordNode", events[-1]
+
+    def _record(self, sizes: Sizes, addresses: Sequence[int], events: Sequence[int] = ()) -> int:
+        """A chain of nodes, built directly: capturing a stream would disturb other threads."""
+        graph, last = self.card.get("cuGraphCreate", 0), ctypes.c_void_p()
+        try:
+            for function, node in self._nodes(sizes, addresses, events):
+                earlier = (ctypes.byref(last), 1) if last.value else (None, 0)
+                last.value = self.card.get(function, graph, *earlier, node)
+            return self.card.get("cuGraphInstantiateWithFlags", graph, 0)
+        finally:
+            self.card.call("cuGraphDestroy", graph)

@@ -1,0 +1,17 @@
+"""Schedules for NVIDIA GPUs. A kernel is written for one thread of one block."""
+
+from nncomp.ir import ops
+from nncomp.ir.value import Value
+from nncomp.schedules.choices import Schedule
+from nncomp.schedules.gpu import attention, loops, matmul, rows
+from nncomp.schedules.gpu.loops import emit_formula, emit_reduction
+
+SCHEDULES: dict[type[Value], list[Schedule]] = {
+    ops.MatMul: [matmul.block_matmul],
+    ops.Conv: [loops.depthwise_conv, matmul.implicit_gemm_conv],
+    ops.Attention: [attention.block_attention],
+    ops.Softmax: [rows.warp_softmax],
+    ops.Normalize: [rows.warp_normalize],
+}
+
+__all__ = ["SCHEDULES", "emit_formula", "emit_reduction"]

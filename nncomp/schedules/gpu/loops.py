@@ -1,0 +1,141 @@
+"""The schedule of every op that has only a formula: neighbouring threads, neighbouring results."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, below, is_contiguous, lane, literal
+from nncomp.ir.ops.kinds import COMBINERS, identity
+from nncomp.ir.target import Target
+from nncomp.ir.types import computed_as, unflatten
+from nncomp.ir.value import Value
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.gpu.tiles import THREADS, WARP
+from nncomp.schedules.order import memory_order
+
+_RUN = 64  # terms that are summed apart before they join a total, so that float32 keeps its digits
+_BUSY_THREADS = 256  # for each multiprocessor
+
+
+def _index(shape: Shape, order: Sequence[int], flat: Dim) -> Shape:
+    positions = dict(zip(order, unflatten(flat, [shape[axis] for axis in order])))
+    return tuple(positions.get(axis, 0) for axis in range(len(shape)))
+
+
+def _lanes(kernel: KernelBuilder, shape: Shape, order: Sequence[int], body: Callable) -> int:
+    """Each thread takes a vector if all its memory is then contiguous."""
+    size, lanes = dims.product(shape), kernel.target.lanes
+    if size % lanes != 0:
+        return 1
+    flat = dims.symbol("probe", 0, size // lanes - 1) * lanes + lane(lanes)
+    accesses = kernel.accesses_of(lambda: body(_index(shape, order, flat)))
+    return lanes if all(is_contiguous(access.offset) for access in accesses) else 1
+
+
+def _emit_each(kernel: KernelBuilder, shape: Shape, body: Callable[[Shape], None]) -> None:
+    order = memory_order(kernel, shape, body)
+    lanes = _lanes(kernel, shape, order, body)
+    count = dims.product(shape) // lanes
+    with kernel.blocks([dims.ceildiv(count, THREADS)], THREADS) as ((block,), thread):
+        number = block * THREADS + thread
+        with kernel.when(below(number, count)):
+            body(_index(shape, order, kernel.bind(number, count) * lanes + lane(lanes)))
+
+
+def emit_formula(kernel: KernelBuilder, value: Value) -> None:
+    _emit_each(kernel, value.shape, lambda index: kernel.store(index, kernel.load(value, index)))
+
+
+def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
+    """A thread for each result; or several, if results are few or their terms lie side by side."""
+
+    def alone(index: Shape) -> None:
+        kernel.store(index, _reduce(kernel, node, index, 0, 1).cast(computed_as(node.dtype)))
+
+    results, terms = (dims.typical(dims.product(sizes)) for sizes in (node.shape, node.extents))
+    side_by_side = terms >= WARP and _terms_are_contiguous(kernel, node)
+    wanted = kernel.target.multiprocessors * _BUSY_THREADS // max(results, 1)
+    parts = min(max(wanted, WARP * side_by_side), THREADS, terms // 8)
+    if parts < 4:
+        _emit_each(kernel, node.shape, alone)
+        return
+    parts = 1 << parts.bit_length() - 1
+    order, count, per_block = (
+        memory_order(kernel, node.shape, alone),
+        node.type.size,
+        THREADS // parts,
+    )
+    with kernel.blocks([dims.ceildiv(count, per_block)], THREADS) as ((block,), thread):
+        result, part = (
+            (thread // parts, thread % parts)
+            if side_by_side
+            else (thread % per_block, thread // per_block)
+        )
+        number = block * per_block + result
+        index = _index(node.shape, order, kernel.bind(dims.minimum(number, count - 1), count))
+        partial = _reduce(kernel, node, index, part, parts)
+        partials = kernel.allocate_shared(THREADS, partial.dtype)
+        kernel.write(partials, part * per_block + result, partial)
+        kernel.barrier()
+        with kernel.when(below(part, 1)), kernel.when(below(number, count)):
+            total = kernel.variable(partial)
+            with kernel.loop(parts - 1) as other:
+                element = kernel.let(kernel.read(partials, (other + 1) * per_block + result))
+                kernel.assign(total, COMBINERS[node.combiner](total, element))
+            kernel.store(index, total.cast(computed_as(node.dtype)))
+
+
+def _terms_are_contiguous(kernel: KernelBuilder, node: ops.Reduction) -> bool:
+    index = tuple(dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(node.shape))
+    inner = unflatten(lane(2), node.extents)
+    accesses = kernel.accesses_of(lambda: node.term(kernel, index, inner, None))
+    return all(is_contiguous(access.offset) for access in accesses)
+
+
+def _reduce(
+    kernel: KernelBuilder, node: ops.Reduction, index: Shape, part: Dim, parts: int
+) -> Expr:
+    """Every `parts`-th term, from `part` on."""
+    dtype = "uint8" if node.dtype == "bool" else computed_as(node.dtype)
+    start, combine = identity(node.combiner, computed_as(node.dtype)), COMBINERS[node.combiner]
+    fresh = functools.partial(
+        kernel.variable, literal(start, dtype), max(map(dims.lanes, (0, *index)))
+    )
+    terms = dims.product(node.extents)
+    mine, total = dims.ceildiv(terms - part, parts), fresh()
+    with kernel.loop(dims.ceildiv(mine, _RUN)) as run:
+        subtotal = fresh()
+        with kernel.loop(dims.minimum(_RUN, mine - run * _RUN)) as step:
+            inner = unflatten(kernel.bind((run * _RUN + step) * parts + part, terms), node.extents)
+            term = kernel.let(node.term(kernel, index, inner, None).cast(dtype))
+            kernel.assign(subtotal, combine(subtotal, term))
+        kernel.assign(total, combine(total, subtotal))
+    return total
+
+
+class ThreadDepthwiseConv(ops.Scheduled, ops.Conv):
+    """Channels-last, so that a thread takes a vector of channels and a warp reads whole lines."""
+
+    def contiguous_axes(self) -> Sequence[int | None]:
+        return 1, 0
+
+    def vector_axis(self) -> int:
+        return 1
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return ops.Conv.evaluate(self, *operands)
+
+    def flops(self) -> Dim:
+        return 2 * self.type.size * dims.product(self.window.taps)
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        emit_reduction(kernel, self)
+
+
+def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
+    fits = node.weights.shape[:2] == (node.groups, 1) and node.dtype == "float32"
+    return ThreadDepthwiseConv(**node.arguments()) if fits else None

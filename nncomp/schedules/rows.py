@@ -1,0 +1,56 @@
+"""Softmax and the norms over the last axis, on any target that can walk and reduce a row."""
+
+from collections.abc import Callable, Iterator
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel import expressions, maths
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, Mask, apply
+from nncomp.ir.value import Value
+
+
+class Row:
+    """It is read a few times, from the cache."""
+
+    def __init__(self, kernel: KernelBuilder, x: Value, index: Shape) -> None:
+        self.kernel, self.x, self.index = kernel, x, index
+
+    def columns(self) -> Iterator[tuple[Dim, Mask]]:
+        raise NotImplementedError
+
+    def reduce(self, combiner: str, term: Callable[[Expr], Expr]) -> Expr:
+        raise NotImplementedError
+
+    def load(self, column: Dim, mask: Mask = None) -> Expr:
+        return self.kernel.load(self.x, (*self.index, column), mask)
+
+    def store(self, function: Callable[[Expr], Expr]) -> None:
+        for column, mask in self.columns():
+            self.kernel.store((*self.index, column), function(self.load(column, mask)), mask)
+
+
+def emit_softmax(row: Row) -> None:
+    peak = row.reduce("max", lambda x: x)
+    scale = row.kernel.let(1.0 / row.reduce("sum", lambda x: maths.exp(x - peak)))
+    row.store(lambda x: maths.exp(x - peak) * scale)
+
+
+def emit_normalize(row: Row, node: ops.Normalize) -> None:
+    kernel, length = row.kernel, node.shape[-1]
+    count = expressions.index(length).cast("float32")
+    if node.centered:
+        # Measured from the first element, a mean far from zero costs no digits.
+        origin = row.load(0, expressions.below(0, length))
+        mean = kernel.let(row.reduce("sum", lambda x: x - origin) / count)
+
+    def deviation(x: Expr) -> Expr:
+        return x - origin - mean if node.centered else x
+
+    squares = row.reduce("sum", lambda x: (d := deviation(x)) * d)
+    scale = kernel.let(1.0 / apply("sqrt", squares / count + node.epsilon))
+    row.store(lambda x: deviation(x) * scale)
+
+
+def is_over_rows(node: ops.Softmax | ops.Normalize) -> bool:
+    return node.axis == node.rank - 1 and not dims.at_most(node.shape[-1], 3)

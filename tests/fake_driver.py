@@ -1,0 +1,183 @@
+"""A stand-in for libcuda whose card is the simulator. Calls reach it through ctypes, as they would
+the real one. It checks contexts, handles and bounds, and keeps count of what is alive."""
+
+import ctypes
+import itertools
+import json
+import threading
+
+import numpy as np
+
+from nncomp.codegen.cuda import machine, simulator
+from nncomp.runtime.gpu.driver import PROTOTYPES, KernelNode
+
+_NEED_NO_CONTEXT = ("cuInit", "cuGetErrorString", "cuDevice", "cuCtxPush")
+_ERROR_TEXT = ctypes.c_char_p(b"a fault in the simulated card")
+
+
+def compile_function(source, name, parameters, capability):
+    """In place of the real compiler: the "machine code" is the source."""
+    text = json.dumps({"source": source, "types": list(parameters.values())})
+    return machine.Compiled(text, text.encode(), "")
+
+
+def _put(address, value, kind=ctypes.c_void_p):
+    kind.from_address(address).value = value
+
+
+class FakeDriver:
+    def __init__(self, devices=1, capability=(8, 0), capacity=1 << 28):
+        self.devices, self.capability, self.capacity = devices, capability, capacity
+        self.memory, self.objects, self.calls, self.faults = {}, {}, [], []
+        self._handles, self._thread = itertools.count(100), threading.local()
+        for name, arguments in PROTOTYPES.items():
+            setattr(self, name, ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(self._entry(name)))
+
+    def _entry(self, name):
+        method = getattr(self, f"_{name.removeprefix('cu').removesuffix('_v2')}")
+
+        def enter(*arguments):
+            self.calls.append(name)
+            try:
+                assert name.startswith(_NEED_NO_CONTEXT) or self._thread.contexts, "no context"
+                return method(*arguments) or 0
+            except Exception as error:
+                self.faults.append(error)
+                return 999
+
+        return enter
+
+    def _create(self, result, thing=None):
+        self.objects[handle := next(self._handles)] = thing
+        _put(result, handle)
+
+    def _destroy(self, handle):
+        del self.objects[handle]
+
+    def _bytes(self, address, count=None):
+        start = max(start for start in list(self.memory) if start <= address)
+        rest = self.memory[start][address - start :]
+        assert len(rest) >= (count or 1), "outside every allocation"
+        return rest[:count]
+
+    _StreamDestroy = _ModuleUnload = _GraphDestroy = _GraphExecDestroy = _EventDestroy = _destroy
+
+    def _Init(self, flags):
+        return 0 if self.devices else 100
+
+    def _GetErrorString(self, status, result):
+        _put(result, ctypes.cast(_ERROR_TEXT, ctypes.c_void_p).value)
+
+    def _DeviceGetCount(self, result):
+        _put(result, self.devices, ctypes.c_int)
+
+    def _DeviceGet(self, result, index):
+        _put(result, index, ctypes.c_int)
+
+    def _DeviceGetAttribute(self, result, attribute, device):
+        _put(result, self.capability[attribute - 75], ctypes.c_int)
+
+    def _DevicePrimaryCtxRetain(self, result, device):
+        _put(result, 10 + device)
+
+    def _CtxPushCurrent(self, context):
+        vars(self._thread).setdefault("contexts", []).append(context)
+
+    def _CtxPopCurrent(self, result):
+        _put(result, self._thread.contexts.pop())
+
+    def _CtxSynchronize(self):
+        pass
+
+    def _MemAlloc(self, result, size):
+        if size + sum(map(len, list(self.memory.values()))) > self.capacity:
+            return 2
+        space = np.full(size + 256, 0xFF, np.uint8)
+        block = space[-space.ctypes.data % 256 :][:size]
+        self.memory[block.ctypes.data] = block
+        return _put(result, block.ctypes.data)
+
+    def _MemFree(self, address):
+        del self.memory[address]
+
+    def _MemcpyHtoD(self, target, source, count):
+        ctypes.memmove(self._bytes(target, count).ctypes.data, source, count)
+
+    def _MemcpyDtoH(self, target, source, count):
+        ctypes.memmove(target, self._bytes(source, count).ctypes.data, count)
+
+    def _MemcpyDtoD(self, target, source, count):
+        self._bytes(target, count)[:] = self._bytes(source, count)
+
+    def _MemsetD8(self, target, byte, count):
+        self._bytes(target, count)[:] = byte
+
+    def _StreamCreate(self, result, flags):
+        self._create(result, [])
+
+    def _StreamSynchronize(self, stream):
+        """Work happens only now, so a missing wait shows as a wrong result."""
+        queue = self.objects[stream] if stream != 1 else []
+        while queue:
+            queue.pop(0)()
+
+    def _ModuleLoadData(self, result, image):
+        self._create(result, json.loads(image))
+
+    def _ModuleGetFunction(self, result, module, name):
+        self.objects[module] |= {"name": name.decode(), "shared_limit": 48 << 10}
+        _put(result, module)
+
+    def _FuncSetAttribute(self, function, attribute, value):
+        assert attribute == 8
+        assert value <= 99 << 10
+        self.objects[function]["shared_limit"] = value
+
+    def _GraphCreate(self, result, flags):
+        self._create(result, [])
+
+    def _add_node(self, result, graph, earlier, count, work):
+        nodes = self.objects[graph]
+        assert (
+            [ctypes.c_void_p.from_address(earlier).value] * count == [len(nodes)]
+            if nodes
+            else not count
+        )
+        nodes.append(work)
+        _put(result, len(nodes))
+
+    def _GraphAddKernelNode(self, result, graph, earlier, count, address):
+        node = KernelNode.from_address(address)
+        function, sizes = (
+            self.objects[node.function],
+            (node.grid[0], node.block[0], node.shared_bytes),
+        )
+        assert node.grid[0] > 0
+        assert node.shared_bytes <= function["shared_limit"]
+        places = (ctypes.c_void_p * len(function["types"])).from_address(node.parameters)
+        words = [np.int64(ctypes.c_int64.from_address(place).value) for place in places]
+
+        def work():
+            arguments = [
+                self._bytes(word).view(kind[:-1]) if "*" in kind else word
+                for word, kind in zip(words, function["types"])
+            ]
+            simulator.launch(function["source"], function["name"], *sizes, arguments)
+
+        self._add_node(result, graph, earlier, count, work)
+
+    def _GraphAddEventRecordNode(self, result, graph, earlier, count, event):
+        now = len(self.objects[graph])
+        self._add_node(result, graph, earlier, count, lambda: self.objects.update({event: now}))
+
+    def _GraphInstantiateWithFlags(self, result, graph, flags):
+        self._create(result, list(self.objects[graph]))
+
+    def _GraphLaunch(self, graph, stream):
+        self.objects[stream] += self.objects[graph]
+
+    def _EventCreate(self, result, flags):
+        self._create(result)
+
+    def _EventElapsedTime(self, result, first, second):
+        _put(result, self.objects[second] - self.objects[first], ctypes.c_float)

@@ -1,0 +1,85 @@
+"""The real CUDA compiler, which needs no GPU."""
+
+import re
+import zipfile
+
+import pytest
+from support import graph_of, program_of, run_python, tensor, weights
+from test_elementwise import every_op_in
+
+import nncomp
+from nncomp.examples import small_cnn, small_transformer
+from nncomp.ir import ops
+
+pytest.importorskip("numba_cuda", reason="needs nncomp's `cuda` extra")
+from nncomp.codegen.cuda import machine
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """What the compiler gave for each kernel."""
+    results, original = [], machine.compile_function
+
+    def record(*arguments):
+        results.append(original(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(machine, "compile_function", record)
+    return results
+
+
+def assert_in_registers(compiled):
+    for kernel in compiled:
+        assert kernel.cubin.startswith(b"\x7fELF")
+        assert ".f64" not in kernel.ptx
+        assert re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.report) == ["0"] * 3
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90"])
+@pytest.mark.parametrize("make", [small_cnn, lambda: small_transformer(1)])
+def test_float32_is_float32_and_spills_nothing(compiled, tmp_path, make, target):
+    nncomp.compile(make(), target).save(tmp_path / "model.nnc")
+    assert_in_registers(compiled)
+    assert not any("mma" in kernel.ptx for kernel in compiled)
+    names = zipfile.ZipFile(tmp_path / "model.nnc").namelist()
+    assert {name.rpartition(".")[2] for name in names} == {"cubin", "ptx", "py", "bin", "json"}
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])
+def test_the_largest_tiles(compiled, precision):
+    x, q = tensor("x", 4096, 1024), tensor("q", 2, 200, 128)
+    attended = ops.Softmax(q @ ops.swap_last_axes(q), 2) @ q
+    graph = graph_of(ops.Gelu(x @ weights(1024, 4096)), attended)
+    nncomp.compile(graph, "cuda:sm_80", precision=precision)
+    assert_in_registers(compiled)
+    wanted = ["cp.async"] + ["mma.sync", "ldmatrix"] * (precision != "float32")
+    assert sum(all(name in kernel.ptx for name in wanted) for kernel in compiled) == 2
+    steps = program_of(graph, "cuda:sm_80", precision).steps
+    assert max(step.kernel.phases[0].shared_bytes for step in steps) <= 99 << 10
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])
+def test_every_elementwise_op_compiles(compiled, dtype):
+    graph, _ = every_op_in(dtype, length=1)
+    joined = ops.Concat(tuple(ops.cast(x, dtype) for x in graph.outputs.values()), 0)
+    nncomp.compile(graph_of(joined), "cuda:sm_90")
+    assert len(compiled) == 1
+
+
+def test_a_tensor_too_large_for_32_bit_indices():
+    with pytest.raises(nncomp.NncompError, match="too many elements"):
+        nncomp.compile(graph_of(-tensor("x", 1 << 16, 1 << 16)), "cuda:sm_90")
+
+
+def test_loading_imports_no_compiler(tmp_path):
+    nncomp.compile(graph_of(-tensor("x", 4)), "cuda:sm_80").save(tmp_path / "model.nnc")
+    script = """
+        import sys
+        from nncomp import runtime
+        try:
+            print(runtime.load_module(sys.argv[1])([1] * 4).device)
+        except runtime.DeviceError as error:
+            print(error)
+        assert not {"numba", "llvmlite", "cuda"} & set(sys.modules)
+    """
+    assert "cuda:0" in run_python(script, tmp_path / "model.nnc")

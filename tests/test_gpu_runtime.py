@@ -1,0 +1,166 @@
+"""Tensors and modules on a GPU."""
+
+import concurrent.futures
+import gc
+
+import numpy as np
+import pytest
+from support import assert_close, graph_of, random_array, tensor
+
+import nncomp
+from nncomp import NncompError, runtime
+from nncomp.ir import ops, symbol
+from nncomp.runtime.dtypes import DTYPE_NAMES
+from nncomp.runtime.gpu import driver
+
+X = random_array(8)
+
+
+def doubler(target="cuda"):
+    return nncomp.compile(graph_of(tensor("x", symbol("n", 0, 999)) * 2), target)
+
+
+@pytest.mark.parametrize("dtype", DTYPE_NAMES)
+def test_copies_and_dlpack(any_gpu, dtype):
+    source = random_array((3, 5), dtype).T
+    x = runtime.array(source, runtime.cuda())
+    shared, copied = runtime.from_dlpack(x), x.copyto("cuda")
+    assert (x.device, x.__dlpack_device__()) == (runtime.device("cuda:0"), (2, 0))
+    x.copyfrom(np.zeros_like(source))
+    assert_close(shared, np.zeros_like(source))
+    assert_close(copied.copyto("cpu"), source)
+
+
+class Foreign:
+    """Another library's tensor, as far as DLPack can tell."""
+
+    def __init__(self, tensor):
+        self.tensor, self.__dlpack_device__ = tensor, tensor.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        self.stream = options["stream"]
+        return self.tensor.__dlpack__(**options)
+
+
+def test_a_foreign_tensor_is_shared_and_told_the_stream(any_gpu):
+    foreign = Foreign(runtime.array(X, "cuda"))
+    shared = runtime.from_dlpack(foreign)
+    assert foreign.stream == 1
+    foreign.tensor.copyfrom(-X)
+    del foreign
+    runtime.array(X, "cuda")  # it would take the memory, had that been freed
+    assert_close(doubler().load()(shared), -2 * X)
+    assert_close(np.from_dlpack(shared, device="cpu"), -X)
+
+
+def test_dispatch_chains_models_without_copies(fake_driver):
+    first, second = doubler().load(), doubler().load()
+    a, b, c = runtime.array(X, "cuda"), *(runtime.empty((8,), device="cuda") for _ in range(2))
+    fake_driver.calls.clear()
+    for _ in range(3):
+        first.dispatch({"x": a}, {"y0": b})
+        second.dispatch({"x": b}, {"y0": c})
+    assert not any("Memcpy" in name for name in fake_driver.calls)
+    assert fake_driver.calls.count("cuGraphInstantiateWithFlags") == 2
+    assert fake_driver.calls.count("cuGraphLaunch") == 6
+    assert_close(c, 4 * X)
+
+
+def test_graphs_are_bounded_and_everything_is_released(fake_driver):
+    module = doubler().load()
+    for length in range(40):
+        assert_close(module(np.ones(length, np.float32)), np.full(length, 2, np.float32))
+    assert len(fake_driver.objects) == 32 + 2  # and the stream, and the code
+    del module
+    gc.collect()
+    assert not fake_driver.objects
+
+
+def test_threads_share_a_module(any_gpu):
+    module = doubler().load()
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(module, (X[:length] for length in range(9))))
+    for length, result in enumerate(results):
+        assert_close(result, 2 * X[:length])
+
+
+def test_mistakes_leave_the_module_usable(any_gpu):
+    module, there = doubler().load(), runtime.array(X, "cuda")
+    for mistake, cause in (
+        (lambda: module.dispatch({"x": X}, {"y0": there}), "'x' is on cpu:0.*needs it on cuda:0"),
+        (lambda: module.dispatch({"x": there}, {"y0": runtime.array(X)}), "'y0' is on cpu:0"),
+        (lambda: module.dispatch({"x": there}, {"y0": there}), "overlaps"),
+        (lambda: module.dispatch({"x": there}, {"y0": runtime.array(X[1:], "cuda")}), "shape"),
+        (lambda: module([0] * 1000), "n must be at most 999, got 1000"),
+        (lambda: module(X.astype(float)), "expected float32"),
+        (lambda: runtime.empty((1 << 45,), device="cuda"), "out of memory"),
+        (lambda: doubler().load(device="cuda:99"), "no device cuda:99"),
+        (lambda: doubler().load(device="cpu"), "not for a CPU"),
+        (lambda: doubler("cpu").load(device="cuda"), "it is for cpu"),
+        (lambda: doubler("cpu").load()(there), "is on cuda:0, and is needed on the CPU"),
+    ):
+        with pytest.raises(NncompError, match=cause):
+            mistake()
+        assert_close(module(there), 2 * X)
+
+
+def test_an_index_out_of_range(any_gpu):
+    lookup = ops.Gather(ops.constant(X), tensor("at", 2, dtype="int64"), 0, name="lookup")
+    module = nncomp.compile(graph_of(lookup), "cuda").load()
+    with pytest.raises(
+        NncompError, match=r"'lookup'.*index 1099511627776 is out of range .* size 8"
+    ):
+        module([0, 1 << 40])
+    assert_close(module([-1, 2]), X[[-1, 2]])
+
+
+def test_timing_and_profiling(any_gpu):
+    module = doubler().load()
+    assert module.time_evaluator("main", runtime.cuda(), number=1)(X).min > 0
+    (step,) = nncomp.profile(module, {"x": X}, seconds=0).steps
+    assert (step.ops, step.bytes) == (("Mul",), 64)
+
+
+def test_idle_memory_is_given_up_before_a_refusal(fake_driver):
+    fake_driver.capacity = 1 << 20
+    for size in (900_000, 800_000):
+        assert runtime.empty((size,), "uint8", "cuda").shape == (size,)
+
+
+def test_the_wrong_architecture(fake_driver):
+    with pytest.raises(NncompError, match="is for cuda:sm_90, and cuda:0 needs cuda:sm_80"):
+        doubler("cuda:sm_90").load()
+
+
+def test_no_card(fake_driver):
+    fake_driver.devices = 0
+    assert not runtime.cuda().exist
+    with pytest.raises(NncompError, match=r"no device cuda:0.*name one"):
+        doubler()
+
+
+def test_no_driver(fake_driver, monkeypatch):
+    monkeypatch.setattr(driver, "_open_library", lambda: driver.ctypes.CDLL("libmissing.so.1"))
+    with pytest.raises(NncompError, match="NVIDIA driver"):
+        doubler("cuda:sm_80").load()
+
+
+@pytest.mark.gpu
+def test_torch_on_a_side_stream(real_gpu):
+    torch, module = pytest.importorskip("torch"), doubler().load()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.zeros(500, device="cuda")
+        torch.cuda._sleep(100_000_000)  # so that a call that did not wait would read zeros
+        y = torch.from_dlpack(result := module(x.add_(1)))
+        assert y.eq(2).all()
+    assert y.data_ptr() == torch.from_dlpack(result).data_ptr()
+    assert_close(module(x[1:]), np.full(499, 2, np.float32))  # not aligned to 16 bytes
+
+
+@pytest.mark.gpu
+def test_cupy(real_gpu):
+    cupy = pytest.importorskip("cupy")
+    x, y = cupy.asarray(X), cupy.empty(8, "float32")
+    doubler().load().dispatch({"x": x}, {"y0": runtime.from_dlpack(y)})
+    assert_close(y.get(), 2 * X)
+    assert cupy.from_dlpack(runtime.from_dlpack(y)).data.ptr == y.data.ptr
