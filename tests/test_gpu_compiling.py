@@ -61,9 +61,8 @@ def test_the_largest_tiles(compiled, precision):
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])
 def test_every_elementwise_op_compiles(compiled, dtype):
     graph, _ = every_op_in(dtype, length=1)
-    joined = ops.Concat(tuple(ops.cast(x, dtype) for x in graph.outputs.values()), 0)
-    nncomp.compile(graph_of(joined), "cuda:sm_90")
-    assert len(compiled) == 1
+    nncomp.compile(graph, "cuda:sm_90")
+    assert len(compiled) > 15
 
 
 def test_a_tensor_too_large_for_32_bit_indices():

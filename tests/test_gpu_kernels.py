@@ -76,7 +76,8 @@ def test_convolution(any_gpu, precision, channels, groups, stride):
     x, filters = tensor("x", 1, channels, 5, symbol("w")), channels if groups == channels else 12
     w = weights(filters, channels // groups, 3, 3)
     graph = graph_of(ops.Conv(x, w, (stride, 1), (1, stride), (1, 2), (1, 0), groups) + 1)
-    check(graph, random_inputs(graph, w=6), precision=precision)
+    module = check(graph, random_inputs(graph, w=6), precision=precision)
+    assert ["Pad"] not in [step["ops"] for step in module._variant["steps"]][1:]  # no im2col
 
 
 @each_precision

@@ -100,19 +100,28 @@ def _producers_layout(store: ops.Store) -> Layout | None:
     anchor = next(filter(is_anchor, values), None)
     if not isinstance(anchor, ops.Scheduled) or (axis := anchor.vector_axis()) is None:
         return None
-    index = probe = _probe(anchor)
-    order = list(range(anchor.rank))  # of the axes, as it was before any transposing
-    for value in epilogue_of(anchor, values):
-        if isinstance(value, ops.Transpose):
-            order = [value.permutation.index(axis) for axis in order]
-        elif isinstance(value, ops.Rearrangement):
-            order = list(range(value.rank))
-        index = value.result_index(index) if isinstance(value, ops.Rearrangement) else index
-    if (layout := _layout_for(store, index, probe[axis])) is not None:
-        return layout
-    # The axis was split, as into heads. Each head is kept together only if vectors fit in it.
-    whole_vectors = store.shape[-1] % _WIDEST_VECTOR == 0 and order[-1] == store.rank - 1
-    return None if whole_vectors or order == sorted(order) else tuple(order)
+    views = [x for x in epilogue_of(anchor, values) if isinstance(x, ops.Rearrangement)]
+    natural = TensorType(anchor.dtype, anchor.shape, _innermost(anchor.rank, axis))
+
+    def stride(moved: int) -> int:
+        index: Shape = tuple(int(at == moved) for at in range(store.rank))
+        for view in reversed(views):
+            index = view.source_index(index)
+        return dims.typical(natural.offset(index))
+
+    # The order in which the op makes its result keeps every store contiguous. Heads that were split
+    # from its vector axis are kept together instead, if whole vectors fit in one.
+    axes = sorted(
+        (at for at in range(store.rank) if store.shape[at] != 1), key=stride, reverse=True
+    )
+    if not axes:
+        return ()
+    innermost = store.shape[axes[-1]]
+    if innermost == anchor.shape[axis] or innermost % _WIDEST_VECTOR == 0:
+        return _innermost(store.rank, axes[-1])
+    return (
+        () if axes == sorted(axes) else (*(at for at in range(store.rank) if at not in axes), *axes)
+    )
 
 
 def _inherited_layout(store: ops.Store) -> Layout | None:

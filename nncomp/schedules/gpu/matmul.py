@@ -27,7 +27,7 @@ _MULTIPLY_ADDS_PER_CYCLE = {32: 80, 16: 800}
 
 
 class BlockMatMul(ops.Scheduled):
-    """[batch..., rows, depth] times [batch..., depth, columns or more].
+    """[batch..., rows, depth...] times [batch..., depth, columns or more].
 
     The result is [splits, batch..., rows, columns]. Splitting the depth gives a small product
     enough blocks to fill the card; a reduction then adds the parts, and runs the epilogue.
@@ -40,16 +40,23 @@ class BlockMatMul(ops.Scheduled):
     splits: int
 
     @property
+    def matrix(self) -> Value:
+        """`left`, with its depth as one axis."""
+        return _flattened(self.left, self.right)
+
+    @property
     def steps(self) -> Dim:
         """Of the pipeline, in one split."""
-        return dims.ceildiv(self.left.shape[-1], self.tile[2] * self.splits)
+        return dims.ceildiv(self.right.shape[-2], self.tile[2] * self.splits)
 
     def infer(self) -> TensorType:
-        batch = broadcast_shapes(self, self.left.shape[:-2], self.right.shape[:-2])
-        return TensorType("float32", (self.splits, *batch, self.left.shape[-2], self.columns))
+        *batch, rows, _ = self.matrix.shape
+        shared = broadcast_shapes(self, tuple(batch), self.right.shape[:-2])
+        return TensorType("float32", (self.splits, *shared, rows, self.columns))
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         (left, right), length = operands, self.steps * self.tile[2]
+        left = left.reshape(dims.static(self.matrix.shape))
         parts = (slice(split * length, (split + 1) * length) for split in range(self.splits))
         return np.stack([left[..., part] @ right[..., part, : self.columns] for part in parts])
 
@@ -60,7 +67,7 @@ class BlockMatMul(ops.Scheduled):
         return self.left.dtype
 
     def flops(self) -> Dim:
-        return 2 * dims.product(self.shape[1:]) * self.left.shape[-1]
+        return 2 * dims.product(self.shape[1:]) * self.right.shape[-2]
 
     def emit(self, kernel: KernelBuilder) -> None:
         (*outer, rows, columns), (height, width, _) = self.shape, self.tile
@@ -98,13 +105,17 @@ class BlockMatMul(ops.Scheduled):
             kernel.barrier()  # one tile has arrived, and the one before it is free
             with kernel.when(below(step, self.steps)):
                 start = (split * self.steps + step) * depth
-                fetch(lefts.stage(step % _STAGES), self.left, top, start)
+                fetch(lefts.stage(step % _STAGES), self.matrix, top, start)
                 fetch(rights.stage(step % _STAGES), self.right, start, left_edge)
             kernel.commit_copies()
             with kernel.when(below(_STAGES - 2, step)):
                 arrived = (step + 1) % _STAGES
                 product.accumulate(lefts.stage(arrived), rights.stage(arrived))
         return product
+
+
+def _flattened(left: Value, right: Value) -> Value:
+    return ops.reshape(left, (*left.shape[: right.rank - 1], right.shape[-2]))
 
 
 def _choose(left: Value, right: Value, target: Target) -> tuple[tuple[int, int, int], int]:
@@ -139,7 +150,7 @@ def _product(left: Value, right: Value, target: Target) -> Value:
     columns, vector = right.shape[-1], per_copy(right.dtype)
     if all(isinstance(x, ops.Constant) for x in walk([right]) if not x.operands):
         right = ops.Store(ops.pad(right, [0], [-columns % vector]))  # rows of whole copies
-    parts = BlockMatMul(left, right, columns, *_choose(left, right, target))
+    parts = BlockMatMul(left, right, columns, *_choose(_flattened(left, right), right, target))
     return ops.reshape(
         ops.reduce(parts, "sum", [0]) if parts.splits > 1 else parts, parts.shape[1:]
     )
@@ -166,5 +177,4 @@ def implicit_gemm_conv(node: ops.Conv, target: Target, choices: Choices) -> Valu
     x, weights = products.with_whole_channels(given, weights, node.groups, per_copy(given.dtype))
     x = x if x is given else ops.Store(x)
     patches, weights = products.conv_as_product(node, ops.pad(x, node.before, node.after), weights)
-    patches = ops.Reshape(patches, (*patches.shape[:2], weights.shape[1]))
     return products.as_image(node, _product(patches, weights, target))

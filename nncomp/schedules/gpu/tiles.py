@@ -66,7 +66,8 @@ class Tile:
         with kernel.loop(-(-self.rows * across // THREADS)) as turn:
             number = turn * THREADS + thread
             with kernel.when(below(number, self.rows * across)):
-                yield number // across, number % across * lanes + lane(lanes)
+                column = kernel.bind(number % across, across) * lanes + lane(lanes)
+                yield kernel.bind(number // across, self.rows), column
 
     def fetch(
         self,
