@@ -1,5 +1,6 @@
 """Each kernel's time inside real runs, against what the machine can do."""
 
+import collections
 import json
 import math
 import os
@@ -85,6 +86,7 @@ def profile(
         for spec in module.inputs
         for axis, size in zip(spec.shape, arrays[spec.name].shape)
     }
+    sizes = collections.defaultdict(int, sizes)  # a size that depends on data counts as 0
     variant = module._variant
     kinds = {step["arithmetic"] for step in variant["steps"]}
     peaks = {kind: _measure_peak(variant, kind, module.threads) for kind in kinds}

@@ -1,6 +1,6 @@
 """What must hold of the inputs' sizes before any kernel runs, with a message for each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nncomp.ir import dims
@@ -33,7 +33,7 @@ def _axes(program: Program) -> Iterator[tuple[Axis, Dim, str]]:
 def symbol_sources(program: Program) -> dict[Symbol, Axis]:
     """The first axis that gives each symbol, in the order in which kernels take them."""
     first = {dims.as_atom(size): axis for axis, size, _ in reversed(list(_axes(program)))}
-    return {symbol: first[symbol] for symbol in program.symbols}
+    return {symbol: first[symbol] for symbol in program.input_symbols}
 
 
 def size_message(what: str, size: Dim, source: str = "") -> Message:
@@ -53,6 +53,15 @@ def requirements(program: Program) -> Iterator[Requirement]:
         if givers.get(size) != axis:
             source = f" (from {names[givers[size]]})" if size in givers else ""
             yield Requirement(axis, "==", size, size_message(what, size, source))
+    yield from guards_on(program, program.input_symbols)
+
+
+def guards_on(
+    program: Program, known: Sequence[Symbol], newest: Symbol | None = None
+) -> Iterator[Requirement]:
+    """The guards that these symbols allow to be checked; with `newest`, those that need it."""
     for guard in program.guards:
-        text = f"{guard.reason}: {guard}, got "
-        yield Requirement(guard.left, guard.relation, guard.right, (text, 0, " and ", 1))
+        used = dims.symbols(guard.left, guard.right)
+        if set(used) <= set(known) and (newest is None or newest in used):
+            text = f"{guard.reason}: {guard}, got "
+            yield Requirement(guard.left, guard.relation, guard.right, (text, 0, " and ", 1))

@@ -1,6 +1,6 @@
 """The typed graph IR. `nncomp.ir.ops` has the ops; `nncomp.ir.kernel` is experimental."""
 
-from nncomp.ir import ops
+from nncomp.ir import control, ops
 from nncomp.ir.dims import Dim, symbol
 from nncomp.ir.evaluator import evaluate
 from nncomp.ir.graph import Graph
@@ -14,6 +14,7 @@ __all__ = [
     "Graph",
     "TensorType",
     "Value",
+    "control",
     "evaluate",
     "format_graph",
     "ops",

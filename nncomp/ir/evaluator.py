@@ -35,14 +35,29 @@ def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     arrays = [readable(inputs[spec.name], spec) for spec in specs]
     try:
         graph = bind(graph, [array.shape for array in arrays])
+        graph = graph.substitute({}, {x: Constant(data) for x, data in zip(graph.inputs, arrays)})
+        while graph.binds:
+            first = graph.binds[0]
+            size, symbol = (
+                int(*_compute(Graph([], {"": first.x})).values()),
+                dims.as_atom(first.size),
+            )
+            if not isinstance(symbol, Symbol) and size != first.size:
+                raise ModelError(f"{first.describe()}: a size must be {first.size}, got {size}")
+            sizes: dict[Symbol, Dim] = {symbol: size} if isinstance(symbol, Symbol) else {}
+            graph = graph.substitute(sizes, {first: Constant(np.array(size))})
     except ModelError as error:
         raise InputError(str(error)) from None
-    results: dict[Value, np.ndarray] = dict(zip(graph.inputs, arrays))
+    return _compute(graph)
+
+
+def _compute(graph: Graph) -> dict[str, np.ndarray]:
+    results: dict[Value, np.ndarray] = {}
     outputs = set(graph.outputs.values())
     for value in graph.values:
         if isinstance(value, Constant):
             results[value] = value.data
-        elif value not in results:
+        else:
             results[value] = evaluate_node(value, [results[x] for x in value.operands])
         for operand in set(value.operands) - outputs:
             if graph.users[operand][-1] is value:

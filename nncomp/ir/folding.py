@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from nncomp.ir import dims, ops
+from nncomp.ir.control import Loop
 from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import evaluate_node
 from nncomp.ir.value import Value
@@ -13,6 +14,7 @@ from nncomp.runtime.errors import InputError
 _SMALL = 1 << 16  # elements that a result may have even if its operands have fewer
 _MOST_SIZES = 64  # elements of a tensor of symbolic sizes
 _MOST_TAPS = 1 << 10
+_KEPT = ops.Input, ops.Constant, ops.Dequantize, ops.Store, Loop
 _SIZE_TYPES = ("int64", "int32", "bool")
 
 
@@ -26,9 +28,9 @@ class Folder:
     def fold(self, value: Value) -> Value:
         """A Constant or Sizes equal to `value`, if its operands are such; otherwise `value`."""
         size = value.type.size
-        if isinstance(
-            value, ops.Input | ops.Constant | ops.Dequantize | ops.Scheduled
-        ) or not isinstance(size, int):
+        if isinstance(value, _KEPT) or not isinstance(size, int):
+            return value
+        if isinstance(value, ops.Scheduled) and not value.operands:
             return value
         constants = [x for x in value.operands if isinstance(x, ops.Constant)]
         if len(constants) < len(value.operands) or _is_symbolic(value):

@@ -9,7 +9,7 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.guards import Guard
 from nncomp.ir.limits import MAX_NODES
-from nncomp.ir.ops import Input
+from nncomp.ir.ops import Bind, Input
 from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError
 
@@ -34,15 +34,21 @@ def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
 class Graph:
     """Immutable: a pass builds a new graph, which shares the values that did not change.
 
-    A guard outlives the node that needed it, since later types may rest on it.
+    A guard outlives the node that needed it, since later types may rest on it. `binds` are the
+    sizes that depend on data. Each is computed before the next, and all before the outputs.
     """
 
     def __init__(
-        self, inputs: Iterable[Input], outputs: Mapping[str, Value], guards: Iterable[Guard] = ()
+        self,
+        inputs: Iterable[Input],
+        outputs: Mapping[str, Value],
+        guards: Iterable[Guard] = (),
+        binds: Iterable[Bind] = (),
     ) -> None:
         self.inputs = tuple(inputs)
         self.outputs: Mapping[str, Value] = dict(outputs)
-        self.values = tuple(walk([*self.inputs, *outputs.values()]))
+        self.binds = tuple(dict.fromkeys(binds))
+        self.values = tuple(walk([*self.inputs, *self.binds, *outputs.values()]))
         if len(self.values) > MAX_NODES:
             raise ModelError(
                 f"the graph has {len(self.values):,} nodes; the limit is {MAX_NODES:,}"
@@ -61,11 +67,28 @@ class Graph:
 
     @property
     def symbols(self) -> list[Symbol]:
-        return dims.symbols(*(size for value in self.inputs for size in value.shape))
+        """Those of the inputs, and then those that depend on data."""
+        given = (size for value in self.inputs for size in value.shape)
+        return dims.symbols(*given, *(bind.size for bind in self.binds))
+
+    def mentioned_symbols(self) -> list[Symbol]:
+        """With those that only an enclosing graph defines."""
+        sizes = [side for guard in self.guards for side in (guard.left, guard.right)]
+        for value in self.values:
+            sizes += value.shape
+            for argument in value.arguments().values():
+                if isinstance(argument, Graph):
+                    inner = {bind.size for bind in argument.binds}
+                    sizes += (
+                        x for x in map(dims.of, argument.mentioned_symbols()) if x not in inner
+                    )
+                items = argument if isinstance(argument, tuple) else (argument,)
+                sizes += (item for item in items if isinstance(item, dims.Polynomial))
+        return dims.symbols(*sizes)
 
     def with_outputs(self, outputs: Mapping[str, Value]) -> Graph:
         """The same inputs, and outputs that may be built on this graph's values."""
-        return Graph(self.inputs, outputs, self.guards)
+        return Graph(self.inputs, outputs, self.guards, self.binds)
 
     def map(self, change: Callable[[Value, Value], Value]) -> Graph:
         """Rebuild in order. `change(old, new)` is given each value, and that value on the
@@ -78,7 +101,11 @@ class Graph:
                     rebuilt = value.rebuilt([new[operand] for operand in value.operands])
                     new[value] = change(value, rebuilt)
                 guards += rebuilt.guards
-        return Graph(self.inputs, {name: new[v] for name, v in self.outputs.items()}, guards)
+        outputs = {name: new[value] for name, value in self.outputs.items()}
+        return Graph(self.inputs, outputs, guards, self._binds_among(new))
+
+    def _binds_among(self, new: Mapping[Value, Value]) -> list[Bind]:
+        return [kept for bind in self.binds if isinstance(kept := new[bind], Bind)]
 
     def substitute(
         self, sizes: Mapping[Symbol, Dim], values: Mapping[Value, Value] | None = None
@@ -100,6 +127,7 @@ class Graph:
             [kept for value in self.inputs if isinstance(kept := new[value], Input)],
             {name: new[value] for name, value in self.outputs.items()},
             [guard for guard in guards if not guard.is_proved()],
+            self._binds_among(new),
         )
 
     def __repr__(self) -> str:

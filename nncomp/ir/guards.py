@@ -34,22 +34,23 @@ class Guard:
         return f"{self.left} must {'equal' if self.relation == '==' else 'be at most'} {self.right}"
 
 
-def solve(guards: Iterable[Guard], declared: Sequence[Symbol]) -> dict[Symbol, Dim]:
+def solve(guards: Iterable[Guard], declared: Sequence[Symbol], late: int = 0) -> dict[Symbol, Dim]:
     """What the guards say of single symbols: another formula for one, or tighter bounds.
 
-    A guard that the answer implies is provable after substitution; the others stay guards.
+    A guard that the answer implies is provable after substitution; the others stay guards. The last
+    `late` of the symbols depend on data, so no earlier one may be written in terms of them.
     """
     values: dict[Symbol, Dim] = {}
     rank = {symbol.name: position for position, symbol in enumerate(declared)}
     for guard in guards:
         guard = guard.substitute(values)
-        if not guard.is_proved() and (step := _solve_one(guard, rank)):
+        if not guard.is_proved() and (step := _solve_one(guard, rank, len(declared) - late)):
             values = {symbol: dims.substitute(value, step) for symbol, value in values.items()}
             values |= step
     return values
 
 
-def _solve_one(guard: Guard, rank: Mapping[str, int]) -> dict[Symbol, Dim]:
+def _solve_one(guard: Guard, rank: Mapping[str, int], first_late: int) -> dict[Symbol, Dim]:
     if guard.relation == "<=":
         return _tighten(guard.right - guard.left)
     for call, other in ((guard.left, guard.right), (guard.right, guard.left)):
@@ -63,6 +64,8 @@ def _solve_one(guard: Guard, rank: Mapping[str, int]) -> dict[Symbol, Dim]:
         for value in (dims.of(symbol) - difference, dims.of(symbol) + difference):
             if symbol not in dims.symbols(value) and dims.at_most(0, value):
                 return {symbol: value}
+        if rank.get(symbol.name, 0) >= first_late:
+            break
     return {}
 
 

@@ -34,20 +34,28 @@ class Step:
     arithmetic: str  # the type that it multiplies in
     flops: Dim
     bytes: Dim
+    binds: Dim | None = None  # the size that its result gives; such a step ends a segment
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]
     guards: tuple[Guard, ...]
     weights: tuple[np.ndarray, ...]  # axes in memory order
     slots: tuple[tuple[Dim, ...], ...]  # for each, the bytes of the tensors that take turns in it
+    slot_segments: tuple[int, ...]  # a segment gets its memory once the earlier ones have run
     steps: tuple[Step, ...]
 
     @functools.cached_property
-    def symbols(self) -> list[Symbol]:
+    def input_symbols(self) -> list[Symbol]:
         return dims.symbols(*(size for declared in self.inputs.values() for size in declared.shape))
+
+    @functools.cached_property
+    def symbols(self) -> list[Symbol]:
+        """In the order in which kernels take them."""
+        bound = (step.binds for step in self.steps if step.binds is not None)
+        return dims.symbols(*map(dims.of, self.input_symbols), *bound)
 
     @property
     def weight_offsets(self) -> list[int]:

@@ -22,7 +22,7 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Polynomial
 from nncomp.ir.graph import Graph
 from nncomp.ir.guards import Guard
-from nncomp.ir.ops import Input
+from nncomp.ir.ops import Bind, Input
 from nncomp.ir.value import Value
 from nncomp.ir.verifier import verify
 from nncomp.runtime.dtypes import numpy_dtype
@@ -34,7 +34,7 @@ _MOST_LISTED = 16  # elements of a constant that is written out as numbers
 
 def format_graph(graph: Graph, tensors: MutableMapping[str, np.ndarray] | None = None) -> str:
     """Large constants are written in base64, or put into `tensors` if that is given."""
-    symbols = {symbol: f"s{number}" for number, symbol in enumerate(graph.symbols)}
+    symbols = {symbol: f"s{number}" for number, symbol in enumerate(graph.mentioned_symbols())}
     values = {value: f"v{number}" for number, value in enumerate(graph.values)}
 
     def text(item: Any) -> str:
@@ -42,6 +42,8 @@ def format_graph(graph: Graph, tensors: MutableMapping[str, np.ndarray] | None =
             return values[item]
         if isinstance(item, Polynomial):
             return dims.format_dim(item, symbols)
+        if isinstance(item, Graph):
+            return f"graph({format_graph(item, tensors)!r})"
         if isinstance(item, tuple):
             return f"({', '.join(map(text, item))}{',' * (len(item) == 1)})"
         if not isinstance(item, np.ndarray):
@@ -68,7 +70,12 @@ def format_graph(graph: Graph, tensors: MutableMapping[str, np.ndarray] | None =
 
 def parse_graph(text: str, tensors: Mapping[str, np.ndarray] | None = None) -> Graph:
     """The graph that `format_graph` wrote. An error gives the line and column."""
-    parser = _Parser(tensors or {})
+    verify(graph := _parse(text, tensors or {}))
+    return graph
+
+
+def _parse(text: str, tensors: Mapping[str, np.ndarray]) -> Graph:
+    parser = _Parser(tensors)
     for number, line in enumerate(text.split("\n"), 1):
         indent = len(line) - len(line.lstrip())
         try:
@@ -80,9 +87,7 @@ def parse_graph(text: str, tensors: Mapping[str, np.ndarray] | None = None) -> G
         except (NncompError, ArithmeticError, AttributeError, LookupError, RecursionError,
                 TypeError, ValueError) as error:  # fmt: skip
             raise ModelError(f"line {number}, column {indent + parser.column}: {error}") from None
-    graph = Graph(parser.inputs, parser.outputs, parser.guards)
-    verify(graph)
-    return graph
+    return Graph(parser.inputs, parser.outputs, parser.guards, parser.binds)
 
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
@@ -98,6 +103,7 @@ class _Parser:
         self.inputs: list[Input] = []
         self.outputs: dict[str, Value] = {}
         self.guards: list[Guard] = []
+        self.binds: list[Bind] = []
         self.column = 1
         self._names: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
         self._functions: dict[str, Callable[..., Any]] = Value.ops | {
@@ -110,6 +116,7 @@ class _Parser:
                 base64.b64decode(encoded), numpy_dtype(dtype)
             ).reshape(shape),
             "tensor": lambda key: _look_up(tensors, key, "stored tensor"),
+            "graph": lambda text: _parse(text, tensors),
             "guard": lambda *parts: self.guards.append(Guard(*parts)),
             "output": self._add_output,
         }
@@ -138,6 +145,8 @@ class _Parser:
         self._names[name] = item
         if isinstance(item, Input) and item not in self.inputs:
             self.inputs.append(item)
+        if isinstance(item, Bind):
+            self.binds.append(item)
 
     def _add_output(self, name: str, value: Value) -> None:
         if not isinstance(value, Value) or not isinstance(name, str) or name in self.outputs:

@@ -114,6 +114,10 @@ class Value(_Node):
                 return tuple(map(update, item))
             if isinstance(item, Polynomial):
                 return dims.substitute(item, sizes or {})
+            if sizes and hasattr(item, "substitute"):  # a graph
+                return item.substitute(
+                    {s: sizes[s] for s in item.mentioned_symbols() if s in sizes}
+                )
             return next(remaining) if isinstance(item, Value) else item
 
         changes = {name: update(argument) for name, argument in self.arguments().items()}

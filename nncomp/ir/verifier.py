@@ -16,23 +16,15 @@ def verify(graph: Graph) -> None:
         raise ModelError(f"two inputs are named {twice!r}")
     declared = set(graph.inputs)
     bound = {dims.as_atom(size) for value in graph.inputs for size in value.shape}
+    bound.update(dims.as_atom(bind.size) for bind in graph.binds)
     if len({symbol.name for symbol in graph.symbols}) < len(graph.symbols):
         raise ModelError("two symbols have one name and different bounds")
-
-    def check_bound(sizes: list[dims.Dim], user: str) -> None:
-        for symbol in dims.symbols(*sizes):
-            if symbol not in bound:
-                raise ModelError(
-                    f"{user} uses the size {symbol.name!r}, which no input's axis gives"
-                )
 
     for value in graph.values:
         if isinstance(value, Input) and value not in declared:
             raise ModelError(f"input {value.label!r} is used, but is not among the graph's inputs")
-        sizes = list(value.shape)
-        for argument in value.arguments().values():
-            items = argument if isinstance(argument, tuple) else (argument,)
-            sizes += (item for item in items if isinstance(item, dims.Polynomial))
-        check_bound(sizes, value.describe())
-    for guard in graph.guards:
-        check_bound([guard.left, guard.right], f"the guard '{guard}'")
+    for symbol in graph.mentioned_symbols():
+        if symbol not in bound:
+            raise ModelError(
+                f"the graph uses the size {symbol.name!r}, which no input's axis gives"
+            )

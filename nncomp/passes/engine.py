@@ -54,7 +54,7 @@ def rewrite(graph: Graph, rules: Iterable[Rule]) -> Graph:
     rules = list(rules)
     for _ in range(_MOST_SWEEPS):
         swept = _sweep(graph, rules)
-        if swept.outputs == graph.outputs:
+        if (swept.outputs, swept.binds) == (graph.outputs, graph.binds):
             break
         graph = swept
     return graph

@@ -70,7 +70,11 @@ def _longest_epilogue(
     """The anchor and its users, up to the last one through which all of their results pass."""
     members, length = [anchor], 1
     waiting: list[int] = []
-    while members[-1] not in outputs and len(members) < _DEEPEST:
+    while (
+        members[-1] not in outputs
+        and len(members) < _DEEPEST
+        and not isinstance(anchor, ops.Serial)
+    ):
         for user in graph.users[members[-1]]:
             if positions[user] not in waiting:
                 heapq.heappush(waiting, positions[user])
@@ -127,7 +131,7 @@ def _choose_stored(
         users = graph.users[value]
         if store or is_in_memory(value):
             own, once, depths[value] = {value}, True, 0
-            marked = len(users) == 1 and isinstance(users[0], ops.Store) and value not in outputs
+            marked = len(users) == 1 and type(users[0]) is ops.Store and value not in outputs
             if not marked and not is_in_memory(value):
                 stored.add(value)
         for operand in value.operands:

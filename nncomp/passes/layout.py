@@ -35,7 +35,7 @@ def assign_layouts(graph: Graph) -> Graph:
     def change(old: Value, value: Value) -> Value:
         if isinstance(value, ops.Scheduled):
             return value.rebuilt(list(map(readable, value.operands, value.contiguous_axes())))
-        if isinstance(value, ops.Store) and old not in outputs:
+        if type(value) is ops.Store and old not in outputs:
             choices = _producers_layout(value), wishes.get(old), _inherited_layout(value), ()
             return ops.Store(value.x, next(layout for layout in choices if layout is not None))
         return value

@@ -18,6 +18,7 @@ from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value
 from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values
 from nncomp.passes.memory import plan_memory
+from nncomp.runtime.errors import ModelError
 
 
 def _needs_buffer(value: Value) -> bool:
@@ -75,6 +76,12 @@ class _FusedKernel(KernelBuilder):
             self._current[value] = element
         self._loaded, self._current = None, {}
         self.write(self.buffers[self._root], self._root.type.offset(index), element, mask)
+
+    def stored(self, index: Sequence[Dim], mask: Mask = None) -> Expr:
+        return self.let(self.read(self.buffers[self._root], self._root.type.offset(index), mask))
+
+    def memory_of(self, value: Value | None, dtype: str) -> Buffer:
+        return Buffer(self.buffers[value or self._root].name, dtype)
 
     def copy(
         self, buffer: Buffer, offset: Dim, value: Value, index: Sequence[Dim], mask: Mask
@@ -169,6 +176,11 @@ def lower(graph: Graph, target: Target) -> Program:
     for root, values in groups.items():
         if 0 in root.shape:
             continue
+        serial = next((x for x in (*values, root) if isinstance(x, ops.Serial | ops.Bind)), None)
+        if serial and target.is_gpu:
+            raise ModelError(
+                f"{serial.describe()}: a GPU cannot run this op, or a size that depends on data"
+            )
         if (key := _structure(values, tensors[root])) not in built:
             builder = _FusedKernel(target, values, tensors[root])
             builder.build()
@@ -184,6 +196,7 @@ def lower(graph: Graph, target: Target) -> Program:
             anchor.arithmetic() if isinstance(anchor, ops.Scheduled) else "float32",
             _flops(anchor),
             _bytes_moved(root, values),
+            root.size if isinstance(root, ops.Bind) else None,
         )
         steps.append(step)
     return Program(
@@ -192,6 +205,7 @@ def lower(graph: Graph, target: Target) -> Program:
         graph.guards + (_limits_of_indices(graph) if target.is_gpu else ()),
         memory.weights,
         memory.slots,
+        memory.slot_segments,
         tuple(steps),
     )
 

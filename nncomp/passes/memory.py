@@ -1,7 +1,8 @@
 """Plans memory: intermediate tensors take turns in the slots of one arena.
 
 Sizes may be symbolic, so a slot is not an offset. On entry, each slot gets the size of its largest
-tensor, and the slots are laid end to end.
+tensor, and the slots are laid end to end. A size that depends on data starts a new segment, with
+slots of its own.
 """
 
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ class MemoryPlan:
     places: dict[Value, Place]
     weights: tuple[np.ndarray, ...]  # in order of first use, which is the order of prefetching
     slots: tuple[tuple[Dim, ...], ...]
+    slot_segments: tuple[int, ...]
 
 
 def plan_memory(graph: Graph, steps: Sequence[Sequence[Value]]) -> MemoryPlan:
@@ -32,6 +34,8 @@ def plan_memory(graph: Graph, steps: Sequence[Sequence[Value]]) -> MemoryPlan:
     tenants: list[dict[Dim, None]] = []
     capacities: list[int] = []
     free: list[int] = []
+    segments: list[int] = []
+    segment = 0
     for step, tensors in enumerate(steps):
         for value in tensors:
             if isinstance(value, ops.Constant) and value not in places:
@@ -43,6 +47,7 @@ def plan_memory(graph: Graph, steps: Sequence[Sequence[Value]]) -> MemoryPlan:
                 free.append(len(tenants))
                 tenants.append({})
                 capacities.append(0)
+                segments.append(segment)
             # The tightest slot that fits, or else the one that must grow least; of equals, the
             # one freed last, which is still in the cache.
             slot = min(
@@ -55,4 +60,6 @@ def plan_memory(graph: Graph, steps: Sequence[Sequence[Value]]) -> MemoryPlan:
         free += (
             places[x].number for x in tensors if last_use[x] == step and places[x].space == "slot"
         )
-    return MemoryPlan(places, tuple(weights), tuple(map(tuple, tenants)))
+        segment += isinstance(result, ops.Bind)
+        free = [slot for slot in free if segments[slot] == segment]
+    return MemoryPlan(places, tuple(weights), tuple(map(tuple, tenants)), tuple(segments))

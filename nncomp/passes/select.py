@@ -42,7 +42,7 @@ def match_signs(graph: Graph, target: Target) -> Graph:
         return ops.integer_product(node, left.like(0), right.like(0), _left_type(target))
 
     matched = rewrite(graph, [move_into_range])
-    return graph if matched.outputs == graph.outputs else fold_constants(matched)
+    return graph if matched.values == graph.values else fold_constants(matched)
 
 
 def takes_schedule(node: Value, target: Target) -> bool:

@@ -90,6 +90,8 @@ def pack_weights(graph: Graph) -> Graph:
         known = isinstance(value, Constant) or (value.operands and fixed.issuperset(value.operands))
         if not known or dims.symbols(*value.shape):
             return value
+        if isinstance(value, ops.Bind | ops.Serial):
+            return value
         if isinstance(value, ops.Store):
             sizes = {x: dims.typical(x.type.size) for x in walk([value])}
             stored = sum(size for x, size in sizes.items() if isinstance(x, Constant))

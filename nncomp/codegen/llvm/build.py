@@ -1,5 +1,6 @@
 """From a lowered program to an artifact for a CPU."""
 
+import itertools
 from collections.abc import Sequence
 
 from llvmlite import ir
@@ -7,8 +8,8 @@ from llvmlite import ir
 from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact
 from nncomp.codegen.llvm.dots import extensions_used
-from nncomp.codegen.llvm.entry import ENTRY_NAME, emit_entry
-from nncomp.codegen.llvm.kernels import emit_kernel
+from nncomp.codegen.llvm.entry import ENTRY_NAME, Numbering, emit_entry
+from nncomp.codegen.llvm.kernels import Setting, emit_kernel
 from nncomp.codegen.llvm.machine import compile_module
 from nncomp.codegen.manifest import folder_of, manifest
 from nncomp.ir.program import Message, Program
@@ -19,9 +20,16 @@ from nncomp.runtime.library import SUPPORT_VERSION
 def emit_module(program: Program, target: Target) -> tuple[ir.Module, list[Message]]:
     """The whole model, and the message for each check number that it can report."""
     module = ir.Module("model", context=ir.Context())
-    kernels = dict.fromkeys(step.kernel for step in program.steps)
-    functions = {kernel: emit_kernel(module, kernel, program.symbols, target) for kernel in kernels}
-    return module, emit_entry(module, program, functions)
+    numbering, names = Numbering(), (f"region{number}" for number in itertools.count())
+
+    def emit(program: Program, name: str) -> ir.Function:
+        setting = Setting(program.symbols, target, lambda body: emit(body, next(names)))
+        kernels = dict.fromkeys(step.kernel for step in program.steps)
+        functions = {k: emit_kernel(module, f"{name}.{k.name}", k, setting) for k in kernels}
+        return emit_entry(module, name, program, functions, numbering)
+
+    emit(program, ENTRY_NAME)
+    return module, numbering.messages
 
 
 def build_artifact(program: Program, target: Target, notes: Sequence[str] = ()) -> Artifact:

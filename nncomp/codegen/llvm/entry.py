@@ -3,37 +3,55 @@
 The steps are a table that one loop walks, so a long model costs LLVM no more than a short one.
 """
 
+import bisect
+import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from llvmlite import ir
 
 from nncomp.codegen.llvm import abi
 from nncomp.codegen.llvm.abi import BYTE, INT32, INT64, POINTER, Closure, field, word
 from nncomp.codegen.llvm.indices import CheckedIndices
-from nncomp.codegen.requirements import Axis, requirements, size_message, symbol_sources
+from nncomp.codegen.requirements import Axis, guards_on, requirements, size_message, symbol_sources
 from nncomp.ir import dims
+from nncomp.ir.dims import Symbol
 from nncomp.ir.kernel.statements import Kernel
-from nncomp.ir.program import ALIGNMENT, Message, Place, Program
+from nncomp.ir.program import ALIGNMENT, Message, Place, Program, Step
 from nncomp.runtime.executable import Status
 
 ENTRY_NAME = "nncomp_run"
 
 
+@dataclass
+class Numbering:
+    """What the entry points of a model and of its loops' bodies must not both use."""
+
+    messages: list[Message] = dataclasses.field(default_factory=list)  # by check number
+    arenas: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+
 def emit_entry(
-    module: ir.Module, program: Program, kernels: Mapping[Kernel, ir.Function]
-) -> list[Message]:
-    """Gives the message for each check number."""
-    entry = _Entry(ir.Function(module, ir.FunctionType(INT32, [POINTER] * 4), ENTRY_NAME), program)
+    module: ir.Module,
+    name: str,
+    program: Program,
+    kernels: Mapping[Kernel, ir.Function],
+    numbering: Numbering,
+) -> ir.Function:
+    function = ir.Function(module, ir.FunctionType(INT32, [POINTER] * 4), name)
+    function.linkage = "" if name == ENTRY_NAME else "internal"
+    entry = _Entry(function, program, numbering)
     entry.check_inputs()
-    entry.get_memory()
-    entry.run_steps(kernels)
-    return entry.messages
+    entry.run_segments(kernels)
+    return function
 
 
 class _Entry:
-    def __init__(self, function: ir.Function, program: Program) -> None:
-        self.messages: list[Message] = []
+    def __init__(self, function: ir.Function, program: Program, numbering: Numbering) -> None:
+        self.messages, self._arenas = numbering.messages, numbering.arenas
+        self._known = list(program.input_symbols)
         self._program = program
         self._context, weights, self._inputs, self._outputs = function.args
         self._builder = builder = ir.IRBuilder(function.append_basic_block())
@@ -103,20 +121,79 @@ class _Entry:
         )
         return pointer
 
-    def get_memory(self) -> None:
-        builder, indices = self._builder, self._indices
+    def run_segments(self, kernels: Mapping[Kernel, ir.Function]) -> None:
+        steps, tables = self._program.steps, self._tables(kernels)
+        ends = [number + 1 for number, step in enumerate(steps) if step.binds is not None]
+        written = {step.places[-1]: bisect.bisect(ends, at) for at, step in enumerate(steps)}
+        for segment, (begin, end) in enumerate(itertools.pairwise([0, *ends, len(steps)])):
+            count = len(self._program.outputs)
+            self._get_memory(
+                segment,
+                [written.get(Place("output", n), len(ends)) == segment for n in range(count)],
+            )
+            self._run_steps(begin, end, tables)
+            if segment < len(ends):
+                self._bind(steps[end - 1])
+        self._trace(INT64(len(steps)))
+        self._builder.ret(INT32(Status.OK.value))
+
+    def _bind(self, step: Step) -> None:
+        assert step.binds is not None
+        value = self._read(self._read(self._bases, self._base_numbers[step.places[-1]], POINTER), 0)
+        what, symbol = f"node {step.name!r}: a size that it computes", dims.as_atom(step.binds)
+        if not isinstance(symbol, Symbol) or symbol in self._known:
+            self._require(
+                value, "==", self._indices.value(step.binds), *size_message(what, step.binds)
+            )
+            return
+        for relation, bound, words in ((">=", symbol.lower, "least"), ("<=", symbol.upper, "most")):
+            self._require(
+                value,
+                relation,
+                self._indices.value(bound),
+                f"{what} must be at {words} {bound}, got ",
+                0,
+            )
+        self._indices.define(symbol, value)
+        self._builder.store(
+            value, word(self._builder, self._symbols, self._program.symbols.index(symbol))
+        )
+        self._known.append(symbol)
+        for each in guards_on(self._program, self._known, symbol):
+            assert not isinstance(each.left, Axis)
+            self._require(
+                self._indices.value(each.left),
+                each.relation,
+                self._indices.value(each.right),
+                *each.message,
+            )
+
+    def _get_memory(self, segment: int, wanted_outputs: Sequence[bool]) -> None:
+        builder, indices, program = self._builder, self._indices, self._program
+        slots = [number for number, owner in enumerate(program.slot_segments) if owner == segment]
         offsets = [INT64(0)]
-        for tenants in self._program.slots:
+        for tenants in (program.slots[number] for number in slots):
             sizes = [indices.value(dims.ceildiv(size, ALIGNMENT) * ALIGNMENT) for size in tenants]
             largest = functools.reduce(functools.partial(indices.combine, builder, "max"), sizes)
             offsets.append(indices.combine(builder, "add", offsets[-1], largest))
+        positions = itertools.accumulate(
+            (1 + len(x.shape) for x in program.outputs.values()), initial=0
+        )
         outputs = [
-            (name, declared, [indices.value(size) for size in (declared.bytes, *declared.shape)])
-            for name, declared in self._program.outputs.items()
+            (
+                number,
+                position,
+                name,
+                declared,
+                [indices.value(size) for size in (declared.bytes, *declared.shape)],
+            )
+            for number, (position, (name, declared)) in enumerate(
+                zip(positions, program.outputs.items())
+            )
+            if wanted_outputs[number]
         ]
         self._fail_if(indices.overflowed, Status.OUT_OF_MEMORY, INT64(-1))
-        position = 0
-        for number, (name, declared, (size, *shape)) in enumerate(outputs):
+        for number, position, name, declared, (size, *shape) in outputs:
             given = self._read(self._outputs, position, POINTER)
             with indices.when(builder.icmp_unsigned("==", given, POINTER(None))):
                 for offset, item in enumerate([self._allocate(-1, size), *shape], position):
@@ -126,24 +203,28 @@ class _Entry:
                 message = size_message(f"axis {axis} of output {name!r}", expected)
                 self._require(given, "==", indices.value(expected), *message)
             self._set_base(Place("output", number), self._read(self._outputs, position, POINTER))
-            position += 1 + len(shape)
-        arena = self._allocate(0, offsets[-1])
-        for number, offset in enumerate(offsets[:-1]):
+        arena = self._allocate(next(self._arenas), offsets[-1])
+        for number, offset in zip(slots, offsets):
             self._set_base(Place("slot", number), builder.gep(arena, [offset], source_etype=BYTE))
 
     def _table(self, name: str, kind: ir.Type, items: Sequence[object]) -> ir.Value:
-        table = ir.GlobalVariable(self._builder.module, ir.ArrayType(kind, len(items)), name)
+        table = ir.GlobalVariable(
+            self._builder.module,
+            ir.ArrayType(kind, len(items)),
+            self._builder.module.get_unique_name(name),
+        )
         table.initializer = table.value_type(list(items))
         table.linkage, table.global_constant = "internal", True
         return abi.opaque(table)
 
     def _trace(self, step: ir.Value) -> None:
-        builder = self._indices.builder
+        if (builder := self._indices.builder).function.name != ENTRY_NAME:
+            return
         hook = builder.load(field(builder, self._context, "trace"), typ=POINTER)
         with self._indices.when(builder.icmp_unsigned("!=", hook, POINTER(None))):
             abi.call_back(self._indices.builder, self._context, "trace", step)
 
-    def run_steps(self, kernels: Mapping[Kernel, ir.Function]) -> None:
+    def _tables(self, kernels: Mapping[Kernel, ir.Function]) -> Sequence[ir.Value]:
         steps, weight_offsets = self._program.steps, self._program.weight_offsets
         starts, checks = [0], []
         bases: list[int] = []
@@ -164,10 +245,14 @@ class _Entry:
             self._table("buffer.bases", INT64, bases),
             self._table("buffer.offsets", INT64, offsets),
         )
-        indices, closure = self._indices, self._closure
+        return functions, start_table, check_table, base_table, offset_table
+
+    def _run_steps(self, first: int, end: int, tables: Sequence[ir.Value]) -> None:
+        functions, start_table, check_table, base_table, offset_table = tables
+        indices, closure, launch = self._indices, self._closure, ir.PointerType(abi.KERNEL)
         self._builder.store(self._context, word(self._builder, closure, Closure.CONTEXT))
         self._builder.store(self._symbols, word(self._builder, closure, Closure.SYMBOLS))
-        with indices.loop(INT64(0), INT64(len(steps))) as step:
+        with indices.loop(INT64(first), INT64(end)) as step:
             builder = indices.builder
             builder.store(
                 self._read(check_table, step), word(builder, closure, Closure.FIRST_CHECK)
@@ -186,5 +271,3 @@ class _Entry:
             with indices.when(builder.icmp_signed("!=", code, INT64(Status.OK.value))):
                 indices.builder.store(step, field(indices.builder, self._context, "step"))
                 indices.builder.ret(indices.builder.trunc(code, INT32))
-        self._trace(INT64(len(steps)))
-        self._builder.ret(INT32(Status.OK.value))

@@ -45,7 +45,9 @@ class Indices:
         outer.position_at_end(after)
 
     @contextlib.contextmanager
-    def loop(self, begin: ir.Value, end: ir.Value) -> Iterator[ir.Value]:
+    def loop(
+        self, begin: ir.Value, end: ir.Value, going: Callable[[], ir.Value] | None = None
+    ) -> Iterator[ir.Value]:
         before = self.builder.block
         with self.when(self.builder.icmp_signed("<", begin, end)):
             top, counter = self.builder.block, self.builder.phi(INT64)
@@ -54,7 +56,8 @@ class Indices:
             counter.add_incoming(begin, before)
             counter.add_incoming(following, self.builder.block)
             done = self.builder.append_basic_block("done")
-            self.builder.cbranch(self.builder.icmp_signed("<", following, end), top, done)
+            more = self.builder.icmp_signed("<", following, end)
+            self.builder.cbranch(self.builder.and_(more, going()) if going else more, top, done)
             self.builder.position_at_end(done)
 
     def value(self, dim: Dim) -> ir.Value:

@@ -1,6 +1,7 @@
 """Emits a kernel: one task function for each phase, and a function that launches them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from llvmlite import ir
 
@@ -11,22 +12,27 @@ from nncomp.ir.dims import Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
 from nncomp.ir.kernel.statements import Kernel, Loop, Statement
+from nncomp.ir.program import Program
 from nncomp.ir.target import Target
 from nncomp.runtime.executable import Status
 
 _PARALLEL_CYCLES = 6000  # below this, other threads cost more than they save
 
 
-def emit_kernel(
-    module: ir.Module, kernel: Kernel, symbols: Sequence[Symbol], target: Target
-) -> ir.Function:
+@dataclass(frozen=True)
+class Setting:
+    symbols: Sequence[Symbol]
+    target: Target
+    emit_region: Callable[[Program], ir.Function]
+
+
+def emit_kernel(module: ir.Module, name: str, kernel: Kernel, setting: Setting) -> ir.Function:
     """A function of the closure that runs the whole kernel."""
-    launch = _function(module, abi.KERNEL, kernel.name)
+    launch = _function(module, abi.KERNEL, name)
     (closure,) = launch.args
-    indices = _begin(launch, closure, symbols)
+    indices = _begin(launch, closure, setting.symbols)
     for number, phase in enumerate(kernel.phases):
-        name = f"{kernel.name}.phase{number}"
-        task = _emit_task(module, name, kernel, phase.tasks, symbols, target)
+        task = _emit_task(module, f"{name}.phase{number}", kernel, phase.tasks, setting)
         builder, count = indices.builder, indices.value(phase.tasks.extent)
         shared = builder.icmp_signed(">=", indices.value(phase.cycles), INT64(_PARALLEL_CYCLES))
         with indices.when(shared):
@@ -57,19 +63,14 @@ def _begin(function: ir.Function, closure: ir.Value, symbols: Sequence[Symbol]) 
 
 
 def _emit_task(
-    module: ir.Module,
-    name: str,
-    kernel: Kernel,
-    tasks: Loop,
-    symbols: Sequence[Symbol],
-    target: Target,
+    module: ir.Module, name: str, kernel: Kernel, tasks: Loop, setting: Setting
 ) -> ir.Function:
     # Only parameters can be `noalias`, so the loops get a function of their own.
     kind = ir.FunctionType(VOID, [POINTER, INT64, INT64, *[POINTER] * len(kernel.buffers)])
     body = _function(module, kind, f"{name}.loops")
     for argument in body.args[3:]:
         argument.add_attribute("noalias")
-    _Body(body, kernel.buffers, symbols, target).emit(tasks)
+    _Body(body, kernel.buffers, setting).emit(tasks)
 
     task = _function(module, abi.TASK, name)
     task.attributes.add("noinline")
@@ -82,19 +83,13 @@ def _emit_task(
 
 
 class _Body:
-    def __init__(
-        self,
-        function: ir.Function,
-        buffers: Sequence[Buffer],
-        symbols: Sequence[Symbol],
-        target: Target,
-    ) -> None:
-        self._target = target
+    def __init__(self, function: ir.Function, buffers: Sequence[Buffer], setting: Setting) -> None:
+        self._target, self._emit_region = setting.target, setting.emit_region
         self._closure, self._begin, self._end, *pointers = function.args
         self._stack = ir.IRBuilder(function.append_basic_block("stack"))
-        self._indices = _begin(function, self._closure, symbols)
+        self._indices = _begin(function, self._closure, setting.symbols)
         self._stack.position_before(self._stack.branch(self._indices.builder.block))
-        self._buffers = dict(zip(buffers, pointers))
+        self._buffers = {buffer.name: pointer for buffer, pointer in zip(buffers, pointers)}
         self._named: dict[Expr, ir.Value] = {}
         self._cells: dict[Expr, ir.Value] = {}  # of mutable variables; LLVM makes them registers
 
@@ -103,7 +98,9 @@ class _Body:
         self._indices.builder.ret_void()
 
     def _loop(self, loop: Loop, begin: ir.Value, end: ir.Value) -> None:
-        with self._indices.loop(begin, end) as counter:
+        condition = loop.condition
+        going = None if condition is None else lambda: self._value(condition)
+        with self._indices.loop(begin, end, going) as counter:
             self._indices.define(loop.counter, counter)
             for statement in loop.body:
                 self._statement(statement)
@@ -125,19 +122,21 @@ class _Body:
             case statements.Allocate(buffer, size):
                 space = self._stack.alloca(ir.ArrayType(arithmetic.memory_type(buffer.dtype), size))
                 space.align = 64
-                self._buffers[buffer] = abi.opaque(space)
+                self._buffers[buffer.name] = abi.opaque(space)
             case statements.Write(buffer, offset, value, mask):
-                base = self._buffers[buffer]
+                base = self._buffers[buffer.name]
                 memory.store(
                     indices, base, buffer.dtype, offset, self._value(value), self._mask(mask, {})
                 )
             case statements.Prefetch(buffer, offset):
-                memory.prefetch(indices, self._buffers[buffer], buffer.dtype, offset)
+                memory.prefetch(indices, self._buffers[buffer.name], buffer.dtype, offset)
             case statements.Fence(vectors):
                 values = [self._value(vector) for vector in vectors]
                 register = "v" if self._target.architecture == "x86_64" else "w"
                 kind = ir.FunctionType(VOID, [value.type for value in values])
                 builder.asm(kind, "", ",".join(register * len(values)), values, side_effect=True)
+            case statements.CallRegion():
+                self._call_region(statement)
             case statements.Check():
                 self._check(statement)
             case statements.Loop(_, extent):
@@ -146,6 +145,23 @@ class _Body:
                 with indices.when(self._value(condition)):
                     for inner in body:
                         self._statement(inner)
+
+    def _call_region(self, call: statements.CallRegion) -> None:
+        indices, builder, words = self._indices, self._indices.builder, []
+        for offset, shape in call.tensors:
+            words.append(indices.address(self._buffers[call.memory.name], abi.BYTE, offset))
+            words += map(indices.value, shape)
+        records = abi.opaque(self._stack.alloca(ir.ArrayType(INT64, len(words))))
+        for position, item in enumerate(words):
+            builder.store(item, word(builder, records, position))
+        outputs = word(
+            builder, records, sum(1 + len(x.shape) for x in call.program.inputs.values())
+        )
+        context = builder.load(word(builder, self._closure, Closure.CONTEXT), typ=POINTER)
+        arguments = context, self._buffers[call.weights.name], records, outputs
+        builder.store(
+            builder.call(self._emit_region(call.program), arguments), self._cells[call.status]
+        )
 
     def _mask(self, mask: Mask, shared: dict[Expr, ir.Value]) -> ir.Value | None:
         return None if mask is None else self._value(mask, shared)
@@ -165,7 +181,7 @@ class _Body:
             case expressions.Index(dim=dim):
                 return self._indices.value(dim)
             case expressions.Load(_, _, buffer, offset, mask):
-                base = self._buffers[buffer]
+                base = self._buffers[buffer.name]
                 return memory.load(
                     self._indices, base, buffer.dtype, offset, self._mask(mask, shared)
                 )

@@ -3,12 +3,18 @@
 # Importing a module of converters registers them.
 from nncomp.frontend.onnx import (  # noqa: F401
     arithmetic,
+    contrib,
+    control,
     indexing,
     layers,
+    ordering,
     quantized,
+    recurrent,
     reductions,
     resizing,
+    sampling,
     shapes,
+    signals,
     windows,
 )
 from nncomp.frontend.onnx.importer import import_model

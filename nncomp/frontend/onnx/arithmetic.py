@@ -105,6 +105,13 @@ def cast(node: Node, x: Value) -> Value:
     return ops.cast(x, dtype_name(node.attributes["to"]))
 
 
+@converts("BitCast")
+def bit_cast(node: Node, x: Value) -> Value:
+    return ops.Bitcast(
+        ops.cast(x, "uint8") if x.dtype == "bool" else x, dtype_name(node.attributes["to"])
+    )
+
+
 @converts("Pow")
 def power(node: Node, base: Value, exponent: Value) -> Value:
     dtype = "float64" if base.dtype in INTEGERS and exponent.dtype in FLOATS else base.dtype

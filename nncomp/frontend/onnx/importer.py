@@ -1,6 +1,7 @@
 """Walks an ONNX graph, inlining functions, and calls a converter for each node."""
 
 import functools
+import itertools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +14,11 @@ from nncomp.frontend.onnx import survey
 from nncomp.frontend.onnx.files import dtype_name, read_model, read_tensor
 from nncomp.frontend.onnx.node import CONVERTERS, Node
 from nncomp.ir import dims, ops
+from nncomp.ir.control import body_inputs
+from nncomp.ir.dims import Dim
 from nncomp.ir.folding import Folder
 from nncomp.ir.graph import Graph, walk
+from nncomp.ir.guards import Guard
 from nncomp.ir.inputs import Shapes, specialize_inputs
 from nncomp.ir.limits import MAX_NESTING
 from nncomp.ir.value import Value, named
@@ -55,9 +59,8 @@ def import_model(
     results = dict(zip(wanted, importer.translate(nodes, wanted, scope)))
     if not all(isinstance(name, str) for name in [*given, *results]):
         raise ModelError("the name of an input or output is not valid UTF-8")
-    # A size may rest on the guards of a tensor whose elements nobody reads.
-    guards = [guard for value in walk(importer.made) for guard in value.guards]
-    return Graph([x for x in given.values() if isinstance(x, ops.Input)], results, guards)
+    kept = [x for x in given.values() if isinstance(x, ops.Input)]
+    return Graph(kept, results, importer.guards(), importer.binds.values())
 
 
 def _declare(entry: onnx.ValueInfoProto, shapes: Shapes) -> ops.Input:
@@ -102,6 +105,10 @@ class _Scope:
 class _Importer:
     def __init__(self, path: Path | None, functions: survey.Functions) -> None:
         self.made: list[Value] = []
+        self.binds: dict[Any, ops.Bind] = {}
+        self._numbers: dict[Value, int] = {}
+        self._computations: dict[Any, int] = {}
+        self._sizes = itertools.count(1)
         self._path, self._functions = path, functions
         self._folder = Folder(())
         self._folded: dict[Value, Value] = {}
@@ -141,9 +148,12 @@ class _Importer:
         if op == node.op_type != "Constant" and not survey.subgraphs(node):
             onnx.checker.check_node(node, _checker_context(scope.opset))
         attributes = {entry.name: self._read_attribute(entry) for entry in node.attribute}
-        view = Node(node.op_type, scope.opset, inputs, attributes, len(node.output), self._fold)
-        if node.op_type == "If":
-            return self._take_branch(view, inner)
+        view = Node(
+            *(node.op_type, scope.opset, inputs, attributes, len(node.output), name),
+            *(self._fold, self._bind),
+            functools.partial(self._inline, inner, inner.tensors, ()),
+            functools.partial(self._region, inner),
+        )
         if op not in CONVERTERS:
             return self._call(_standard_body(node, inputs, scope.opset), node, inputs, inner)
         results = CONVERTERS[op](view, *inputs)
@@ -167,14 +177,60 @@ class _Importer:
         )
         return [tensors.get(name) for name in function.output]
 
-    def _take_branch(self, node: Node, scope: _Scope) -> list[Value]:
-        (condition,) = filter(None, node.inputs)
-        (taken,) = dims.static(node.known(condition, "condition"))
-        branch = node.attributes["then_branch" if taken else "else_branch"]
-        wanted = [entry.name for entry in branch.output]
-        tensors = ChainMap(self.read_initializers(branch), scope.tensors)
-        nodes = survey.needed_nodes(branch.node, wanted, ())
+    def _inline(
+        self,
+        scope: _Scope,
+        outer: MutableMapping[str, Value],
+        given: Sequence[Value],
+        graph: onnx.GraphProto,
+    ) -> list[Value]:
+        names, wanted = ([entry.name for entry in listed] for listed in (graph.input, graph.output))
+        tensors = ChainMap(
+            self.read_initializers(graph) | dict(zip(names, given, strict=True)), outer
+        )
+        nodes = survey.needed_nodes(graph.node, wanted, ())
         return self.translate(nodes, wanted, replace(scope, tensors=tensors))
+
+    def _region(
+        self,
+        scope: _Scope,
+        graph: onnx.GraphProto,
+        inputs: Sequence[ops.Input],
+        given: Sequence[Value],
+    ) -> tuple[Graph, tuple[Value, ...]]:
+        """Its guards and sizes stay inside it, since it may never run."""
+        visible: dict[str, Value] = {}
+        captured: dict[Value, ops.Input] = {}
+        for name in filter(scope.tensors.__contains__, survey.names_read_by(graph)):
+            outer, known = scope.tensors[name], self._fold(scope.tensors[name])
+            if not isinstance(known, ops.Constant | ops.Sizes):
+                known = captured.setdefault(
+                    outer, *body_inputs([outer], len(inputs) + len(captured))
+                )
+            visible[name] = known
+        enclosing, self.made, self.binds = (self.made, self.binds), [], {}
+        results = self._inline(scope, visible, given, graph)
+        named_results = {str(number): value for number, value in enumerate(results)}
+        body = Graph(
+            [*inputs, *captured.values()], named_results, self.guards(), self.binds.values()
+        )
+        self.made, self.binds = enclosing
+        return body, tuple(captured)
+
+    def guards(self) -> list[Guard]:
+        """A size may rest on the guards of a tensor whose elements nobody reads."""
+        return [guard for value in walk(self.made) for guard in value.guards]
+
+    def _bind(self, value: Value, lower: int) -> Dim:
+        """Equal computations give one symbol, so that tensors of that size are seen to agree."""
+        for each in walk([value], stop=self._numbers.__contains__):
+            if each not in self._numbers:
+                key = each.signature(self._numbers.__getitem__)
+                self._numbers[each] = self._computations.setdefault(key, len(self._computations))
+        if (key := (self._numbers[value], lower)) not in self.binds:
+            size = dims.symbol(f"size#{next(self._sizes)}", lower)
+            self.binds[key] = ops.Bind(value, size=size)
+        return self.binds[key].size
 
     def _read_attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)

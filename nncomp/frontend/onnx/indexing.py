@@ -22,7 +22,7 @@ def slice_axes(
     axes: Value | None = None,
     steps: Value | None = None,
 ) -> Value:
-    firsts, lasts = node.sizes(starts, "starts"), node.sizes(ends, "ends")
+    firsts, lasts = node.computed(starts, "starts", True), node.computed(ends, "ends", True)
     chosen = node.axes(axes, x.rank) or range(len(firsts))
     strides = dims.static(node.sizes(steps, "steps")) or [1] * len(firsts)
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
@@ -41,7 +41,7 @@ def slice_axes(
 @converts("Split")
 def split(node: Node, x: Value, lengths: Value | None = None) -> list[Value]:
     axis, count = node.axis(x.rank), node.output_count
-    size, sizes = x.shape[axis], node.sizes(lengths, "split")
+    size, sizes = x.shape[axis], node.computed(lengths, "split")
     if not sizes:
         share = dims.ceildiv(size, count)
         sizes = [dims.maximum(dims.minimum(share, size - share * part), 0) for part in range(count)]
@@ -68,7 +68,7 @@ def pad(
     axes: Value | None = None,
 ) -> Value:
     chosen = node.axes(axes, x.rank) or range(x.rank)
-    given, mode = node.sizes(amounts, "pads"), node.get("mode", "constant")
+    given, mode = node.computed(amounts, "pads", True), node.get("mode", "constant")
     before: list[Dim] = [0] * x.rank
     after = before.copy()
     for axis, start, end in zip(chosen, given[: len(chosen)], given[len(chosen) :], strict=True):

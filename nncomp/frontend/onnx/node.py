@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.graph import Graph
+from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -17,7 +19,12 @@ class Node:
     inputs: Sequence[Value | None]
     attributes: dict[str, Any]
     output_count: int
+    name: str
     fold: Callable[[Value], Value]  # the value as a Constant or Sizes, where it is one
+    bind: Callable[[Value, int], Dim]  # a symbol for a computed scalar, with its lower bound
+    inline: Callable[[Any], list[Value]]  # the results of a subgraph that is sure to run
+    # A subgraph as a Graph of the given inputs and of what it captures, with values for its own.
+    region: Callable[[Any, Sequence[ops.Input], Sequence[Value]], tuple[Graph, tuple[Value, ...]]]
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
@@ -33,6 +40,40 @@ class Node:
             f"its {role} depends on the values in an input, and must be known at compile time; "
             "give that input with constants="
         )
+
+    def entries(self, value: Value) -> list[Any]:
+        """The elements of a small tensor: numbers, symbolic sizes, or scalars to be computed."""
+        match self.fold(value):
+            case ops.Constant() | ops.Sizes() | ops.Cast(ops.Sizes()):
+                return self.known(value, "size")
+        match value:
+            case ops.Concat(pieces, 0):
+                return [entry for piece in pieces for entry in self.entries(piece)]
+            case ops.Reshape(x):
+                return self.entries(x)
+        (count,) = dims.static([value.type.size])
+        if count > 2 * MAX_RANK:
+            raise ModelError(f"it takes {count} sizes from one tensor")
+        return (
+            [ops.pick(ops.reshape(value, (count,)), 0, at) for at in range(count)]
+            if value.rank
+            else [value]
+        )
+
+    def bound(self, entry: Any, signed: bool = False) -> Dim:
+        """An entry as a size. A signed one is a position, where anything huge means the end."""
+        if not isinstance(entry, Value):
+            return entry
+        entry, limit = ops.cast(entry, "int64"), dims.MAX_SYMBOLIC_SIZE
+        if signed:
+            entry = ops.Minimum(ops.Maximum(entry, entry.like(-limit)), entry.like(limit))
+        return self.bind(entry, -limit * signed)
+
+    def computed(self, value: Value | None, attribute: str, signed: bool = False) -> list[Dim]:
+        """Like `sizes`, where they may also depend on data."""
+        if value is None or "int" not in value.dtype:
+            return self.sizes(value, attribute)
+        return [self.bound(entry, signed) for entry in self.entries(value)]
 
     def sizes(self, value: Value | None, attribute: str) -> list[Dim]:
         """Integers that newer opsets take as an input, and older ones as an attribute."""
@@ -58,8 +99,8 @@ def checked_axis(axis: int, rank: int) -> int:
 
 
 # A converter takes the node and then its inputs, with None for one that was left empty.
-Converter = TypeVar("Converter", bound=Callable[..., Value | Sequence[Value]])
-CONVERTERS: dict[str, Callable[..., Value | Sequence[Value]]] = {}
+Converter = TypeVar("Converter", bound=Callable[..., Value | Sequence[Value | None]])
+CONVERTERS: dict[str, Callable[..., Value | Sequence[Value | None]]] = {}
 
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:

@@ -74,3 +74,8 @@ def gemm(node: Node, left: Value, right: Value, bias: Value | None = None) -> Va
     right = ops.Transpose(right, (1, 0) if node.get("transB") else (0, 1))
     product, beta = scaled(matmul(node, left, right), node.get("alpha", 1)), node.get("beta", 1)
     return product + scaled(bias, beta) if bias and beta else product
+
+
+@converts("Einsum")
+def einsum(node: Node, *operands: Value) -> Value:
+    return ops.einsum(node.attributes["equation"], operands)

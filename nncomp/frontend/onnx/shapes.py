@@ -1,5 +1,6 @@
 """Converters that make tensors from sizes, or give a tensor another shape."""
 
+import functools
 import itertools
 import math
 
@@ -37,16 +38,21 @@ def size(node: Node, x: Value) -> Value:
 @converts("ConstantOfShape")
 def constant_of_shape(node: Node, sizes: Value) -> Value:
     fill = ops.Constant(node.get("value", np.zeros(1, np.float32)).reshape(()))
-    return ops.broadcast(fill, node.sizes(sizes, "shape"))
+    return ops.broadcast(fill, node.computed(sizes, "shape"))
 
 
 @converts("Range")
 def arange(node: Node, start: Value, limit: Value, delta: Value) -> Value:
-    first, last, step = (node.known(x, "length")[0] for x in (start, limit, delta))
+    first, last, step = (node.entries(x)[0] for x in (start, limit, delta))
     if step == 0:
         raise ModelError("its step is zero")
-    if any(isinstance(x, float) and not x.is_integer() for x in (first, last, step)):
-        length: Dim = math.ceil((last - first) / step)
+    if (first, step) == (0, 1) and isinstance(last, Value) and "int" in last.dtype:
+        length: Dim = node.bound(ops.Maximum(last, last.like(0)))
+    elif any(isinstance(x, Value) for x in (first, last, step)):
+        low, high, by = (ops.cast(ops.reshape(x, ()), "float64") for x in (start, limit, delta))
+        length = node.bound(ops.Maximum(ops.Ceil((high - low) / by), by.like(0)))
+    elif any(isinstance(x, float) and not x.is_integer() for x in (first, last, step)):
+        length = math.ceil((last - first) / step)
     else:
         first, last, step = (int(x) if isinstance(x, float) else x for x in (first, last, step))
         sign = 1 if dims.at_most(0, step) or dims.static([step])[0] > 0 else -1
@@ -75,12 +81,22 @@ def triangle(node: Node, x: Value, diagonal: Value | None = None) -> Value:
 
 @converts("Reshape")
 def reshape(node: Node, x: Value, wanted: Value) -> Value:
-    sizes = node.sizes(wanted, "shape")
-    if not node.get("allowzero"):
-        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    sizes = node.entries(wanted)
+    for axis, size in enumerate(sizes[: 0 if node.get("allowzero") else x.rank]):
+        if isinstance(size, Value):
+            sizes[axis] = ops.Where(ops.Equal(size, size.like(0)), ops.sizes([x.shape[axis]]), size)
+        elif size == 0:
+            sizes[axis] = x.shape[axis]
+    if -1 not in sizes and any(isinstance(size, Value) for size in sizes):  # one may turn out to be
+        scalars = (size if isinstance(size, Value) else ops.sizes([size]) for size in sizes)
+        others = ops.Abs(functools.reduce(ops.Mul, scalars))
+        rest = ops.sizes([x.type.size]) / ops.Maximum(others, others.like(1))
+        sizes = [
+            ops.Where(size < 0, rest, size) if isinstance(size, Value) else size for size in sizes
+        ]
+    sizes = list(map(node.bound, sizes))
     if sizes.count(-1) == 1:
-        others = dims.product(size for size in sizes if size != -1)
-        sizes[sizes.index(-1)] = x.type.size // others
+        sizes[sizes.index(-1)] = x.type.size // dims.product(size for size in sizes if size != -1)
     result = ops.Reshape(x, tuple(sizes))
     for size in sizes:
         result.require_at_most(0, size, "a size is negative")
@@ -122,12 +138,19 @@ def transpose(node: Node, x: Value) -> Value:
 
 @converts("Expand")
 def expand(node: Node, x: Value, wanted: Value) -> Value:
-    return ops.broadcast(x, node.sizes(wanted, "shape"))
+    sizes = node.entries(wanted)
+    for axis in range(-min(len(sizes), x.rank), 0):
+        if isinstance(sizes[axis], Value) and x.shape[axis] != 1:  # it may be 1, and stretch
+            given, own = sizes[axis], ops.sizes([x.shape[axis]])
+            sizes[axis] = ops.Where(ops.Equal(given, given.like(1)), own, given)
+    return ops.broadcast(x, list(map(node.bound, sizes)))
 
 
 @converts("Tile")
 def tile(node: Node, x: Value, repeats: Value) -> Value:
-    for axis, (size, count) in enumerate(zip(x.shape, node.sizes(repeats, "repeats"), strict=True)):
+    for axis, (size, count) in enumerate(
+        zip(x.shape, node.computed(repeats, "repeats"), strict=True)
+    ):
         if count != 1:
             before, after = x.shape[:axis], x.shape[axis + 1 :]
             spread = ops.Reshape(x, (*before, 1, size, *after))

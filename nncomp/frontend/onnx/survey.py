@@ -37,9 +37,15 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 def _names_read(node: onnx.NodeProto) -> Iterator[str]:
     yield from filter(None, node.input)
     for graph in subgraphs(node):  # these may read the enclosing graph's tensors
-        yield from (output.name for output in graph.output)
-        for inner in graph.node:
-            yield from _names_read(inner)
+        yield from names_read_by(graph)
+
+
+def names_read_by(graph: onnx.GraphProto) -> Iterator[str]:
+    """Those that it does not define itself."""
+    own = {x.name for x in (*graph.input, *graph.initializer)}
+    own.update(name for node in graph.node for name in node.output)
+    read = (name for node in graph.node for name in _names_read(node))
+    return (name for name in (*read, *(x.name for x in graph.output)) if name not in own)
 
 
 def needed_nodes(
@@ -82,7 +88,7 @@ def _obstacle(node: onnx.NodeProto, opset: int) -> str | None:
             f"{node.op_type} of opset {opset}; convert the model to opset {OLDEST_OPSET} or later"
         )
     has_body = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
-    return None if node.op_type in CONVERTERS or node.op_type == "If" or has_body else node.op_type
+    return None if node.op_type in CONVERTERS or has_body else node.op_type
 
 
 def check_supported(nodes: Iterable[onnx.NodeProto], functions: Functions, opset: int) -> None:

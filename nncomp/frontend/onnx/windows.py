@@ -98,6 +98,8 @@ def average_pool(node: Node, x: Value) -> Value:
     if node.get("count_include_pad"):  # but never what ceil_mode adds
         sizes = tuple(a + size + b for a, size, b in zip(window.before, sizes, window.after))
         overhang = tuple(a - b for a, b in zip(counted.after, window.after))
+        if max(window.dilations) > 1 and sums.shape != replace(sums, after=window.after).shape:
+            raise ModelError("engines disagree on count_include_pad with dilations and ceil_mode")
         counted = replace(counted, before=(0,) * len(sizes), after=overhang)
     if all(amount == 0 for amount in counted.before + counted.after):
         return ops.cast(sums / dims.product(window.taps), x.dtype)

@@ -41,6 +41,14 @@ class KernelBuilder:
         """Hand over an element of the op's result, once."""
         raise NotImplementedError
 
+    def stored(self, index: Sequence[Dim], mask: Mask = None) -> Expr:
+        """For a serial op, an element that it has stored."""
+        raise NotImplementedError
+
+    def memory_of(self, value: Value | None, dtype: str) -> Buffer:
+        """The memory of a stored operand, or of the result, as elements of any type."""
+        raise NotImplementedError
+
     def copy(
         self, buffer: Buffer, offset: Dim, value: Value, index: Sequence[Dim], mask: Mask
     ) -> None:
@@ -157,9 +165,11 @@ class KernelBuilder:
             yield index, dims.of(phase.thread)
 
     @contextlib.contextmanager
-    def loop(self, extent: Dim) -> Iterator[Dim]:
-        loop = Loop(Symbol(self._name("i"), 0, extent - 1), extent)
-        self.append(loop)
+    def loop(self, extent: Dim, condition: Variable | None = None) -> Iterator[Dim]:
+        """With a condition, it also stops as soon as that is false."""
+        loop = Loop(Symbol(self._name("i"), 0, extent - 1), extent, [], condition)
+        with self.when(condition):
+            self.append(loop)
         with self.inside(loop.body):
             yield 0 if extent == 1 else dims.of(loop.counter)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from nncomp.ir.dims import Dim, Symbol
+from nncomp.ir.dims import Dim, Shape, Symbol
 from nncomp.ir.kernel.expressions import Buffer, Expr, Load, Mask, Variable
 
 
@@ -94,6 +94,18 @@ class Loop:
     counter: Symbol
     extent: Dim
     body: list[Statement] = field(default_factory=list)
+    condition: Expr | None = None  # ends the loop early when it is false after a pass
+
+
+@dataclass
+class CallRegion:
+    """Run another Program. Each of its tensors, inputs first, is a byte offset and a shape."""
+
+    program: Any
+    weights: Buffer
+    memory: Buffer
+    tensors: tuple[tuple[Dim, Shape], ...]
+    status: Variable
 
 
 @dataclass
@@ -103,7 +115,18 @@ class When:
 
 
 Statement: TypeAlias = (
-    Define | Assign | Allocate | Copy | Synchronize | Write | Prefetch | Fence | Check | Loop | When
+    Define
+    | Assign
+    | Allocate
+    | Copy
+    | Synchronize
+    | Write
+    | Prefetch
+    | Fence
+    | Check
+    | Loop
+    | When
+    | CallRegion
 )
 
 

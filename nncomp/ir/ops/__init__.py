@@ -1,10 +1,26 @@
 """The ops. A class makes one node; a function in lower case composes several, or none."""
 
+from nncomp.ir.ops.compositions import (
+    checked_positions,
+    cumulate,
+    einsum,
+    flip,
+    move_axis,
+    pick,
+    positions,
+    random_normal,
+    random_uniform,
+    scatter_elements,
+    scatter_points,
+    top,
+    true_positions,
+)
 from nncomp.ir.ops.elementwise import (
     Abs,
     Add,
     And,
     Binary,
+    Bitcast,
     Cast,
     Ceil,
     Div,
@@ -50,12 +66,14 @@ from nncomp.ir.ops.kinds import (
     Rearrangement,
     Reduction,
     Scheduled,
+    Serial,
     View,
 )
 from nncomp.ir.ops.layers import Attention, Normalize, Softmax
-from nncomp.ir.ops.memory import Store
+from nncomp.ir.ops.memory import Bind, Store
 from nncomp.ir.ops.quantized import Dequantize, Quantize, integer_product, with_sign
 from nncomp.ir.ops.reductions import MatMul, Mean, Reduce, position_of_extreme, reduce
+from nncomp.ir.ops.serial import Cumulate, ScatterRows, Suppress, TopPositions
 from nncomp.ir.ops.sources import Constant, Input, Iota, Sizes, constant, scalar, sizes
 from nncomp.ir.ops.views import (
     Broadcast,

@@ -13,7 +13,7 @@ from nncomp.ir.kernel.expressions import Expr, Mask, apply, masked, select
 from nncomp.ir.ops.kinds import Elementwise, common_dtype
 from nncomp.ir.types import FLOATS, HALVES, INTEGERS, NUMBERS, bits, computed_as, integer_range
 from nncomp.ir.value import Value
-from nncomp.runtime.dtypes import DTYPE_NAMES
+from nncomp.runtime.dtypes import DTYPE_NAMES, numpy_dtype
 from nncomp.runtime.errors import InputError
 
 
@@ -205,6 +205,24 @@ class Cast(Elementwise):
 
     def combine(self, kernel: KernelBuilder, mask: Mask, *elements: Expr) -> Expr:
         return elements[0].cast(self.to).cast(computed_as(self.to))
+
+
+class Bitcast(Elementwise):
+    """The same bits as another type of the same width."""
+
+    x: Value
+    to: str
+
+    def infer_dtype(self) -> str:
+        fits = "bool" not in (self.x.dtype, self.to) and bits(self.x.dtype) == bits(self.to)
+        self.require(fits, f"its bits do not make a {self.to}")
+        return self.to
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return operands[0].astype(numpy_dtype(self.x.dtype)).view(numpy_dtype(self.to))
+
+    def combine(self, kernel: KernelBuilder, mask: Mask, *elements: Expr) -> Expr:
+        return elements[0].cast(self.x.dtype).bitcast(self.to).cast(computed_as(self.to))
 
 
 def cast(x: Value, dtype: str) -> Value:

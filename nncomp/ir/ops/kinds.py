@@ -176,3 +176,15 @@ class Scheduled(Value):
 
     def emit(self, kernel: KernelBuilder) -> None:
         raise NotImplementedError
+
+
+class Serial(Scheduled):
+    """A loop program for CPUs, which may revisit its result. So nothing fuses after it."""
+
+    rereads = False
+
+    def contiguous_axes(self) -> Sequence[int | None]:
+        return [None] * len(self.operands)
+
+    def vector_axis(self) -> None:
+        return None

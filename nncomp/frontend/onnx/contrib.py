@@ -1,0 +1,121 @@
+"""Converters for the ops that ONNX Runtime's transformer optimiser leaves in published files."""
+
+import math
+
+from nncomp.frontend.onnx import reductions
+from nncomp.frontend.onnx.node import Node, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+
+@converts("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
+def gelu(node: Node, x: Value, bias: Value | None = None) -> Value:
+    return (ops.GeluTanh if node.op_type == "FastGelu" else ops.Gelu)(x + bias if bias else x)
+
+
+@converts("com.microsoft.QuickGelu")
+def quick_gelu(node: Node, x: Value) -> Value:
+    return x * ops.Sigmoid(x * node.get("alpha", 1.702))
+
+
+@converts("com.microsoft.FusedMatMul")
+def fused_matmul(node: Node, *operands: Value) -> Value:
+    def arranged(x: Value, side: str) -> Value:
+        x = ops.move_axis(x, 0, -2) if node.get(f"transBatch{side}") else x
+        return ops.swap_last_axes(x) if node.get(f"trans{side}") and x.rank > 1 else x
+
+    return reductions.matmul(node, *map(arranged, operands, "AB")) * node.get("alpha", 1.0)
+
+
+def _normalized(node: Node, x: Value, scale: Value, bias: Value | None) -> Value:
+    y = ops.Normalize(x, x.rank - 1, node.get("epsilon", 1e-12), "Simplified" not in node.op_type)
+    return y * scale + bias if bias else y * scale
+
+
+@converts("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_layer_norm(
+    node: Node, x: Value, skip: Value, scale: Value, *optional: Value | None
+) -> list:
+    shift, bias = (*[None] * ("Simplified" in node.op_type), *optional, None, None)[:2]
+    total = (x + bias if bias else x) + skip
+    return [_normalized(node, total, scale, shift), None, None, total]
+
+
+@converts("com.microsoft.EmbedLayerNormalization")
+def embed_layer_norm(node: Node, ids: Value, *inputs: Value) -> list[Value]:
+    segments, words, places, kinds, scale, bias, mask, positions = (*inputs, None, None)[:8]
+    assert words and places and scale
+    total = ops.Gather(words, ids, 0) + ops.Gather(places, positions or ops.Iota(ids.shape[1]), 0)
+    total = total + ops.Gather(kinds, segments, 0) if segments and kinds else total
+    lengths = ops.reduce(mask or ops.broadcast(ids.like(0), ids.shape), "sum", [1])
+    return [_normalized(node, total, scale, bias), ops.reshape(lengths, ids.shape[:1]), total]
+
+
+def _heads(node: Node, x: Value) -> Value:
+    if x.rank == 4:
+        return x
+    heads = node.attributes["num_heads"]
+    return ops.move_axis(ops.Reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
+
+
+def _visible(mask: Value, queries: Value, keys: Value) -> Value:
+    batch, key = queries.shape[0], ops.Iota(keys.shape[2])
+    if mask.rank in (2, 3):
+        return ops.Reshape(mask, (mask.shape[0], 1, *[1] * (3 - mask.rank), *mask.shape[1:])) > 0
+    if mask.rank != 1:
+        raise ModelError("a mask of rank 4 is not supported")
+    ends = ops.cast(mask, "int64")
+    if isinstance(batch, int) and mask.shape[0] == 2 * batch:  # the ends, and then the starts
+        end, start = (ops.along(ops.Slice(ends, 0, at, batch), 0, 4) for at in (0, batch))
+        return (key < end) & (key >= start)
+    ends.require_equal(mask.shape[0], batch, "the mask needs one length for each sequence")
+    return key < ops.along(ends, 0, 4)
+
+
+def _attend(
+    node: Node, queries: Value, keys: Value, values: Value, mask: Value | None, bias: Value | None
+) -> Value:
+    if unsupported := [
+        name for name in ("do_rotary", "past_present_share_buffer") if node.get(name)
+    ]:
+        raise ModelError(f"{unsupported[0]} is not supported")
+    bias, hidden = bias or queries.like(0), queries.like(node.get("mask_filter_value", -10000.0))
+    bias = (
+        bias + ops.Where(_visible(mask, queries, keys), queries.like(0), hidden) if mask else bias
+    )
+    visible: Value = ops.constant(True)
+    if node.get("unidirectional"):
+        past = ops.sizes([keys.shape[2] - queries.shape[2]])
+        visible = ops.Iota(keys.shape[2]) <= ops.along(ops.Iota(queries.shape[2]), 0, 2) + past
+    scale = node.get("scale") or 1 / math.sqrt(*dims.static(queries.shape[-1:]))
+    y = ops.move_axis(ops.Attention(queries, keys, values, bias, visible, scale), 1, 2)
+    return ops.Reshape(y, (*y.shape[:2], y.shape[2] * y.shape[3]))
+
+
+@converts("com.microsoft.Attention")
+def attention(node: Node, x: Value, weights: Value, *optional: Value | None) -> list[Value]:
+    bias, mask, past, score_bias = [*optional, *[None] * 4][:4]
+    sizes, parts = node.get("qkv_hidden_sizes") or [weights.shape[1] // 3] * 3, []
+    for number, size in enumerate(sizes):
+        y = x @ ops.Slice(weights, 1, start := sum(sizes[:number]), size)
+        y = _heads(node, y + ops.Slice(bias, 0, start, size) if bias else y)
+        parts.append(ops.Concat((ops.pick(past, 0, number - 1), y), 2) if past and number else y)
+    results = [_attend(node, parts[0], parts[1], parts[2], mask, score_bias)]
+    if node.output_count > 1:
+        results.append(ops.Concat(tuple(ops.Reshape(y, (1, *y.shape)) for y in parts[1:]), 0))
+    return results
+
+
+@converts("com.microsoft.MultiHeadAttention")
+def multi_head_attention(node: Node, queries: Value, *optional: Value | None) -> list[Value]:
+    keys, values, bias, mask, score_bias, past_keys, past_values, *others = [*optional, *[None] * 7]
+    if not (keys and values) or any(others):
+        raise ModelError("packed inputs and a shared cache are not supported")
+    parts, start = [], 0
+    for x, past in ((queries, None), (keys, past_keys), (values, past_values)):
+        if bias and x.rank == 3:
+            x += ops.Slice(bias, 0, start, x.shape[2])
+        start += dims.static(queries.shape[2:])[0]
+        parts.append(ops.Concat((past, _heads(node, x)), 2) if past else _heads(node, x))
+    return [_attend(node, parts[0], parts[1], parts[2], mask, score_bias), *parts[1:]]

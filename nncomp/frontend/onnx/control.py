@@ -1,0 +1,99 @@
+"""Converters for If, Loop and Scan."""
+
+from collections.abc import Sequence
+
+from nncomp.frontend.onnx.node import Node, checked_axis, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.control import Loop, body_graph, body_inputs
+from nncomp.ir.dims import Dim
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+_FOREVER = (1 << 62) - 1
+
+
+def _start(states: Sequence[Value]) -> list[ops.Input]:
+    return body_inputs([ops.sizes([0]), *states])
+
+
+@converts("If")
+def branch(node: Node, condition: Value) -> Sequence[Value]:
+    (known,) = node.entries(condition)
+    if not isinstance(known, Value | dims.Polynomial):
+        return node.inline(node.attributes["then_branch" if known else "else_branch"])
+    condition, sides = ops.reshape(condition, ()), []
+    for name, taken in (("then_branch", condition), ("else_branch", ops.Not(condition))):
+        inputs = _start([taken])
+        inner, captured = node.region(node.attributes[name], inputs, [])
+        body = body_graph(inner.inputs, [inputs[1], *inner.outputs.values()], inner)
+        stacks = Loop(ops.sizes([1]), (taken,), captured, body, 1).results()[2]
+        sides.append([ops.pick(stack, 0, 0) for stack in stacks])
+    results = []
+    for first, second in zip(*sides, strict=True):
+        problem = f"its branches give {first.type} and {second.type}, and must agree"
+        if first.rank != second.rank:
+            raise ModelError(problem)
+        for sizes in zip(first.shape, second.shape):
+            first.require_equal(*sizes, problem)
+        results.append(ops.Where(condition, first, second))
+    return results
+
+
+@converts("Loop")
+def loop(
+    node: Node, count: Value | None, condition: Value | None = None, *states: Value
+) -> list[Value]:
+    going = ops.reshape(condition, ()) if condition else ops.constant(True)
+    inputs = _start([going, *states])
+    inner, captured = node.region(node.attributes["body"], inputs, inputs)
+    still_going, *results = inner.outputs.values()
+    # Without a condition to start from, the body's own is ignored.
+    still_going = ops.reshape(still_going, ()) if condition else inputs[1]
+    body = body_graph(inner.inputs, [still_going, *results], inner)
+    limit = ops.reshape(count, ()) if count else ops.sizes([_FOREVER])
+    limit = ops.Minimum(ops.Maximum(limit, limit.like(0)), limit.like(_FOREVER))
+    capacity: Dim = 0
+    if len(results) > len(states):
+        (known,) = node.entries(limit)
+        if isinstance(known, int) and known > dims.MAX_SYMBOLIC_SIZE:
+            # Nothing bounds the stacks, so a first run only counts the iterations.
+            counting = body_graph(inner.inputs, [still_going, *results[: len(states)]], inner)
+            known = Loop(limit, (going, *states), captured, counting, 0).results()[0]
+        limit = ops.sizes([capacity := node.bound(known)])
+    done, finals, stacks = Loop(limit, (going, *states), captured, body, capacity).results()
+    if stacks and condition:
+        length = node.bound(done)
+        stacks = [ops.Slice(stack, 0, 0, length) for stack in stacks]
+    return [*finals[1:], *stacks]
+
+
+@converts("Scan")
+def scan(node: Node, *operands: Value) -> list[Value]:
+    if node.opset < 9:
+        raise ModelError("the Scan of opset 8 is not supported; convert the model to a later opset")
+
+    def options(kind: str, count: int) -> list[tuple[int, int]]:
+        names = f"scan_{kind}_axes", f"scan_{kind}_directions"
+        return list(zip(*(node.get(name, [0] * count) for name in names), strict=True))
+
+    split = len(operands) - node.attributes["num_scan_inputs"]
+    states, sequences = (ops.constant(True), *operands[:split]), []
+    for x, (axis, backwards) in zip(operands[split:], options("input", len(operands) - split)):
+        x = ops.move_axis(x, checked_axis(axis, x.rank), 0)
+        sequences.append(ops.flip(x, 0) if backwards else x)
+        length = x.require_equal(
+            sequences[0].shape[0], x.shape[0], "the sequences differ in length"
+        )
+    inputs = _start([*states, *sequences])
+    rows = [ops.Gather(x, inputs[0], 0) for x in inputs[1 + len(states) :]]
+    inner, captured = node.region(
+        node.attributes["body"], inputs, [*inputs[2 : 1 + len(states)], *rows]
+    )
+    body = body_graph(inner.inputs, [inputs[1], *inner.outputs.values()], inner)
+    _, finals, stacks = Loop(
+        ops.sizes([length]), states, (*sequences, *captured), body, length
+    ).results()
+    return finals[1:] + [
+        ops.move_axis(ops.flip(x, 0) if backwards else x, 0, checked_axis(axis, x.rank))
+        for x, (axis, backwards) in zip(stacks, options("output", len(stacks)))
+    ]

@@ -1,0 +1,139 @@
+"""Converters that sort, accumulate, scatter, or keep a number of elements that depends on data."""
+
+import math
+
+from nncomp.frontend.onnx.node import Node, checked_axis, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+_KINDS = {"none": "replace", "add": "sum", "mul": "product", "max": "max", "min": "min"}
+
+
+def _kind(node: Node) -> str:
+    if (name := node.get("reduction", "none")) not in _KINDS:
+        raise ModelError(f"the reduction {name!r} is not supported")
+    return _KINDS[name]
+
+
+def _flat(x: Value) -> Value:
+    return ops.reshape(x, (x.type.size,))
+
+
+@converts("CumSum", "CumProd")
+def cumulate(node: Node, x: Value, axis: Value) -> Value:
+    kind, chosen = "sum" if node.op_type == "CumSum" else "product", node.axes(axis, x.rank)
+    return ops.cumulate(x, kind, chosen[0], bool(node.get("exclusive")), bool(node.get("reverse")))
+
+
+@converts("TopK")
+def top(node: Node, x: Value, count: Value | None = None) -> tuple[Value, Value]:
+    wanted = node.bound(node.entries(count)[0]) if count else node.attributes["k"]
+    return ops.top(x, wanted, node.axis(x.rank, -1), bool(node.get("largest", 1)))
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(node: Node, x: Value, indices: Value, updates: Value) -> Value:
+    return ops.scatter_elements(x, indices, updates, node.axis(x.rank), _kind(node))
+
+
+@converts("ScatterND")
+def scatter_points(node: Node, x: Value, indices: Value, updates: Value) -> Value:
+    points = [ops.pick(indices, -1, axis) for axis in range(*dims.static(indices.shape[-1:]))]
+    return ops.scatter_points(x, points, updates, _kind(node))
+
+
+@converts("TensorScatter")
+def update_cache(node: Node, cache: Value, update: Value, starts: Value | None = None) -> Value:
+    axis = node.axis(cache.rank, -2)
+    places = ops.positions(update, axis) + (ops.along(starts, 0, update.rank) if starts else 0)
+    places = (
+        ops.Mod(places, ops.sizes([cache.shape[axis]]))
+        if node.get("mode") == "circular"
+        else places
+    )
+    return ops.scatter_elements(cache, ops.broadcast(places, update.shape), update, axis)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(node: Node, x: Value, lengths: Value) -> Value:
+    time, batch = (
+        checked_axis(node.get(*axis), x.rank) for axis in (("time_axis", 0), ("batch_axis", 1))
+    )
+    steps, ends = ops.positions(x, time), ops.along(lengths, batch, x.rank)
+    return ops.GatherElements(
+        x, ops.broadcast(ops.Where(steps < ends, ends - 1 - steps, steps), x.shape), time
+    )
+
+
+def _chosen(node: Node, flags: Value) -> Value:
+    """The positions of the true elements, in the flattened tensor."""
+    found, count = ops.true_positions(_flat(flags))
+    return ops.Slice(found, 0, 0, node.bound(node.entries(count)[0]))
+
+
+def _coordinates(flat: Value, shape: dims.Shape) -> list[Value]:
+    strides = (dims.maximum(dims.product(shape[axis + 1 :]), 1) for axis in range(len(shape)))
+    return [
+        ops.Mod(flat / ops.sizes([stride]), ops.sizes([dims.maximum(size, 1)]))
+        for stride, size in zip(strides, shape)
+    ]
+
+
+@converts("NonZero")
+def nonzero(node: Node, x: Value) -> Value:
+    flat = _chosen(node, ops.cast(x, "bool"))
+    rows = [ops.Reshape(row, (1, *flat.shape)) for row in _coordinates(flat, x.shape)]
+    return ops.Concat(tuple(rows), 0) if rows else ops.broadcast(flat.like(0), (0, *flat.shape))
+
+
+@converts("Compress")
+def compress(node: Node, x: Value, flags: Value) -> Value:
+    x = x if "axis" in node.attributes else _flat(x)
+    return ops.Gather(x, _chosen(node, flags), node.axis(x.rank))
+
+
+@converts("Unique")
+def unique(node: Node, x: Value) -> list[Value]:
+    x = x if "axis" in node.attributes else _flat(x)
+    axis, length = node.axis(x.rank), x.shape[node.axis(x.rank)]
+    (width,) = dims.static([dims.product(x.shape[:axis] + x.shape[axis + 1 :])])
+    rows = ops.Reshape(
+        ops.move_axis(ops.cast(x, "uint8") if x.dtype == "bool" else x, axis, 0), (length, width)
+    )
+    order: Value = ops.Iota(length)
+    for column in reversed(range(width)):  # stable sorts, from the last key to the first
+        keys = ops.Gather(ops.pick(rows, 1, column), order, 0)
+        order = ops.Gather(order, ops.TopPositions(keys, length, False), 0)
+    earlier = ops.Gather(order, ops.Maximum(ops.Iota(length) - 1, order.like(0)), 0)
+    a, b = ops.Gather(rows, order, 0), ops.Gather(rows, earlier, 0)
+    same = ops.Equal(a, b) | (ops.Not(ops.Equal(a, a)) & ops.Not(ops.Equal(b, b)))
+    starts = ops.Not(_flat(ops.reduce(same, "min", [1]))) | (ops.Iota(length) < 1)
+    firsts: Value = ops.Gather(order, _chosen(node, starts), 0)
+    (count,), groups = firsts.shape, ops.cumulate(ops.cast(starts, "int64"), "sum", 0) - 1
+    if not node.get("sorted", 1):
+        firsts, appearance = ops.top(firsts, count, 0, largest=False)
+        groups = ops.Gather(ops.TopPositions(appearance, count, False), groups, 0)
+    inverse = ops.scatter_points(groups, [order], groups)
+    counts = ops.scatter_points(
+        ops.broadcast(groups.like(0), (count,)), [groups], groups.like(1), "sum"
+    )
+    return [ops.Gather(x, firsts, axis), firsts, inverse, counts]
+
+
+@converts("NonMaxSuppression")
+def suppress(node: Node, boxes: Value, scores: Value, *limits: Value | None) -> Value:
+    defaults = ops.sizes([0]), scores.like(0), scores.like(-math.inf)
+    most, overlap, least = (
+        ops.reshape(x or default, ()) for x, default in zip((*limits, None, None, None), defaults)
+    )
+    first: Value = ops.Slice(boxes, 2, 0, 2)
+    second: Value = ops.Slice(boxes, 2, 2, 2)
+    if node.get("center_point_box"):
+        first, second = first - second / 2, first + second / 2
+    corners = ops.Concat((ops.Minimum(first, second), ops.Maximum(first, second)), 2)
+    ranked, order = ops.top(scores, scores.shape[2], 2, largest=True)
+    ordered = ops.GatherND(corners, ops.Reshape(order, (*order.shape, 1)), 1)
+    flat = _chosen(node, ops.Suppress(ordered, ranked > least, overlap, most))
+    columns = [*_coordinates(flat, scores.shape)[:2], ops.Gather(_flat(order), flat, 0)]
+    return ops.Concat(tuple(ops.along(column, 0, 2) for column in columns), 1)

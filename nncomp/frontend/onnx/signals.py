@@ -1,0 +1,98 @@
+"""Converters for Fourier transforms and random numbers."""
+
+import math
+import zlib
+
+import numpy as np
+
+from nncomp.frontend.onnx.files import dtype_name
+from nncomp.frontend.onnx.node import Node, checked_axis, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.value import Value
+
+
+def _fourier(x: Value, length: Dim, kept: Dim, inverse: bool = False) -> Value:
+    """The first `kept` terms for [..., points, 1 or 2], as one matrix product."""
+    *batch, points, parts = x.shape
+    turns = ops.Mod(
+        ops.along(ops.Iota(points), 0, 4) * ops.along(ops.Iota(kept), 2, 4), ops.sizes([length])
+    )
+    angle = (
+        ops.cast(turns, "float64")
+        * (math.tau if inverse else -math.tau)
+        / ops.cast(ops.sizes([length]), "float64")
+    )
+    cosine, sine = (ops.LibraryFunction(angle, name) for name in ("cos", "sin"))
+    rows = ops.Concat((cosine, sine), 3), ops.Concat((-sine, cosine), 3)
+    matrix = ops.Reshape(ops.Concat(rows[: 1 + (parts != 1)], 1), (points * parts, kept * 2))
+    wide = ops.Reshape(ops.widened(x), (*batch, 1, points * parts))
+    y = ops.Reshape(wide @ ops.cast(matrix, wide.dtype), (*batch, kept, 2))
+    return y / ops.cast(ops.sizes([length]), y.dtype) if inverse else y
+
+
+@converts("DFT")
+def fourier(node: Node, x: Value, length: Value | None = None, axis: Value | None = None) -> Value:
+    (given,) = (
+        dims.static(node.known(axis, "axis"))
+        if axis
+        else [node.get("axis", -2 if node.opset > 19 else 1)]
+    )
+    chosen, inverse, onesided = (
+        checked_axis(given, x.rank),
+        node.get("inverse"),
+        node.get("onesided"),
+    )
+    y = ops.move_axis(x, chosen, -2)
+    usual = 2 * (x.shape[chosen] - 1) if inverse and onesided else x.shape[chosen]
+    (size,) = node.sizes(length, "dft_length") or [usual]
+    half = size // 2 + 1
+    y = ops.Slice(
+        y, y.rank - 2, 0, dims.minimum(y.shape[-2], half if inverse and onesided else size)
+    )
+    if inverse and onesided:  # each term also stands for its mirror image
+        term = ops.positions(y, -2)
+        y *= ops.Where((term > 0) & (term * 2 < ops.sizes([size])), y.like(2), y.like(1))
+        y = ops.Slice(_fourier(y, size, size, inverse=True), y.rank - 1, 0, 1)
+    else:
+        y = _fourier(y, size, half if onesided else size, bool(inverse))
+    return ops.cast(ops.move_axis(y, -2, chosen), x.dtype)
+
+
+@converts("STFT")
+def short_time_fourier(
+    node: Node, x: Value, step: Value, window: Value | None = None, length: Value | None = None
+) -> Value:
+    x = x if x.rank == 3 else ops.Reshape(x, (*x.shape, 1))
+    (hop,), (size,) = (
+        node.sizes(step, "frame_step"),
+        node.sizes(length, "frame_length") or (window or x).shape[-2:][:1],
+    )
+    starts = ops.along(ops.Iota((x.shape[1] - size) // hop + 1) * ops.sizes([hop]), 0, 2)
+    frames: Value = ops.Gather(x, starts + ops.Iota(size), 1)
+    frames = frames * ops.along(window, 0, 2) if window else frames
+    return ops.cast(
+        _fourier(frames, size, size // 2 + 1 if node.get("onesided", 1) else size), x.dtype
+    )
+
+
+@converts("RandomUniform", "RandomNormal", "RandomUniformLike", "RandomNormalLike")
+def random(node: Node, like: Value | None = None) -> Value:
+    seed = zlib.crc32(
+        np.float32(node.get("seed")).tobytes() if "seed" in node.attributes else node.name.encode()
+    )
+    shape = like.shape if like else node.attributes["shape"]
+    dtype = (
+        dtype_name(node.get("dtype"))
+        if "dtype" in node.attributes
+        else like.dtype
+        if like
+        else "float32"
+    )
+    if "Normal" in node.op_type:
+        y = ops.random_normal(shape, seed) * node.get("scale", 1.0) + node.get("mean", 0.0)
+    else:
+        y = ops.random_uniform(shape, seed) * (
+            node.get("high", 1.0) - node.get("low", 0.0)
+        ) + node.get("low", 0.0)
+    return ops.cast(y, dtype)

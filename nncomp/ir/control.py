@@ -1,0 +1,131 @@
+"""Control flow: one op, which runs a graph some number of times. A branch runs it once or never."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.evaluator import evaluate
+from nncomp.ir.graph import Graph
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, Mask
+from nncomp.ir.program import ALIGNMENT
+from nncomp.ir.types import TensorType, bits, flatten
+from nncomp.ir.value import Value
+from nncomp.runtime.dtypes import numpy_dtype
+
+COUNTER = TensorType("int64", ())
+
+
+class Loop(ops.Serial):
+    """Runs `body` up to `count` times, and while its first state is true.
+
+        body: (iteration, *states, *captured) -> (*states, *rows)
+
+    A node has one result, so this one's is bytes, from which `Part` takes each tensor: the number
+    of iterations, the states, the captured tensors, room for the next states, and then each kind of
+    row, stacked `capacity` high.
+    """
+
+    count: Value
+    states: tuple[Value, ...]
+    captured: tuple[Value, ...]
+    body: Graph
+    capacity: Dim
+
+    @property
+    def parts(self) -> list[TensorType]:
+        rows = list(self.body.outputs.values())[len(self.states) :]
+        tensors = (*self.states, *self.captured, *self.states)
+        stacks = (TensorType(row.dtype, (self.capacity, *row.shape)) for row in rows)
+        return [COUNTER, *(TensorType(x.dtype, x.shape) for x in tensors), *stacks]
+
+    @property
+    def offsets(self) -> list[Dim]:
+        sizes = (dims.ceildiv(part.bytes, ALIGNMENT) * ALIGNMENT for part in self.parts)
+        return list(itertools.accumulate(sizes, initial=0))
+
+    def infer(self) -> TensorType:
+        self.require(self.count.type == COUNTER, "the count must be an int64 scalar")
+        self.require(
+            self.states[0].type == TensorType("bool", ()), "the condition must be one bool"
+        )
+        for before, after in zip(self.states, self.body.outputs.values()):
+            problem = f"a state goes from {before.type} to {after.type}, and must keep its type"
+            self.require((before.dtype, before.rank) == (after.dtype, after.rank), problem)
+            for sizes in zip(before.shape, after.shape):
+                self.require_equal(*sizes, problem)
+        inner = {dims.as_atom(bind.size) for bind in self.body.binds}
+        used = dims.symbols(*(size for x in self.body.outputs.values() for size in x.shape))
+        self.require(inner.isdisjoint(used), "the size of a result depends on data inside it")
+        return TensorType("uint8", (self.offsets[-1],))
+
+    def results(self) -> tuple[Value, list[Value], list[Value]]:
+        """The number of iterations, the final states, and the stacks. Unused rows hold anything."""
+        parts = [
+            Part(self, at, part.dtype, part.shape) for at, part in zip(self.offsets, self.parts)
+        ]
+        states = len(self.states)
+        return parts[0], [*parts[1 : 1 + states]], [*parts[1 + 2 * states + len(self.captured) :]]
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        whole = np.zeros(dims.static(self.shape), np.uint8)
+        done, *tensors = (_view(whole, at, part) for at, part in zip(self.offsets, self.parts))
+        states, given = len(self.states), len(self.states) + len(self.captured)
+        for tensor, operand in zip(tensors[:given], operands[1:]):
+            tensor[...] = operand
+        while done < operands[0] and tensors[0]:
+            inputs = {x.label: data for x, data in zip(self.body.inputs, (done, *tensors[:given]))}
+            results = list(evaluate(self.body, inputs).values())
+            for tensor, result in zip(tensors[:states], results):
+                tensor[...] = result
+            for stack, result in zip(tensors[given + states :], results[states:]):
+                stack[done] = result
+            done += 1
+        return whole
+
+
+def _view(whole: np.ndarray, offset: Dim, part: TensorType) -> np.ndarray:
+    return (
+        whole[offset : offset + part.bytes]
+        .view(numpy_dtype(part.dtype))
+        .reshape(dims.static(part.shape))
+    )
+
+
+class Part(ops.Formula):
+    """A tensor inside the bytes of another, from an aligned offset."""
+
+    whole: Value
+    offset: Dim
+    element_type: str
+    sizes: Shape
+    rereads = True
+
+    def infer(self) -> TensorType:
+        return TensorType(self.element_type, self.sizes)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return _view(operands[0], self.offset, self.type)
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        start = self.offset // (bits(self.dtype) // 8)
+        return kernel.read(
+            kernel.memory_of(self.whole, self.dtype), start + flatten(index, self.sizes), mask
+        )
+
+
+def body_inputs(tensors: Sequence[Value], first: int = 0) -> list[ops.Input]:
+    """What stands for these tensors inside a body."""
+    return [ops.Input(f"operand{n}", x.dtype, x.shape) for n, x in enumerate(tensors, first)]
+
+
+def body_graph(
+    inputs: Sequence[ops.Input], results: Sequence[Value], like: Graph | None = None
+) -> Graph:
+    outputs = {f"result{number}": value for number, value in enumerate(results)}
+    return Graph(inputs, outputs, like.guards if like else (), like.binds if like else ())

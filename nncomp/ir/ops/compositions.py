@@ -1,0 +1,169 @@
+"""Ops that several front ends need, written in terms of others."""
+
+import collections
+import functools
+import math
+from collections.abc import Sequence
+
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim
+from nncomp.ir.ops.elementwise import Cast, LibraryFunction, Log, ShiftRight, Sqrt, Xor, cast
+from nncomp.ir.ops.indexing import Gather, GatherElements, Pad
+from nncomp.ir.ops.reductions import reduce
+from nncomp.ir.ops.serial import Cumulate, ScatterRows, TopPositions
+from nncomp.ir.ops.sources import Iota, sizes
+from nncomp.ir.ops.views import Reshape, Slice, Transpose, along, broadcast, reshape
+from nncomp.ir.types import replaced
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = list(range(x.rank))
+    order.insert(destination % x.rank, order.pop(source))
+    return Transpose(x, tuple(order))
+
+
+def flip(x: Value, axis: int) -> Value:
+    return Slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def pick(x: Value, axis: int, position: Dim) -> Value:
+    """One position of an axis, without that axis."""
+    axis %= x.rank
+    return Reshape(Slice(x, axis, position, 1), x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def positions(x: Value, axis: int) -> Value:
+    """Each element's own position along an axis, shaped to broadcast to `x`."""
+    return along(Iota(x.shape[axis]), axis % x.rank, x.rank)
+
+
+def cumulate(
+    x: Value, kind: str, axis: int, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    y: Value = Cumulate(flip(x, axis) if reverse else x, kind, axis)
+    if exclusive:
+        nothing = (0,) * x.rank
+        y = Pad(y, y.like(kind == "product"), replaced(nothing, axis, 1), nothing)
+        y = Slice(y, axis, 0, x.shape[axis])
+    return flip(y, axis) if reverse else y
+
+
+def top(x: Value, count: Dim, axis: int, largest: bool) -> tuple[Value, Value]:
+    """The best elements along an axis in order, and their positions."""
+    found = move_axis(TopPositions(move_axis(x, axis, -1), count, largest), -1, axis)
+    return GatherElements(x, found, axis), found
+
+
+def checked_positions(indices: Value, size: Dim) -> Value:
+    """Counted from the start. One that is out of range fails the run."""
+    return Gather(Iota(size), indices, 0)
+
+
+def scatter_points(
+    x: Value, points: Sequence[Value], updates: Value, kind: str = "replace"
+) -> Value:
+    """`points` has a position on each of the leading axes, in tensors that broadcast together."""
+    rows = sizes([0])
+    for indices, size in zip(points, x.shape):
+        rows = rows * sizes([size]) + checked_positions(indices, size)
+    count, width = rows.type.size, dims.product(x.shape[len(points) :])
+    updates = reshape(broadcast(updates, rows.shape + x.shape[len(points) :]), (count, width))
+    matrix = reshape(x, (dims.product(x.shape[: len(points)]), width))
+    return reshape(ScatterRows(matrix, reshape(rows, (count,)), updates, kind), x.shape)
+
+
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, axis: int, kind: str = "replace"
+) -> Value:
+    points = [indices if at == axis else positions(indices, at) for at in range(x.rank)]
+    return scatter_points(x, points, updates, kind)
+
+
+def true_positions(flags: Value) -> tuple[Value, Value]:
+    """The positions of a vector's true elements, then zeros up to its length; and how many."""
+    (length,), ones = flags.shape, cast(flags, "int64")
+    places = Cumulate(ones, "sum", 0) * ones - 1  # a false element goes nowhere
+    column = Reshape(Iota(length), (length, 1))
+    found = ScatterRows(broadcast(ones.like(0), column.shape), places, column)
+    return Reshape(found, (length,)), Reshape(reduce(ones, "sum", [0]), ())
+
+
+def einsum(equation: str, operands: Sequence[Value]) -> Value:
+    """From left to right, as one matrix product for each pair."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = [term.replace("...", ".") for term in left.split(",")]
+    hidden = max(
+        (x.rank - len(t) + 1 for t, x in zip(terms, operands, strict=True) if "." in t), default=0
+    )
+    dots = "".join(chr(0x100 + number) for number in range(hidden))
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    terms = [
+        t.replace(".", dots[hidden - (x.rank - len(t) + 1) :]) for t, x in zip(terms, operands)
+    ]
+    wanted = right.replace("...", dots)
+    if any(len(t) != x.rank for t, x in zip(terms, operands)) or not set(wanted) <= set(
+        "".join(terms)
+    ):
+        raise ModelError(f"the equation {equation!r} does not fit its operands")
+    extents: dict[str, Dim] = collections.defaultdict(lambda: 1)
+    for term, x in zip(terms, operands):
+        extents.update((label, size) for label, size in zip(term, x.shape) if size != 1)
+
+    def arranged(x: Value, labels: str, *groups: str) -> Value:
+        """With one axis for each group of labels, and summed over any other label."""
+        x = broadcast(x, [extents[label] for label in labels])
+        while repeated := next((label for label in labels if labels.count(label) > 1), None):
+            first, second, size = labels.index(repeated), labels.rindex(repeated), extents[repeated]
+            x = move_axis(move_axis(x, second, -1), first, -1)
+            x = Slice(
+                Reshape(x, (*x.shape[:-2], size * size)),
+                x.rank - 2,
+                0,
+                size,
+                dims.static([size])[0] + 1,
+            )
+            labels = labels[:first] + labels[first + 1 : second] + labels[second + 1 :] + repeated
+        kept = "".join(groups)
+        summed = [axis for axis, label in enumerate(labels) if label not in kept]
+        x = reduce(x, "sum", summed) if summed else x
+        x = Transpose(x, (*map(labels.index, kept), *summed))
+        return Reshape(
+            x, tuple(dims.product(extents[label] for label in group) for group in groups)
+        )
+
+    result, labels = operands[0], terms[0]
+    for number, (other, theirs) in enumerate(zip(operands[1:], terms[1:]), 2):
+        later = set(wanted + "".join(terms[number:]))
+        groups: dict[tuple[bool, ...], str] = collections.defaultdict(str)
+        for label in dict.fromkeys(labels + theirs):
+            groups[label in labels, label in theirs, label in later] += label
+        batch, depth = groups[True, True, True], groups[True, True, False]
+        rows, columns = groups[True, False, True], groups[False, True, True]
+        result = arranged(result, labels, batch, rows, depth) @ arranged(
+            other, theirs, batch, depth, columns
+        )
+        labels = batch + rows + columns
+        result = Reshape(result, tuple(extents[label] for label in labels))
+    return arranged(result, labels, *wanted)
+
+
+def random_uniform(shape: Sequence[Dim], seed: int) -> Value:
+    """float32 between 0 and 1: the SplitMix64 hash of each position, so the same in every run."""
+    state = (
+        cast(Iota(dims.product(shape)), "uint64") + (seed << 32) % 2**64 + 1
+    ) * 0x9E3779B97F4A7C15
+
+    def mixed(x: Value, step: tuple[int, int]) -> Value:
+        return Xor(x, ShiftRight(x, x.like(step[0]))) * step[1]
+
+    state = functools.reduce(mixed, [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], state)
+    high_bits = Cast(Cast(ShiftRight(state, state.like(41)), "int32"), "float32")
+    return reshape((high_bits + 0.5) * 2.0**-23, shape)
+
+
+def random_normal(shape: Sequence[Dim], seed: int) -> Value:
+    radius, angle = (random_uniform(shape, 2 * seed + part) for part in range(2))
+    return Sqrt(Log(radius) * -2) * LibraryFunction(angle * math.tau, "cos")

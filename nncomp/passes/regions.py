@@ -1,0 +1,84 @@
+"""Compiles the body of each loop as a model of its own, which the loop's kernel calls."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.control import Loop
+from nncomp.ir.dims import Dim
+from nncomp.ir.graph import Graph
+from nncomp.ir.kernel import expressions
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Buffer, literal
+from nncomp.ir.kernel.statements import CallRegion
+from nncomp.ir.program import ALIGNMENT, Program
+from nncomp.ir.types import TensorType, bits, unflatten
+from nncomp.ir.value import Value
+
+
+class CompiledLoop(Loop):
+    program: Program  # its last input is empty, and its shape hands over the symbols
+    symbols: tuple[Dim, ...]
+    weights: Value
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        states, given = len(self.states), len(self.states) + len(self.captured)
+        with kernel.parallel([], 0):  # on the caller's thread, so that the body has the pool
+            for number, operand in enumerate((*self.states, *self.captured), 1):
+                self._fill(kernel, number, operand)
+            counter, condition = self._place(kernel, 0), self._place(kernel, 1)
+            kernel.write(*counter, literal(0, "int64"))
+            going = kernel.variable(kernel.read(*condition))
+            count = kernel.bind(kernel.load(self.count, ()), 1 << 62)
+            with kernel.loop(count, going) as iteration:
+                records = [(at, part.shape) for at, part in zip(self.offsets, self.parts)]
+                records.insert(1 + given, (0, (0, *self.symbols)))
+                for number in range(2 + given + states, len(records)):
+                    row = TensorType(self.parts[number - 1].dtype, records[number][1][1:])
+                    records[number] = records[number][0] + iteration * row.bytes, row.shape
+                status = kernel.variable(literal(0, "int32"))
+                weights, whole = (kernel.memory_of(x, "uint8") for x in (self.weights, None))
+                kernel.append(CallRegion(self.program, weights, whole, tuple(records), status))
+                following, length = (
+                    self.offsets[1 + given],
+                    self.offsets[1 + states] - self.offsets[1],
+                )
+                for position, _ in kernel.vectors(length, ALIGNMENT):
+                    element = kernel.read(whole, following + position)
+                    kernel.write(whole, self.offsets[1] + position, element)
+                kernel.write(*counter, expressions.index(iteration + 1))
+                kernel.assign(going, kernel.read(*condition) & status.equals(0))
+
+    def _place(self, kernel: KernelBuilder, number: int) -> tuple[Buffer, Dim]:
+        dtype = self.parts[number].dtype
+        return kernel.memory_of(None, dtype), self.offsets[number] // (bits(dtype) // 8)
+
+    def _fill(self, kernel: KernelBuilder, number: int, operand: Value) -> None:
+        buffer, start = self._place(kernel, number)
+        with kernel.loop(operand.type.size) as position:
+            element = kernel.load(operand, unflatten(position, operand.shape))
+            kernel.write(buffer, start + position, element)
+
+
+def compile_regions(graph: Graph, lower: Callable[[Graph], Program]) -> Graph:
+    def change(_: Value, value: Value) -> Value:
+        if type(value) is not Loop:
+            return value
+        body = value.body
+        inner = {dims.as_atom(bind.size) for bind in body.binds}
+        symbols = tuple(
+            dims.of(symbol) for symbol in body.mentioned_symbols() if symbol not in inner
+        )
+        inputs = [*body.inputs, ops.Input("symbols", "uint8", (0, *symbols))]
+        program = lower(Graph(inputs, body.outputs, body.guards, body.binds))
+        weights = np.zeros(program.weight_offsets[-1] + ALIGNMENT, np.uint8)
+        for start, data in zip(program.weight_offsets, program.weights):
+            weights[start : start + data.nbytes] = (
+                np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+            )
+        return CompiledLoop(
+            **value.arguments(), program=program, symbols=symbols, weights=ops.Constant(weights)
+        )
+
+    return graph.map(change)
