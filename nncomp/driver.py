@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from nncomp.runtime.errors import InputError, NncompError, unknown_name
 from nncomp.schedules.choices import Choices
 from nncomp.tuning import Tuner, default_cache
 
-Model = str | os.PathLike[str] | onnx.ModelProto | Graph
+Model = str | os.PathLike[str] | onnx.ModelProto | Graph | Any  # or from PyTorch
 Progress = Callable[[str, int, int], None]  # the stage that starts, how many are done, of how many
 
 __all__ = ["Artifact", "compile", "load"]
@@ -36,6 +37,8 @@ def load(
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
 ) -> Graph:
     """The model as a Graph, translated but not optimised. `compile` describes the options."""
     for option, given in (("shapes", shapes), ("constants", constants)):
@@ -43,6 +46,15 @@ def load(
             raise InputError(f"{option} is a mapping from input names, got {given!r:.60}")
     if outputs is not None and (isinstance(outputs, str) or not outputs):
         raise InputError(f"outputs is a list of one or more tensor names, got {outputs!r}")
+    if _is_from_torch(model):
+        try:
+            from nncomp.frontend import torch
+        except ModuleNotFoundError as error:
+            raise NncompError(f"a PyTorch model needs nncomp's `torch` extra ({error})") from error
+        model = Path(model) if isinstance(model, str | os.PathLike) else model
+        model = torch.import_program(*torch.exported_program(model, example_inputs, dynamic_shapes))
+    elif example_inputs is not None or dynamic_shapes is not None:
+        raise InputError("example_inputs and dynamic_shapes are for a PyTorch module")
     if isinstance(model, Graph):
         graph = _specialize(model, shapes or {}, outputs, constants or {})
     elif isinstance(model, str | os.PathLike | onnx.ModelProto):
@@ -50,9 +62,18 @@ def load(
         graph = import_model(source, shapes or {}, outputs and list(outputs), constants or {})
     else:
         kind = type(model).__name__
-        raise InputError(f"a model is a path to an ONNX file, a ModelProto or a Graph, got {kind}")
+        raise InputError(
+            f"a model is a path, a ModelProto, a Graph or a PyTorch module, got {kind}"
+        )
     verify(graph)
     return graph
+
+
+def _is_from_torch(model: Any) -> bool:
+    if isinstance(model, str | os.PathLike):
+        return Path(model).suffix.lower() == ".pt2"
+    torch = sys.modules.get("torch")  # whoever has such a model has imported it
+    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 
 
 def _specialize(
@@ -75,6 +96,8 @@ def compile(
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
     precision: str = "float32",
     backend: str = "llvm",
     tune: bool | str | os.PathLike[str] = False,
@@ -87,6 +110,7 @@ def compile(
     shapes: for an input, a size or a symbol's name for each axis.
     outputs: keep only these; intermediate tensors may be named.
     constants: values for inputs, which then stop being inputs.
+    example_inputs, dynamic_shapes: for a PyTorch module, as torch.export takes them.
     precision: "bfloat16" or "float16" rounds the operands of large products to that type.
     tune: time many schedules for each product. A path names the cache of results.
     progress: called as each stage starts, with its name, its number and the number of stages.
@@ -106,7 +130,14 @@ def compile(
     passes = default_pipeline(machine, precision, tuner.choose if tuner else lambda _: Choices())
     total = len(passes) + 3
     report("import", 0, total)
-    graph = load(model, shapes=shapes, outputs=outputs, constants=constants)
+    graph = load(
+        model,
+        shapes=shapes,
+        outputs=outputs,
+        constants=constants,
+        example_inputs=example_inputs,
+        dynamic_shapes=dynamic_shapes,
+    )
     for number, run in enumerate(passes, 1):
         if tuner and run.__name__ == "select_schedules":
             tuner.tune(graph, functools.partial(report, "tune"))

@@ -109,8 +109,9 @@ def attention(node: Node, x: Value, weights: Value, *optional: Value | None) -> 
 
 @converts("com.microsoft.MultiHeadAttention")
 def multi_head_attention(node: Node, queries: Value, *optional: Value | None) -> list[Value]:
-    keys, values, bias, mask, score_bias, past_keys, past_values, *others = [*optional, *[None] * 7]
-    if not (keys and values) or any(others):
+    given: list[Value | None] = [*optional, *[None] * 7]
+    keys, values, bias, mask, score_bias, past_keys, past_values = given[:7]
+    if not (keys and values) or any(given[7:]):
         raise ModelError("packed inputs and a shared cache are not supported")
     parts, start = [], 0
     for x, past in ((queries, None), (keys, past_keys), (values, past_values)):

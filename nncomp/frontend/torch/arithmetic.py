@@ -1,0 +1,187 @@
+"""Converters for elementwise ops and reductions. Operands take the result's type first."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nncomp.frontend.torch.call import CONVERTERS, Call, converts
+from nncomp.ir import ops
+from nncomp.ir.types import FLOATS
+from nncomp.ir.value import Value
+
+
+def _whole(op: type[ops.Unary]) -> Callable[[Value], Value]:
+    return lambda x: op(x) if x.dtype in FLOATS else x
+
+
+def _truncated(x: Value) -> Value:
+    return ops.Where(x < 0, ops.Ceil(x), ops.Floor(x)) if x.dtype in FLOATS else x
+
+
+def _clamp(x: Value, low: Value | None, high: Value | None) -> Value:
+    x = ops.Maximum(x, low) if low else x
+    return ops.Minimum(x, high) if high else x
+
+
+_SAME_NAME = "Abs Erf Exp Fmod Log Log1p Neg Pow Sigmoid Sqrt Tanh"
+_LOGIC = {"and": ops.And, "or": ops.Or, "xor": ops.Xor, "not": ops.Not}
+_IN_THE_RESULTS_TYPE: dict[str, Callable[..., Value]] = {
+    **{
+        x.lower(): getattr(ops, x)
+        for x in [
+            "Abs",
+            "Erf",
+            "Exp",
+            "Fmod",
+            "Log",
+            "Log1p",
+            "Neg",
+            "Pow",
+            "Sigmoid",
+            "Sqrt",
+            "Tanh",
+        ]
+    },
+    **{x.lower(): _whole(getattr(ops, x)) for x in ("Floor", "Ceil")},
+    **{
+        x: functools.partial(ops.LibraryFunction, function=x) for x in ops.LibraryFunction.functions
+    },
+    **{f"{kind}_{name}": op for kind in ("logical", "bitwise") for name, op in _LOGIC.items()},
+    **dict.fromkeys(("clamp", "hardtanh"), _clamp),
+    "round.default": _whole(ops.Round),
+    "trunc": _truncated,
+    "mul": lambda a, b: a & b if a.dtype == "bool" else a * b,
+    "add": lambda a, b, factor: a | b if a.dtype == "bool" else a + b * factor,
+    "sub": lambda a, b, factor: a - b * factor,
+    "maximum": ops.Maximum,
+    "minimum": ops.Minimum,
+    "remainder": ops.Mod,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / ops.Sqrt(x),
+    "log2": lambda x: ops.Log(x) / math.log(2),
+    "log10": lambda x: ops.Log(x) / math.log(10),
+    "relu": lambda x: ops.Maximum(x, x.like(0)),
+    "leaky_relu": lambda x, slope: ops.Where(x < 0, x * slope, x),
+    "elu": lambda x, a, out, into: ops.Where(x > 0, x, (ops.Exp(x * into) - 1) * a) * out,
+    "sign": lambda x: ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype),
+}
+
+
+def _in_the_results_type(function: Callable[..., Value], call: Call, *arguments: Any) -> Value:
+    return function(*(None if x is None else call.value(x) for x in arguments))
+
+
+CONVERTERS.update(
+    {n: functools.partial(_in_the_results_type, f) for n, f in _IN_THE_RESULTS_TYPE.items()}
+)
+
+
+def _compare(function: Callable[[Value, Value], Value], call: Call, a: Value, b: Any) -> Value:
+    examples = (
+        torch.empty((0,) * bool(x.rank), dtype=getattr(torch, x.dtype))
+        if isinstance(x, Value)
+        else x
+        if isinstance(x, float)
+        else 0
+        for x in (a, b)
+    )
+    dtype = torch.result_type(*examples)
+    dtype = torch.uint8 if dtype == torch.bool else dtype
+    return function(call.value(a, dtype), call.value(b, dtype))
+
+
+_COMPARISONS: dict[str, Any] = {"eq": ops.Equal, "ne": lambda a, b: ops.Not(ops.Equal(a, b))}
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    CONVERTERS[_name] = functools.partial(
+        _compare, _COMPARISONS.get(_name, getattr(operator, _name))
+    )
+
+
+@converts("div")
+def divide(call: Call, a: Any, b: Any, rounding: str | None = None) -> Value:
+    a, b = call.value(a), call.value(b)
+    if rounding == "floor":
+        exact = (a - ops.Mod(a, b)) / b
+        return ops.Round(exact) if call.dtype in FLOATS else exact
+    return _truncated(a / b) if rounding else a / b
+
+
+@converts("where.self")
+def where(call: Call, condition: Value, a: Any, b: Any) -> Value:
+    return ops.Where(condition, call.value(a), call.value(b))
+
+
+@converts("isnan")
+def is_nan(call: Call, x: Value) -> Value:
+    return ops.Not(ops.Equal(x, x))
+
+
+@converts("isinf")
+def is_infinite(call: Call, x: Value) -> Value:
+    return ops.Equal(
+        ops.Abs(wide := call.value(x, x.dtype if x.dtype in FLOATS else "float32")),
+        wide.like(math.inf),
+    )
+
+
+@converts("gelu")
+def gelu(call: Call, x: Value, approximate: str) -> Value:
+    return ops.GeluTanh(x) if approximate == "tanh" else ops.Gelu(x)
+
+
+def _axes(x: Value, axes: Any) -> list[int]:
+    listed = [axes] if isinstance(axes, int) else axes or range(x.rank)
+    return [axis % x.rank for axis in listed if x.rank]
+
+
+_REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "product", "amax": "max", "amin": "min"}
+_REDUCTIONS |= {"any": "max", "max.default": "max", "min.default": "min"}
+
+
+def _reduce(kind: str, call: Call, x: Value, axes: Any = None, *_: Any) -> Value:
+    return ops.reduce(
+        call.value(x), kind, _axes(x, None if isinstance(axes, torch.dtype) else axes)
+    )
+
+
+def _position(kind: str, call: Call, x: Value, axis: int | None, keep: bool) -> Value:
+    x = ops.reshape(x, (x.type.size,)) if axis is None else x
+    return ops.position_of_extreme(x, kind, (axis or 0) % x.rank)
+
+
+def _extreme(kind: str, call: Call, x: Value, axis: int, keep: bool) -> list[Value]:
+    return [ops.reduce(x, kind, [axis]), _position(kind, call, x, axis, keep)]
+
+
+CONVERTERS.update({name: functools.partial(_reduce, kind) for name, kind in _REDUCTIONS.items()})
+for _kind in ("max", "min"):
+    CONVERTERS[f"arg{_kind}"] = functools.partial(_position, _kind)
+    CONVERTERS[f"{_kind}.dim"] = functools.partial(_extreme, _kind)
+
+
+@converts("var.correction")
+def variance(call: Call, x: Value, axes: Any, correction: float | None, keep: bool) -> Value:
+    centered = x - ops.reduce(x, "mean", axes := _axes(x, axes))
+    count = call.value(math.prod(x.shape[axis] for axis in axes)) - (
+        1 if correction is None else correction
+    )
+    return ops.reduce(centered * centered, "sum", axes) / ops.Maximum(count, count.like(0))
+
+
+@converts("cumsum")
+def cumulate(call: Call, x: Value, axis: int, *_: Any) -> Value:
+    return ops.cumulate(call.value(x), "sum", axis % x.rank)
+
+
+@converts("topk")
+def top(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) -> tuple[Value, Value]:
+    return ops.top(x, count, axis % x.rank, largest)
+
+
+@converts("sort.default")
+def sort(call: Call, x: Value, axis: int, descending: bool) -> tuple[Value, Value]:
+    return ops.top(x, x.shape[axis], axis % x.rank, descending)

@@ -1,0 +1,44 @@
+"""What a converter knows of one ATen call, and the table of converters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Shape
+from nncomp.ir.types import computed_as
+from nncomp.ir.value import Value
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Call:
+    """The type that PyTorch gave its first result, with 16-bit floats widened."""
+
+    dtype: str
+    shape: Shape
+
+    def value(self, x: Any, dtype: Any = None) -> Value:
+        """A tensor, a number or a size, in the result's type unless another is given."""
+        dtype = computed_as(dtype_name(dtype or self.dtype))
+        if isinstance(x, dims.Polynomial):
+            x = ops.sizes([x])
+        return ops.cast(x, dtype) if isinstance(x, Value) else ops.constant(0, dtype).like(x)
+
+
+# A converter takes the call and then its arguments by position, with the defaults filled in.
+Converter = TypeVar("Converter", bound=Callable[..., Any])
+CONVERTERS: dict[str, Callable[..., Any]] = {}
+
+
+def converts(*names: str) -> Callable[[Converter], Converter]:
+    """A name stands for all its overloads, unless it names one, as "max.dim" does."""
+
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(names, converter))
+        return converter
+
+    return register

@@ -1,0 +1,194 @@
+"""Walks an exported graph, and calls a converter for each node."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from nncomp.frontend.torch.call import CONVERTERS, Call, dtype_name
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.graph import Graph, walk
+from nncomp.ir.types import computed_as
+from nncomp.ir.value import Value, named
+from nncomp.runtime.errors import ModelError, NncompError
+
+_FORMULAS: dict[str, Callable[[Any, Any], Dim]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": lambda base, power: dims.product([base] * power),
+    "FloorDiv": dims.floordiv,
+    "CleanDiv": dims.floordiv,
+    "CeilDiv": dims.ceildiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Min": dims.minimum,
+    "Max": dims.maximum,
+}
+
+
+def _converter(target: Any) -> Callable[..., Any] | None:
+    name = str(target).removeprefix("aten.")
+    return CONVERTERS.get(name) or CONVERTERS.get(name.partition(".")[0])
+
+
+def _decomposed(program: ExportedProgram) -> ExportedProgram:
+    """What has a converter stays whole."""
+    resampling = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED]
+    rules = [
+        *torch.export.default_decompositions().items(),
+        *torch._decomp.get_decompositions(resampling).items(),
+    ]
+    table = {op: rule for op, rule in rules if not _converter(op)}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return program.run_decompositions(table)
+    except Exception as error:
+        raise ModelError(
+            f"torch cannot reduce the graph to Core ATen ops: {str(error)[:600]}"
+        ) from error
+
+
+def _source(node: torch.fx.Node) -> str:
+    modules = [name for name, _ in node.meta.get("nn_module_stack", {}).values() if name]
+    lines = [x.strip() for x in (node.meta.get("stack_trace") or "").splitlines() if "File " in x]
+    return ", ".join([f"module {name!r}" for name in modules[-1:]] + lines[-1:]) or node.name
+
+
+def _needed(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The nodes that outputs depend on. A size is read from its formula, not computed."""
+    wanted = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        if node in wanted and not isinstance(node.meta.get("val"), int | torch.SymInt):
+            wanted.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in wanted]
+
+
+def _check_supported(nodes: list[torch.fx.Node]) -> None:
+    unsupported = {
+        str(node.target): _source(node)
+        for node in nodes
+        if node.op == "call_function" and node.target is not operator.getitem
+        if not isinstance(node.meta.get("val"), int | torch.SymInt) and not _converter(node.target)
+    }
+    if unsupported:
+        lines = (f"  {op}: {where}" for op, where in sorted(unsupported.items()))
+        raise ModelError("\n".join(["the model has unsupported ops:", *lines]))
+
+
+def _output_names(program: ExportedProgram) -> list[str]:
+    """From the structure that the module returns: "logits", or "output" and then "output_1"."""
+    structure = program.call_spec.out_spec
+    leaves = pytree.tree_flatten_with_path(structure.unflatten(range(structure.num_leaves)))[0]
+    paths = (
+        [getattr(k, "key", getattr(k, "name", getattr(k, "idx", k))) for k in path]
+        for path, _ in leaves
+    )
+    return [
+        "_".join(map(str, path if path and isinstance(path[0], str) else ["output", *path]))
+        for path in paths
+    ]
+
+
+def import_program(program: ExportedProgram, symbol_names: Mapping[str, str]) -> Graph:
+    program = _decomposed(program)
+    signature, nodes = program.graph_signature, _needed(program.graph)
+    if changed := [
+        spec.target for spec in signature.output_specs if spec.kind.name != "USER_OUTPUT"
+    ]:
+        raise ModelError(f"the model changes {changed[0]!r} in place; return the new value instead")
+    _check_supported(nodes)
+    importer, inputs = _Importer(program, symbol_names), []
+    tensors = {**program.state_dict, **program.constants}
+    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder")):
+        example = node.meta.get("val")
+        if spec.kind.name != "USER_INPUT":
+            importer.values[node] = _constant(tensors[spec.target])
+        elif isinstance(example, torch.Tensor):
+            inputs.append(ops.Input(node.name, dtype_name(example.dtype), importer.shape(example)))
+            importer.values[node] = ops.widened(inputs[-1])
+        else:
+            importer.values[node] = example
+    for node in nodes:
+        if node not in importer.values:
+            importer.translate(node)
+    outputs = {
+        name: ops.cast(value, dtype_name(node.meta["val"].dtype))
+        for name, node in zip(_output_names(program), program.graph.output_node().args[0])
+        if isinstance(value := importer.values.get(node), Value)
+    }
+    made = (x for x in importer.values.values() if isinstance(x, Value))
+    return Graph(inputs, outputs, [guard for value in walk(made) for guard in value.guards])
+
+
+def _constant(tensor: torch.Tensor) -> Value:
+    """A copy, so that later training does not change the graph."""
+    dtype = getattr(torch, computed_as(dtype_name(tensor.dtype)))
+    return ops.Constant(np.asarray(tensor.detach().to("cpu", dtype, copy=True).numpy()))
+
+
+class _Importer:
+    def __init__(self, program: ExportedProgram, symbol_names: Mapping[str, str]) -> None:
+        self.values: dict[Any, Any] = {}
+        self._symbols = {
+            symbol: dims.symbol(
+                symbol_names.get(symbol.name, symbol.name),
+                1 if limits.lower == 2 else int(max(limits.lower, 0)),  # torch writes 2 for "any"
+                int(min(limits.upper, dims.MAX_SYMBOLIC_SIZE)),
+            )
+            for symbol, limits in program.range_constraints.items()
+            if symbol.is_Symbol and not symbol.name.startswith("u")
+        }
+
+    def shape(self, tensor: torch.Tensor) -> dims.Shape:
+        return tuple(map(self._size, tensor.shape))
+
+    def _size(self, size: Any) -> Dim:
+        formula = size.node.expr if isinstance(size, torch.SymInt) else size
+        if isinstance(formula, int) or formula.is_Integer:
+            return int(formula)
+        if formula in self._symbols:
+            return self._symbols[formula]
+        if type(formula).__name__ not in _FORMULAS:
+            raise ModelError(f"the size {formula} depends on data, or is not a formula of integers")
+        return functools.reduce(_FORMULAS[type(formula).__name__], map(self._size, formula.args))
+
+    def translate(self, node: torch.fx.Node) -> None:
+        modules = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
+        try:
+            with named("/".join(filter(None, [*modules[-1:], node.name]))):
+                self.values[node] = self._convert(node)
+        except (
+            NncompError,
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise ModelError(f"{node.target} at {_source(node)}: {error}") from error
+
+    def _convert(self, node: torch.fx.Node) -> Any:
+        example = node.meta["val"]
+        if isinstance(example, int | torch.SymInt):
+            return self._size(example)
+        given, keywords = torch.fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        first = example[0] if isinstance(example, tuple | list) else example
+        call = Call(computed_as(dtype_name(first.dtype)), self.shape(first))
+        if node.target is operator.getitem:
+            result = given[0][given[1]]
+        else:
+            rest = node.target._schema.arguments[len(given) :]
+            converter = _converter(node.target)
+            assert converter
+            result = converter(call, *given, *(keywords.get(x.name, x.default_value) for x in rest))
+        if not isinstance(result, Value):
+            return result
+        # A converter may leave axes of size 1, or a wider type; any other difference is refused.
+        return ops.reshape(ops.cast(result, call.dtype), call.shape)

@@ -1,0 +1,172 @@
+"""Converters for products, windows, norms and attention."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nncomp.frontend.torch.call import Call, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+
+@converts("mm", "bmm", "matmul")
+def matmul(call: Call, left: Value, right: Value) -> Value:
+    left = ops.reshape(left, (1, *left.shape)) if left.rank == 1 else left
+    return left @ (ops.reshape(right, (*right.shape, 1)) if right.rank == 1 else right)
+
+
+@converts("linear")
+def linear(call: Call, x: Value, weights: Value, bias: Value | None) -> Value:
+    y = matmul(call, x, ops.swap_last_axes(weights) if weights.rank > 1 else weights)
+    return y + bias if bias else y
+
+
+@converts("addmm")
+def add_product(
+    call: Call, bias: Value, left: Value, right: Value, beta: float, alpha: float
+) -> Value:
+    return left @ right * alpha + bias * beta if beta else left @ right * alpha
+
+
+def _window(
+    x: Value, taps: Sequence[Any], strides: Any, padding: Any, dilations: Any = 1
+) -> ops.Window:
+    def each_axis(given: Any) -> tuple[int, ...]:
+        return tuple(np.broadcast_to(given, x.rank - 2).tolist())
+
+    return ops.Window(*map(each_axis, (taps, strides or taps, dilations, padding, padding)))
+
+
+@converts("convolution")
+def convolution(call: Call, x: Value, weights: Value, bias: Value | None, *options: Any) -> Value:
+    strides, padding, dilations, transposed, extra, groups = options
+    w = _window(x, weights.shape[2:], strides, padding, dilations)
+    if transposed:
+        after = tuple(np.subtract(dims.static(w.after), extra).tolist())
+        y = ops.conv_transpose(x, weights, replace(w, after=after), groups)
+    else:
+        y = ops.Conv(x, weights, w.strides, w.dilations, w.before, w.after, groups)
+    return y + ops.along(bias, 1, y.rank) if bias else y
+
+
+def _pool(call: Call, x: Value, kind: str, window: ops.Window) -> ops.Pool:
+    """The padding after each axis is whatever gives PyTorch's size, which covers ceil_mode."""
+    spans = ((taps - 1) * dilation + 1 for taps, dilation in zip(window.taps, window.dilations))
+    parts = zip(call.shape[2 - x.rank :], window.strides, spans, x.shape[2:], window.before)
+    after = (dims.maximum((n - 1) * step + span - size - b, b) for n, step, span, size, b in parts)
+    return ops.Pool(
+        x, kind, window.taps, window.strides, window.dilations, window.before, tuple(after)
+    )
+
+
+def _batched(x: Value) -> Value:
+    return ops.reshape(x, (1, *x.shape)) if x.rank == 3 else x
+
+
+@converts("max_pool2d_with_indices")
+def max_pool(call: Call, x: Value, *options: Any) -> list[Value]:
+    return [_pool(call, _batched(x), "max", _window(_batched(x), *options[:4]))]
+
+
+@converts("avg_pool2d")
+def average_pool(call: Call, x: Value, *options: Any) -> Value:
+    window, (count_padding, divisor) = _window(x := _batched(x), *options[:3]), options[4:]
+    sums = _pool(call, x, "sum", window)
+    ones: Value = ops.broadcast(x.like(1), (1, 1, *x.shape[2:]))
+    ones = ops.Pad(ones, x.like(count_padding), (0, 0, *window.before), (0, 0, *window.after))
+    overhang = tuple(total - own for total, own in zip(sums.after, window.after))
+    return sums / (divisor or replace(sums, x=ones, before=(0, 0), after=overhang))
+
+
+@converts("adaptive_avg_pool1d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d")
+def adaptive_pool(call: Call, x: Value, sizes: Sequence[Any]) -> Value:
+    if all(count == 1 for count in sizes):
+        return ops.reduce(x, "mean", range(-len(sizes), 0))
+    for count in reversed(sizes):  # a product with the weights of each bin, on one axis at a time
+        size, bins = ops.sizes([x.shape[-1]]), ops.Iota(count)
+        first, end = (
+            bins * size / ops.sizes([count]),
+            ((bins + 1) * size - 1) / ops.sizes([count]) + 1,
+        )
+        position = ops.along(ops.Iota(x.shape[-1]), 0, 2)
+        x = ops.swap_last_axes(
+            x @ (call.value((position >= first) & (position < end)) / call.value(end - first))
+        )
+    return x if len(sizes) == 2 else ops.swap_last_axes(x)
+
+
+def _affine(y: Value, scale: Value | None, bias: Value | None, per_channel: bool = False) -> Value:
+    scale, bias = (ops.along(x, 1, y.rank) if x and per_channel else x for x in (scale, bias))
+    y = y * scale if scale else y
+    return y + bias if bias else y
+
+
+@converts("native_layer_norm")
+def layer_norm(
+    call: Call, x: Value, shape: Sequence[Any], scale: Any, bias: Any, epsilon: float
+) -> list[Value]:
+    return [_affine(ops.Normalize(x, x.rank - len(shape), epsilon), scale, bias)]
+
+
+@converts("native_group_norm")
+def group_norm(call: Call, x: Value, scale: Any, bias: Any, *options: Any) -> list[Value]:
+    batch, channels, size, groups, epsilon = options
+    y = ops.Normalize(ops.Reshape(x, (batch, groups, channels // groups * size)), 2, epsilon)
+    return [_affine(ops.reshape(y, x.shape), scale, bias, per_channel=True)]
+
+
+@converts("_native_batch_norm_legit_no_training")
+def batch_norm(
+    call: Call, x: Value, scale: Any, bias: Any, mean: Value, variance: Value, *options: float
+) -> list[Value]:
+    factor = (scale or 1) / ops.Sqrt(variance + options[1])
+    return [_affine(x, factor, (bias or 0) - mean * factor, per_channel=True)]
+
+
+@converts("_native_batch_norm_legit.no_stats")
+def instance_norm(call: Call, x: Value, scale: Any, bias: Any, *options: Any) -> list[Value]:
+    y = ops.move_axis(ops.Normalize(ops.move_axis(x, 1, 0), 1, options[2]), 0, 1)
+    return [_affine(y, scale, bias, per_channel=True)]
+
+
+@converts("_softmax")
+def softmax(call: Call, x: Value, axis: int, *_: Any) -> Value:
+    return ops.Softmax(x, axis % x.rank)
+
+
+@converts("_log_softmax")
+def log_softmax(call: Call, x: Value, axis: int, *_: Any) -> Value:
+    shifted = x - ops.reduce(x, "max", [axis])
+    return shifted - ops.Log(ops.reduce(ops.Exp(shifted), "sum", [axis]))
+
+
+@converts("scaled_dot_product_attention")
+def attention(call: Call, queries: Value, keys: Value, values: Value, *options: Any) -> Value:
+    mask, dropout, causal, scale, grouped = options
+    if dropout:
+        raise ModelError("it has dropout, as in training; call .eval() first")
+    if causal:
+        mask = ops.Iota(keys.shape[-2]) <= ops.along(ops.Iota(queries.shape[-2]), 0, 2)
+    is_flags = mask and mask.dtype == "bool"
+    masks = [
+        mask if mask and not is_flags else queries.like(0),
+        mask if is_flags else ops.constant(True),
+    ]
+    if grouped:  # each head of keys broadcasts to a group of queries
+        heads = keys.shape[-3]
+
+        def in_groups(x: Value) -> Value:
+            if x.rank < 3:
+                return x
+            outer = 1 if x.shape[-3] == 1 else heads
+            return ops.Reshape(x, (*x.shape[:-3], outer, x.shape[-3] // outer, *x.shape[-2:]))
+
+        queries, keys, values, *masks = map(in_groups, (queries, keys, values, *masks))
+    scale = 1 / math.sqrt(*dims.static(queries.shape[-1:])) if scale is None else scale
+    return ops.Attention(
+        queries, keys, values, masks[0], masks[1], scale, zero_nan=bool(mask) and not causal
+    )

@@ -1,0 +1,220 @@
+"""Converters that make, rearrange and index tensors."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from nncomp.frontend.torch.call import Call, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+
+@converts(
+    *("view.default", "_unsafe_view", "squeeze", "unsqueeze", "_to_copy"),
+    *("clone", "alias", "detach", "lift_fresh_copy"),
+)
+def same_elements(call: Call, x: Value, *_: Any) -> Value:
+    return x
+
+
+@converts("expand")
+def expand(call: Call, x: Value, *_: Any) -> Value:
+    return ops.broadcast(x, call.shape)
+
+
+@converts("full", "full_like", "copy")
+def fill(call: Call, _: Any, content: Any, *__: Any) -> Value:
+    return ops.broadcast(call.value(content), call.shape)
+
+
+@converts("scalar_tensor")
+def scalar(call: Call, number: Any, *_: Any) -> Value:
+    return call.value(number)
+
+
+@converts("empty", "empty_strided", "empty_permuted")
+def empty(call: Call, *_: Any) -> Value:
+    return fill(call, None, 0)
+
+
+@converts("arange.start_step")
+def arange(call: Call, start: Any, end: Any, step: Any, *_: Any) -> Value:
+    dtype = "float64" if "float" in call.dtype else "int64"
+    return call.value(ops.Iota(call.shape[0]), dtype) * call.value(step, dtype) + call.value(
+        start, dtype
+    )
+
+
+@converts("permute")
+def permute(call: Call, x: Value, order: Sequence[int]) -> Value:
+    return ops.Transpose(x, tuple(axis % x.rank for axis in order))
+
+
+def _from_start(position: Dim, size: Dim) -> Dim:
+    return position + size * dims.is_negative(position)
+
+
+@converts("select.int")
+def select(call: Call, x: Value, axis: int, position: Dim) -> Value:
+    return ops.pick(x, axis, _from_start(position, x.shape[axis]))
+
+
+def _slice_start(start: Dim | None, size: Dim) -> Dim:
+    return dims.minimum(dims.maximum(_from_start(start or 0, size), 0), size)
+
+
+@converts("slice.Tensor")
+def slice_axis(call: Call, x: Value, axis: int, start: Dim | None, end: Any, step: int) -> Value:
+    return ops.Slice(x, axis % x.rank, _slice_start(start, x.shape[axis]), call.shape[axis], step)
+
+
+@converts("slice_scatter")
+def replace_slice(
+    call: Call, x: Value, part: Value, axis: int, start: Dim | None, end: Any, step: int
+) -> Value:
+    axis, first = axis % x.rank, _slice_start(start, x.shape[axis])
+    offset, count = ops.Iota(x.shape[axis]) - ops.sizes([first]), part.shape[axis]
+    inside = (
+        (offset >= 0)
+        & (offset < ops.sizes([count * step]))
+        & ops.Equal(ops.Mod(offset, offset.like(step)), offset.like(0))
+    )
+    if count == 0:
+        return x
+    moved = ops.Gather(call.value(part), ops.Where(inside, offset / step, offset.like(0)), axis)
+    return ops.Where(ops.along(inside, axis, x.rank), moved, x)
+
+
+@converts("select_scatter")
+def replace_row(call: Call, x: Value, row: Value, axis: int, position: Dim) -> Value:
+    axis %= x.rank
+    chosen = ops.Equal(ops.positions(x, axis), ops.sizes([_from_start(position, x.shape[axis])]))
+    return ops.Where(
+        chosen, ops.reshape(call.value(row), (*x.shape[:axis], 1, *x.shape[axis + 1 :])), x
+    )
+
+
+@converts("split_with_sizes")
+def split(call: Call, x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:
+    starts = itertools.accumulate(sizes, initial=0)
+    return [ops.Slice(x, axis % x.rank, start, size) for start, size in zip(starts, sizes)]
+
+
+@converts("cat")
+def concatenate(call: Call, pieces: Sequence[Value], axis: int) -> Value:
+    kept = tuple(
+        call.value(x) for x in pieces if x.rank == len(call.shape)
+    )  # [] goes with anything
+    return ops.Concat(kept, axis % len(call.shape))
+
+
+@converts("repeat")
+def repeat(call: Call, x: Value, counts: Sequence[Dim]) -> Value:
+    shape = (1,) * (len(counts) - x.rank) + x.shape
+    spread = ops.reshape(x, [size for own in shape for size in (1, own)])
+    return ops.broadcast(spread, list(itertools.chain(*zip(counts, shape))))
+
+
+@converts("flip")
+def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
+    for axis in axes:
+        x = ops.flip(x, axis % x.rank)
+    return x
+
+
+@converts("constant_pad_nd")
+def pad(call: Call, x: Value, amounts: Sequence[Dim], filler: Any) -> Value:
+    """The amounts run from the last axis backwards, and a negative one crops."""
+    sides = [[*[0] * (x.rank - len(amounts) // 2), *amounts[side::2][::-1]] for side in range(2)]
+    before, after = (tuple(dims.maximum(amount, 0) for amount in side) for side in sides)
+    x = ops.Pad(x, call.value(filler), before, after)
+    for axis, size in enumerate(call.shape):
+        x = ops.Slice(x, axis, before[axis] - sides[0][axis], size)
+    return x
+
+
+@converts("embedding")
+def embedding(call: Call, table: Value, indices: Value, *_: Any) -> Value:
+    return index_select(call, table, 0, indices)
+
+
+def _never_negative(indices: Value) -> Value:
+    """These ops refuse a negative index, where Gather would count it from the end."""
+    wide = ops.cast(indices, "int64")
+    return ops.Where(wide < 0, wide.like(-(2**63)), wide)
+
+
+@converts("index_select")
+def index_select(call: Call, x: Value, axis: int, indices: Value) -> Value:
+    return ops.Gather(x, _never_negative(indices), axis % x.rank)
+
+
+@converts("gather")
+def gather(call: Call, x: Value, axis: int, indices: Value, *_: Any) -> Value:
+    return ops.GatherElements(x, indices, axis % x.rank)
+
+
+@converts("scatter.src", "scatter.value")
+def scatter(
+    call: Call, x: Value, axis: int, indices: Value, source: Any, kind: str = "replace"
+) -> Value:
+    source = call.value(source)
+    for at, size in enumerate(indices.shape[: source.rank]):
+        source = ops.Slice(source, at, 0, size)
+    return ops.scatter_elements(x, indices, source, axis % x.rank, kind)
+
+
+@converts("scatter_add")
+def scatter_add(call: Call, x: Value, axis: int, indices: Value, source: Value) -> Value:
+    return scatter(call, x, axis, indices, source, "sum")
+
+
+def _indexed_axes_first(
+    x: Value, indices: Sequence[Value | None]
+) -> tuple[list[int], list[Value], int]:
+    """An order of the axes, the index tensors, and where their shape goes in the result."""
+    axes = [axis for axis, given in enumerate(indices) if given]
+    points = [given for given in indices if given]
+    if any(point.dtype == "bool" for point in points):
+        raise ModelError("a mask as an index gives a size that depends on data; use torch.where")
+    place = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    return axes + [axis for axis in range(x.rank) if axis not in axes], points, place
+
+
+@converts("index.Tensor", "_unsafe_index")
+def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    order, points, place = _indexed_axes_first(x, indices)
+    if len(points) == 1:
+        return ops.Gather(x, points[0], place)
+    x, rows = ops.Transpose(x, tuple(order)), ops.sizes([0])
+    for point, size in zip(points, x.shape):
+        rows = rows * ops.sizes([size]) + ops.checked_positions(point, size)
+    merged = ops.Reshape(x, (dims.product(x.shape[: len(points)]), *x.shape[len(points) :]))
+    return ops.Gather(ops.move_axis(merged, 0, place), rows, place)
+
+
+@converts("index_put")
+def index_put(
+    call: Call, x: Value, indices: Sequence[Value | None], updates: Value, add: bool
+) -> Value:
+    mask, updates = indices[0], call.value(updates)
+    if len(indices) == 1 and mask and mask.dtype == "bool" and updates.type.size == 1:
+        mask, updates = (
+            ops.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank)),
+            ops.reshape(updates, ()),
+        )
+        return ops.Where(mask, x + updates if add else updates, x)
+    order, points, place = _indexed_axes_first(x, indices)
+    count = max(point.rank for point in points)
+    updates = ops.reshape(
+        updates, (1,) * (x.rank - len(points) + count - updates.rank) + updates.shape
+    )
+    updates = ops.Transpose(
+        updates, (*range(place, place + count), *range(place), *range(place + count, updates.rank))
+    )
+    y = ops.scatter_points(
+        ops.Transpose(x, tuple(order)), points, updates, "sum" if add else "replace"
+    )
+    return ops.Transpose(y, tuple(map(order.index, range(x.rank))))

@@ -1,0 +1,71 @@
+"""`torch.compile(model, backend="nncomp")`, for inference."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from nncomp import driver
+
+_MOST_MODULES = 8  # kept for each graph, one for each combination of sizes
+
+
+def _is_weight(x: Any) -> bool:
+    """Dynamo hands over parameters and buffers as inputs, and marks their addresses as static."""
+    return isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
+
+
+def _state(x: torch.Tensor) -> tuple[int, int]:
+    return x.data_ptr(), 0 if x.is_inference() else x._version
+
+
+def backend(
+    graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., list[Any]]:
+    """Weights are frozen, so that they are packed, and a change to one compiles again."""
+    weights = [at for at, x in enumerate(examples) if _is_weight(x)]
+    free = [
+        at for at, x in enumerate(examples) if isinstance(x, torch.Tensor) and at not in weights
+    ]
+    numbers = [at for at, x in enumerate(examples) if not isinstance(x, torch.Tensor)]
+    compiled: dict[Any, Any] = {}
+
+    def build(arguments: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
+        plain: dict[int, Any] = {}  # results that are numbers, by position
+        fixed = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
+
+        class Frozen(torch.nn.Module):
+            def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+                given = dict(zip(free, inputs))
+                results = graph.forward(*(given.get(at, x) for at, x in enumerate(fixed)))
+                plain.update(
+                    (at, x) for at, x in enumerate(results) if not isinstance(x, torch.Tensor)
+                )
+                return tuple(x for x in results if isinstance(x, torch.Tensor))
+
+        places = (x.device for x in fixed if isinstance(x, torch.Tensor) and x.is_cuda)
+        device = next(places, torch.device("cpu"))
+        copies = tuple(x.clone() for x in tensors)  # one tensor given twice is still two inputs
+        artifact = driver.compile(
+            Frozen().eval(), device.type, example_inputs=copies, **options or {}
+        )
+        module = artifact.load(torch.get_num_threads(), device=str(device))
+        return module, plain, [fixed[at] for at in weights]  # alive, so no address is used again
+
+    def run(*arguments: Any) -> list[Any]:
+        tensors = [arguments[at].detach() for at in free]
+        key = (
+            *(x.shape for x in tensors),
+            *(arguments[at] for at in numbers),
+            *(_state(arguments[at]) for at in weights),
+        )
+        module, plain, _ = compiled[key] = compiled.pop(key, None) or build(arguments, tensors)
+        if len(compiled) > _MOST_MODULES:
+            del compiled[next(iter(compiled))]
+        results = module.run({spec.name: x for spec, x in zip(module.inputs, tensors)})
+        outputs: list[Any] = list(map(torch.from_dlpack, results.values()))
+        for at, number in plain.items():
+            outputs.insert(at, number)
+        return outputs
+
+    return run
