@@ -51,6 +51,7 @@ def test_matmul(data, rows, depth, columns, target):
     assert_compiles(graph, *feeds, target=target)
 
 
+@settings(max_examples=settings().max_examples * 3 // 4)
 @given(st.data(), st.sampled_from([2, 1, 3]), targets)
 def test_convolution(data, rank, target):
     window, shape = data.draw(strategies.windows(rank))

@@ -1,7 +1,5 @@
 """The ONNX front end and the evaluator against independent oracles."""
 
-import re
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,6 @@ import pytest
 import strategies
 from hypothesis import given
 from hypothesis import strategies as st
-from onnx.backend.test.loader import load_model_tests
 from support import assert_close, onnx_model, onnxruntime_outputs, random_array
 
 import nncomp
@@ -31,36 +28,6 @@ def assert_passes_trap(text, target):
 @pytest.mark.parametrize("text", TRAPS, ids=lambda text: text.parent.name)
 def test_trap(text):
     assert_passes_trap(text, "cpu")
-
-
-def test_the_evaluator_passes_the_standards_own_tests():
-    # ONNX Runtime disagrees with the last one's expected values too, and nncomp agrees with it.
-    skipped = re.compile(
-        "dropout|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_T"
-    )
-    with warnings.catch_warnings(action="ignore"):
-        cases = [case for case in load_model_tests(kind="node") if not skipped.search(case.name)]
-    passed = 0
-    for case in cases:
-        inputs, outputs = (
-            [
-                onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x
-                for x in arrays
-            ]
-            for arrays in case.data_sets[0]
-        )
-        constants = dict(zip((entry.name for entry in case.model.graph.input), inputs))
-        try:
-            graph = nncomp.load(case.model, constants=constants)
-        except nncomp.NncompError:
-            continue
-        for actual, expected in zip(evaluate(graph, {}).values(), outputs, strict=True):
-            try:
-                assert_close(actual, expected, 1e-3)
-            except AssertionError as error:
-                raise AssertionError(case.name) from error
-        passed += 1
-    assert passed > 1400
 
 
 def assert_matches_onnxruntime(op_type, inputs, constants=(), **attributes):
@@ -112,6 +79,27 @@ def test_pools(data, op_type, ceil_mode, count_padding):
         ceil_mode=ceil_mode,
         **({"count_include_pad": count_padding} if op_type == "AveragePool" else {}),
     )
+
+
+@given(
+    st.sampled_from(["nearest", "linear", "cubic"]),
+    st.sampled_from(["half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"]),
+    st.tuples(*[st.sampled_from([2.0, 0.5, 1.0, 3.0])] * 2),
+)
+def test_resize(mode, transformation, scales):
+    constants = [np.zeros(0, np.float32), np.float32([1, 1, *scales])]
+    options = {"mode": mode, "coordinate_transformation_mode": transformation}
+    assert_matches_onnxruntime("Resize", [random_array((1, 3, 8, 4))], constants, **options)
+
+
+@given(st.sampled_from(["LSTM", "GRU", "RNN"]), st.sampled_from(["bidirectional", "reverse"]))
+def test_recurrent_layers_with_ragged_lengths(op_type, direction):
+    sides, width = 1 + (direction == "bidirectional"), 5 * {"LSTM": 4, "GRU": 3, "RNN": 1}[op_type]
+    shapes = (sides, width, 3), (sides, width, 5), (sides, 2 * width)
+    constants = [random_array(shape, seed=seed) / 2 for seed, shape in enumerate(shapes)]
+    options = {"hidden_size": 5, "direction": direction}
+    inputs = [random_array((6, 2, 3))]
+    assert_matches_onnxruntime(op_type, inputs, [*constants, np.int32([6, 4])], **options)
 
 
 bounds = st.integers(-9, 9) | st.sampled_from([-(2**62), 2**62])

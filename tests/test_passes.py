@@ -4,7 +4,15 @@ import collections
 import math
 
 import pytest
-from support import assert_close, graph_of, program_of, random_inputs, tensor, weights
+from support import (
+    assert_close,
+    assert_compiles,
+    graph_of,
+    program_of,
+    random_inputs,
+    tensor,
+    weights,
+)
 
 import nncomp
 from nncomp.examples import small_transformer
@@ -111,6 +119,15 @@ def test_heads_reach_attention_without_a_copy(target, width):
     keys = ops.swap_last_axes(ops.reshape(heads(2), (6, 6, width)))  # as PyTorch's exporter has it
     scores = heads(1) @ ops.reshape(keys, (2, 3, width, 6))
     assert len(program_of(graph_of(ops.Softmax(scores, 3) @ heads(3)), target).steps) == 4
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+def test_a_tied_table_is_stored_once(transposed):
+    table = weights(130, 130)
+    rows = ops.Gather(table, tensor("tokens", 5, dtype="int64"), 0)
+    graph = graph_of(rows @ (ops.swap_last_axes(table) if transposed else table))
+    assert len(program_of(graph).weights) == 2 - transposed
+    assert_compiles(graph)
 
 
 def test_more_layers_need_no_more_kernels_or_slots():

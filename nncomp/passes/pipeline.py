@@ -17,6 +17,7 @@ from nncomp.passes.recognize import recognize
 from nncomp.passes.regions import compile_regions
 from nncomp.passes.select import Chooser, match_signs, select_schedules
 from nncomp.passes.simplify import simplify
+from nncomp.passes.tables import share_tied_tables
 from nncomp.passes.weights import fold_scales, pack_weights
 from nncomp.schedules.choices import Choices
 
@@ -57,6 +58,7 @@ def kernel_passes(target: Target, choose: Chooser) -> list[Pass]:
         _with(select_schedules, target=target, choose=choose),
         simplify,
         merge_duplicates,
+        share_tied_tables,
         pack_weights,
         fuse,
         assign_layouts,

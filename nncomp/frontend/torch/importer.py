@@ -19,6 +19,15 @@ from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError, NncompError
 
+# Core ATen keeps these whole, and PyTorch can write them as indexing.
+_ALSO_DECOMPOSED = (
+    *(
+        f"upsample_{kind}"
+        for kind in ("nearest1d", "nearest2d", "linear1d", "bilinear2d", "bicubic2d")
+    ),
+    *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
+    "grid_sampler_2d",
+)
 _FORMULAS: dict[str, Callable[[Any, Any], Dim]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -106,10 +115,13 @@ def import_program(program: ExportedProgram, symbol_names: Mapping[str, str]) ->
     _check_supported(nodes)
     importer, inputs = _Importer(program, symbol_names), []
     tensors = {**program.state_dict, **program.constants}
+    constants: dict[Any, Value] = {}
     for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder")):
         example = node.meta.get("val")
         if spec.kind.name != "USER_INPUT":
-            importer.values[node] = _constant(tensors[spec.target])
+            tensor = tensors[spec.target]  # tied weights are one tensor under two names
+            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            importer.values[node] = constants[key] = constants.get(key) or _constant(tensor)
         elif isinstance(example, torch.Tensor):
             inputs.append(ops.Input(node.name, dtype_name(example.dtype), importer.shape(example)))
             importer.values[node] = ops.widened(inputs[-1])

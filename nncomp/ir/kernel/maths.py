@@ -56,6 +56,10 @@ def exp2_up_to_128(x: Expr) -> Expr:
     return _polynomial(x - (shifted - (_ROUNDER + 127)), fit) * power
 
 
+def exp_of_nonpositive(x: Expr) -> Expr:
+    return exp2_up_to_128(x * LOG2_E)
+
+
 @_float32_only
 def log(x: Expr) -> Expr:
     denormal = x < 2.0**-126

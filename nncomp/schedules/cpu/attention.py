@@ -24,7 +24,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules import attention
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu import decoding, tiles
 from nncomp.schedules.cpu.tiles import Partition
 
 _KEYS_PER_BLOCK = 72
@@ -45,9 +45,16 @@ class TiledAttention(attention.ScheduledAttention):
         per_task = 128 if dims.typical(dims.product(self.shape[:-1])) >= 128 * 64 else 64
         groups = Partition(dims.ceildiv(queries, width), max(per_task // width, 1))
         cycles = self.flops() // (2 * lanes) + self.values.type.size // 4
-        with kernel.parallel((*batch, groups.count), cycles) as (*head, group):
-            first, count = groups.locate(group)
-            _Task(self, kernel, tuple(head), first * width, count, groups.largest, width).emit()
+        # With a symbolic number of queries there are two phases, and one of them has no tasks.
+        few = dims.is_negative(queries - decoding.MOST_QUERIES - 1)
+        if few != 0:
+            with kernel.parallel((few * queries, *batch), few * 4 * cycles) as (query, *head):
+                decoding.emit_query(kernel, self, tuple(head), query)
+        if few != 1:
+            extents = (1 - few, *batch, groups.count)
+            with kernel.parallel(extents, (1 - few) * cycles) as (_, *head, group):
+                first, count = groups.locate(group)
+                _Task(self, kernel, tuple(head), first * width, count, groups.largest, width).emit()
 
 
 class _Task:
@@ -216,7 +223,9 @@ class _Task:
         """Turn the scores into words of weights in place, and bring the totals to the new peaks."""
         kernel, base, totals = self.kernel, panel * self.width, []
         for query, peak in zip(self._vectors(), peaks):
-            correction = kernel.let(_exp(kernel.read(self.peaks, base + query) - peak))
+            correction = kernel.let(
+                maths.exp_of_nonpositive(kernel.read(self.peaks, base + query) - peak)
+            )
             kernel.write(self.corrections, query, correction)
             kernel.write(self.peaks, base + query, peak)
             totals.append(kernel.variable(kernel.read(self.totals, base + query) * correction))
@@ -226,7 +235,10 @@ class _Task:
         with kernel.loop(dims.ceildiv(keys, self.pack)) as step:
             for query, peak, total in zip(self._vectors(), peaks, totals):
                 places = ((step * self.pack + n) * self.width + query for n in range(self.pack))
-                weights = [kernel.let(_exp(kernel.read(self.scores, at) - peak)) for at in places]
+                weights = [
+                    kernel.let(maths.exp_of_nonpositive(kernel.read(self.scores, at) - peak))
+                    for at in places
+                ]
                 words = self._paired(weights).bitcast("float32")
                 kernel.write(self.scores, step * self.width + query, words)
                 kernel.assign(total, total + sum(weights[1:], weights[0]))
@@ -279,10 +291,6 @@ class _Task:
                 weighted = kernel.read(self.outputs, query * self.pitch + column)
                 index = (*self.head, self.first_query + query, column)
                 kernel.store(index, self.node.normalized(kernel, weighted, total), mask)
-
-
-def _exp(x: Expr) -> Expr:
-    return maths.exp2_up_to_128(x * maths.LOG2_E)
 
 
 def tiled_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:

@@ -1,0 +1,62 @@
+"""Writes operators.md from the converters: python docs/operators.py"""
+
+import textwrap
+from pathlib import Path
+
+import onnx
+
+from nncomp.frontend import onnx as onnx_front_end  # noqa: F401
+from nncomp.frontend.onnx.node import CONVERTERS
+from nncomp.frontend.onnx.survey import NEWEST_OPSET
+from nncomp.frontend.torch import call
+
+PAGE = Path(__file__).with_suffix(".md")
+
+
+def section(heading, introduction, names):
+    listed = textwrap.fill(", ".join(sorted(names)), 100)
+    return f"## {heading}\n\n{textwrap.fill(introduction, 100)}\n\n{listed}.\n"
+
+
+def page():
+    known = {x.name for x in onnx.defs.get_all_schemas_with_history() if not x.domain}
+    schemas = [
+        onnx.defs.get_schema(n, NEWEST_OPSET) for n in known if onnx.defs.has(n, NEWEST_OPSET)
+    ]
+    others = [schema for schema in schemas if schema.name not in CONVERTERS]
+    bodies = {x.name for x in others if x.has_function or x.has_context_dependent_function}
+    return "\n".join(
+        [
+            "# Operators\n\nThis page is written by `operators.py`, from the code.\n",
+            section(
+                "ONNX",
+                "These have converters, for bool, 8 to 64-bit integers, float16, bfloat16, float32 "
+                "and float64. A rare option of one may still be refused, with a message.",
+                known & set(CONVERTERS),
+            ),
+            section(
+                "ONNX, through the standard's own definition",
+                "These compile when the ops in their function bodies do.",
+                bodies,
+            ),
+            section(
+                "ONNX ops that are refused",
+                "So are sequences, strings, and types narrower than 8 bits.",
+                {x.name for x in others} - bodies,
+            ),
+            section(
+                "com.microsoft",
+                "These are left by ONNX Runtime's optimiser and quantiser.",
+                (name.rpartition(".")[2] for name in CONVERTERS if "." in name),
+            ),
+            section(
+                "ATen",
+                "Any op that PyTorch decomposes into these also compiles.",
+                (f"`{name}`" for name in call.CONVERTERS),
+            ),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,44 @@
+"""Exports a causal language model of `transformers` with its key-value cache."""
+
+from typing import Any
+
+import torch
+import transformers
+
+__all__ = ["export_with_cache"]
+
+
+class _WithCache(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+
+    def forward(self, input_ids: torch.Tensor, past: list[torch.Tensor]) -> dict[str, Any]:
+        cache = transformers.DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2])):
+            cache.update(keys, values, layer)
+        logits = self.model(input_ids, past_key_values=cache, use_cache=True, logits_to_keep=1)[0]
+        present = [x for layer in cache.layers for x in (layer.keys, layer.values)]
+        return {"logits": logits[:, -1], "present": present}
+
+
+def export_with_cache(model: Any) -> dict[str, Any]:
+    """Arguments for `nncomp.compile`, whose one artifact both reads a prompt and decodes.
+
+    Its inputs are `input_ids`, [1, length], and `past_0`, `past_1` and so on: each layer's keys and
+    values, [1, heads, past, width], with `past` 0 at first. Its outputs are the last position's
+    `logits`, and `present_0` and so on, which are the next call's `past`.
+    """
+    with torch.no_grad():
+        cache = model(torch.zeros(1, 3, dtype=torch.long), use_cache=True).past_key_values
+    examples = [x.contiguous() for layer in cache.layers for x in (layer.keys, layer.values)]
+    limit = getattr(model.config, "max_position_embeddings", None)
+    length, past = (
+        torch.export.Dim("length", min=1, max=limit),
+        torch.export.Dim("past", min=0, max=limit),
+    )
+    return {
+        "model": _WithCache(model),
+        "example_inputs": (torch.zeros(1, 2, dtype=torch.long), examples),
+        "dynamic_shapes": ({1: length}, [{2: past}] * len(examples)),
+    }

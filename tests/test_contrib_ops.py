@@ -1,0 +1,69 @@
+"""The ops of ONNX Runtime's transformer optimiser, against ONNX Runtime."""
+
+import numpy as np
+import onnx
+import pytest
+from support import assert_close, onnxruntime_outputs, random_array
+
+import nncomp
+
+X, ROW = (2, 5, 8), (8,)
+MASK, IDS = np.int32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]]), np.int32([[0, 1, 2, 3, 1]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "outputs", "attributes"),
+    [
+        ("Gelu", [X], 1, {}),
+        ("BiasGelu", [X, ROW], 1, {}),
+        ("FastGelu", [X, ROW], 1, {}),
+        ("QuickGelu", [X], 1, {"alpha": 1.5}),
+        ("FusedMatMul", [X, (2, 3, 8)], 1, {"alpha": 0.5, "transB": 1}),
+        ("FusedMatMul", [(5, 2, 8), X], 1, {"transBatchA": 1, "transA": 1}),
+        ("SkipLayerNormalization", [X, X, ROW, ROW, ROW], 1, {"epsilon": 0.1}),
+        ("SkipSimplifiedLayerNormalization", [X, X, ROW, ROW], 1, {"epsilon": 0.1}),
+        ("EmbedLayerNormalization", [IDS, MASK, (4, 8), (9, 8), (2, 8), ROW, ROW, MASK], 2, {}),
+        ("Attention", [X, (8, 24), (24,), MASK], 1, {"num_heads": 2}),
+        (
+            "Attention",
+            [X, (8, 24), (24,), np.int32([5, 2]), None, (2, 2, 5, 5)],
+            1,
+            {"num_heads": 2},
+        ),
+        (
+            "Attention",
+            [X, (8, 24), (24,), None, (2, 2, 2, 3, 4)],
+            2,
+            {"num_heads": 2, "unidirectional": 1},
+        ),
+        ("MultiHeadAttention", [(2, 3, 8), X, X, (24,), MASK], 1, {"num_heads": 4, "scale": 0.3}),
+        (
+            "MultiHeadAttention",
+            [X, X, X, None, None, None, (2, 2, 3, 4), (2, 2, 3, 4)],
+            3,
+            {"num_heads": 2},
+        ),
+    ],
+)
+def test_against_onnxruntime(op_type, inputs, outputs, attributes):
+    helper, names = onnx.helper, [f"x{n}" * (x is not None) for n, x in enumerate(inputs)]
+    feeds = {
+        name: random_array(x, seed=seed) / 2 if isinstance(x, tuple) else x
+        for seed, (name, x) in enumerate(zip(names, inputs))
+        if name
+    }
+    node = helper.make_node(
+        op_type, names, [f"y{n}" for n in range(outputs)], domain="com.microsoft", **attributes
+    )
+    declared = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for n, x in feeds.items()
+    ]
+    graph = helper.make_graph(
+        [node], "one", declared, map(helper.make_empty_tensor_value_info, node.output)
+    )
+    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
+    actual = nncomp.compile(model).load().run(feeds)
+    for name, expected in onnxruntime_outputs(model, feeds).items():
+        assert_close(actual[name], expected)

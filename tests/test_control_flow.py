@@ -1,0 +1,111 @@
+"""Loops, branches and sizes that depend on data: one artifact, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from strategies import awkward_values
+from support import (
+    assert_close,
+    assert_compiles,
+    graph_of,
+    onnx_model,
+    onnxruntime_outputs,
+    random_array,
+    tensor,
+)
+
+import nncomp
+from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol
+
+# It halves until the sum is small, and stacks each step. `floor` comes from outside the body.
+WHILE = """g (float[n] x, float floor) => (float[n] last, float[steps, n] trail) <bool yes = {1}> {
+    last, trail = Loop("", yes, x) <body = b
+        (int64 i, bool c, float[n] v) => (bool more, float[n] w, float[n] row) {
+        half = Constant <value_float = 0.5> ()
+        w = Mul(v, half)
+        row = Identity(w)
+        total = ReduceL1 <keepdims = 0> (w)
+        more = Greater(total, floor)
+    }>
+}"""
+# The lookup would be out of range in the branch that is not taken.
+BRANCH = """g (float[n] x, int64 at) => (float y) {
+    size = Size(x)
+    inside = Less(at, size)
+    y = If(inside) <
+        then_branch = a () => (float found) { found = Gather(x, at) },
+        else_branch = b () => (float mean) { mean = ReduceMean <keepdims = 0> (x) }>
+}"""
+MASKED = """g (float[a, b] x) => (float[k] picked, int64[k] order, float[one, k] row)
+    <float zero = {0}, int64 start = {0}, int64 step = {1}> {
+    positive = Greater(x, zero)
+    found = NonZero(positive)
+    points = Transpose(found)
+    picked = GatherND(x, points)
+    count = Size(picked)
+    order = Range(start, count, step)
+    axis = Constant <value_ints = [0]> ()
+    row = Unsqueeze(picked, axis)
+}"""
+
+
+@pytest.mark.parametrize(
+    ("text", "feeds"),
+    [
+        (
+            WHILE,
+            [{"x": random_array(n), "floor": np.array(f, "f")} for n, f in ((3, 9), (70, 0.01))],
+        ),
+        (BRANCH, [{"x": random_array(5), "at": np.array(at)} for at in (2, 99)]),
+        (
+            MASKED,
+            [
+                {"x": x}
+                for x in (random_array((5, 7)), -np.ones((2, 2), "f"), random_array((40, 33)))
+            ],
+        ),
+    ],
+)
+def test_against_onnxruntime(text, feeds):
+    graph = parse_graph(format_graph(nncomp.load(model := onnx_model(text))))
+    module = nncomp.compile(graph).load()
+    for inputs in feeds:
+        for name, expected in onnxruntime_outputs(model, inputs).items():
+            assert_close(module.run(inputs)[name], expected)
+            assert_close(evaluate(graph, inputs)[name], expected)
+
+
+def test_an_error_inside_a_body_stops_the_run():
+    module = nncomp.compile(onnx_model(BRANCH)).load()
+    with pytest.raises(nncomp.NncompError, match="index -9 is out of range"):
+        module([1, 2], -9)
+    assert module([1, 2], -1).numpy() == 2
+
+
+def test_a_state_that_grows_is_refused():
+    with pytest.raises(nncomp.NncompError, match="must keep its type"):
+        nncomp.load(
+            onnx_model(WHILE.replace("Mul(v, half)", "Concat <axis = 0> (v, v)")),
+            shapes={"x": (3,)},
+        )
+
+
+def test_a_gpu_refuses_them():
+    pytest.importorskip("numba_cuda")
+    with pytest.raises(nncomp.NncompError, match="a GPU cannot run"):
+        nncomp.compile(onnx_model(MASKED), "cuda:sm_80")
+
+
+@given(st.sampled_from(["float32", "int64", "uint8"]), st.integers(0, 70), st.booleans())
+def test_top_positions_with_ties_and_extremes(dtype, count, largest):
+    graph = graph_of(ops.TopPositions(tensor("x", symbol("n"), dtype=dtype), count, largest))
+    assert_compiles(graph, {"x": awkward_values(dtype, count)})
+
+
+def test_random_numbers_have_their_distribution():
+    graph = graph_of(ops.random_uniform((100_000,), 1), ops.random_normal((100_000,), 1))
+    uniform, normal = map(np.asarray, assert_compiles(graph)())
+    assert np.histogram(uniform, 10, (0, 1))[0] == pytest.approx([10_000] * 10, rel=0.04)
+    moments = normal.mean(), normal.std(), (normal**4).mean(), (normal[1:] * normal[:-1]).mean()
+    assert moments == pytest.approx((0, 1, 3, 0), abs=0.1)

@@ -1,0 +1,169 @@
+"""The PyTorch front end and the torch.compile back end, against PyTorch itself."""
+
+import pytest
+from support import assert_close, run_python
+
+import nncomp
+
+torch = pytest.importorskip("torch")
+nn, F, Dim = torch.nn, torch.nn.functional, torch.export.Dim
+
+
+def module_of(function):
+    class Function(nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    return Function().eval()
+
+
+def arithmetic(x):
+    whole = (x * 9).long()
+    return (
+        *(F.silu(x), F.gelu(x, approximate="tanh"), F.elu(x), F.hardswish(x), F.softplus(x)),
+        *(x.clamp(min=0.1), x.sign(), x.sub(1, alpha=3), 2**x, x.abs().rsqrt(), x % 0.7, x.trunc()),
+        *(
+            whole // 4,
+            whole / 4,
+            whole.div(4, rounding_mode="trunc"),
+            whole > 0.5,
+            (x > 0) * (x < 1),
+        ),
+        *(
+            x.var(1),
+            x.sum(),
+            x.amax((0, 2)),
+            x.argmax(),
+            *x.min(2),
+            (x > 2).any(1),
+            whole.cumsum(1),
+        ),
+        *(x.log_softmax(1), x.masked_fill(x < 0, 7), *x.topk(2), *x.sort(1)),
+    )
+
+
+def indexing(x):
+    at, y = torch.tensor([2, 0, -1]), x.clone()
+    y[:, 1:4:2], y[0, 0] = 5, 6
+    y[y < -1] = 0
+    z = x.clone()
+    z[:, at[:2], at[:2]] = x[:, :2, 0]
+    return (
+        *(y, z, x[:, at], x[:, at, at], x[at % 2, :, at], x[-1, -3:], x.flip(1), x.roll(2, 2)),
+        *(x.repeat(2, 1, 1, 2), x.tril(), F.pad(x, (1, -2, 0, 3), value=2), *x.chunk(3, 2)),
+        *(
+            torch.stack([x, -x], 1),
+            x.gather(2, x.argsort(2)),
+            x.scatter(2, x.argsort(2)[..., :2], 9),
+        ),
+    )
+
+
+def windows(x):
+    w = torch.arange(72.0).sin().reshape(4, 2, 3, 3)
+    x = x.reshape(1, 4, 3, 4)
+    return (
+        *(F.conv2d(x, w, None, 2, 1, groups=2), F.conv_transpose2d(x, w, None, 2, 1, 1)),
+        *(F.max_pool2d(x, 2, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)),
+        *(F.avg_pool2d(x, 2, 1, 1, count_include_pad=False), F.adaptive_avg_pool2d(x, (2, 3))),
+        *(F.interpolate(x, (5, 7), mode=mode) for mode in ("nearest", "bilinear", "bicubic")),
+        *(
+            F.pad(x, (1, 2, 1, 0), "reflect"),
+            F.group_norm(x, 2),
+            F.instance_norm(x),
+            F.rms_norm(x, (4,)),
+        ),
+        F.adaptive_avg_pool1d(x[0], 3),
+        F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True),
+        F.scaled_dot_product_attention(x, x, x, x[..., :3] > 0.5),
+    )
+
+
+@pytest.mark.parametrize("function", [arithmetic, indexing, windows])
+def test_ops(function):
+    x = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0))
+    results = nncomp.compile(module_of(function), example_inputs=x).load()(x)
+    for actual, expected in zip(results, function(x), strict=True):
+        assert_close(actual, expected)
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = (
+            nn.Embedding(9, 8),
+            nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+        )
+        self.norm = nn.BatchNorm1d(8)
+
+    def forward(self, tokens):
+        states = self.layer(self.table(tokens))
+        return {"logits": self.norm(states.mean(1)), "states": [states]}
+
+
+def test_names_symbols_and_files(tmp_path):
+    model, example = Classifier().eval(), torch.ones(2, 5, dtype=torch.long)
+    shapes = {"tokens": {0: Dim("batch", max=99), 1: Dim("length", max=40)}}
+    module = nncomp.compile(model, example_inputs=example, dynamic_shapes=shapes).load()
+    assert [(x.name, x.shape) for x in module.outputs] == [
+        ("logits", ("batch", 8)),
+        ("states_0", ("batch", "length", 8)),
+    ]
+    torch.export.save(
+        torch.export.export(model, (example,), dynamic_shapes=shapes), tmp_path / "m.pt2"
+    )
+    for compiled in (module, nncomp.compile(tmp_path / "m.pt2").load()):
+        tokens = torch.arange(7)[None]
+        assert_close(compiled(tokens=tokens)[0], model(tokens)["logits"].detach())
+    for tokens, cause in (([[0] * 41], "length must be at most 40"), ([[-1]], "out of range")):
+        with pytest.raises(nncomp.NncompError, match=cause):
+            module(tokens)
+
+
+def test_a_bfloat16_checkpoint_is_widened():
+    model, x = nn.Linear(300, 4).bfloat16().eval(), torch.randn(2, 300).bfloat16()
+    actual = torch.from_dlpack(nncomp.compile(model, example_inputs=x).load()(x))
+    torch.testing.assert_close(actual, model.float()(x.float()).bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "cause"),
+    [
+        (nn.Sequential(nn.Dropout()), {}, "Sequential is in training mode"),
+        (module_of(torch.lgamma), {}, r"aten\.lgamma.*test_torch\.py"),
+        (module_of(lambda x: x if x.sum() > 0 else -x), {}, r"cannot capture.*test_torch\.py:\d+"),
+        (
+            module_of(torch.neg),
+            {"dynamic_shapes": [{0: Dim.AUTO}]},
+            "axis 0 of input 'x' was to be",
+        ),
+        (module_of(lambda x: x.add_(1)), {}, "changes 'x' in place"),
+    ],
+)
+def test_what_cannot_be_compiled_is_named(model, options, cause):
+    with pytest.raises(nncomp.NncompError, match=cause):
+        nncomp.compile(model, example_inputs=torch.ones(1, 3), **options)
+
+
+def test_torch_compile_follows_sizes_and_weights():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Tanh()).eval()
+    compiled = torch.compile(model, backend="nncomp")
+    with torch.no_grad():
+        for change, batch in (
+            (lambda: None, 2),
+            (lambda: None, 5),
+            (lambda: model[0].weight.mul_(2), 5),
+            (lambda: model[1].running_mean.add_(1), 5),
+            (lambda: setattr(model[0].bias, "data", torch.ones(3)), 5),
+        ):
+            change()
+            assert_close(compiled(x := torch.randn(batch, 4)), model(x))
+
+
+def test_torch_is_not_imported_for_other_models():
+    script = """
+        import sys, nncomp, nncomp.examples
+        nncomp.load(nncomp.examples.small_cnn())
+        print("torch" in sys.modules)
+    """
+    assert run_python(script) == "False"
