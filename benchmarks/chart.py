@@ -26,7 +26,7 @@ if __name__ == "__main__":
         speeds = [row["seconds"]["nncomp"] / row["seconds"].get(engine, np.nan) for row in rows]
         axes.bar(np.arange(len(rows)) + 0.2 * number - 0.3, speeds, 0.19, label=label, color=colour)
     axes.set_xticks(range(len(rows)), [row["model"].removesuffix("-encoder") for row in rows])
-    axes.set_ylabel("Speed relative to nncomp (higher is faster)")
+    axes.set_ylabel("Speed relative to nncomp")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(ENGINES), frameon=False)
     figure.savefig(picture, dpi=110)

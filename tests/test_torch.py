@@ -38,7 +38,14 @@ def arithmetic(x):
             (x > 2).any(1),
             whole.cumsum(1),
         ),
-        *(x.log_softmax(1), x.masked_fill(x < 0, 7), *x.topk(2), *x.sort(1)),
+        *(
+            x.log_softmax(1),
+            F.normalize(x),
+            *(x.norm(order, 2) for order in (0, 1, torch.inf)),
+            x.masked_fill(x < 0, 7),
+            *x.topk(2),
+            *x.sort(1),
+        ),
     )
 
 

@@ -172,6 +172,17 @@ def variance(call: Call, x: Value, axes: Any, correction: float | None, keep: bo
     return ops.reduce(centered * centered, "sum", axes) / ops.Maximum(count, count.like(0))
 
 
+@converts("linalg_vector_norm")
+def norm(call: Call, x: Value, order: float, axes: Any, *_: Any) -> Value:
+    sizes, axes = ops.Abs(call.value(x)), _axes(x, axes)
+    if math.isinf(order):
+        return ops.reduce(sizes, "max" if order > 0 else "min", axes)
+    if order == 0:
+        return ops.reduce(call.value(ops.Not(ops.Equal(sizes, sizes.like(0)))), "sum", axes)
+    total = ops.reduce(ops.Pow(sizes, sizes.like(order)), "sum", axes)
+    return ops.Pow(total, total.like(1 / order))
+
+
 @converts("cumsum")
 def cumulate(call: Call, x: Value, axis: int, *_: Any) -> Value:
     return ops.cumulate(call.value(x), "sum", axis % x.rank)

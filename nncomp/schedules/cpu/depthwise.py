@@ -12,24 +12,13 @@ from nncomp.ir.ops.indexing import within
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
+from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
 
 _MOST_TAPS = 64  # along the last axis, where they are unrolled
 
 
-class DepthwiseConv(ops.Scheduled, ops.Conv):
+class DepthwiseConv(ScheduledDepthwise):
     """A task is one row of the result. Neighbouring outputs share the inputs that they load."""
-
-    def contiguous_axes(self) -> Sequence[int | None]:
-        return 1, 0
-
-    def vector_axis(self) -> int:
-        return 1
-
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return ops.Conv.evaluate(self, *operands)
-
-    def flops(self) -> Dim:
-        return 2 * self.type.size * dims.product(self.window.taps)
 
     def emit(self, kernel: KernelBuilder) -> None:
         (batch, channels, *rows, width), lanes = self.shape, kernel.target.lanes
@@ -104,8 +93,6 @@ class DepthwiseConv(ops.Scheduled, ops.Conv):
 
 
 def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
-    if node.weights.shape[:2] != (node.groups, 1) or node.window.taps[-1] > _MOST_TAPS:
-        return None
-    if node.dtype != "float32":
+    if not is_depthwise(node) or node.window.taps[-1] > _MOST_TAPS:
         return None
     return DepthwiseConv(**node.arguments())

@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
@@ -14,6 +12,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
+from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
 from nncomp.schedules.gpu.tiles import THREADS, WARP
 from nncomp.schedules.order import memory_order
 
@@ -117,25 +116,12 @@ def _reduce(
     return total
 
 
-class ThreadDepthwiseConv(ops.Scheduled, ops.Conv):
-    """Channels-last, so that a thread takes a vector of channels and a warp reads whole lines."""
-
-    def contiguous_axes(self) -> Sequence[int | None]:
-        return 1, 0
-
-    def vector_axis(self) -> int:
-        return 1
-
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return ops.Conv.evaluate(self, *operands)
-
-    def flops(self) -> Dim:
-        return 2 * self.type.size * dims.product(self.window.taps)
+class ThreadDepthwiseConv(ScheduledDepthwise):
+    """A thread takes a vector of channels, so a warp reads whole lines."""
 
     def emit(self, kernel: KernelBuilder) -> None:
         emit_reduction(kernel, self)
 
 
 def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
-    fits = node.weights.shape[:2] == (node.groups, 1) and node.dtype == "float32"
-    return ThreadDepthwiseConv(**node.arguments()) if fits else None
+    return ThreadDepthwiseConv(**node.arguments()) if is_depthwise(node) else None
