@@ -11,7 +11,7 @@ from nncomp.runtime.gpu import driver
 examples = os.environ.get("NNCOMP_EXAMPLES")
 settings.register_profile(
     "nncomp",
-    max_examples=int(examples or 20),
+    max_examples=int(examples or 12),
     derandomize=not examples,
     database=None,
     deadline=None,

@@ -70,15 +70,24 @@ def pad(
     chosen = node.axes(axes, x.rank) or range(x.rank)
     given, mode = node.computed(amounts, "pads", True), node.get("mode", "constant")
     before: list[Dim] = [0] * x.rank
-    after = before.copy()
+    after, cuts = before.copy(), {}
     for axis, start, end in zip(chosen, given[: len(chosen)], given[len(chosen) :], strict=True):
         before[axis], after[axis] = dims.maximum(start, 0), dims.maximum(end, 0)
-        cut, cut_end = before[axis] - start, after[axis] - end  # a negative amount crops
-        if (cut, cut_end) != (0, 0):
-            x = ops.Slice(x, axis, cut, x.shape[axis] - cut - cut_end)
-    if mode == "constant":
+        cuts[axis] = before[axis] - start, after[axis] - end  # a negative amount crops
+
+    def cropped(y: Value) -> Value:
+        for axis, (first, last) in cuts.items():
+            y = (
+                ops.Slice(y, axis, first, y.shape[axis] - first - last)
+                if (first, last) != (0, 0)
+                else y
+            )
+        return y
+
+    if mode == "constant":  # padded first, so that a crop may go past the elements
         fill = ops.reshape(fill, ()) if fill else x.like(node.get("value", 0))
-        return ops.Pad(x, fill, tuple(before), tuple(after))
+        return cropped(ops.Pad(x, fill, tuple(before), tuple(after)))
+    x = cropped(x)
     for axis, size in enumerate(x.shape):
         if (before[axis], after[axis]) != (0, 0):
             positions = ops.Iota(before[axis] + size + after[axis]) - ops.sizes([before[axis]])
