@@ -23,21 +23,30 @@ def backend(
     graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., list[Any]]:
     """Weights are frozen, so that they are packed, and a change to one compiles again."""
-    weights = [at for at, x in enumerate(examples) if _is_weight(x)]
-    free = [
-        at for at, x in enumerate(examples) if isinstance(x, torch.Tensor) and at not in weights
+    # Dynamo wraps a float that has changed between calls in a tensor, only to unwrap it again.
+    floats = [
+        at
+        for at, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+        if node.users and all(user.target == "item" for user in node.users)
     ]
+    given = [
+        at for at, x in enumerate(examples) if isinstance(x, torch.Tensor) and at not in floats
+    ]
+    weights = [at for at in given if _is_weight(examples[at])]
+    free = [at for at in given if at not in weights]
     numbers = [at for at, x in enumerate(examples) if not isinstance(x, torch.Tensor)]
     compiled: dict[Any, Any] = {}
 
     def build(arguments: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
         plain: dict[int, Any] = {}  # results that are numbers, by position
         fixed = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
+        for at in floats:
+            fixed[at] = arguments[at].detach().cpu().numpy().copy()  # its item() is a plain number
 
         class Frozen(torch.nn.Module):
             def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-                given = dict(zip(free, inputs))
-                results = graph.forward(*(given.get(at, x) for at, x in enumerate(fixed)))
+                passed = dict(zip(free, inputs))
+                results = graph.forward(*(passed.get(at, x) for at, x in enumerate(fixed)))
                 plain.update(
                     (at, x) for at, x in enumerate(results) if not isinstance(x, torch.Tensor)
                 )
@@ -57,6 +66,7 @@ def backend(
         key = (
             *(x.shape for x in tensors),
             *(arguments[at] for at in numbers),
+            *(arguments[at].item() for at in floats),
             *(_state(arguments[at]) for at in weights),
         )
         module, plain, _ = compiled[key] = compiled.pop(key, None) or build(arguments, tensors)

@@ -167,6 +167,15 @@ def test_torch_compile_follows_sizes_and_weights():
             assert_close(compiled(x := torch.randn(batch, 4)), model(x))
 
 
+def test_torch_compile_follows_a_float_that_changes():
+    def attend(x, scale):
+        return F.scaled_dot_product_attention(x, x, x, scale=scale)
+
+    compiled, x = torch.compile(attend, backend="nncomp"), torch.randn(1, 2, 3, 4)
+    for scale in (0.5, 0.25, 2.0):
+        assert_close(compiled(x, scale), attend(x, scale))
+
+
 def test_torch_is_not_imported_for_other_models():
     script = """
         import sys, nncomp, nncomp.examples

@@ -46,7 +46,7 @@ class TiledAttention(attention.ScheduledAttention):
         groups = Partition(dims.ceildiv(queries, width), max(per_task // width, 1))
         cycles = self.flops() // (2 * lanes) + self.values.type.size // 4
         # With a symbolic number of queries there are two phases, and one of them has no tasks.
-        few = dims.is_negative(queries - decoding.MOST_QUERIES - 1)
+        few = dims.is_negative(queries - max(width // 4, 3) - 1)
         if few != 0:
             with kernel.parallel((few * queries, *batch), few * 4 * cycles) as (query, *head):
                 decoding.emit_query(kernel, self, tuple(head), query)

@@ -1,4 +1,4 @@
-"""Attention for a query or two, as when generating text: a tile would be nearly all padding.
+"""Attention for a few queries, as when generating text: a tile would be mostly padding.
 
 A task takes one query through the keys in blocks, with the depth in the lanes.
 """
@@ -24,7 +24,6 @@ from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.value import Value
 from nncomp.schedules.attention import LOWEST, ScheduledAttention
 
-MOST_QUERIES = 3
 _KEYS_PER_BLOCK = 128
 
 
