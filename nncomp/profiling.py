@@ -24,7 +24,7 @@ from nncomp.schedules.cpu.peak import PeakLoop
 
 @dataclass(frozen=True)
 class StepProfile:
-    """One kernel call. `flops` counts the model's arithmetic, of which Winograd does less."""
+    """One kernel call. Under Winograd, `flops` counts the products that are really done."""
 
     name: str
     kernel: str

@@ -35,9 +35,9 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Value]] = {
     "Mean": lambda *xs: functools.reduce(ops.Add, xs) / len(xs),
     "Reciprocal": lambda x: 1 / x,
     "CastLike": lambda x, other: ops.cast(x, other.dtype),
-    "Relu": lambda x: _clip(x, 0, None),
+    "Relu": lambda x: ops.clip(x, 0, None),
     "PRelu": lambda x, slope: ops.Where(x < 0, x * slope, x),
-    "HardSwish": lambda x: x * _clip(x * (1 / 6) + 0.5, 0, 1),
+    "HardSwish": lambda x: x * ops.clip(x * (1 / 6) + 0.5, 0, 1),
     "Softplus": lambda x: _softplus(x),
     "Softsign": lambda x: x / (1 + ops.Abs(x)),
     "Mish": lambda x: x * ops.Tanh(_softplus(x)),
@@ -47,20 +47,15 @@ for _name, _make in _WITHOUT_ATTRIBUTES.items():
     CONVERTERS[_name] = lambda node, *inputs, make=_make: make(*inputs)
 
 
-def _clip(x: Value, low: Value | float | None, high: Value | float | None) -> Value:
-    x = x if low is None else ops.Maximum(x, x.like(low))
-    return x if high is None else ops.Minimum(x, x.like(high))
-
-
 def _softplus(x: Value) -> Value:
     """log(1 + exp(x)), arranged so that a large x cannot overflow."""
-    return _clip(x, 0, None) + ops.Log1p(ops.Exp(-ops.Abs(x)))
+    return ops.clip(x, 0, None) + ops.Log1p(ops.Exp(-ops.Abs(x)))
 
 
 @converts("Clip")
 def clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     low, high = (bound and ops.reshape(bound, ()) for bound in (low, high))
-    return _clip(x, low or node.get("min"), high or node.get("max"))
+    return ops.clip(x, low or node.get("min"), high or node.get("max"))
 
 
 @converts("LeakyRelu")
@@ -87,12 +82,12 @@ def selu(node: Node, x: Value) -> Value:
 @converts("Celu")
 def celu(node: Node, x: Value) -> Value:
     alpha = node.get("alpha", 1.0)
-    return _clip(x, 0, None) + _clip((ops.Exp(x / alpha) - 1) * alpha, None, 0)
+    return ops.clip(x, 0, None) + ops.clip((ops.Exp(x / alpha) - 1) * alpha, None, 0)
 
 
 @converts("HardSigmoid")
 def hard_sigmoid(node: Node, x: Value) -> Value:
-    return _clip(x * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1)
+    return ops.clip(x * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1)
 
 
 @converts("Gelu")

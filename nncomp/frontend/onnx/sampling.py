@@ -18,10 +18,6 @@ def _real(size: Dim, like: Value) -> Value:
     return ops.cast(ops.sizes([size]), like.dtype)
 
 
-def _between(x: Value, low: Value | float, high: Value) -> Value:
-    return ops.Minimum(ops.Maximum(x, x.like(low)), high)
-
-
 def _weighted_corners(x: Value, image: Value, taps: Sequence[Sequence[Tap]]) -> Iterator[Value]:
     """For each combination of taps, [positions..., channels] from the numbered images of `x`."""
     rows = ops.move_axis(x, 1, -1)
@@ -44,7 +40,7 @@ def _grid_taps(node: Node, coordinate: Value, size: Dim) -> list[Tap]:
         if padding == "reflection":
             phase = ops.Fmod(ops.Abs(position + margin), ops.Maximum(2 * span, span.like(1)))
             position = ops.Minimum(phase, 2 * span - phase) - margin
-        return position if padding == "zeros" else _between(position, 0, last)
+        return position if padding == "zeros" else ops.clip(position, 0, last)
 
     position = (coordinate + 1) / 2 * span - margin
     position = position if mode == "cubic" else bordered(position)
@@ -99,7 +95,7 @@ def align_regions(node: Node, x: Value, regions: Value, images: Value) -> Value:
         position = start + cell * step + (sample + 0.5) * step / counts[-1]
         used.append(sample < counts[-1])
         inside = ops.cast((position >= -1) & (position <= _real(size, start)), start.dtype)
-        position = _between(position, 0, _real(size - 1, start))
+        position = ops.clip(position, 0, _real(size - 1, start))
         low = ops.Floor(position)
         taps.append(
             [

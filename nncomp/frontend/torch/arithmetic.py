@@ -22,11 +22,6 @@ def _truncated(x: Value) -> Value:
     return ops.Where(x < 0, ops.Ceil(x), ops.Floor(x)) if x.dtype in FLOATS else x
 
 
-def _clamp(x: Value, low: Value | None, high: Value | None) -> Value:
-    x = ops.Maximum(x, low) if low else x
-    return ops.Minimum(x, high) if high else x
-
-
 _SAME_NAME = "Abs Erf Exp Fmod Log Log1p Neg Pow Sigmoid Sqrt Tanh"
 _LOGIC = {"and": ops.And, "or": ops.Or, "xor": ops.Xor, "not": ops.Not}
 _IN_THE_RESULTS_TYPE: dict[str, Callable[..., Value]] = {
@@ -51,7 +46,7 @@ _IN_THE_RESULTS_TYPE: dict[str, Callable[..., Value]] = {
         x: functools.partial(ops.LibraryFunction, function=x) for x in ops.LibraryFunction.functions
     },
     **{f"{kind}_{name}": op for kind in ("logical", "bitwise") for name, op in _LOGIC.items()},
-    **dict.fromkeys(("clamp", "hardtanh"), _clamp),
+    **dict.fromkeys(("clamp", "hardtanh"), ops.clip),
     "round.default": _whole(ops.Round),
     "trunc": _truncated,
     "mul": lambda a, b: a & b if a.dtype == "bool" else a * b,

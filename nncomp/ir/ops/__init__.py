@@ -56,6 +56,7 @@ from nncomp.ir.ops.elementwise import (
     Where,
     Xor,
     cast,
+    clip,
     widened,
 )
 from nncomp.ir.ops.indexing import Concat, Gather, GatherElements, GatherND, Lookup, Pad, pad

@@ -229,6 +229,11 @@ def cast(x: Value, dtype: str) -> Value:
     return x if x.dtype == dtype else Cast(x, dtype)
 
 
+def clip(x: Value, low: Value | float | None, high: Value | float | None) -> Value:
+    x = x if low is None else Maximum(x, x.like(low))
+    return x if high is None else Minimum(x, x.like(high))
+
+
 def widened(x: Value) -> Value:
     """16-bit floats as float32, for sums that would overflow or lose their digits."""
     return Cast(x, "float32") if x.dtype in HALVES else x
