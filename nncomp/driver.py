@@ -13,7 +13,9 @@ from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact
 from nncomp.codegen.llvm.build import build_artifact
 from nncomp.codegen.targets import resolve_target
+from nncomp.frontend import openvino
 from nncomp.frontend.onnx import import_model
+from nncomp.frontend.webnn import Network, read_network
 from nncomp.ir import Graph, verify
 from nncomp.ir.inputs import Shapes, specialize_inputs
 from nncomp.ir.program import Program
@@ -25,7 +27,7 @@ from nncomp.runtime.errors import InputError, NncompError, unknown_name
 from nncomp.schedules.choices import Choices
 from nncomp.tuning import Tuner, default_cache
 
-Model = str | os.PathLike[str] | onnx.ModelProto | Graph | Any  # or from PyTorch
+Model = Any  # a path, an onnx.ModelProto, a Graph, an MLGraph, or a model from PyTorch
 Progress = Callable[[str, int, int], None]  # the stage that starts, how many are done, of how many
 
 __all__ = ["Artifact", "compile", "load"]
@@ -46,32 +48,34 @@ def load(
             raise InputError(f"{option} is a mapping from input names, got {given!r:.60}")
     if outputs is not None and (isinstance(outputs, str) or not outputs):
         raise InputError(f"outputs is a list of one or more tensor names, got {outputs!r}")
-    if _is_from_torch(model):
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    suffix = path.suffix.lower() if path else ""
+    options = shapes or {}, outputs and list(outputs), constants or {}
+    if suffix == ".pt2" or _is_from_torch(model):
         try:
             from nncomp.frontend import torch
         except ModuleNotFoundError as error:
             raise NncompError(f"a PyTorch model needs nncomp's `torch` extra ({error})") from error
-        model = Path(model) if isinstance(model, str | os.PathLike) else model
-        model = torch.import_program(*torch.exported_program(model, example_inputs, dynamic_shapes))
+        program = torch.exported_program(path or model, example_inputs, dynamic_shapes)
+        model = torch.import_program(*program)
     elif example_inputs is not None or dynamic_shapes is not None:
         raise InputError("example_inputs and dynamic_shapes are for a PyTorch module")
-    if isinstance(model, Graph):
-        graph = _specialize(model, shapes or {}, outputs, constants or {})
-    elif isinstance(model, str | os.PathLike | onnx.ModelProto):
-        source = model if isinstance(model, onnx.ModelProto) else Path(model)
-        graph = import_model(source, shapes or {}, outputs and list(outputs), constants or {})
+    elif path and suffix == ".webnn":
+        model = read_network(path)
+    if isinstance(model, Graph | Network):
+        graph = _specialize(model if isinstance(model, Graph) else model._graph(), *options)
+    elif path and suffix == ".xml":
+        graph = openvino.import_file(path, *options)
+    elif path or isinstance(model, onnx.ModelProto):
+        graph = import_model(path or model, *options)
     else:
-        kind = type(model).__name__
-        raise InputError(
-            f"a model is a path, a ModelProto, a Graph or a PyTorch module, got {kind}"
-        )
+        kinds = "a path, a ModelProto, a Graph, an MLGraph or a PyTorch module"
+        raise InputError(f"a model is {kinds}, got {type(model).__name__}")
     verify(graph)
     return graph
 
 
 def _is_from_torch(model: Any) -> bool:
-    if isinstance(model, str | os.PathLike):
-        return Path(model).suffix.lower() == ".pt2"
     torch = sys.modules.get("torch")  # whoever has such a model has imported it
     return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 

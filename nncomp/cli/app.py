@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import nncomp
-from nncomp.cli import compiling, demo, profiling, running
+from nncomp.cli import compiling, demo, profiling, running, wasm
 
 app = typer.Typer(
     add_completion=False,
@@ -20,6 +20,7 @@ for command in (
     running.bench,
     profiling.profile,
     compiling.verify,
+    wasm.wasm,
     demo.demo,
 ):
     app.command()(command)

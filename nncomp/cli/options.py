@@ -8,7 +8,9 @@ import typer
 
 from nncomp.runtime.errors import InputError
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or .pt2 file.")]
+ModelPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An .onnx, .pt2, .xml or .webnn file.")
+]
 ArtifactPath = Annotated[Path, typer.Argument(metavar="ARTIFACT", help="A compiled .nnc file.")]
 ShapeTexts = Annotated[
     list[str] | None,

@@ -18,5 +18,6 @@ from nncomp.frontend.onnx import (  # noqa: F401
     windows,
 )
 from nncomp.frontend.onnx.importer import import_model
+from nncomp.frontend.onnx.vocabulary import Vocabulary
 
-__all__ = ["import_model"]
+__all__ = ["Vocabulary", "import_model"]

@@ -51,7 +51,7 @@ def loop(
     still_going = ops.reshape(still_going, ()) if condition else inputs[1]
     body = body_graph(inner.inputs, [still_going, *results], inner)
     limit = ops.reshape(count, ()) if count else ops.sizes([_FOREVER])
-    limit = ops.Minimum(ops.Maximum(limit, limit.like(0)), limit.like(_FOREVER))
+    limit = ops.clip(limit, 0, _FOREVER)
     capacity: Dim = 0
     if len(results) > len(states):
         (known,) = node.entries(limit)

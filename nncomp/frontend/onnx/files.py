@@ -7,25 +7,18 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from nncomp.frontend.files import LFS_ADVICE, LFS_POINTER, read_bytes
 from nncomp.runtime.dtypes import DTYPE_NAMES, numpy_dtype
 from nncomp.runtime.errors import ModelError
 
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_LFS_ADVICE = "is a Git LFS pointer, not the data; fetch it with `git lfs pull`"
 _LARGEST_PROTOBUF = 1 << 31
 
 
-def read_model(path: Path) -> onnx.ModelProto:
-    try:
-        if path.stat().st_size >= _LARGEST_PROTOBUF:
-            raise ModelError(f"{path} is not an ONNX model: those are under 2 GB, weights aside")
-        data = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+def read_model(source: Path | bytes) -> onnx.ModelProto:
+    path = source if isinstance(source, Path) else "the model"
+    data = read_bytes(source, _LARGEST_PROTOBUF) if isinstance(source, Path) else source
     if not data:
         raise ModelError(f"{path} is empty")
-    if data.startswith(_LFS_POINTER):
-        raise ModelError(f"{path} {_LFS_ADVICE}")
     try:
         model = onnx.load_model_from_string(data)
     except DecodeError:
@@ -76,8 +69,8 @@ def _read_external(
         raise ModelError(f"its place in {path} does not fit its shape {list(tensor.dims)}")
     try:
         with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError(f"its weight file {path} {_LFS_ADVICE}")
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise ModelError(f"its weight file {path} {LFS_ADVICE}")
             if offset + count * dtype.itemsize > path.stat().st_size:
                 raise ModelError(f"its weight file {path} is truncated")
             file.seek(offset)

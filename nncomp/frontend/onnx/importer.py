@@ -1,7 +1,6 @@
 """Walks an ONNX graph, inlining functions, and calls a converter for each node."""
 
 import functools
-import itertools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +12,10 @@ import onnx
 from nncomp.frontend.onnx import survey
 from nncomp.frontend.onnx.files import dtype_name, read_model, read_tensor
 from nncomp.frontend.onnx.node import CONVERTERS, Node
+from nncomp.frontend.translation import Translation
 from nncomp.ir import dims, ops
 from nncomp.ir.control import body_inputs
-from nncomp.ir.dims import Dim
-from nncomp.ir.folding import Folder
-from nncomp.ir.graph import Graph, walk
-from nncomp.ir.guards import Guard
+from nncomp.ir.graph import Graph
 from nncomp.ir.inputs import Shapes, specialize_inputs
 from nncomp.ir.limits import MAX_NESTING
 from nncomp.ir.value import Value, named
@@ -27,12 +24,13 @@ from nncomp.runtime.errors import ModelError, NncompError, unknown_name
 
 
 def import_model(
-    source: Path | onnx.ModelProto,
+    source: Path | bytes | onnx.ModelProto,
     shapes: Shapes,
     outputs: Sequence[str] | None,
     constants: Mapping[str, Any],
 ) -> Graph:
-    path, model = (source, read_model(source)) if isinstance(source, Path) else (None, source)
+    path = source if isinstance(source, Path) else None
+    model = source if isinstance(source, onnx.ModelProto) else read_model(source)
     graph = model.graph
     survey.check_node_count(len(graph.node))
     if graph.sparse_initializer:
@@ -59,8 +57,7 @@ def import_model(
     results = dict(zip(wanted, importer.translate(nodes, wanted, scope)))
     if not all(isinstance(name, str) for name in [*given, *results]):
         raise ModelError("the name of an input or output is not valid UTF-8")
-    kept = [x for x in given.values() if isinstance(x, ops.Input)]
-    return Graph(kept, results, importer.guards(), importer.binds.values())
+    return importer.graph(given.values(), results)
 
 
 def _declare(entry: onnx.ValueInfoProto, shapes: Shapes) -> ops.Input:
@@ -102,16 +99,10 @@ class _Scope:
         return self.tensors[name]
 
 
-class _Importer:
+class _Importer(Translation):
     def __init__(self, path: Path | None, functions: survey.Functions) -> None:
-        self.made: list[Value] = []
-        self.binds: dict[Any, ops.Bind] = {}
-        self._numbers: dict[Value, int] = {}
-        self._computations: dict[Any, int] = {}
-        self._sizes = itertools.count(1)
+        super().__init__()
         self._path, self._functions = path, functions
-        self._folder = Folder(())
-        self._folded: dict[Value, Value] = {}
 
     def read_initializers(self, graph: onnx.GraphProto) -> dict[str, Value]:
         return {t.name: ops.Constant(read_tensor(t, self._path)) for t in graph.initializer}
@@ -143,14 +134,15 @@ class _Importer:
         inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, node, inputs, inner)
+        # Before the checker, which would look for any file that a tensor among them names.
+        attributes = {entry.name: self._read_attribute(entry) for entry in node.attribute}
         # The checker knows only the standard's ops, and needs the graph around some of those.
         op = survey.qualified_name(node)
         if op == node.op_type != "Constant" and not survey.subgraphs(node):
             onnx.checker.check_node(node, _checker_context(scope.opset))
-        attributes = {entry.name: self._read_attribute(entry) for entry in node.attribute}
         view = Node(
             *(node.op_type, scope.opset, inputs, attributes, len(node.output), name),
-            *(self._fold, self._bind),
+            *(self.fold, self.bind),
             functools.partial(self._inline, inner, inner.tensors, ()),
             functools.partial(self._region, inner),
         )
@@ -202,7 +194,7 @@ class _Importer:
         visible: dict[str, Value] = {}
         captured: dict[Value, ops.Input] = {}
         for name in filter(scope.tensors.__contains__, survey.names_read_by(graph)):
-            outer, known = scope.tensors[name], self._fold(scope.tensors[name])
+            outer, known = scope.tensors[name], self.fold(scope.tensors[name])
             if not isinstance(known, ops.Constant | ops.Sizes):
                 known = captured.setdefault(
                     outer, *body_inputs([outer], len(inputs) + len(captured))
@@ -211,39 +203,15 @@ class _Importer:
         enclosing, self.made, self.binds = (self.made, self.binds), [], {}
         results = self._inline(scope, visible, given, graph)
         named_results = {str(number): value for number, value in enumerate(results)}
-        body = Graph(
-            [*inputs, *captured.values()], named_results, self.guards(), self.binds.values()
-        )
+        body = self.graph([*inputs, *captured.values()], named_results)
         self.made, self.binds = enclosing
         return body, tuple(captured)
-
-    def guards(self) -> list[Guard]:
-        """A size may rest on the guards of a tensor whose elements nobody reads."""
-        return [guard for value in walk(self.made) for guard in value.guards]
-
-    def _bind(self, value: Value, lower: int) -> Dim:
-        """Equal computations give one symbol, so that tensors of that size are seen to agree."""
-        for each in walk([value], stop=self._numbers.__contains__):
-            if each not in self._numbers:
-                key = each.signature(self._numbers.__getitem__)
-                self._numbers[each] = self._computations.setdefault(key, len(self._computations))
-        if (key := (self._numbers[value], lower)) not in self.binds:
-            size = dims.symbol(f"size#{next(self._sizes)}", lower)
-            self.binds[key] = ops.Bind(value, size=size)
-        return self.binds[key].size
 
     def _read_attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             return read_tensor(value, self._path)
         return value.decode() if isinstance(value, bytes) else value
-
-    def _fold(self, root: Value) -> Value:
-        for value in walk([root], stop=self._folded.__contains__):
-            if value not in self._folded:
-                rebuilt = value.rebuilt([self._folded[x] for x in value.operands])
-                self._folded[value] = self._folder.fold(rebuilt)
-        return self._folded[root]
 
 
 @functools.cache

@@ -97,7 +97,7 @@ def pad(
 
 def _border_sources(positions: Value, size: Dim, mode: str) -> Value:
     if mode == "edge":
-        return ops.Minimum(ops.Maximum(positions, positions.like(0)), ops.sizes([size - 1]))
+        return ops.clip(positions, 0, ops.sizes([size - 1]))
     if mode == "wrap":
         return ops.Mod(positions, ops.sizes([dims.maximum(size, 1)]))
     if mode != "reflect":

@@ -12,6 +12,10 @@ from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
 
+def _no_subgraphs(*_: Any) -> Any:
+    raise ModelError("only an ONNX model has subgraphs")
+
+
 @dataclass
 class Node:
     op_type: str
@@ -22,9 +26,11 @@ class Node:
     name: str
     fold: Callable[[Value], Value]  # the value as a Constant or Sizes, where it is one
     bind: Callable[[Value, int], Dim]  # a symbol for a computed scalar, with its lower bound
-    inline: Callable[[Any], list[Value]]  # the results of a subgraph that is sure to run
+    inline: Callable[[Any], list[Value]] = _no_subgraphs  # the results of one that is sure to run
     # A subgraph as a Graph of the given inputs and of what it captures, with values for its own.
-    region: Callable[[Any, Sequence[ops.Input], Sequence[Value]], tuple[Graph, tuple[Value, ...]]]
+    region: Callable[
+        [Any, Sequence[ops.Input], Sequence[Value]], tuple[Graph, tuple[Value, ...]]
+    ] = _no_subgraphs
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
@@ -66,7 +72,7 @@ class Node:
             return entry
         entry, limit = ops.cast(entry, "int64"), dims.MAX_SYMBOLIC_SIZE
         if signed:
-            entry = ops.Minimum(ops.Maximum(entry, entry.like(-limit)), entry.like(limit))
+            entry = ops.clip(entry, -limit, limit)
         return self.bind(entry, -limit * signed)
 
     def computed(self, value: Value | None, attribute: str, signed: bool = False) -> list[Dim]:

@@ -42,7 +42,7 @@ class _Cell:
 
     def _activate(self, number: int, x: Value) -> Value:
         if (limit := self.node.get("clip")) is not None:
-            x = ops.Minimum(ops.Maximum(x, x.like(-limit)), x.like(limit))
+            x = ops.clip(x, -limit, limit)
         return self.activations[number](x)
 
     def _recurrent(self, h: Value, first: int, count: int) -> Value:
@@ -70,8 +70,9 @@ class _Cell:
 
         admit = gate(0, c)
         keep = 1 - admit if self.node.get("input_forget") else gate(2, c)
-        c = keep * c + admit * self._activate(1, self._gate(sums, 3))
-        return [gate(1, c) * self.activations[2](c), c]
+        new = keep * c + admit * self._activate(1, self._gate(sums, 3))
+        peeped = c if self.node.get("peep_at_old_cell") else new  # WebNN's rule; ONNX lacks it
+        return [gate(1, peeped) * self.activations[2](new), new]
 
 
 def _activations(node: Node, directions: int) -> Iterator[Activation]:
@@ -136,6 +137,19 @@ def _run(
 ) -> list[Value]:
     """Every step's output, and the final states."""
     steps, carried = tensors[0].shape[0], (ops.constant(True), *states)
+
+    def advance(
+        time: Value, before: Sequence[Value], projected: Value, lengths: Value, *parameters: Value
+    ) -> list[Value]:
+        """The next states, and this step's output."""
+        step = getattr(_Cell(node, activations, *parameters), node.op_type.lower())
+        after, active = step(ops.Gather(projected, time, 0), *before), time < lengths
+        kept = [ops.Where(active, new, old) for new, old in zip(after, before)]
+        return [*kept, ops.Where(active, after[0], after[0].like(0))]
+
+    if steps == 1:
+        *finals, row = advance(ops.sizes([0]), states, *tensors)
+        return [ops.Reshape(row, (1, *row.shape)), *finals]
     folded = [node.fold(x) for x in tensors[1:]]  # constants go inside, where they are packed
     captured = (
         tensors[0],
@@ -143,14 +157,8 @@ def _run(
     )
     inputs = body_inputs([ops.sizes([0]), *carried, *captured])
     stand_ins = iter(inputs[1 + len(carried) :])
-    projected, lengths, *parameters = (
-        x if isinstance(x, ops.Constant) else next(stand_ins) for x in (None, *folded)
-    )
+    inside = [x if isinstance(x, ops.Constant) else next(stand_ins) for x in (None, *folded)]
     time = ops.sizes([steps - 1]) - inputs[0] if backwards else inputs[0]
-    before, active = inputs[2 : 1 + len(carried)], time < lengths
-    step = getattr(_Cell(node, activations, *parameters), node.op_type.lower())
-    after = step(ops.Gather(projected, time, 0), *before)
-    kept = [ops.Where(active, new, old) for new, old in zip(after, before)]
-    body = body_graph(inputs, [inputs[1], *kept, ops.Where(active, after[0], after[0].like(0))])
+    body = body_graph(inputs, [inputs[1], *advance(time, inputs[2 : 1 + len(carried)], *inside)])
     _, finals, (rows,) = Loop(ops.sizes([steps]), carried, captured, body, steps).results()
     return [ops.flip(rows, 0) if backwards else rows, *finals[1:]]

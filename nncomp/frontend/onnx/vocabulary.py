@@ -1,0 +1,24 @@
+"""ONNX's ops for the other front ends, most of whose ops mean the same as one of these."""
+
+from typing import Any
+
+from nncomp.frontend.onnx.node import CONVERTERS, Node
+from nncomp.frontend.onnx.survey import NEWEST_OPSET
+from nncomp.frontend.translation import Translation
+from nncomp.ir.value import Value
+
+
+class Vocabulary(Translation):
+    """Sizes and axes may be given as tensors or, as in older opsets, as attributes."""
+
+    def node(self, op_type: str = "", count: int = 1, **attributes: Any) -> Node:
+        return Node(op_type, NEWEST_OPSET, (), attributes, count, "", self.fold, self.bind)
+
+    def several(
+        self, op_type: str, count: int, *inputs: Value | None, **attributes: Any
+    ) -> list[Value]:
+        results = CONVERTERS[op_type](self.node(op_type, count, **attributes), *inputs)
+        return [results] if isinstance(results, Value) else list(filter(None, results))
+
+    def __call__(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+        return self.several(op_type, 1, *inputs, **attributes)[0]

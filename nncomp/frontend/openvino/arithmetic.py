@@ -1,0 +1,161 @@
+"""Converters for constants, elementwise layers and reductions."""
+
+import functools
+import math
+
+import numpy as np
+
+from nncomp.frontend.openvino.layer import Layer, converts
+from nncomp.ir import ops
+from nncomp.ir.types import FLOATS, integer_range
+from nncomp.ir.value import Value
+from nncomp.runtime.dtypes import numpy_dtype
+from nncomp.runtime.errors import ModelError
+
+# Each layer, and the ONNX op that takes the same inputs, where its name is another.
+_SAME_AS_ONNX = """
+    Abs Acos Acosh-4 Add Asin Asinh-4 Atan Atanh-4 BitwiseAnd-13 BitwiseNot-13 BitwiseOr-13
+    BitwiseXor-13 Ceiling=Ceil ConvertLike=CastLike Cos Cosh Equal Erf Exp Floor FloorMod=Mod
+    Greater GreaterEqual=GreaterOrEqual HSwish-4=HardSwish Identity-16 IsNaN-10 Less
+    LessEqual=LessOrEqual Log LogicalAnd=And LogicalNot=Not LogicalOr=Or LogicalXor-1-2=Xor
+    Maximum=Max Minimum=Min Mish-4 Multiply=Mul Negative=Neg Power=Pow ReLU=Relu Relu Select=Where
+    Sigmoid Sign Sin Sinh SoftPlus-4=Softplus SoftSign-9=Softsign Sqrt Subtract=Sub Tan Tanh
+"""
+_REDUCTIONS = """
+    ReduceL1-4 ReduceL2-4 ReduceLogicalAnd=ReduceMin ReduceLogicalOr=ReduceMax ReduceMax ReduceMean
+    ReduceMin ReduceProd ReduceSum
+"""
+
+
+def _same(op_type: str, layer: Layer, *inputs: Value) -> Value:
+    return layer.onnx(op_type, *inputs)
+
+
+def _reduce(op_type: str, layer: Layer, x: Value, axes: Value) -> Value:
+    return layer.onnx(op_type, x, axes, keepdims=layer.flag("keep_dims"), noop_with_empty_axes=True)
+
+
+for _converter, _table in ((_same, _SAME_AS_ONNX), (_reduce, _REDUCTIONS)):
+    for _layer, _, _op_type in (entry.partition("=") for entry in _table.split()):
+        converts(_layer)(functools.partial(_converter, _op_type or _layer.split("-")[0]))
+
+
+@converts("Const")
+def constant(layer: Layer) -> Value:
+    dtype, shape = numpy_dtype(layer.dtype("element_type")), layer.integers("shape")
+    offset, size = layer.integer("offset"), layer.integer("size")
+    count = math.prod(shape)
+    if min(offset, *shape, 0) < 0 or (count and size != count * dtype.itemsize):
+        raise ModelError(f"its offset and size do not fit {dtype}{shape}")
+    if count and offset + size > len(layer.weights):
+        raise ModelError("the weights are truncated, or belong to another model")
+    data = np.frombuffer(layer.weights, dtype, count, offset if count else 0).reshape(shape)
+    return ops.Constant(np.asarray(data.view(np.uint8) != 0) if dtype == np.bool_ else data)
+
+
+@converts("Convert")
+def convert(layer: Layer, x: Value) -> Value:
+    return ops.cast(x, layer.dtype("destination_type"))
+
+
+@converts("Divide")
+def divide(layer: Layer, a: Value, b: Value) -> Value:
+    floors = a.dtype not in FLOATS and layer.flag("m_pythondiv", True)
+    return (a - ops.Mod(a, b)) / b if floors else a / b
+
+
+@converts("Mod")
+def remainder(layer: Layer, a: Value, b: Value) -> Value:
+    return ops.Fmod(a, b)
+
+
+@converts("NotEqual")
+def not_equal(layer: Layer, a: Value, b: Value) -> Value:
+    return ops.Not(ops.Equal(a, b))
+
+
+@converts("SquaredDifference")
+def squared_difference(layer: Layer, a: Value, b: Value) -> Value:
+    return (difference := a - b) * difference
+
+
+@converts("IsInf-10")
+def is_infinite(layer: Layer, x: Value) -> Value:
+    sides = {name: layer.flag(name, True) for name in ("detect_negative", "detect_positive")}
+    return layer.onnx("IsInf", x, **sides)
+
+
+@converts("Round-5")
+def round_(layer: Layer, x: Value) -> Value:
+    if x.dtype not in FLOATS or layer.word("mode", "half_to_even") == "half_to_even":
+        return ops.Round(x) if x.dtype in FLOATS else x
+    whole = ops.Floor(size := ops.Abs(x))
+    return ops.Where(size - whole < 0.5, whole, whole + 1) * layer.onnx("Sign", x)
+
+
+@converts("Clamp")
+def clamp(layer: Layer, x: Value) -> Value:
+    low, high = layer.number("min"), layer.number("max")
+    if x.dtype not in FLOATS:
+        least, most = integer_range(x.dtype)
+        low, high = math.ceil(min(max(low, least), most)), math.floor(max(min(high, most), least))
+    return ops.clip(x, low, high)
+
+
+@converts("Elu")
+def elu(layer: Layer, x: Value) -> Value:
+    return layer.onnx("Elu", x, alpha=layer.number("alpha"))
+
+
+@converts("Selu")
+def selu(layer: Layer, x: Value, alpha: Value, gamma: Value) -> Value:
+    return ops.Where(x < 0, (ops.Exp(x) - 1) * ops.reshape(alpha, ()), x) * ops.reshape(gamma, ())
+
+
+@converts("PReLU PRelu")
+def prelu(layer: Layer, x: Value, slope: Value) -> Value:
+    per_channel = slope.rank == 1 and x.rank > 1 and slope.shape[0] == x.shape[1]
+    return layer.onnx("PRelu", x, ops.along(slope, 1, x.rank) if per_channel else slope)
+
+
+@converts("Gelu-2-7")
+def gelu(layer: Layer, x: Value) -> Value:
+    return layer.choose("approximation_mode", {"erf": ops.Gelu, "tanh": ops.GeluTanh}, "erf")(x)
+
+
+@converts("Swish-4")
+def swish(layer: Layer, x: Value, beta: Value | None = None) -> Value:
+    return x * ops.Sigmoid(x * beta if beta else x)
+
+
+@converts("HardSigmoid HSigmoid-5")
+def hard_sigmoid(
+    layer: Layer, x: Value, alpha: Value | None = None, beta: Value | None = None
+) -> Value:
+    return ops.clip(x * (alpha or 1 / 6) + (beta or 0.5), 0, 1)
+
+
+@converts("FakeQuantize")
+def fake_quantize(
+    layer: Layer, x: Value, low: Value, high: Value, first: Value, last: Value
+) -> Value:
+    steps = layer.integer("levels") - 1
+    inside = ops.Round((x - low) / (high - low) * steps) / steps * (last - first) + first
+    above = ops.Where(x > ops.Maximum(low, high), last, inside)
+    return ops.Where(x <= ops.Minimum(low, high), first, above)
+
+
+@converts("CumSum-3")
+def cumulative_sum(layer: Layer, x: Value, axis: Value | None = None) -> Value:
+    along = layer.axis(axis, x.rank) if axis else 0
+    return ops.cumulate(x, "sum", along, layer.flag("exclusive"), layer.flag("reverse"))
+
+
+@converts("TopK-1-3-11")
+def top(layer: Layer, x: Value, count: Value) -> list[Value]:
+    layer.choose("sort", {"value": 0, "none": 0})
+    largest = layer.choose("mode", {"max": True, "min": False})
+    values, positions = layer.onnx.several(
+        "TopK", 2, x, count, axis=layer.integer("axis"), largest=largest
+    )
+    return [values, ops.cast(positions, layer.dtype("index_element_type", "i32"))]

@@ -1,0 +1,171 @@
+"""Converters for products, windows, normalisations and attention."""
+
+import math
+from typing import Any
+
+from nncomp.frontend.openvino.layer import Layer, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+_AUTO_PADS = {"explicit": "", "notset": "", "valid": "VALID"} | {
+    name.lower(): name for name in ("SAME_UPPER", "SAME_LOWER")
+}
+
+
+@converts("MatMul")
+def matmul(layer: Layer, *operands: Value) -> Value:
+    left, right = (
+        ops.swap_last_axes(x) if layer.flag(f"transpose_{side}") and x.rank > 1 else x
+        for x, side in zip(operands, "ab", strict=True)
+    )
+    return ops.cast(layer.onnx("MatMul", left, right), left.dtype)
+
+
+@converts("Einsum-7")
+def einsum(layer: Layer, *operands: Value) -> Value:
+    return ops.einsum(layer.attributes["equation"], operands)
+
+
+def _window(layer: Layer, x: Value) -> dict[str, Any]:
+    ones, zeros = (",".join(digit * (x.rank - 2)) for digit in "10")
+    auto_pad = layer.choose("auto_pad", _AUTO_PADS, "explicit")
+    pads = layer.integers("pads_begin", zeros) + layer.integers("pads_end", zeros)
+    steps = {name: layer.integers(name, ones) for name in ("strides", "dilations")}
+    return steps | ({"auto_pad": auto_pad} if auto_pad else {"pads": pads})
+
+
+def _ungrouped(layer: Layer, weights: Value) -> tuple[Value, Any]:
+    if not layer.type.startswith("Group"):
+        return weights, 1
+    groups, each, *rest = weights.shape
+    return ops.Reshape(weights, (groups * each, *rest)), groups
+
+
+@converts("Convolution GroupConvolution")
+def convolution(layer: Layer, x: Value, weights: Value) -> Value:
+    weights, groups = _ungrouped(layer, weights)
+    return ops.cast(layer.onnx("Conv", x, weights, group=groups, **_window(layer, x)), x.dtype)
+
+
+@converts("ConvolutionBackpropData GroupConvolutionBackpropData")
+def transposed_convolution(
+    layer: Layer, x: Value, weights: Value, sizes: Value | None = None
+) -> Value:
+    if sizes:
+        raise ModelError("an input that gives the output's shape is not supported")
+    (weights, groups), window = _ungrouped(layer, weights), _window(layer, x)
+    window.pop("auto_pad", None)  # without a shape to reach, each kind means no padding
+    extra = layer.integers("output_padding", "") or [0] * (x.rank - 2)
+    return layer.onnx("ConvTranspose", x, weights, group=groups, output_padding=extra, **window)
+
+
+@converts("MaxPool-1-8-14 AvgPool-1-14-16")
+def pool(layer: Layer, x: Value) -> Value:
+    window, taps = _window(layer, x), layer.integers("kernel")
+    rounding = layer.choose(
+        "rounding_type", {x: x for x in ("floor", "ceil", "ceil_torch")}, "floor"
+    )
+    is_same = window.get("auto_pad", "").startswith("SAME")
+    y = layer.onnx(
+        "MaxPool" if layer.type == "MaxPool" else "AveragePool",
+        x,
+        kernel_shape=taps,
+        ceil_mode=rounding != "floor" and not is_same,
+        count_include_pad=not layer.flag("exclude-pad", True),
+        **window,
+    )
+    pads = window.get("pads", [0] * 2 * len(taps))
+    for axis, size in enumerate(x.shape[2:] if rounding == "ceil" and not is_same else ()):
+        room = (
+            size + sum(pads[axis :: len(taps)]) - (taps[axis] - 1) * window["dilations"][axis] - 1
+        )
+        wanted = dims.ceildiv(room, window["strides"][axis]) + 1
+        y.require_equal(y.shape[2 + axis], wanted, "a window lies wholly past the input")
+    return y
+
+
+@converts("Interpolate-4-11")
+def interpolate(layer: Layer, x: Value, *inputs: Value) -> Value:
+    by_sizes = layer.choose("shape_calculation_mode", {"sizes": True, "scales": False})
+    target, axes = (
+        (inputs[0], inputs[1:]) if layer.opset > 4 else (inputs[not by_sizes], inputs[2:])
+    )
+    if layer.flag("antialias") or any(
+        layer.integers("pads_begin", "") + layer.integers("pads_end", "")
+    ):
+        raise ModelError("antialiasing and padding are not supported")
+    modes = {"nearest": "nearest", "linear": "linear", "linear_onnx": "linear", "cubic": "cubic"}
+    roundings = {x: x for x in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")}
+    mode = layer.choose("mode", modes)
+    return layer.onnx(
+        *("Resize", x, None, None if by_sizes else target, target if by_sizes else None),
+        axes=layer.static(axes[0], "axes") if axes else (),
+        mode=mode,
+        nearest_mode=mode == "nearest"
+        and layer.choose("nearest_mode", roundings, "round_prefer_floor"),
+        coordinate_transformation_mode=layer.word("coordinate_transformation_mode", "half_pixel"),
+        cubic_coeff_a=float(layer.word("cube_coeff", "-0.75")),
+    )
+
+
+@converts("SoftMax-1-8 Softmax-1-8 LogSoftmax-5")
+def softmax(layer: Layer, x: Value) -> Value:
+    return layer.onnx(layer.type.replace("Max", "max"), x, axis=layer.integer("axis", 1))
+
+
+@converts("MVN-6")
+def normalize(layer: Layer, x: Value, axes: Value) -> Value:
+    chosen, epsilon = layer.onnx.node().axes(axes, x.rank), layer.number("eps")
+    centered = (wide := ops.widened(x)) - ops.reduce(wide, "mean", chosen)
+    variance = ops.reduce(centered * centered, "mean", chosen)
+    divisors = {
+        "inside_sqrt": ops.Sqrt(variance + epsilon),
+        "outside_sqrt": ops.Sqrt(variance) + epsilon,
+    }
+    scaled = centered / layer.choose("eps_mode", divisors)
+    return ops.cast(scaled if layer.flag("normalize_variance") else centered, x.dtype)
+
+
+@converts("NormalizeL2")
+def normalize_length(layer: Layer, x: Value, axes: Value) -> Value:
+    chosen, wide = layer.onnx.node().axes(axes, x.rank), ops.widened(x)
+    if not chosen:
+        raise ModelError("it has no axes")
+    guarded = layer.choose("eps_mode", {"add": ops.Add, "max": ops.Maximum})
+    total = guarded(ops.reduce(wide * wide, "sum", chosen), wide.like(layer.number("eps")))
+    return ops.cast(wide / ops.Sqrt(total), x.dtype)
+
+
+@converts("BatchNormInference-5")
+def batch_norm(layer: Layer, x: Value, *parameters: Value) -> Value:
+    return layer.onnx("BatchNormalization", x, *parameters, epsilon=layer.number("epsilon"))
+
+
+@converts("GroupNormalization-12")
+def group_norm(layer: Layer, x: Value, scale: Value, bias: Value) -> Value:
+    options = {"num_groups": layer.integer("num_groups"), "epsilon": layer.number("epsilon")}
+    return layer.onnx("GroupNormalization", x, scale, bias, **options)
+
+
+@converts("ScaledDotProductAttention-13")
+def attention(
+    layer: Layer,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    mask: Value | None = None,
+    scale: Value | None = None,
+) -> Value:
+    if layer.flag("causal"):
+        mask = ops.Iota(keys.shape[-2]) <= ops.along(ops.Iota(queries.shape[-2]), 0, 2)
+    factor = (
+        ops.scalar(layer.onnx.fold(scale))
+        if scale
+        else 1 / math.sqrt(*dims.static(queries.shape[-1:]))
+    )
+    if scale and factor is None:
+        queries, factor = queries * ops.reshape(scale, ()), 1.0
+    if mask and mask.dtype == "bool":
+        return ops.Attention(queries, keys, values, queries.like(0), mask, factor, zero_nan=True)
+    return ops.Attention(queries, keys, values, mask or queries.like(0), ops.constant(True), factor)

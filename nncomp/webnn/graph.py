@@ -1,0 +1,70 @@
+"""A finished network, and its compiled module once it has a context."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from nncomp import driver
+from nncomp.frontend.webnn import Network, read_network
+from nncomp.frontend.webnn.network import descriptor
+from nncomp.frontend.webnn.writer import write_network
+from nncomp.runtime import Module
+from nncomp.webnn.resources import InvalidStateError, Owner
+
+AnyPath = str | os.PathLike[str]
+
+
+class MLGraph(Network):
+    """`nncomp.compile` also takes one, to make an artifact of it."""
+
+    _module: Module | None = None
+    _destroyed = False
+
+    @staticmethod
+    def load(
+        path: AnyPath, manifest_path: AnyPath | None = None, weights_path: AnyPath | None = None
+    ) -> "MLGraph":
+        """Read a `.webnn` file. It compiles when it is first run."""
+        others = (Path(other) if other else None for other in (manifest_path, weights_path))
+        return MLGraph(read_network(Path(path), *others)._outputs)
+
+    def save(self, path: AnyPath, quantized: bool = False) -> None:
+        """Write `.webnn` text, with the weights in a `.safetensors` file beside it."""
+        write_network(self, Path(path), quantized)
+
+    def get_input_names(self) -> list[str]:
+        return list(self._inputs)
+
+    def get_output_names(self) -> list[str]:
+        return list(self._outputs)
+
+    @property
+    def input_descriptors(self) -> dict[str, dict[str, Any]]:
+        return {name: descriptor(operand) for name, operand in self._inputs.items()}
+
+    @property
+    def output_descriptors(self) -> dict[str, dict[str, Any]]:
+        return {name: descriptor(operand) for name, operand in self._outputs.items()}
+
+    @property
+    def operand_count(self) -> int:
+        return len(self._operands)
+
+    @property
+    def operation_count(self) -> int:
+        return len(self._operations)
+
+    def destroy(self) -> None:
+        self._module, self._destroyed = None, True
+
+    def _compiled_for(self, owner: Owner) -> Module:
+        """The first context to ask becomes the graph's."""
+        owner._check_alive()
+        if self._destroyed:
+            raise InvalidStateError("the graph has been destroyed")
+        if self._module is None:
+            device = owner._device
+            self._module = driver.compile(self, device.kind).load(device=device)
+            owner._resources.add(self)
+        owner._own(self, MLGraph, "the graph")
+        return self._module
