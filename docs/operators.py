@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 
 from nncomp.frontend import onnx as onnx_front_end  # noqa: F401
+from nncomp.frontend import openvino
 from nncomp.frontend.onnx.node import CONVERTERS
 from nncomp.frontend.onnx.survey import NEWEST_OPSET
 from nncomp.frontend.torch import call
@@ -14,7 +15,7 @@ PAGE = Path(__file__).with_suffix(".md")
 
 
 def section(heading, introduction, names):
-    listed = textwrap.fill(", ".join(sorted(names)), 100)
+    listed = textwrap.fill(", ".join(sorted(names)), 100, break_on_hyphens=False)
     return f"## {heading}\n\n{textwrap.fill(introduction, 100)}\n\n{listed}.\n"
 
 
@@ -48,6 +49,12 @@ def page():
                 "com.microsoft",
                 "These are left by ONNX Runtime's optimiser and quantiser.",
                 (name.rpartition(".")[2] for name in CONVERTERS if "." in name),
+            ),
+            section(
+                "OpenVINO IR",
+                "Each layer, with its opsets. Quantised layers compute in floats, and constants of "
+                "4 bits are refused.",
+                (f"{name}-{opset}" for name, opset in openvino.layer.CONVERTERS),
             ),
             section(
                 "ATen",

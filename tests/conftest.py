@@ -1,10 +1,14 @@
 import functools
 import os
+import sys
 
+import onnx
 import pytest
 from hypothesis import HealthCheck, settings
+from support import onnx_model
 
 from nncomp import runtime
+from nncomp.cli import main
 from nncomp.runtime.gpu import driver
 
 # Seeded by default. NNCOMP_EXAMPLES=1000 searches further, with new examples each time.
@@ -49,3 +53,19 @@ def real_gpu():
 def any_gpu(request):
     """The test runs in the simulator, and again on a card if there is one."""
     request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs in a folder that holds a model, and gives the exit status and the output."""
+    monkeypatch.chdir(tmp_path)
+    model = onnx_model("g (float[n, m] x) => (float[n, m] file) { file = Relu(x) }")
+    onnx.save(model, "mon modèle.onnx")
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["nncomp", *arguments])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, capsys.readouterr().out
+
+    return run

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,6 +16,8 @@ from nncomp.passes.lower import lower
 from nncomp.passes.pipeline import default_pipeline
 from nncomp.runtime.dtypes import numpy_dtype
 
+ROOT = Path(__file__).parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"  # other people's files, which may be absent
 _HOST = resolve_target("cpu")
 RUNNABLE_TARGETS = ["cpu"] + [t.name for t in TARGETS if set(t.features) <= set(_HOST.features)]
 

@@ -1,34 +1,16 @@
 """The command line, through its real entry point."""
 
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from support import assert_close, onnx_model, random_array
+from support import assert_close, random_array
 
 from nncomp import runtime
-from nncomp.cli import compiling, main, options
+from nncomp.cli import compiling, options
 from nncomp.codegen.targets import resolve_target
 from nncomp.runtime.cpu_module import CpuModule
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Runs in a folder that holds a model, and gives the exit status and the output."""
-    monkeypatch.chdir(tmp_path)
-    model = onnx_model("g (float[n, m] x) => (float[n, m] file) { file = Relu(x) }")
-    onnx.save(model, "mon modèle.onnx")
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["nncomp", *arguments])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, capsys.readouterr().out
-
-    return run
 
 
 def test_compile_inspect_run_and_bench(command):

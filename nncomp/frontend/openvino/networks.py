@@ -66,22 +66,23 @@ def pool(layer: Layer, x: Value) -> Value:
     rounding = layer.choose(
         "rounding_type", {x: x for x in ("floor", "ceil", "ceil_torch")}, "floor"
     )
-    is_same = window.get("auto_pad", "").startswith("SAME")
-    y = layer.onnx(
-        "MaxPool" if layer.type == "MaxPool" else "AveragePool",
-        x,
-        kernel_shape=taps,
-        ceil_mode=rounding != "floor" and not is_same,
-        count_include_pad=not layer.flag("exclude-pad", True),
-        **window,
-    )
-    pads = window.get("pads", [0] * 2 * len(taps))
-    for axis, size in enumerate(x.shape[2:] if rounding == "ceil" and not is_same else ()):
-        room = (
-            size + sum(pads[axis :: len(taps)]) - (taps[axis] - 1) * window["dilations"][axis] - 1
-        )
-        wanted = dims.ceildiv(room, window["strides"][axis]) + 1
-        y.require_equal(y.shape[2 + axis], wanted, "a window lies wholly past the input")
+    rounds_up = rounding != "floor" and not window.get("auto_pad", "").startswith("SAME")
+    counts_padding = not layer.flag("exclude-pad", True)
+    op_type = "MaxPool" if layer.type == "MaxPool" else "AveragePool"
+    options = window | {"kernel_shape": taps, "count_include_pad": counts_padding}
+    y = layer.onnx(op_type, x, ceil_mode=rounds_up, **options)
+    pads, rank = window.get("pads", [0] * 2 * len(taps)), len(taps)
+    overhanging = list(pads)
+    for axis, (size, stride) in enumerate(zip(x.shape[2:] if rounds_up else (), window["strides"])):
+        room = size + sum(pads[axis::rank]) - (taps[axis] - 1) * window["dilations"][axis] - 1
+        overhanging[rank + axis] += dims.maximum((y.shape[2 + axis] - 1) * stride - room, 0)
+        if rounding == "ceil":
+            wanted = dims.ceildiv(room, stride) + 1
+            y.require_equal(y.shape[2 + axis], wanted, "a window lies wholly past the input")
+    if counts_padding and any(pads) and overhanging != pads:  # OpenVINO then counts that too
+        whole = layer.onnx(op_type, x, **options | {"pads": overhanging})
+        whole.guards.extend(y.guards)
+        return ops.reshape(whole, y.shape)
     return y
 
 

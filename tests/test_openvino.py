@@ -1,0 +1,232 @@
+"""OpenVINO IR: files written here by hand, and layers against OpenVINO itself."""
+
+import numpy as np
+import pytest
+from support import assert_close, random_array
+
+import nncomp
+from nncomp.ir import evaluate
+
+# Version 10, with its layers out of order, no tensor names, and a constant's output at port 1.
+OLD = """<?xml version="1.0" ?>
+<net name="old" version="10"><layers>
+<layer id="4" name="sum" type="Add" version="opset1">
+ <input><port id="0"/><port id="1"/></input>
+ <output><port id="2"><dim>-1</dim><dim>2</dim></port></output>
+</layer>
+<layer id="1" name="bias" type="Const" version="opset1">
+ <data element_type="f16" shape="1, 2" offset="1" size="4"/><output><port id="1"/></output>
+</layer>
+<layer id="2" name="wide" type="Convert" version="opset1"><data destination_type="f32"/>
+ <input><port id="0"/></input><output><port id="1"/></output>
+</layer>
+<layer id="7" name="x" type="Parameter" version="opset1">
+ <data element_type="f32" shape="1..8,2"/><output><port id="0"/></output>
+</layer>
+<layer id="5" name="sink" type="Result" version="opset1"><input><port id="0"/></input></layer>
+</layers><edges>
+<edge from-layer="1" from-port="1" to-layer="2" to-port="0"/>
+<edge from-layer="7" from-port="0" to-layer="4" to-port="0"/>
+<edge from-layer="2" from-port="1" to-layer="4" to-port="1"/>
+<edge from-layer="4" from-port="2" to-layer="5" to-port="0"/>
+</edges></net>"""
+OLD_WEIGHTS = b"\0" + np.array([0.5, 2], np.float16).tobytes()
+
+
+@pytest.fixture
+def old_file(tmp_path):
+    (tmp_path / "model.bin").write_bytes(OLD_WEIGHTS)
+    (tmp_path / "model.xml").write_text(OLD)
+    return tmp_path / "model.xml"
+
+
+def test_version_10_with_compressed_weights_and_a_bounded_size(old_file, command):
+    assert command("compile", "model.xml")[0] == 0
+    module = nncomp.load_module("model.nnc")
+    assert module.run({"x": [[1, 1], [2, 2]]})["sum"].numpy().tolist() == [[1.5, 3], [2.5, 4]]
+    with pytest.raises(nncomp.NncompError, match="must be at most 8"):
+        module(np.zeros((9, 2), np.float32))
+    graph = nncomp.load(old_file, shapes={"x": (3, 2)}, outputs=["sum", "wide"])
+    assert [y.shape for y in graph.outputs.values()] == [(3, 2), (1, 2)]
+
+
+@pytest.mark.parametrize(
+    "old, new, message",
+    [
+        ('version="10"', 'version="7"', "version 10 or 11"),
+        ("</net>", "", "not well-formed XML"),
+        ('"Add" version="opset1"', '"Add" version="opset9"', r"not supported: layer 'sum' \(Add-9"),
+        ('offset="1"', 'offset="2"', "'bias'.*truncated"),
+        ('offset="1"', 'offset="-1"', "do not fit"),
+        ('"f16"', '"u4"', "element_type 'u4' is not supported"),
+        ('from-layer="7" from-port="0"', 'from-layer="4" from-port="2"', "depends on itself"),
+        ('from-layer="7"', 'from-layer="70"', "malformed"),
+        ("<dim>2</dim>", "<dim>3</dim>", r"the file gives it the shape \[-1, 3\]"),
+        ("1..8,2", "...", "rank is not declared"),
+    ],
+)
+def test_faults_are_named(old_file, old, new, message):
+    old_file.write_text(OLD.replace(old, new))
+    with pytest.raises(nncomp.NncompError, match=f"model.xml: .*{message}"):
+        nncomp.load(old_file)
+
+
+def test_missing_weights_are_named(old_file):
+    old_file.with_suffix(".bin").unlink()
+    with pytest.raises(nncomp.NncompError, match=r"cannot read .*model\.bin"):
+        nncomp.load(old_file)
+
+
+def w(*shape):
+    return random_array(shape, seed=3)
+
+
+def i(*numbers):
+    return np.array(numbers, np.int64)
+
+
+def whole(o, x):
+    return o.convert(o.multiply(x, np.float32(9)), "i32")
+
+
+def sized(o, x, *axes):
+    return o.gather(o.shape_of(x), i(*axes), 0)
+
+
+ONES, TWOS, ZEROS = [1, 1], [2, 2], [0, 0]
+# Each is a function of the opset and an image of shape [2, 4, 7, 6].
+LAYERS = {
+    "activations": lambda o, x: [
+        getattr(o, name)(x)
+        for name in ["relu", "hswish", "hsigmoid", "mish", "swish", "softplus", "softsign", "erf"]
+    ],
+    "parameters": lambda o, x: [
+        *(o.elu(x, 0.5), o.clamp(x, -0.5, 1), o.gelu(x, "tanh"), o.gelu(x, "erf")),
+        *(o.prelu(x, w(4)), o.selu(x, w(1), w(1)), o.hard_sigmoid(x, w(), w())),
+    ],
+    "integers": lambda o, x: [
+        f(whole(o, x), np.int32(n)) for f in (o.divide, o.mod, o.floor_mod) for n in (3, -4)
+    ],
+    "rounding": lambda o, x: [
+        o.round(o.divide(o.convert(whole(o, x), "f32"), np.float32(2)), mode)
+        for mode in ("half_to_even", "half_away_from_zero")
+    ],
+    "logic": lambda o, x: [
+        o.select(
+            o.logical_xor(o.less(x, w(6)), o.not_equal(x, x)), x, o.squared_difference(x, w(6))
+        ),
+        o.reduce_logical_or(o.greater_equal(x, w(6)), i(1)),
+    ],
+    "fake quantize": lambda o, x: o.fake_quantize(x, *np.float32([-1, 1.5, -3, 4]), 16),
+    "reductions": lambda o, x: [
+        f(x, i(1, -1), keep)
+        for f in (o.reduce_mean, o.reduce_l2, o.reduce_prod)
+        for keep in (False, True)
+    ],
+    "ordering": lambda o, x: [
+        o.cum_sum(x, np.int64(2), True, True),
+        *o.topk(x, 2, 1, "min", "value").outputs(),
+    ],
+    "convolutions": lambda o, x: [
+        o.convolution(x, w(3, 4, 3, 2), TWOS, [1, 0], [0, 2], [1, 2]),
+        *(
+            o.convolution(x, w(3, 4, 3, 3), TWOS, ZEROS, ZEROS, ONES, pad)
+            for pad in ("same_upper", "same_lower", "valid")
+        ),
+        o.group_convolution(x, w(2, 3, 2, 3, 3), ONES, ONES, ONES, ONES),
+    ],
+    "transposed convolutions": lambda o, x: [
+        o.convolution_backprop_data(x, w(4, 3, 3, 3), TWOS, None, ONES, ZEROS, output_padding=ONES),
+        o.group_convolution_backprop_data(x, w(2, 2, 3, 2, 2), TWOS, None, ZEROS, ONES),
+    ],
+    "pooling": lambda o, x: [
+        y
+        for mode in ("floor", "ceil", "ceil_torch")
+        for y in (
+            o.max_pool(x, TWOS, ONES, ONES, ONES, [3, 3], mode).output(0),
+            *(o.avg_pool(x, TWOS, ONES, ONES, [3, 3], without, mode) for without in (True, False)),
+        )
+    ],
+    "resizing": lambda o, x: [
+        o.interpolate(x, given, mode, kind, axes=i(2, 3))
+        for mode in ("nearest", "linear", "linear_onnx", "cubic")
+        for given, kind in ((i(10, 4), "sizes"), (np.float32([2, 1.5]), "scales"))
+    ],
+    "normalisations": lambda o, x: [
+        *(o.mvn(x, i(-1), True, 0.1, "inside_sqrt"), o.mvn(x, i(1, 2), True, 0.1, "outside_sqrt")),
+        *(o.softmax(x, -3), o.log_softmax(x, 2), o.normalize_l2(x, i(1), 0.5, "add")),
+        o.batch_norm_inference(x, w(4), w(4), w(4), abs(w(4)), 0.1),
+        o.group_normalization(x, w(4), w(4), 2, 0.1),
+    ],
+    "products": lambda o, x: [
+        o.matmul(x, w(3, 7), True, True),
+        o.matmul(x, w(6), False, True),
+        o.einsum([x, w(6, 4)], "abcd,db->ac"),
+    ],
+    "attention": lambda o, x: [
+        o.scaled_dot_product_attention(x, x, x, *rest, causal=not rest)
+        for rest in ((), (w(7, 7), w()), (np.tri(7, dtype=bool),))
+    ],
+    "computed shapes": lambda o, x: [
+        o.reshape(x, o.concat([i(0), sized(o, x, 3), i(-1)], 0), True),
+        o.broadcast(
+            o.range(np.int64(1), o.squeeze(sized(o, x, 3)), np.int64(2), "f32"),
+            o.concat([sized(o, x, 0), i(1)], 0),
+            broadcast_spec="bidirectional",
+        ),
+        o.broadcast(w(4), o.scatter_update(o.shape_of(x), i(3), i(2), 0), i(1), "explicit"),
+    ],
+    "views": lambda o, x: [
+        *(o.squeeze(o.unsqueeze(x, i(0, -1)), i(0)), o.transpose(x, i()), o.tile(x, i(2, 1))),
+        *o.variadic_split(x, -2, i(1, -1, 2)).outputs(),
+        *o.split(x, 1, 2).outputs(),
+        o.depth_to_space(x, "blocks_first", 2),
+        o.depth_to_space(x, "depth_first", 2),
+    ],
+    "slices": lambda o, x: [
+        o.slice(x, i(-1, 1), i(-99, 99), i(-2, 2), i(2, 3)),
+        o.strided_slice(
+            x,
+            i(0, 0, -2, 4),
+            i(0, 0, 0, 0),
+            i(1, 1, 1, -2),
+            [0] * 4,
+            [0, 0, 0, 1],
+            [1, 0, 0, 0],
+            [0, 0, 1, 0],
+            [0, 1, 0, 0],
+        ),
+        *(
+            o.pad(x, i(0, 1, 2, 0), i(0, 0, 1, -1), mode)
+            for mode in ("constant", "edge", "reflect")
+        ),
+    ],
+    "gathers": lambda o, x: [
+        o.gather(x, i(-1, 9, 2, -8), 2),
+        o.gather(x, i(1, -1, 0, 7, 2, 3).reshape(2, 3), 3, 1),
+        o.gather_nd(x, i(1, 2, 3, 0).reshape(2, 2), 1),
+    ],
+    "scatters": lambda o, x: [
+        o.scatter_update(x, i(3, 0), w(2, 2, 7, 6), 1),
+        o.scatter_nd_update(x, i(1, 2).reshape(1, 2), w(1, 7, 6)),
+        o.scatter_elements_update(x, np.ones((1, 1, 2, 6), np.int64), w(1, 1, 2, 6), 2, "sum"),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_agree_with_openvino(name, tmp_path):
+    ov = pytest.importorskip("openvino")
+    from openvino import opset15
+
+    image = opset15.parameter(
+        [2 if name in ("gathers", "scatters") else -1, 4, 7, 6], np.float32, name="x"
+    )
+    made, path = LAYERS[name](opset15, image), tmp_path / "model.xml"
+    results = [opset15.result(y) for y in (made if isinstance(made, list) else [made])]
+    ov.save_model(ov.Model(results, [image]), path, compress_to_fp16=False)
+    x = random_array((2, 4, 7, 6))
+    expected = ov.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)
+    actual = evaluate(nncomp.load(path), {"x": x})
+    for mine, theirs in zip(actual.values(), expected.values(), strict=True):
+        assert_close(mine, theirs)
