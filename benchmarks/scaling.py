@@ -11,11 +11,12 @@ import zoo
 from symbolic_sizes import sentences
 
 import nncomp
-from nncomp.codegen.targets import resolve_target
 from nncomp.examples import small_transformer
 from nncomp.ir import dims
-from nncomp.passes.lower import lower
-from nncomp.passes.pipeline import default_pipeline
+from nncomp.passes import default_pipeline
+from nncomp.passes.legalize import make_program
+from nncomp.passes.settings import Settings
+from nncomp.targets import resolve_target
 
 
 def time_ratio(first, second, seconds=2.0):
@@ -35,9 +36,7 @@ def time_ratio(first, second, seconds=2.0):
 def program_for(name, feeds):
     target = resolve_target("cpu")
     graph = nncomp.load(zoo.build(name) / "model.onnx", shapes=shapes_of(feeds))
-    for run in default_pipeline(target):
-        graph = run(graph)
-    return lower(graph, target)
+    return make_program(graph, default_pipeline(), Settings(target))
 
 
 def arena_bytes(name, feeds):

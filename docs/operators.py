@@ -48,7 +48,7 @@ def page():
             section(
                 "com.microsoft",
                 "These are left by ONNX Runtime's optimiser and quantiser.",
-                (name.rpartition(".")[2] for name in CONVERTERS if "." in name),
+                (name.rpartition(".")[2] for name in CONVERTERS if "com.microsoft" in name),
             ),
             section(
                 "OpenVINO IR",

@@ -20,6 +20,7 @@ from nncomp.runtime import (
 )
 
 if TYPE_CHECKING:
+    from nncomp.custom import custom_op
     from nncomp.driver import Artifact, compile, load
     from nncomp.profiling import profile
 
@@ -35,6 +36,7 @@ __all__ = [
     "compile",
     "cpu",
     "cuda",
+    "custom_op",
     "device",
     "empty",
     "from_dlpack",
@@ -50,8 +52,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'nncomp' has no attribute {name!r}")
     try:
-        home = "nncomp.profiling" if name == "profile" else "nncomp.driver"
-        return getattr(importlib.import_module(home), name)
+        home = {"profile": "profiling", "custom_op": "custom"}.get(name, "driver")
+        return getattr(importlib.import_module(f"nncomp.{home}"), name)
     except ModuleNotFoundError as error:
         raise NncompError(
             f"nncomp.{name} needs the package {error.name!r}, which is not installed; "

@@ -1,18 +1,19 @@
 """Joins the stages: front end, passes, code generation, artifact."""
 
+import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 
 from nncomp.codegen import link
-from nncomp.codegen.artifact import Artifact
+from nncomp.codegen.artifact import Artifact, Listing
 from nncomp.codegen.llvm.build import build_artifact
-from nncomp.codegen.targets import resolve_target
+from nncomp.dumps import Dump, read_graph
 from nncomp.frontend import openvino
 from nncomp.frontend.onnx import import_model
 from nncomp.frontend.webnn import Network, read_network
@@ -20,11 +21,13 @@ from nncomp.ir import Graph, verify
 from nncomp.ir.inputs import Shapes, specialize_inputs
 from nncomp.ir.program import Program
 from nncomp.ir.target import Target
-from nncomp.passes.lower import lower
-from nncomp.passes.pipeline import default_pipeline
-from nncomp.passes.precision import PRECISIONS, precision_notes
+from nncomp.passes import Pass, PassRun, Pipeline, default_pipeline
+from nncomp.passes.legalize import make_program
+from nncomp.passes.pipeline import Hook
+from nncomp.passes.precision import precision_notes
+from nncomp.passes.settings import Settings
 from nncomp.runtime.errors import InputError, NncompError, unknown_name
-from nncomp.schedules.choices import Choices
+from nncomp.targets import resolve_target
 from nncomp.tuning import Tuner, default_cache
 
 Model = Any  # a path, an onnx.ModelProto, a Graph, an MLGraph, or a model from PyTorch
@@ -60,8 +63,8 @@ def load(
         model = torch.import_program(*program)
     elif example_inputs is not None or dynamic_shapes is not None:
         raise InputError("example_inputs and dynamic_shapes are for a PyTorch module")
-    elif path and suffix == ".webnn":
-        model = read_network(path)
+    elif path and suffix in (".webnn", ".nnir"):
+        model = read_network(path) if suffix == ".webnn" else read_graph(path)
     if isinstance(model, Graph | Network):
         graph = _specialize(model if isinstance(model, Graph) else model._graph(), *options)
     elif path and suffix == ".xml":
@@ -105,6 +108,9 @@ def compile(
     precision: str = "float32",
     backend: str = "llvm",
     tune: bool | str | os.PathLike[str] = False,
+    passes: Iterable[Any] | None = None,
+    hooks: Iterable[Hook] = (),
+    dump: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Artifact:
     """Compile a model to native code.
@@ -117,23 +123,28 @@ def compile(
     example_inputs, dynamic_shapes: for a PyTorch module, as torch.export takes them.
     precision: "bfloat16" or "float16" rounds the operands of large products to that type.
     tune: time many schedules for each product. A path names the cache of results.
+    backend: "numba" emits CPU kernels as plain numba loops, which are slow but independent.
+    passes: in place of `nncomp.passes.default_pipeline()`.
+    hooks: each is called with a PassRun after every pass.
+    dump: a folder for the graph after each pass, and for the generated code.
     progress: called as each stage starts, with its name, its number and the number of stages.
     """
-    for option, given, known in (
-        ("precision", precision, PRECISIONS),
-        ("backend", backend, ["llvm"]),
-    ):
-        if given not in known:
-            raise InputError(
-                f"{option} {given!r} is not available; this version has {', '.join(known)}"
-            )
-    machine = resolve_target(target)
-    build = _back_end(machine)
+    settings = compile_settings(target, precision, backend)
+    build = back_end(settings.target, backend)
     report = progress or (lambda *_: None)
-    tuner = _tuner(machine, tune) if tune else None
-    passes = default_pipeline(machine, precision, tuner.choose if tuner else lambda _: Choices())
-    total = len(passes) + 3
-    report("import", 0, total)
+    pipeline = default_pipeline() if passes is None else Pipeline(passes)
+    if tune:
+        tuner = _tuner(settings.target, tune)
+        settings = dataclasses.replace(settings, choose=tuner.choose)
+        timing = functools.partial(tuner.tune, progress=functools.partial(report, "tune"))
+        pipeline = pipeline.before("select_schedules", Pass("tune", timing))
+    stages = ["import", *pipeline.names, "legalize", "lower", "generate_code"]
+    numbers = iter(range(len(stages)))
+
+    def next_stage(_: PassRun | None = None) -> None:
+        report(stages[number := next(numbers)], number, len(stages))
+
+    next_stage()
     graph = load(
         model,
         shapes=shapes,
@@ -142,22 +153,35 @@ def compile(
         example_inputs=example_inputs,
         dynamic_shapes=dynamic_shapes,
     )
-    for number, run in enumerate(passes, 1):
-        if tuner and run.__name__ == "select_schedules":
-            tuner.tune(graph, functools.partial(report, "tune"))
-        report(run.__name__, number, total)
-        graph = run(graph)
-    report("lower", total - 2, total)
-    program = lower(graph, machine)
-    report("generate_code", total - 1, total)
-    return build(program, machine, precision_notes(precision, machine))
+    folder = None if dump is None else Dump(Path(dump), graph)
+    hooks = [*([folder.after_pass] if folder else []), *hooks, next_stage]
+    next_stage()
+    graphs = [graph]
+    del graph  # nothing may hold the imported graph, whose weights die as they are packed
+    program = make_program(graphs.pop(), pipeline, settings, hooks)
+    if folder:
+        folder.add_program(program)
+    next_stage()
+    notes = precision_notes(precision, settings.target)
+    return build(program, settings.target, notes, folder.add_listing if folder else None)
 
 
-def _back_end(target: Target) -> Callable[[Program, Target, Sequence[str]], Artifact]:
+def compile_settings(target: str, precision: str, backend: str = "llvm") -> Settings:
+    machine = resolve_target(target)
+    if backend not in ("llvm", "numba"):
+        raise InputError(f"backend {backend!r} is not available; there are llvm and numba")
+    if backend == "numba" and not machine.is_gpu:  # a GPU's kernels are numba's anyway
+        machine = dataclasses.replace(machine, vector_bits=32, extensions=())
+    return Settings(machine, precision)
+
+
+def back_end(
+    target: Target, backend: str = "llvm"
+) -> Callable[[Program, Target, Sequence[str], Listing | None], Artifact]:
     """What it lacks is told now, before the wait."""
     if not target.is_gpu:
         link.find_compiler(target.architecture)
-        return build_artifact
+        return functools.partial(build_artifact, backend=backend)
     try:
         from nncomp.codegen.cuda import build
     except ImportError as error:

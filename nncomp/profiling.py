@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from nncomp import driver
-from nncomp.codegen.targets import resolve_target
 from nncomp.ir import Graph
 from nncomp.runtime.errors import InputError
 from nncomp.runtime.formulas import compute
 from nncomp.runtime.loading import load_module
 from nncomp.runtime.module import Module
 from nncomp.schedules.cpu.peak import PeakLoop
+from nncomp.targets import resolve_target
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ from nncomp.ir import Graph, Value, dims, ops
 from nncomp.ir.graph import walk
 from nncomp.ir.target import Target
 from nncomp.ir.value import named
-from nncomp.passes.lower import lower
-from nncomp.passes.pipeline import kernel_passes
+from nncomp.passes.default import default_pipeline
+from nncomp.passes.legalize import make_program
 from nncomp.passes.select import takes_schedule
+from nncomp.passes.settings import Settings
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import InputError
 from nncomp.schedules import products
@@ -50,7 +51,7 @@ class Tuner:
             else Choices()
         )
 
-    def tune(self, graph: Graph, progress: Callable[[int, int], None]) -> None:
+    def tune(self, graph: Graph, progress: Callable[[int, int], None]) -> Graph:
         """Time each product that the cache does not know. An interrupted run keeps its results."""
         nodes = {_key(node): node for node in graph.values if _is_tunable(node, self._target)}
         new = [key for key in nodes if key not in self._known]
@@ -59,6 +60,7 @@ class Tuner:
             fields = dataclasses.asdict(self._fastest(nodes[key])).items()
             self._known[key] = {name: choice for name, choice in fields if choice is not None}
             self._write()
+        return graph
 
     def _fastest(self, node: Value) -> Choices:
         sample = _stand_in(node)
@@ -80,9 +82,8 @@ class Tuner:
             with named(number):
                 outputs[number] = _channels_last(_stand_in(node))
         graph = Graph([x for x in walk(outputs.values()) if isinstance(x, ops.Input)], outputs)
-        for run in kernel_passes(self._target, lambda value: heat[int(value.name)]):
-            graph = run(graph)
-        program = lower(graph, self._target)
+        settings = Settings(self._target, choose=lambda value: heat[int(value.name)])
+        program = make_program(graph, default_pipeline()["select_schedules":], settings)
         module = build_artifact(program, self._target).load()
         inputs = {
             x.label: np.ones(dims.static(x.shape), numpy_dtype(x.dtype)) for x in graph.inputs

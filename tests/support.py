@@ -10,11 +10,12 @@ import onnx
 import onnxruntime
 
 import nncomp
-from nncomp.codegen.targets import TARGETS, resolve_target
 from nncomp.ir import Graph, evaluate, ops
-from nncomp.passes.lower import lower
-from nncomp.passes.pipeline import default_pipeline
+from nncomp.passes import default_pipeline
+from nncomp.passes.legalize import make_program
+from nncomp.passes.settings import Settings
 from nncomp.runtime.dtypes import numpy_dtype
+from nncomp.targets import TARGETS, resolve_target
 
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"  # other people's files, which may be absent
@@ -75,9 +76,7 @@ def assert_compiles(graph, *feeds, tolerance=1e-5, **options):
 
 
 def program_of(graph, target="cpu", precision="float32"):
-    for run in default_pipeline(resolve_target(target), precision):
-        graph = run(graph)
-    return lower(graph, resolve_target(target))
+    return make_program(graph, default_pipeline(), Settings(resolve_target(target), precision))
 
 
 def onnx_model(text, opset=18):

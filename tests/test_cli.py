@@ -8,9 +8,10 @@ import pytest
 from support import assert_close, random_array
 
 from nncomp import runtime
-from nncomp.cli import compiling, options
-from nncomp.codegen.targets import resolve_target
+from nncomp.cli import options
 from nncomp.runtime.cpu_module import CpuModule
+from nncomp.samples import relative_error
+from nncomp.targets import resolve_target
 
 
 def test_compile_inspect_run_and_bench(command):
@@ -51,8 +52,8 @@ def test_verify_passes_right_code_and_fails_wrong_code(command, monkeypatch):
 
 
 def test_a_stray_nan_counts_as_an_error():
-    assert not compiling.relative_error(np.array([1, np.nan]), np.array([1.0, 2.0])) < 1
-    assert not compiling.relative_error(np.array([1.0, 2.0]), np.array([1, np.nan])) < 1
+    assert not relative_error(np.array([1, np.nan]), np.array([1.0, 2.0])) < 1
+    assert not relative_error(np.array([1.0, 2.0]), np.array([1, np.nan])) < 1
 
 
 def test_demo(command):

@@ -19,10 +19,12 @@ from support import (
     weights,
 )
 
-from nncomp.codegen.targets import resolve_target
 from nncomp.ir import dims, evaluate, format_graph, ops, parse_graph, symbol
+from nncomp.passes.pipeline import run_passes
 from nncomp.passes.select import select_schedules
+from nncomp.passes.settings import Settings
 from nncomp.schedules.choices import Choices
+from nncomp.targets import resolve_target
 
 
 @settings(max_examples=4 * settings().max_examples)
@@ -84,7 +86,8 @@ def test_winograd(data, side, channels, filters, target):
     graph = graph_of(
         ops.Conv(x, weights(filters, channels, 3, 3), (1, 1), (1, 1), before, after) + 1
     )
-    scheduled = select_schedules(graph, resolve_target(target), lambda _: Choices(winograd=side))
+    chosen = Settings(resolve_target(target), choose=lambda _: Choices(winograd=side))
+    scheduled = run_passes([select_schedules], graph, chosen)
     assert "WinogradInput" in {value.op for value in scheduled.values}
     feeds = [random_inputs(graph, h=height + more, w=width + more) for more in (0, 5)]
     assert_close(evaluate(scheduled, feeds[0])["y0"], evaluate(graph, feeds[0])["y0"])

@@ -25,9 +25,9 @@ from support import (
 )
 
 import nncomp
-from nncomp.codegen.targets import resolve_target
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import evaluate, ops
+from nncomp.targets import resolve_target
 
 byte_types = st.sampled_from(["uint8", "int8"])
 

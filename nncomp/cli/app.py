@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import nncomp
-from nncomp.cli import compiling, demo, profiling, running, wasm
+from nncomp.cli import compiling, demo, profiling, research, running, wasm
 
 app = typer.Typer(
     add_completion=False,
@@ -20,6 +20,10 @@ for command in (
     running.bench,
     profiling.profile,
     compiling.verify,
+    research.opt,
+    research.ablate,
+    research.compare,
+    research.report,
     wasm.wasm,
     demo.demo,
 ):

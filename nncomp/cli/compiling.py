@@ -2,17 +2,16 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 import nncomp
 from nncomp.cli import display, options, tensors
-from nncomp.runtime.errors import InputError, NncompError
-
-if TYPE_CHECKING:
-    from nncomp.ir import Value
+from nncomp.cli.pipelines import PassNames, Plugins, Without, choose_pipeline
+from nncomp.runtime.errors import NncompError
+from nncomp.samples import relative_error
 
 
 def compile_model(
@@ -34,12 +33,21 @@ def compile_model(
     tuning_cache: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Tune, keeping the results in this file.")
     ] = None,
+    backend: options.Backend = "llvm",
+    passes: PassNames = None,
+    without: Without = None,
+    plugin: Plugins = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep each pass's graph, and the code.")
+    ] = None,
+    time_passes: Annotated[
+        bool, typer.Option("--time-passes", help="Show each pass's time and firings.")
+    ] = False,
 ) -> None:
     """Compile a model to an artifact."""
     output = output or model.parent / f"{model.stem}.nnc"
-    options.refuse_overwriting(model, output)
-    if model.exists() and not output.parent.is_dir():
-        raise InputError(f"cannot save {output}: the folder {output.parent} does not exist")
+    options.check_output(model, output)
+    pipeline = choose_pipeline(plugin, passes, without)
     start = time.perf_counter()
     with display.compile_progress() as progress:
         artifact = nncomp.compile(
@@ -49,6 +57,10 @@ def compile_model(
             outputs=keep or None,
             precision=precision,
             tune=tuning_cache or tune,
+            backend=backend,
+            passes=pipeline,
+            hooks=[display.show_pass] * time_passes,
+            dump=dump,
             progress=progress,
         )
         artifact.save(output)
@@ -68,38 +80,35 @@ def verify(
         float | None,
         typer.Option(min=0, help="The relative L2 error that passes: 1e-4, or 3e-2 below 32 bits."),
     ] = None,
+    backend: options.Backend = "llvm",
+    passes: PassNames = None,
+    without: Without = None,
+    plugin: Plugins = None,
+    bisect: Annotated[
+        bool, typer.Option("--bisect", help="Name the first pass and firing that change a result.")
+    ] = False,
 ) -> None:
     """Compile a model and compare its outputs with the NumPy reference evaluator's."""
+    from nncomp import workbench
     from nncomp.ir import evaluate
+    from nncomp.workbench.trial import default_tolerance
 
+    pipeline = choose_pipeline(plugin, passes, without)
+    graph, arrays = tensors.graph_and_inputs(model, shape, inputs)
+    tolerance = default_tolerance(graph, precision) if tolerance is None else tolerance
+    settings: dict[str, Any] = {"target": target, "precision": precision, "backend": backend}
+    print(f"Inputs: {display.describe_tensors(arrays)}")
+    if bisect:
+        if found := workbench.bisect(graph, pipeline, arrays, tolerance=tolerance, **settings):
+            raise found
+        print(f"Every pass, and the compiled model, is within {tolerance:g}.")
+        return
     with display.compile_progress() as progress:
-        graph = nncomp.load(model, shapes=options.parse_shapes(shape))
-        module = nncomp.compile(graph, target, precision=precision, progress=progress).load()
-    arrays = tensors.choose_inputs(module.inputs, inputs, {})
+        module = nncomp.compile(graph, passes=pipeline, progress=progress, **settings).load()
     actual, expected = module.run(arrays), evaluate(graph, arrays)
     errors = {name: relative_error(np.asarray(actual[name]), expected[name]) for name in expected}
-    if tolerance is None:
-        rounded = precision != "float32" or any(_is_coarse(value) for value in graph.values)
-        tolerance = 3e-2 if rounded else 1e-4
-    print(f"Inputs: {display.describe_tensors(arrays)}")
     display.show_table(("output", ">relative error"), ((n, f"{e:.1e}") for n, e in errors.items()))
     if wrong := [name for name, error in errors.items() if not error <= tolerance]:
-        raise NncompError(f"{', '.join(map(repr, wrong))} is not within {tolerance:g}")
+        names = ", ".join(map(repr, wrong))
+        raise NncompError(f"{names} is not within {tolerance:g}; --bisect finds the cause")
     print(f"Every output is within {tolerance:g}.")
-
-
-def _is_coarse(value: "Value") -> bool:
-    """Whether a difference in the last bit before it can become a visible step."""
-    return value.dtype in ("float16", "bfloat16") or value.op == "Quantize"
-
-
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The L2 distance over the expected norm. Infinities and NaNs must be in the same places."""
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(expected)
-    if actual.shape != expected.shape or not np.array_equal(
-        actual[~finite], expected[~finite], equal_nan=True
-    ):
-        return np.inf
-    distance = np.linalg.norm(actual[finite] - expected[finite])
-    return float(distance / (np.linalg.norm(expected[finite]) or 1))

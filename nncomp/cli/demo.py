@@ -8,8 +8,8 @@ import numpy as np
 
 import nncomp
 from nncomp.cli import display
-from nncomp.cli.compiling import relative_error
 from nncomp.runtime.errors import NncompError
+from nncomp.samples import relative_error
 
 
 def demo() -> None:

@@ -1,6 +1,8 @@
 """What the commands print. Names come from models, so they are never read as markup."""
 
+import collections
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +40,14 @@ def duration(seconds: float) -> str:
 
 def size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+def show_pass(run: Any) -> None:
+    """A hook: the time, the nodes and the firings, on standard error."""
+    counts = collections.Counter(firing.rule for firing in run.firings)
+    fired = "".join(f"; {rule} x{count}" for rule, count in counts.items())
+    nodes = f"{len(run.before.values)} -> {len(run.after.values)} nodes"
+    print(printable(f"{run.name}: {duration(run.seconds)}, {nodes}{fired}"), file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import typer
 from nncomp.runtime.errors import InputError
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An .onnx, .pt2, .xml or .webnn file.")
+    Path, typer.Argument(metavar="MODEL", help="An .onnx, .pt2, .xml, .webnn or .nnir file.")
 ]
 ArtifactPath = Annotated[Path, typer.Argument(metavar="ARTIFACT", help="A compiled .nnc file.")]
 ShapeTexts = Annotated[
@@ -36,6 +36,7 @@ TargetName = Annotated[
         help="cpu (this machine), cpu:x86-64-v2, -v3, -v4 or cpu:aarch64; cuda or cuda:sm_90."
     ),
 ]
+Backend = Annotated[str, typer.Option(help="llvm, or numba for plain loops in Python.")]
 Precision = Annotated[str, typer.Option(help="float32, bfloat16 or float16, for large products.")]
 
 
@@ -63,3 +64,11 @@ def _axis(axis: str, text: str) -> int | str:
 def refuse_overwriting(source: Path, output: Path) -> None:
     if source.exists() and output.exists() and source.samefile(output):
         raise InputError(f"the output would overwrite {source}; choose another name")
+
+
+def check_output(source: Path, output: Path | None) -> None:
+    """Say now what would stop a file from being written after a long wait."""
+    if output:
+        refuse_overwriting(source, output)
+        if source.exists() and not output.parent.is_dir():
+            raise InputError(f"cannot save {output}: the folder {output.parent} does not exist")

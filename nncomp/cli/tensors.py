@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nncomp.runtime.errors import InputError, unknown_name
+import nncomp
+from nncomp.cli import options
+from nncomp.runtime.errors import InputError
 from nncomp.runtime.signature import TensorSpec
-
-_BATCH, _LENGTH = 1, 64  # for a symbolic first axis, and for any other
+from nncomp.samples import random_arrays
 
 
 def read_arrays(path: Path, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
@@ -41,35 +42,17 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def random_arrays(
-    specs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int | str]]
-) -> dict[str, np.ndarray]:
-    """Seeded inputs. Integers are 0 or 1, which suits indices, masks and token types alike."""
-    declared = {spec.name: spec for spec in specs}
-    sizes: dict[int | str, int | str] = {}
-    for name, shape in shapes.items():
-        if name not in declared:
-            raise unknown_name("input", name, declared)
-        sizes |= {old: new for old, new in zip(declared[name].shape, shape) if isinstance(old, str)}
-    random, arrays = np.random.default_rng(0), {}
-    for spec in specs:
-        wanted = shapes.get(spec.name) or [sizes.get(size, size) for size in spec.shape]
-        concrete = [
-            size
-            if isinstance(size, int)
-            else int(sizes.setdefault(size, _LENGTH if axis else _BATCH))
-            for axis, size in enumerate(wanted)
-        ]
-        try:
-            floats = "float" in spec.dtype.name
-            data = random.standard_normal(concrete) if floats else random.integers(0, 2, concrete)
-        except (MemoryError, ValueError) as error:
-            raise InputError(f"input {spec.name!r} of shape {concrete} is too large") from error
-        arrays[spec.name] = np.asarray(data).astype(spec.dtype)
-    return arrays
-
-
 def choose_inputs(
     specs: Sequence[TensorSpec], path: Path | None, shapes: Mapping[str, Sequence[int | str]]
 ) -> dict[str, np.ndarray]:
     return read_arrays(path, specs) if path else random_arrays(specs, shapes)
+
+
+def graph_and_inputs(
+    model: Path, shapes: list[str] | None, path: Path | None
+) -> tuple[Any, dict[str, np.ndarray]]:
+    """The model with its shapes pinned, and inputs for it."""
+    from nncomp.ir.evaluator import input_specs
+
+    graph = nncomp.load(model, shapes=options.parse_shapes(shapes))
+    return graph, choose_inputs(input_specs(graph), path, {})

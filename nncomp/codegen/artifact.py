@@ -5,7 +5,7 @@ import os
 import secrets
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +17,8 @@ from nncomp.runtime.devices import Device
 from nncomp.runtime.errors import ArtifactError
 from nncomp.runtime.loading import read_module
 from nncomp.runtime.module import Module
+
+Listing = Callable[[str, str], object]  # takes the name and the text of some generated code
 
 _PADDING_FIELD = struct.Struct("<HH")  # an extra field's tag and length
 _PADDING_TAG = 0xD935

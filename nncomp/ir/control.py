@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import evaluate
 from nncomp.ir.graph import Graph
-from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask
-from nncomp.ir.program import ALIGNMENT
-from nncomp.ir.types import TensorType, bits, flatten
+from nncomp.ir.ops.memory import Part, part_of, part_offsets
+from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
-from nncomp.runtime.dtypes import numpy_dtype
 
 COUNTER = TensorType("int64", ())
 
@@ -46,8 +42,7 @@ class Loop(ops.Serial):
 
     @property
     def offsets(self) -> list[Dim]:
-        sizes = (dims.ceildiv(part.bytes, ALIGNMENT) * ALIGNMENT for part in self.parts)
-        return list(itertools.accumulate(sizes, initial=0))
+        return part_offsets(self.parts)
 
     def infer(self) -> TensorType:
         self.require(self.count.type == COUNTER, "the count must be an int64 scalar")
@@ -74,7 +69,7 @@ class Loop(ops.Serial):
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         whole = np.zeros(dims.static(self.shape), np.uint8)
-        done, *tensors = (_view(whole, at, part) for at, part in zip(self.offsets, self.parts))
+        done, *tensors = (part_of(whole, at, part) for at, part in zip(self.offsets, self.parts))
         states, given = len(self.states), len(self.states) + len(self.captured)
         for tensor, operand in zip(tensors[:given], operands[1:]):
             tensor[...] = operand
@@ -87,36 +82,6 @@ class Loop(ops.Serial):
                 stack[done] = result
             done += 1
         return whole
-
-
-def _view(whole: np.ndarray, offset: Dim, part: TensorType) -> np.ndarray:
-    return (
-        whole[offset : offset + part.bytes]
-        .view(numpy_dtype(part.dtype))
-        .reshape(dims.static(part.shape))
-    )
-
-
-class Part(ops.Formula):
-    """A tensor inside the bytes of another, from an aligned offset."""
-
-    whole: Value
-    offset: Dim
-    element_type: str
-    sizes: Shape
-    rereads = True
-
-    def infer(self) -> TensorType:
-        return TensorType(self.element_type, self.sizes)
-
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return _view(operands[0], self.offset, self.type)
-
-    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
-        start = self.offset // (bits(self.dtype) // 8)
-        return kernel.read(
-            kernel.memory_of(self.whole, self.dtype), start + flatten(index, self.sizes), mask
-        )
 
 
 def body_inputs(tensors: Sequence[Value], first: int = 0) -> list[ops.Input]:

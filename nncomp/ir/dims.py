@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from nncomp.ir.limits import MAX_FORMULA_LENGTH, MAX_SYMBOLIC_SIZE
 from nncomp.runtime.errors import ModelError
@@ -337,20 +337,21 @@ def typical(dim: Dim) -> int:
     return bounds(substitute(dim, guesses))[0]
 
 
-def format_dim(dim: Dim, names: Mapping[Symbol, str] | None = None) -> str:
-    """The formula in Python's syntax, with each symbol's own name unless `names` has another."""
+def format_dim(dim: Dim, names: Mapping[Any, str] | None = None) -> str:
+    """The formula in Python's syntax, in which `names` may stand for any of its atoms."""
 
     def operand(part: Dim) -> str:
         bare = isinstance(part, int) or isinstance(as_atom(part), Symbol)
         return format_dim(part, names) if bare else f"({format_dim(part, names)})"
 
     def factor(atom: Atom, alone: bool) -> str:
+        if names and atom in names:
+            return names[atom]
         if isinstance(atom, Symbol):
-            return names[atom] if names else atom.name
+            return atom.name
         if atom.function != "//":
-            return (
-                f"{atom.function}({format_dim(atom.left, names)}, {format_dim(atom.right, names)})"
-            )
+            left, right = (format_dim(side, names) for side in (atom.left, atom.right))
+            return f"{atom.function}({left}, {right})"
         text = f"{operand(atom.left)} // {operand(atom.right)}"
         return text if alone else f"({text})"
 

@@ -25,12 +25,20 @@ def evaluate_node(value: Value, operands: Sequence[np.ndarray]) -> np.ndarray:
     return result
 
 
+def input_specs(graph: Graph) -> list[TensorSpec]:
+    return [
+        TensorSpec(
+            x.label,
+            numpy_dtype(x.dtype),
+            tuple(n if isinstance(n, int) else str(n) for n in x.shape),
+        )
+        for x in graph.inputs
+    ]
+
+
 def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The graph's outputs for named inputs."""
-    specs = [
-        TensorSpec(value.label, numpy_dtype(value.dtype), tuple(map(str, value.shape)))
-        for value in graph.inputs
-    ]
+    specs = input_specs(graph)
     check_names("input", inputs, specs)
     arrays = [readable(inputs[spec.name], spec) for spec in specs]
     try:

@@ -48,6 +48,9 @@ class Graph:
         self.inputs = tuple(inputs)
         self.outputs: Mapping[str, Value] = dict(outputs)
         self.binds = tuple(dict.fromkeys(binds))
+        for kind, given in ((Input, self.inputs), (Value, self.outputs.values())):
+            if strays := [x for x in given if not isinstance(x, kind)]:
+                raise ModelError(f"a graph needs {kind.__name__}s here, got {strays[0]!r:.60}")
         self.values = tuple(walk([*self.inputs, *self.binds, *outputs.values()]))
         if len(self.values) > MAX_NODES:
             raise ModelError(
@@ -97,9 +100,15 @@ class Graph:
         guards = list(self.guards)
         for value in self.values:
             if value not in new:
-                with named(value.name):
-                    rebuilt = value.rebuilt([new[operand] for operand in value.operands])
-                    new[value] = change(value, rebuilt)
+                try:
+                    with named(value.name):
+                        rebuilt = value.rebuilt([new[operand] for operand in value.operands])
+                        new[value] = change(value, rebuilt)
+                    if not isinstance(new[value], Value):
+                        raise ModelError(f"it was replaced with {new[value]!r:.60}, not a Value")
+                except Exception as error:
+                    error.add_note(f"at {value!r}")
+                    raise
                 guards += rebuilt.guards
         outputs = {name: new[value] for name, value in self.outputs.items()}
         return Graph(self.inputs, outputs, guards, self._binds_among(new))
@@ -129,6 +138,15 @@ class Graph:
             [guard for guard in guards if not guard.is_proved()],
             self._binds_among(new),
         )
+
+    def _repr_svg_(self) -> str | None:
+        """For Jupyter, which falls back on the text if nothing can draw."""
+        from nncomp.ir.drawing import draw
+
+        try:
+            return draw(self)
+        except ModuleNotFoundError:
+            return None
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{value.label}: {value.type}" for value in self.inputs)

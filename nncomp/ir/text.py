@@ -34,6 +34,18 @@ _MOST_LISTED = 16  # elements of a constant that is written out as numbers
 
 def format_graph(graph: Graph, tensors: MutableMapping[str, np.ndarray] | None = None) -> str:
     """Large constants are written in base64, or put into `tensors` if that is given."""
+    if tensors is None:
+        return format_keeping(graph, None)
+
+    def keep(data: np.ndarray) -> str:
+        tensors[key := f"t{len(tensors)}"] = data
+        return key
+
+    return format_keeping(graph, keep)
+
+
+def format_keeping(graph: Graph, keep: Callable[[np.ndarray], str] | None) -> str:
+    """`keep` takes each large constant, and gives its key."""
     symbols = {symbol: f"s{number}" for number, symbol in enumerate(graph.mentioned_symbols())}
     values = {value: f"v{number}" for number, value in enumerate(graph.values)}
 
@@ -43,18 +55,17 @@ def format_graph(graph: Graph, tensors: MutableMapping[str, np.ndarray] | None =
         if isinstance(item, Polynomial):
             return dims.format_dim(item, symbols)
         if isinstance(item, Graph):
-            return f"graph({format_graph(item, tensors)!r})"
+            return f"graph({format_keeping(item, keep)!r})"
         if isinstance(item, tuple):
             return f"({', '.join(map(text, item))}{',' * (len(item) == 1)})"
         if not isinstance(item, np.ndarray):
-            return repr(item)
+            return repr(item.item() if isinstance(item, np.generic) else item)
         if item.size <= _MOST_LISTED:
             return f"array{text((item.dtype.name, item.shape, tuple(item.ravel().tolist())))}"
-        if tensors is None:
+        if keep is None:
             encoded = base64.b64encode(item.tobytes()).decode()
             return f"base64{text((item.dtype.name, item.shape, encoded))}"
-        tensors[key := f"t{len(tensors)}"] = item
-        return f"tensor({key!r})"
+        return f"tensor({keep(item)!r})"
 
     lines = [f"version({TEXT_VERSION})"]
     lines += (f"{short} = symbol{(s.name, s.lower, s.upper)}" for s, short in symbols.items())
@@ -70,7 +81,7 @@ def format_graph(graph: Graph, tensors: MutableMapping[str, np.ndarray] | None =
 
 def parse_graph(text: str, tensors: Mapping[str, np.ndarray] | None = None) -> Graph:
     """The graph that `format_graph` wrote. An error gives the line and column."""
-    verify(graph := _parse(text, tensors or {}))
+    verify(graph := _parse(text, {} if tensors is None else tensors))
     return graph
 
 

@@ -53,6 +53,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]
 
 class Value(_Node):
     ops: ClassVar[dict[str, Any]] = {}
+    _operand_fields: ClassVar[set[str]] = set()
     __array_ufunc__ = None  # so that `array * value` comes here
 
     name: str = field(default_factory=_source_name.get, kw_only=True)
@@ -63,16 +64,24 @@ class Value(_Node):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         Value.ops[cls.__name__] = cls
+        cls._operand_fields = {
+            x.name for x in dataclasses.fields(cls) if x.type in (Value, "Value")
+        }
 
     def __post_init__(self) -> None:
         operands: list[Value] = []
         for name, argument in self.arguments().items():
             if isinstance(argument, list):
                 object.__setattr__(self, name, argument := tuple(argument))
+            if name in self._operand_fields and not isinstance(argument, Value):
+                object.__setattr__(self, name, argument := self._as_operand(name, argument))
             items = argument if isinstance(argument, tuple) else (argument,)
             operands += (item for item in items if isinstance(item, Value))
         object.__setattr__(self, "operands", tuple(operands))
         object.__setattr__(self, "type", self.infer())
+
+    def _as_operand(self, name: str, given: Any) -> Value:
+        raise ModelError(f"{self.op}: {name} must be a Value, got {given!r:.60}")
 
     def infer(self) -> TensorType:
         """The type rule. It calls `require` and its kin for what must hold of the operands."""
@@ -135,7 +144,7 @@ class Value(_Node):
                 return item.hex()  # 0.0 and -0.0 differ
             return ("operand", operand_key(item)) if isinstance(item, Value) else item
 
-        return self.op, key(tuple(self.arguments().values()))
+        return self.__class__, key(tuple(self.arguments().values()))
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:
@@ -177,6 +186,7 @@ class Value(_Node):
     __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", reflected=True)
     __lt__, __gt__ = _operator("Less"), _operator("Less", reflected=True)
     __le__, __ge__ = _operator("LessEqual"), _operator("LessEqual", reflected=True)
+    __pow__, __rpow__ = _operator("Pow"), _operator("Pow", reflected=True)
     __and__, __or__ = _operator("And"), _operator("Or")
 
     def __neg__(self) -> Value:

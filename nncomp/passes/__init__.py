@@ -1,5 +1,24 @@
-"""Passes take a Graph and give a new one. Local rewrites are named rules on one engine."""
+"""Passes take a Graph and give a new one. docs/research.md shows how to write them."""
 
-from nncomp.passes.engine import Rule, has_one_user, rewrite, rule
+from nncomp.passes.default import default_pipeline
+from nncomp.passes.engine import Firing, Rule, has_one_user, rewrite, rule
+from nncomp.passes.extensions import fusion_rule, layout_rule, schedule
+from nncomp.passes.pipeline import Pass, PassRun, Pipeline, graph_pass
+from nncomp.passes.settings import current_target
 
-__all__ = ["Rule", "has_one_user", "rewrite", "rule"]
+__all__ = [
+    "Firing",
+    "Pass",
+    "PassRun",
+    "Pipeline",
+    "Rule",
+    "current_target",
+    "default_pipeline",
+    "fusion_rule",
+    "graph_pass",
+    "has_one_user",
+    "layout_rule",
+    "rewrite",
+    "rule",
+    "schedule",
+]

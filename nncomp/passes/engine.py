@@ -1,17 +1,46 @@
 """The rewrite engine. A rule is a named function from a value to its replacement, or to None."""
 
+import contextlib
 import contextvars
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nncomp.ir.graph import Graph
 from nncomp.ir.value import Value
+from nncomp.ir.verifier import can_replace
 from nncomp.runtime.errors import NncompError
 
 _MOST_SWEEPS = 32  # rules that undo each other stop here, with a graph that is still right
 _uses: contextvars.ContextVar[Counter[Value]] = contextvars.ContextVar("uses")
+
+
+@dataclasses.dataclass(frozen=True)
+class Firing:
+    rule: str
+    node: Value  # as it was before
+
+
+_log: contextvars.ContextVar[tuple[list[Firing], float]] = contextvars.ContextVar("log")
+
+
+@contextlib.contextmanager
+def recording(most: float) -> Iterator[list[Firing]]:
+    """Inside, rules stop after `most` firings, which is how a bad one is found by bisection."""
+    firings: list[Firing] = []
+    token = _log.set((firings, most))
+    try:
+        yield firings
+    finally:
+        _log.reset(token)
+
+
+def may_fire(name: str, node: Value) -> bool:
+    firings, most = _log.get(([], 1))
+    if allowed := len(firings) < most:
+        firings.append(Firing(name, node))
+    return allowed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,19 +51,16 @@ class Rule:
     commutative: bool = False
 
     def apply(self, value: Value) -> Value | None:
-        result = self.function(value)
-        if result is None and self.commutative:
-            result = self.function(value.rebuilt(value.operands[::-1]))
-        if result is not None and (result.dtype, result.rank) != (value.dtype, value.rank):
-            raise self._broke(value, result)
-        # Symbolic sizes may be spelt differently; guards have made them equal.
-        for old, new in zip(value.shape, result.shape) if result is not None else ():
-            if isinstance(old, int) and isinstance(new, int) and old != new:
-                raise self._broke(value, result)
+        try:
+            result = self.function(value)
+            if result is None and self.commutative:
+                result = self.function(value.rebuilt(value.operands[::-1]))
+        except Exception as error:
+            error.add_note(f"rule {self.name}")
+            raise
+        if result is not None and not can_replace(value, result):
+            raise NncompError(f"rule {self.name} replaced {value!r} with another type: {result!r}")
         return result
-
-    def _broke(self, value: Value, result: Value | None) -> NncompError:
-        return NncompError(f"rule {self.name} replaced {value!r} with another type: {result!r}")
 
 
 def rule(
@@ -69,7 +95,9 @@ def _sweep(graph: Graph, rules: list[Rule]) -> Graph:
         if type(value) not in by_op:
             by_op[type(value)] = [rule for rule in rules if isinstance(value, rule.ops)]
         for candidate in by_op[type(value)]:
-            if (result := candidate.apply(value)) is not None and result is not value:
+            if (result := candidate.apply(value)) is None or result is value:
+                continue
+            if may_fire(candidate.name, value):
                 value = result
                 break
         uses[value] += len(graph.users[old]) + outputs[old]

@@ -14,6 +14,7 @@ from collections.abc import Collection, Hashable, Mapping
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph, walk
 from nncomp.ir.value import Value
+from nncomp.passes.extensions import Extension, first_answer
 
 _DEEPEST = 32  # ops in a row within one kernel, which bounds the size of its code
 _MANY = frozenset({"many"})
@@ -42,21 +43,65 @@ def epilogue_of(anchor: Value, values: list[Value]) -> list[Value]:
     return list(following)[1:]
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, *rules: Extension) -> Graph:
+    """Mark with Store each value that goes to memory. Everything between Stores is one kernel."""
+    computed = (value for value in graph.values if not is_in_memory(value))
+    return _fuse(graph, {value: first_answer(rules, value) for value in computed if rules})
+
+
+def with_kernels(graph: Graph) -> Graph:
+    """If nothing has fused the graph, a kernel for each op; if a later pass broke one, new ones."""
+    if not all(isinstance(value, ops.Store) for value in graph.outputs.values()):
+        alone = (x for x in graph.values if x.operands and not isinstance(x, ops.View | ops.Store))
+        return _fuse(graph, dict.fromkeys(alone, True))
     outputs = set(graph.outputs.values())
+    plain = len(outputs) == len(graph.outputs) and not any(x.type.layout for x in outputs)
+    return graph if plain and _has_sound_kernels(graph) else _fuse(graph, {})
+
+
+def _has_sound_kernels(graph: Graph) -> bool:
+    depths: dict[Value, int] = {}
+    for value in graph.values:
+        deepest = max((depths[x] for x in value.operands), default=0)
+        if deepest > 2 * _DEEPEST and not isinstance(value, ops.View):
+            return False
+        depths[value] = 0 if is_in_memory(value) else deepest + (not isinstance(value, ops.View))
+    return all(_is_sound(kernel_values(x)) for x in graph.values if isinstance(x, ops.Store))
+
+
+def _is_sound(values: list[Value]) -> bool:
+    """Whether the kernel has the form above. No value of an epilogue may pass a rearrangement."""
+    anchors = list(filter(is_anchor, values))
+    if len(anchors) != 1:
+        return not anchors
+    behind: set[Value] = set()
+    level, shape = {anchors[0]}, anchors[0].shape
+    for value in epilogue_of(anchors[0], values):
+        if isinstance(anchors[0], ops.Serial) or not behind.isdisjoint(value.operands):
+            return False
+        if isinstance(value, ops.Rearrangement):
+            behind, level, shape = behind | level, set(), value.shape
+        elif not isinstance(value, ops.Elementwise) or value.shape != shape:
+            return False
+        level.add(value)
+    return True
+
+
+def _fuse(graph: Graph, answers: Mapping[Value, bool | None]) -> Graph:
+    """`answers` says of some values whether they are to be stored."""
+    outputs = {*graph.outputs.values(), *(value for value, answer in answers.items() if answer)}
     positions = {value: position for position, value in enumerate(graph.values)}
     end_of: dict[Value, Value] = {}  # for each anchor and op of an epilogue, the last op of it
     for value in filter(is_anchor, reversed(graph.values)):  # a later anchor gets a shared Add
         members = _longest_epilogue(value, graph, positions, outputs, end_of)
         end_of.update(dict.fromkeys(members, members[-1]))
-    stored = _choose_stored(graph, outputs, end_of)
+    stored = _choose_stored(graph, outputs, end_of, answers)
     fused = graph.map(lambda old, new: ops.Store(new) if old in stored else new)
     # Each output needs a kernel of its own to write it, even if it is an input or a repeat.
     written: dict[Value, str] = {}
     for name, value in fused.outputs.items():
-        written[
-            value if isinstance(value, ops.Store) and value not in written else ops.Store(value)
-        ] = name
+        own = isinstance(value, ops.Store) and not value.layout and value not in written
+        written[value if own else ops.Store(value)] = name
     return fused.with_outputs({name: value for value, name in written.items()})
 
 
@@ -75,7 +120,7 @@ def _longest_epilogue(
         and len(members) < _DEEPEST
         and not isinstance(anchor, ops.Serial)
     ):
-        for user in graph.users[members[-1]]:
+        for user in graph.users[members[-1]][: _DEEPEST + 1]:
             if positions[user] not in waiting:
                 heapq.heappush(waiting, positions[user])
         if len(waiting) > _DEEPEST:
@@ -112,10 +157,14 @@ def _is_outer_product(root: Value) -> bool:
 
 
 def _choose_stored(
-    graph: Graph, outputs: Collection[Value], end_of: Mapping[Value, Value]
+    graph: Graph,
+    outputs: Collection[Value],
+    end_of: Mapping[Value, Value],
+    answers: Mapping[Value, bool | None],
 ) -> set[Value]:
     """Readers first: each value learns at how many different indices its kernels would read it."""
     stored: set[Value] = set()
+    results = set(graph.outputs.values())
     readings: dict[Value, set[Hashable]] = {value: set() for value in graph.values}
     depths = dict.fromkeys(graph.values, 0)
     for value in reversed(graph.values):
@@ -124,14 +173,14 @@ def _choose_stored(
         if value in end_of:
             store = end_of[value] is value
         else:
-            free = isinstance(value, ops.View) or not value.operands
+            free = isinstance(value, ops.View) or not value.operands or answers.get(value) is False
             if own == _INLINED:
                 free = free or isinstance(value, ops.Pad) or _is_outer_product(value)
             store = value in outputs or depths[value] >= _DEEPEST or not (once or free)
         users = graph.users[value]
         if store or is_in_memory(value):
             own, once, depths[value] = {value}, True, 0
-            marked = len(users) == 1 and type(users[0]) is ops.Store and value not in outputs
+            marked = len(users) == 1 and type(users[0]) is ops.Store and value not in results
             if not marked and not is_in_memory(value):
                 stored.add(value)
         for operand in value.operands:

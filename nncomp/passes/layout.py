@@ -10,13 +10,16 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.graph import Graph
 from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
-from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values
+from nncomp.passes.extensions import Extension, first_answer
+from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values, with_kernels
 
 Layout = tuple[int, ...]
 _WIDEST_VECTOR = 16
 
 
-def assign_layouts(graph: Graph) -> Graph:
+def assign_layouts(graph: Graph, *rules: Extension) -> Graph:
+    """Order each stored tensor's axes. Inputs and outputs stay row-major."""
+    graph = with_kernels(graph)
     outputs, wishes = set(graph.outputs.values()), _wishes(graph)
     copies: dict[tuple[Value, int], Value] = {}
 
@@ -36,6 +39,8 @@ def assign_layouts(graph: Graph) -> Graph:
         if isinstance(value, ops.Scheduled):
             return value.rebuilt(list(map(readable, value.operands, value.contiguous_axes())))
         if type(value) is ops.Store and old not in outputs:
+            if (asked := first_answer(rules, value.x)) is not None:
+                return ops.Store(value.x, tuple(asked))
             choices = _producers_layout(value), wishes.get(old), _inherited_layout(value), ()
             return ops.Store(value.x, next(layout for layout in choices if layout is not None))
         return value

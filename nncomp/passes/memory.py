@@ -50,16 +50,14 @@ def plan_memory(graph: Graph, steps: Sequence[Sequence[Value]]) -> MemoryPlan:
                 segments.append(segment)
             # The tightest slot that fits, or else the one that must grow least; of equals, the
             # one freed last, which is still in the cache.
-            slot = min(
-                free[:-65:-1], key=lambda s: (capacities[s] < size, abs(capacities[s] - size))
-            )
-            free.remove(slot)
+            recent = [capacities[slot] for slot in free[:-65:-1]]
+            best = min(recent, key=lambda capacity: (capacity < size, abs(capacity - size)))
+            slot = free.pop(-1 - recent.index(best))
             tenants[slot][result.type.bytes] = None
             capacities[slot] = max(capacities[slot], size)
             places[result] = Place("slot", slot)
-        free += (
-            places[x].number for x in tensors if last_use[x] == step and places[x].space == "slot"
-        )
-        segment += isinstance(result, ops.Bind)
-        free = [slot for slot in free if segments[slot] == segment]
+        done = (places[x] for x in tensors if last_use[x] == step)
+        free += (x.number for x in done if x.space == "slot" and segments[x.number] == segment)
+        if isinstance(result, ops.Bind):
+            segment, free = segment + 1, []
     return MemoryPlan(places, tuple(weights), tuple(map(tuple, tenants)), tuple(segments))

@@ -10,8 +10,8 @@ from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
+from nncomp.passes.settings import current_settings, current_target
 
-PRECISIONS = ("float32", "bfloat16", "float16")
 # A shallow product costs little, and is often of positions or angles, which need their digits.
 _LEAST_DEPTH = 16
 
@@ -28,8 +28,9 @@ def _overflows(data: np.ndarray, precision: str) -> bool:
     return precision == "float16" and np.abs(data).max(initial=0) > np.finfo(np.float16).max
 
 
-def lower_precision(graph: Graph, precision: str, target: Target) -> Graph:
+def lower_precision(graph: Graph) -> Graph:
     """Without instructions for the type, only weights are rounded, which halves their memory."""
+    precision, target = current_settings().precision, current_target()
     if precision == "float32":
         return graph
     native = target.dot_extension(precision) is not None

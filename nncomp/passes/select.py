@@ -1,7 +1,5 @@
 """Chooses a schedule for each op that has one, and decomposes the composites that have none."""
 
-from collections.abc import Callable
-
 from nncomp import schedules
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph
@@ -10,14 +8,14 @@ from nncomp.ir.types import BYTES, HALVES
 from nncomp.ir.value import Value
 from nncomp.passes.cleanup import fold_constants
 from nncomp.passes.engine import Rule, rewrite, rule
-from nncomp.schedules.choices import Choices, Schedule
-
-Chooser = Callable[[Value], Choices]
+from nncomp.passes.extensions import Extension
+from nncomp.passes.settings import current_settings, current_target
+from nncomp.schedules.choices import Schedule
 
 
 @rule(ops.MatMul, ops.Conv, ops.Composite)
 def compute_in_float32(node: Value) -> Value | None:
-    if node.dtype not in HALVES:
+    if node.dtype not in HALVES or isinstance(node, ops.Scheduled):
         return None
     return ops.cast(node.rebuilt([ops.widened(x) for x in node.operands]), node.dtype)
 
@@ -31,13 +29,18 @@ def _left_type(target: Target) -> str:
     return "int8" if target.dot_extension("int8") and not target.dot_extension("uint8") else "uint8"
 
 
-def match_signs(graph: Graph, target: Target) -> Graph:
+def _has_matching_signs(node: Value, target: Target) -> bool:
+    return [x.dtype for x in node.operands] == [_left_type(target), "int8"]
+
+
+def match_signs(graph: Graph) -> Graph:
     """Give integer products the signs that the target's instruction takes."""
+    target = current_target()
 
     @rule(ops.MatMul, ops.Conv)
     def move_into_range(node: ops.MatMul | ops.Conv) -> Value | None:
         left, right = node.operands
-        if left.dtype not in BYTES or (left.dtype, right.dtype) == (_left_type(target), "int8"):
+        if left.dtype not in BYTES or _has_matching_signs(node, target):
             return None
         return ops.integer_product(node, left.like(0), right.like(0), _left_type(target))
 
@@ -47,13 +50,16 @@ def match_signs(graph: Graph, target: Target) -> Graph:
 
 def takes_schedule(node: Value, target: Target) -> bool:
     listed = type(node) in schedules.for_target(target).SCHEDULES
-    if not listed or any(0 in x.shape for x in (node, *node.operands)):
+    if not listed or target.lanes == 1 or any(0 in x.shape for x in (node, *node.operands)):
         return False
-    integer = isinstance(node, ops.MatMul | ops.Conv) and node.operands[0].dtype in BYTES
+    integer = isinstance(node, ops.MatMul | ops.Conv) and _has_matching_signs(node, target)
     return node.dtype == "float32" or integer or isinstance(node, ops.Concat)
 
 
-def select_schedules(graph: Graph, target: Target, choose: Chooser = lambda _: Choices()) -> Graph:
+def select_schedules(graph: Graph, *own: Extension) -> Graph:
+    """Replace nodes with scheduled ones. Packing appears as ordinary views and a Store."""
+    target, choose = current_target(), current_settings().choose
+
     def as_rule(op: type[Value], schedule: Schedule) -> Rule:
         def apply(node: Value) -> Value | None:
             return schedule(node, target, choose(node)) if takes_schedule(node, target) else None
@@ -62,4 +68,5 @@ def select_schedules(graph: Graph, target: Target, choose: Chooser = lambda _: C
 
     table = schedules.for_target(target).SCHEDULES
     rules = (as_rule(op, schedule) for op, listed in table.items() for schedule in listed)
-    return rewrite(graph, [compute_in_float32, *rules, decompose])
+    first = (Rule(each.name, (Value,), each.function) for each in own)
+    return rewrite(graph, [compute_in_float32, *first, *rules, decompose])

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from nncomp.codegen.artifact import Artifact
+from nncomp.codegen.artifact import Artifact, Listing
 from nncomp.codegen.cuda import machine, source
 from nncomp.codegen.manifest import folder_of, formula, manifest
 from nncomp.codegen.requirements import Axis, requirements, symbol_sources
@@ -13,10 +13,15 @@ from nncomp.ir.program import Message, Place, Program
 from nncomp.ir.target import Target
 
 
-def build_artifact(program: Program, target: Target, notes: Sequence[str] = ()) -> Artifact:
+def build_artifact(
+    program: Program, target: Target, notes: Sequence[str] = (), listing: Listing | None = None
+) -> Artifact:
     members: dict[str, bytes] = {}
     kernels = dict.fromkeys(step.kernel for step in program.steps)
     functions = {kernel.name: _function(kernel, program, target, members) for kernel in kernels}
+    for name in (x[kind] for x in functions.values() for kind in ("source", "ptx")):
+        if listing:
+            listing(name.rpartition("/")[2], members[name].decode())
     checks: list[Message] = []
     conditions, launches, offsets = [], [], program.weight_offsets
     for each in requirements(program):

@@ -7,9 +7,9 @@ import collections
 import functools
 from collections.abc import Iterator, Sequence
 
-from nncomp.codegen.cuda import arithmetic
-from nncomp.codegen.cuda.arithmetic import convert, storage_type
+from nncomp.codegen import scalars
 from nncomp.codegen.cuda.indices import Indices
+from nncomp.codegen.scalars import convert, storage_type
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.kernel import expressions, statements
@@ -135,7 +135,7 @@ class _Printer:
         indices = self._indices
         match expr:
             case expressions.Literal(dtype, _, number):
-                return [arithmetic.constant(number, dtype)]
+                return [scalars.constant(number, dtype)]
             case expressions.Index(_, lanes, dim):
                 return [f"int64({indices.text(each)})" for each in indices.in_lanes(dim, lanes)]
             case expressions.Load(_, lanes, buffer, offset, mask):
@@ -151,7 +151,7 @@ class _Printer:
     def _apply(self, expr: expressions.Apply) -> Lanes:
         name, operands, source = expr.primitive, expr.arguments, expr.arguments[-1].dtype
         if name == "cast" and source in FLOATS and expr.dtype in INTEGERS:
-            return self._value(arithmetic.saturating(operands[0], expr.dtype), expr.lanes)
+            return self._value(scalars.saturating(operands[0], expr.dtype), expr.lanes)
         if name.startswith("across."):
             parts: list[Expr] = []
             for text in self._simple(self._value(operands[0], operands[0].lanes)):
@@ -167,7 +167,7 @@ class _Printer:
             return [convert(text, source, expr.dtype) for (text,) in columns]
         if name == "bitcast":
             return [f"bitcast({text}, {expr.dtype}(0))" for (text,) in columns]
-        return [arithmetic.primitive(name, source, arguments) for arguments in columns]
+        return [scalars.primitive(name, source, arguments, "libdevice") for arguments in columns]
 
     def _pieces(
         self, buffer: Buffer, offset: Dim, lanes: int, mask: Mask

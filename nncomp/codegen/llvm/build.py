@@ -6,35 +6,61 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from nncomp.codegen import link
-from nncomp.codegen.artifact import Artifact
+from nncomp.codegen.artifact import Artifact, Listing
 from nncomp.codegen.llvm.dots import extensions_used
 from nncomp.codegen.llvm.entry import ENTRY_NAME, Numbering, emit_entry
 from nncomp.codegen.llvm.kernels import Setting, emit_kernel
-from nncomp.codegen.llvm.machine import compile_module
+from nncomp.codegen.llvm.machine import optimize
 from nncomp.codegen.manifest import folder_of, manifest
+from nncomp.codegen.numba.source import Source
 from nncomp.ir.program import Message, Program
 from nncomp.ir.target import Target
 from nncomp.runtime.library import SUPPORT_VERSION
 
 
-def emit_module(program: Program, target: Target) -> tuple[ir.Module, list[Message]]:
-    """The whole model, and the message for each check number that it can report."""
+def emit_module(
+    program: Program, target: Target, backend: str = "llvm"
+) -> tuple[ir.Module, list[Message], list[Source]]:
+    """The whole model, the message for each check number, and the functions that it lacks."""
     module = ir.Module("model", context=ir.Context())
     numbering, names = Numbering(), (f"region{number}" for number in itertools.count())
+    sources: list[Source] = []
 
     def emit(program: Program, name: str) -> ir.Function:
-        setting = Setting(program.symbols, target, lambda body: emit(body, next(names)))
+        setting = Setting(
+            program.symbols, target, lambda body: emit(body, next(names)), backend, sources
+        )
         kernels = dict.fromkeys(step.kernel for step in program.steps)
         functions = {k: emit_kernel(module, f"{name}.{k.name}", k, setting) for k in kernels}
         return emit_entry(module, name, program, functions, numbering)
 
     emit(program, ENTRY_NAME)
-    return module, numbering.messages
+    return module, numbering.messages, sources
 
 
-def build_artifact(program: Program, target: Target, notes: Sequence[str] = ()) -> Artifact:
+def _through_numba(sources: Sequence[Source], listing: Listing | None) -> dict[str, str]:
+    if not sources:
+        return {}
+    from nncomp.codegen.numba.machine import compile_source  # numba takes a second to import
+
+    if listing:
+        listing("kernels.py", "\n\n".join(source.text for source in sources))
+    return {source.name: compile_source(source) for source in sources}
+
+
+def build_artifact(
+    program: Program,
+    target: Target,
+    notes: Sequence[str] = (),
+    listing: Listing | None = None,
+    backend: str = "llvm",
+) -> Artifact:
     compiler = link.find_compiler(target.architecture)
-    module, checks = emit_module(program, target)
+    module, checks, sources = emit_module(program, target, backend)
+    machine, optimized = optimize(module, target, _through_numba(sources, listing))
+    if listing:  # from a copy, since generating code changes a module
+        listing("model.ll", str(optimized))
+        listing("model.s", machine.emit_assembly(optimized.clone()))
     extensions = extensions_used(module)
     code, support = (f"{folder_of(target)}/{name}.so" for name in ("model", "support"))
     variant = {
@@ -51,6 +77,6 @@ def build_artifact(program: Program, target: Target, notes: Sequence[str] = ()) 
     }
     members = {
         support: link.support_library(compiler),
-        code: link.link(compiler, compile_module(module, target)),
+        code: link.link(compiler, machine.emit_object(optimized)),
     }
     return Artifact(manifest(program, target, notes, variant), members, program.weights)

@@ -7,7 +7,9 @@ from llvmlite import ir
 
 from nncomp.codegen.llvm import abi, arithmetic, dots, memory
 from nncomp.codegen.llvm.abi import INT64, POINTER, VOID, Closure, splat, word
+from nncomp.codegen.llvm.entry import ENTRY_NAME
 from nncomp.codegen.llvm.indices import Indices
+from nncomp.codegen.numba.source import Source, phase_source
 from nncomp.ir.dims import Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
@@ -24,6 +26,8 @@ class Setting:
     symbols: Sequence[Symbol]
     target: Target
     emit_region: Callable[[Program], ir.Function]
+    backend: str
+    sources: list[Source]  # the phases that are left to numba, which the module only declares
 
 
 def emit_kernel(module: ir.Module, name: str, kernel: Kernel, setting: Setting) -> ir.Function:
@@ -65,6 +69,10 @@ def _begin(function: ir.Function, closure: ir.Value, symbols: Sequence[Symbol]) 
 def _emit_task(
     module: ir.Module, name: str, kernel: Kernel, tasks: Loop, setting: Setting
 ) -> ir.Function:
+    kinds = {type(statement) for statement in statements.flattened(tasks.body)}
+    in_python = setting.backend == "numba" and statements.CallRegion not in kinds
+    if in_python or statements.CallFunction in kinds:
+        return _emit_python_task(module, name, kernel, tasks, setting)
     # Only parameters can be `noalias`, so the loops get a function of their own.
     kind = ir.FunctionType(VOID, [POINTER, INT64, INT64, *[POINTER] * len(kernel.buffers)])
     body = _function(module, kind, f"{name}.loops")
@@ -72,14 +80,44 @@ def _emit_task(
         argument.add_attribute("noalias")
     _Body(body, kernel.buffers, setting).emit(tasks)
 
+    task, builder, buffers = _start_task(module, name, kernel)
+    builder.call(body, [*task.args[:3], *buffers])
+    builder.ret_void()
+    return task
+
+
+def _emit_python_task(
+    module: ir.Module, name: str, kernel: Kernel, tasks: Loop, setting: Setting
+) -> ir.Function:
+    setting.sources.append(
+        source := phase_source(
+            name.removeprefix(f"{ENTRY_NAME}.").replace(".", "_"), kernel, tasks, setting.symbols
+        )
+    )
+    task, builder, buffers = _start_task(module, name, kernel)
+    closure, begin, end, _ = task.args
+    context, table = (
+        builder.load(word(builder, closure, at), typ=POINTER)
+        for at in (Closure.CONTEXT, Closure.SYMBOLS)
+    )
+    first_check = builder.load(word(builder, closure, Closure.FIRST_CHECK), typ=INT64)
+    sizes = [
+        builder.load(word(builder, table, at), typ=INT64) for at in range(len(setting.symbols))
+    ]
+    errors = abi.field(builder, context, "code")
+    abi.call(builder, source.name, VOID, [errors, first_check, begin, end, *sizes, *buffers])
+    builder.ret_void()
+    return task
+
+
+def _start_task(
+    module: ir.Module, name: str, kernel: Kernel
+) -> tuple[ir.Function, ir.IRBuilder, list[ir.Value]]:
     task = _function(module, abi.TASK, name)
     task.attributes.add("noinline")
     builder, closure = ir.IRBuilder(task.append_basic_block()), task.args[0]
     places = range(Closure.BUFFERS, Closure.BUFFERS + len(kernel.buffers))
-    buffers = [builder.load(word(builder, closure, place), typ=POINTER) for place in places]
-    builder.call(body, [*task.args[:3], *buffers])
-    builder.ret_void()
-    return task
+    return task, builder, [builder.load(word(builder, closure, at), typ=POINTER) for at in places]
 
 
 class _Body:

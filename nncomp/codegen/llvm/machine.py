@@ -1,6 +1,7 @@
-"""Runs LLVM: from a module of its IR to an object file for a target."""
+"""Runs LLVM: from a module of its IR to one that is ready for a target's code generator."""
 
 import functools
+from collections.abc import Mapping
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -17,7 +18,10 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _optimized(module: ir.Module, target: Target) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
+def optimize(
+    module: ir.Module, target: Target, functions: Mapping[str, str]
+) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
+    """`functions` has the text of a module for each function that this one only declares."""
     _initialize()
     module.triple = f"{target.architecture}-unknown-linux-gnu"
     # The baseline CPU plus listed features, so that the code needs nothing that is not listed.
@@ -30,7 +34,10 @@ def _optimized(module: ir.Module, target: Target) -> tuple[llvm.TargetMachine, l
     )
     module.data_layout = str(machine.target_data)
     text = str(module).replace(" nounwind\n{", f' nounwind "tune-cpu"="{target.tune_for}"\n{{')
-    parsed = llvm.parse_assembly(text, llvm.create_context())
+    parsed = llvm.parse_assembly(text, context := llvm.create_context())
+    for name, other in functions.items():
+        parsed.link_in(llvm.parse_assembly(other, context))
+        parsed.get_function(name).linkage = "internal"
     parsed.verify()
     # Schedules have unrolled and vectorised already; LLVM only tidies up.
     options = llvm.create_pipeline_tuning_options(speed_level=1)
@@ -39,8 +46,3 @@ def _optimized(module: ir.Module, target: Target) -> tuple[llvm.TargetMachine, l
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(parsed, passes)
     return machine, parsed
-
-
-def compile_module(module: ir.Module, target: Target) -> bytes:
-    machine, optimized = _optimized(module, target)
-    return machine.emit_object(optimized)

@@ -109,6 +109,25 @@ class CallRegion:
 
 
 @dataclass
+class Array:
+    """Row-major elements of a buffer."""
+
+    buffer: Buffer
+    start: Dim
+    shape: Shape
+
+
+@dataclass
+class CallFunction:
+    """Call a numba function, on outputs that have been set to zero."""
+
+    function: Any
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    attributes: tuple[Any, ...]
+
+
+@dataclass
 class When:
     condition: Expr
     body: list[Statement] = field(default_factory=list)
@@ -127,17 +146,24 @@ Statement: TypeAlias = (
     | Loop
     | When
     | CallRegion
+    | CallFunction
 )
+
+
+def flattened(block: Iterable[Statement]) -> Iterator[Statement]:
+    """A block's statements in order, with those inside its loops and branches."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, Loop | When):
+            yield from flattened(statement.body)
 
 
 def memory_accesses(block: Iterable[Statement]) -> Iterator[Load | Write]:
     """The loads and writes in a block, in order. A load counts where it is given a name."""
-    for statement in block:
+    for statement in flattened(block):
         match statement:
             case Define(_, Load() as access) | (Write() as access):
                 yield access
-            case Loop(body=body) | When(body=body):
-                yield from memory_accesses(body)
 
 
 @dataclass

@@ -15,6 +15,7 @@ from nncomp.ir.ops.compositions import (
     top,
     true_positions,
 )
+from nncomp.ir.ops.custom import Custom
 from nncomp.ir.ops.elementwise import (
     Abs,
     Add,

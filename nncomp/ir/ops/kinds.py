@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -74,6 +74,13 @@ class Elementwise(Formula):
         return TensorType(
             self.infer_dtype(), broadcast_shapes(self, *(x.shape for x in self.operands))
         )
+
+    def _as_operand(self, name: str, given: Any) -> Value:
+        """A number takes the type of the last operand that has one, as in `Maximum(x, 0)`."""
+        typed = [x for x in self.arguments().values() if isinstance(x, Value)]
+        if typed and isinstance(given, int | float | np.number | np.ndarray):
+            return typed[-1].like(given)
+        return super()._as_operand(name, given)
 
     def infer_dtype(self) -> str:
         dtype = common_dtype(self, self.operands, self.dtypes)

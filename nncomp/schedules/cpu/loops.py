@@ -91,7 +91,8 @@ def concat_by_piece(node: ops.Concat, target: Target, choices: Choices) -> Value
 def _choose_plan(
     kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body, order: list[int]
 ) -> _Plan:
-    lanes = kernel.target.lanes
+    if (lanes := kernel.target.lanes) == 1:  # with no vectors to fill, plain nested loops
+        return _Plan(tuple(order[-1:]))
     plans = [_Plan(tuple(order[start:]), 0, lanes) for start in range(len(order))]
     plans += [_Plan((axis,), 0, lanes) for axis in order[:-1]]
     plans += [_Plan((), across, lanes if across else 1) for across in range(len(reduced) + 1)]

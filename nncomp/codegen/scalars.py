@@ -1,4 +1,4 @@
-"""Prints the kernel IR's primitives for one lane.
+"""Prints the kernel IR's primitives for one lane, for numba on a CPU or a GPU.
 
 numba widens every integer result to 64 bits and reads every literal as 64 bits, so each is cast.
 """
@@ -31,8 +31,8 @@ def constant(value: float, dtype: str) -> str:
     return f"{dtype}({(int(value) - low) % (1 << bits(dtype)) + low})"
 
 
-def primitive(name: str, dtype: str, arguments: Sequence[str]) -> str:
-    """`dtype` is that of the last argument."""
+def primitive(name: str, dtype: str, arguments: Sequence[str], library: str) -> str:
+    """`dtype` is that of the last argument, and `library` has C's math functions."""
     listed = ", ".join(arguments)
     if name in ("select", "fma"):
         return f"{name}({listed})"
@@ -48,7 +48,7 @@ def primitive(name: str, dtype: str, arguments: Sequence[str]) -> str:
     if dtype not in FLOATS:
         return f"{dtype}({name}({listed}))"
     function = _LIBRARY_NAMES.get(name, name.removeprefix("libm."))
-    return f"libdevice.{function}{'f' * (dtype == 'float32')}({listed})"
+    return f"{library}.{function}{'f' * (dtype == 'float32')}({listed})"
 
 
 def convert(value: str, source: str, target: str) -> str:

@@ -1,0 +1,171 @@
+"""Commands for those who work on passes."""
+
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import nncomp
+from nncomp.cli import display, options, tensors
+from nncomp.cli.pipelines import PassNames, Plugins, Without, choose_pipeline
+from nncomp.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from nncomp.workbench import Measurement
+
+Seconds = Annotated[float, typer.Option(min=0, max=86400, help="How long to time each pipeline.")]
+JsonPath = Annotated[
+    Path | None, typer.Option("--json", metavar="OUT.json", help="Also write the figures here.")
+]
+
+
+def opt(
+    model: options.ModelPath,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.nnir", help="Default: print it.")
+    ] = None,
+    passes: PassNames = None,
+    without: Without = None,
+    plugin: Plugins = None,
+    shape: options.ShapeTexts = None,
+    target: options.TargetName = "cpu",
+    precision: options.Precision = "float32",
+) -> None:
+    """Run passes on a graph, and give its text. What fired goes to standard error."""
+    from nncomp.dumps import write_graph
+    from nncomp.ir import format_graph
+
+    pipeline = choose_pipeline(plugin, passes, without)
+    if output and output.suffix != ".nnir":
+        raise InputError(f"the name of a graph in text form ends in .nnir, and {output} does not")
+    graph = nncomp.load(model, shapes=options.parse_shapes(shape))
+    graph = pipeline.run(graph, target, precision=precision, hooks=[display.show_pass])
+    if output:
+        write_graph(graph, output)
+    else:
+        sys.stdout.write(format_graph(graph))
+
+
+def ablate(
+    model: options.ModelPath,
+    passes: PassNames = None,
+    plugin: Plugins = None,
+    inputs: options.InputsPath = None,
+    shape: options.ShapeTexts = None,
+    target: options.TargetName = "cpu",
+    precision: options.Precision = "float32",
+    threads: options.Threads = None,
+    seconds: Seconds = 4,
+    json_path: JsonPath = None,
+) -> None:
+    """Time a model with each pass left out in turn."""
+    from nncomp import workbench
+
+    pipeline = choose_pipeline(plugin, passes)
+    options.check_output(model, json_path)
+    graph, arrays = tensors.graph_and_inputs(model, shape, inputs)
+    settings: dict[str, Any] = {"target": target, "precision": precision, "threads": threads}
+    with display.compile_progress() as progress:
+        rows = workbench.ablate(
+            graph, pipeline, arrays, seconds=seconds, progress=progress, **settings
+        )
+    _show_measurements(rows, arrays, json_path)
+
+
+def compare(
+    model: options.ModelPath,
+    passes: PassNames = None,
+    without: Without = None,
+    plugin: Plugins = None,
+    baseline: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.py", help="A plugin for the other side. Default: no plugin."),
+    ] = None,
+    inputs: options.InputsPath = None,
+    shape: options.ShapeTexts = None,
+    target: options.TargetName = "cpu",
+    precision: options.Precision = "float32",
+    threads: options.Threads = None,
+    seconds: Seconds = 4,
+    json_path: JsonPath = None,
+) -> None:
+    """Time a changed pipeline against the default, and count each rule's firings."""
+    from nncomp import workbench
+
+    both = {
+        "baseline": choose_pipeline(baseline),
+        "changed": choose_pipeline(plugin, passes, without),
+    }
+    options.check_output(model, json_path)
+    graph, arrays = tensors.graph_and_inputs(model, shape, inputs)
+    settings: dict[str, Any] = {"target": target, "precision": precision, "threads": threads}
+    with display.compile_progress() as progress:
+        rows = workbench.compare(
+            graph, both, arrays, seconds=seconds, progress=progress, **settings
+        )
+    _show_measurements(rows, arrays, json_path)
+    print()
+    rules = dict.fromkeys(rule for row in rows for rule in row.firings)
+    display.show_table(
+        ("firings of", *(f">{row.name}" for row in rows)),
+        ((rule, *(row.firings.get(rule, 0) for row in rows)) for rule in rules),
+    )
+
+
+def _show_measurements(rows: Sequence["Measurement"], arrays: Any, json_path: Path | None) -> None:
+    print(f"Inputs: {display.describe_tensors(arrays)}")
+    display.show_table(
+        ("pipeline", ">time", ">ratio", ">95% interval", ">kernels", ">arena", ">difference"),
+        (
+            (
+                *(row.name, display.duration(row.seconds), f"{row.ratio:.3f}"),
+                "same code" * (row is not rows[0])
+                if row.same_code
+                else "{:.3f} to {:.3f}".format(*row.interval),
+                *(
+                    row.kernels,
+                    display.size(row.arena_bytes),
+                    f"{row.error:.0e}" if row.error else 0,
+                ),
+            )
+            for row in rows
+        ),
+    )
+    records = [
+        dataclasses.asdict(x) | {"error": x.error if math.isfinite(x.error) else None} for x in rows
+    ]
+    try:
+        if json_path:
+            json_path.write_text(json.dumps(records, indent=1) + "\n", "ascii")
+    except OSError as error:
+        raise InputError(f"cannot write {json_path}: {error.strerror}") from error
+
+
+def report(
+    model: options.ModelPath,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.html")] = Path(
+        "report.html"
+    ),
+    passes: PassNames = None,
+    without: Without = None,
+    plugin: Plugins = None,
+    inputs: options.InputsPath = None,
+    shape: options.ShapeTexts = None,
+    target: options.TargetName = "cpu",
+    precision: options.Precision = "float32",
+    threads: options.Threads = None,
+) -> None:
+    """Write one page with the graphs, the passes, the arena, a roofline and the kernels."""
+    from nncomp.workbench import write_report
+
+    pipeline = choose_pipeline(plugin, passes, without)
+    options.check_output(model, output)
+    graph, arrays = tensors.graph_and_inputs(model, shape, inputs)
+    settings: dict[str, Any] = {"target": target, "precision": precision, "threads": threads}
+    write_report(graph, output, pipeline, arrays, title=model.name, **settings)
+    print(f"Wrote {output} ({display.size(output.stat().st_size)})")

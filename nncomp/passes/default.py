@@ -1,0 +1,38 @@
+"""The passes that a compile runs, in order. Any of them may be left out."""
+
+from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbols
+from nncomp.passes.fuse import fuse
+from nncomp.passes.integers import find_integer_products
+from nncomp.passes.layout import assign_layouts
+from nncomp.passes.pipeline import Pass, Pipeline
+from nncomp.passes.precision import lower_precision
+from nncomp.passes.recognize import recognize
+from nncomp.passes.select import match_signs, select_schedules
+from nncomp.passes.simplify import simplify
+from nncomp.passes.tables import share_tied_tables
+from nncomp.passes.weights import fold_scales, pack_weights
+
+
+def default_pipeline() -> Pipeline:
+    return Pipeline(
+        [
+            # These know no target.
+            unify_symbols,
+            fold_constants,
+            find_integer_products,
+            simplify,
+            merge_duplicates,
+            recognize,
+            fold_scales,
+            # These do.
+            match_signs,
+            lower_precision,
+            select_schedules,
+            Pass("simplify_scheduled", simplify),
+            Pass("merge_scheduled", merge_duplicates),
+            share_tied_tables,
+            pack_weights,
+            fuse,
+            assign_layouts,
+        ]
+    )

@@ -1,0 +1,51 @@
+"""What follows every pipeline: the least that makes a graph fit to lower, and then the lowering.
+
+After the default passes there is nothing left for it to do.
+"""
+
+from collections.abc import Sequence
+
+from nncomp.ir import ops
+from nncomp.ir.graph import Graph
+from nncomp.ir.program import Program
+from nncomp.ir.value import Value
+from nncomp.passes.engine import rewrite
+from nncomp.passes.fuse import is_in_memory, with_kernels
+from nncomp.passes.lower import lower
+from nncomp.passes.pipeline import Hook, Pipeline, run_passes
+from nncomp.passes.regions import compile_regions
+from nncomp.passes.select import compute_in_float32, decompose
+from nncomp.passes.settings import Settings
+
+
+def legalize(graph: Graph) -> Graph:
+    """Decompose the composites that have no schedule, and give every value a kernel."""
+    graph = with_kernels(rewrite(graph, [compute_in_float32, decompose]))
+    return graph.map(_in_plain_arrays) if any(map(_is_custom, graph.values)) else graph
+
+
+def _is_custom(value: Value) -> bool:
+    return isinstance(value, ops.Custom)
+
+
+def _in_plain_arrays(_: Value, value: Value) -> Value:
+    """A user's function reads and writes row-major memory."""
+
+    def array(x: Value) -> Value:
+        plain = is_in_memory(x) and not x.type.layout and ops.scalar(x) is None
+        return x if plain else ops.Store(x)
+
+    if isinstance(value, ops.Store) and value.layout and _is_custom(value.x):
+        return ops.Store(ops.Store(value.x), value.layout)
+    return value.rebuilt(list(map(array, value.operands))) if _is_custom(value) else value
+
+
+def make_program(
+    graph: Graph, passes: Pipeline, settings: Settings, hooks: Sequence[Hook] = ()
+) -> Program:
+    # The symbols of a loop's body are not its own to rename.
+    inner = Pipeline(each for each in passes if each.name != "unify_symbols")
+    for each in [*passes, legalize]:  # one by one, so that no earlier graph stays alive
+        graph = run_passes([each], graph, settings, hooks)
+    graph = compile_regions(graph, lambda body: make_program(body, inner, settings))
+    return lower(graph, settings.target)

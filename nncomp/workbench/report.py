@@ -1,0 +1,131 @@
+"""One self-contained page on a compile: the graphs, the passes, the memory and the kernels."""
+
+import collections
+import itertools
+import os
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nncomp import driver, profiling
+from nncomp.ir import Graph, ops
+from nncomp.ir.kernel.text import format_kernel
+from nncomp.ir.program import Program
+from nncomp.passes import PassRun
+from nncomp.passes.fuse import kernel_values
+from nncomp.profiling import StepProfile
+from nncomp.runtime.errors import ArtifactError, InputError, NncompError
+from nncomp.workbench.trial import Build, Inputs, Passes, Trial
+
+_STREAMED_ELEMENTS = 1 << 26  # of float32, which is more than any cache holds
+
+
+def write_report(
+    model: Any,
+    path: str | os.PathLike[str],
+    passes: Passes = None,
+    inputs: Inputs = None,
+    *,
+    target: str = "cpu",
+    precision: str = "float32",
+    threads: int | None = None,
+    title: str = "Model",
+) -> None:
+    """Kernels are timed if the target is a CPU that this machine can stand for."""
+    try:
+        import jinja2
+
+        from nncomp.ir.drawing import draw
+        from nncomp.workbench import plots
+    except ModuleNotFoundError as error:
+        raise NncompError(f"a report needs nncomp's `report` extra ({error})") from error
+    trial, runs = Trial(model, inputs, target, precision), list[PassRun]()
+    build = trial.build(passes, runs.append)
+    timed, arena = _timed_kernels(trial, build, threads), trial.arena_bytes(build.program)
+    slowest_first = sorted(timed.values(), key=lambda calls: -sum(x.seconds for x in calls))
+    template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    page = environment.from_string(template).render(
+        title=title,
+        settings=trial.settings,
+        inputs=trial.inputs,
+        program=build.program,
+        arena=arena,
+        seconds=sum(step.seconds for calls in slowest_first for step in calls),
+        passes=list(map(_pass_row, runs)),
+        kernels=_kernel_rows(build.program, timed),
+        before=draw(trial.graph),
+        after=draw(runs[-1].after),
+        arena_plot=plots.arena_plot(_live_bytes(trial, runs[-1].after, build.program), arena),
+        roofline_plot=timed and plots.roofline_plot(slowest_first, _bandwidth(threads)),
+    )
+    try:
+        Path(path).write_text(page, "utf-8", "replace")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _timed_kernels(trial: Trial, build: Build, threads: int | None) -> dict[str, list[StepProfile]]:
+    if trial.settings.target.is_gpu:
+        return {}
+    try:
+        module = build.artifact.load(threads)
+    except ArtifactError:  # it is for another CPU
+        return {}
+    kernels: dict[str, list[StepProfile]] = {}
+    for step in profiling.profile(module, trial.inputs).steps:
+        kernels.setdefault(step.kernel, []).append(step)
+    return kernels
+
+
+def _bandwidth(threads: int | None) -> float:
+    x = ops.Input("x", "float32", (_STREAMED_ELEMENTS // 1024, 1024))
+    module = driver.compile(Graph([x], {"sums": ops.reduce(x, "sum", [1])})).load(threads)
+    data = np.ones((_STREAMED_ELEMENTS // 1024, 1024), np.float32)
+    return data.nbytes / module.time_evaluator(number=1, repeat=5)(data).min
+
+
+def _pass_row(run: PassRun) -> dict[str, Any]:
+    before, after = (collections.Counter(x.op for x in g.values) for g in (run.before, run.after))
+    return {
+        "name": run.name,
+        "seconds": run.seconds,
+        "nodes": len(run.after.values),
+        "change": len(run.after.values) - len(run.before.values),
+        "added": (after - before).most_common(),
+        "removed": (before - after).most_common(),
+        "firings": collections.Counter(firing.rule for firing in run.firings).most_common(),
+    }
+
+
+def _kernel_rows(program: Program, timed: dict[str, list[StepProfile]]) -> list[dict[str, Any]]:
+    rows: dict[str, dict[str, Any]] = {}
+    for step in program.steps:
+        if (name := step.kernel.name) not in rows:
+            calls = timed.get(name, [])
+            rows[name] = {
+                "name": name,
+                "ops": step.ops,
+                "nodes": [],
+                "seconds": sum(call.seconds for call in calls),
+                "flops": sum(call.flops for call in calls),
+                "source": format_kernel(step.kernel, program.symbols),
+            }
+        rows[name]["nodes"].append(step.name)
+    return sorted(rows.values(), key=lambda row: -row["seconds"])
+
+
+def _live_bytes(trial: Trial, graph: Graph, program: Program) -> list[int]:
+    """During each kernel call, the bytes of the intermediate tensors that are still needed."""
+    stores = [x for x in graph.values if isinstance(x, ops.Store) and 0 not in x.shape]
+    last_use = {
+        x: step for step, store in enumerate(stores) for x in (*kernel_values(store), store)
+    }
+    changes, outputs = [0] * (len(stores) + 1), set(graph.outputs.values())
+    for step, store in enumerate(stores):
+        size = 0 if store in outputs else trial.size(program, store.type.bytes)
+        changes[step] += size
+        changes[last_use[store] + 1] -= size
+    return list(itertools.accumulate(changes[:-1]))
