@@ -1,5 +1,6 @@
 """What many tests share: small models, and comparisons with the oracles."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -92,9 +93,11 @@ def onnxruntime_outputs(model, inputs):
     return dict(zip((x.name for x in session.get_outputs()), session.run(None, inputs)))
 
 
-def run_python(source, *arguments):
+def run_python(source, *arguments, **variables):
     """What a script prints in a new process, where a crash cannot take the tests with it."""
     command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, env=os.environ | variables
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()

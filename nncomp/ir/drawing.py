@@ -63,7 +63,11 @@ def _boxes(graph: Graph) -> list[_Box]:
         read = [x for x in read if x in boxes]
         if read or fused or isinstance(value, ops.Input) or value in outputs:
             boxes[value] = _Box(value, members, read)
-    return list(boxes.values())
+    # By depth, so that a mask which every layer reads does not land inside the first one.
+    depths: dict[Value, int] = {}
+    for value, box in boxes.items():
+        depths[value] = 1 + max(map(depths.__getitem__, box.read), default=0)
+    return sorted(boxes.values(), key=lambda box: depths[box.result])
 
 
 def _label(*lines: str) -> str:

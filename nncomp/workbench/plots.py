@@ -52,5 +52,6 @@ def roofline_plot(kernels: Sequence[Sequence[StepProfile]], bytes_per_second: fl
         axes.plot(span, np.minimum(peak, span * bytes_per_second) / 1e9, color=_RED, label=label)
     axes.set(xscale="log", yscale="log", xlabel="FLOP per byte", ylabel="GFLOP/s")
     if counted:
+        axes.set_ylim(top=1.5 * axes.get_ylim()[1])
         axes.legend(loc="lower right", frameon=False)
     return _svg(figure)

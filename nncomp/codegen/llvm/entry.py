@@ -4,6 +4,7 @@ The steps are a table that one loop walks, so a long model costs LLVM no more th
 """
 
 import bisect
+import collections
 import dataclasses
 import functools
 import itertools
@@ -171,11 +172,20 @@ class _Entry:
     def _get_memory(self, segment: int, wanted_outputs: Sequence[bool]) -> None:
         builder, indices, program = self._builder, self._indices, self._program
         slots = [number for number, owner in enumerate(program.slot_segments) if owner == segment]
-        offsets = [INT64(0)]
-        for tenants in (program.slots[number] for number in slots):
-            sizes = [indices.value(dims.ceildiv(size, ALIGNMENT) * ALIGNMENT) for size in tenants]
-            largest = functools.reduce(functools.partial(indices.combine, builder, "max"), sizes)
-            offsets.append(indices.combine(builder, "add", offsets[-1], largest))
+        # Slots with equal tenants share their code, however many there are.
+        kinds = [frozenset(program.slots[number]) for number in slots]
+        counts, tenants = (
+            collections.Counter(kinds),
+            dict(zip(kinds, map(program.slots.__getitem__, slots))),
+        )
+        largest, total = [], INT64(0)
+        for kind, count in counts.items():
+            sizes = [indices.value(dims.ceildiv(x, ALIGNMENT) * ALIGNMENT) for x in tenants[kind]]
+            largest.append(
+                functools.reduce(functools.partial(indices.combine, builder, "max"), sizes)
+            )
+            share = indices.combine(builder, "mul", largest[-1], INT64(count))
+            total = indices.combine(builder, "add", total, share)
         positions = itertools.accumulate(
             (1 + len(x.shape) for x in program.outputs.values()), initial=0
         )
@@ -203,9 +213,25 @@ class _Entry:
                 message = size_message(f"axis {axis} of output {name!r}", expected)
                 self._require(given, "==", indices.value(expected), *message)
             self._set_base(Place("output", number), self._read(self._outputs, position, POINTER))
-        arena = self._allocate(next(self._arenas), offsets[-1])
-        for number, offset in zip(slots, offsets):
-            self._set_base(Place("slot", number), builder.gep(arena, [offset], source_etype=BYTE))
+        arena = self._allocate(next(self._arenas), total)
+        if slots:
+            numbers = {kind: number for number, kind in enumerate(counts)}
+            self._place_slots(arena, slots[0], [numbers[kind] for kind in kinds], largest)
+
+    def _place_slots(
+        self, arena: ir.Value, first: int, kinds: Sequence[int], sizes: Sequence[ir.Value]
+    ) -> None:
+        """End to end. Each slot's kind says which of the sizes it has."""
+        builder, table = self._builder, self._table("slot.kinds", INT64, kinds)
+        words = abi.opaque(builder.alloca(ir.ArrayType(INT64, len(sizes) + 1)))
+        for position, item in enumerate([*sizes, arena]):
+            builder.store(item, word(builder, words, position))
+        bases = word(builder, self._bases, self._base_numbers[Place("slot", first)])
+        with self._indices.loop(INT64(0), INT64(len(kinds))) as slot:
+            inner, start = self._indices.builder, self._read(words, len(sizes), POINTER)
+            inner.store(start, word(inner, bases, slot))
+            end = inner.gep(start, [self._read(words, self._read(table, slot))], source_etype=BYTE)
+            inner.store(end, word(inner, words, len(sizes)))
 
     def _table(self, name: str, kind: ir.Type, items: Sequence[object]) -> ir.Value:
         table = ir.GlobalVariable(

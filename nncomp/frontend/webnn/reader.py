@@ -64,9 +64,10 @@ def read_network(path: Path, manifest: Path | None = None, weights: Path | None 
     try:
         _, version, *items = _parser().parse(text).children
     except lark.UnexpectedInput as error:
-        found = getattr(error, "token", None) or getattr(error, "char", "the end of the file")
+        found = str(getattr(error, "token", None) or getattr(error, "char", ""))
+        what = f"{found!r:.40}" if found else "the end of the file"
         place = f"line {error.line}, column {error.column}"
-        raise ModelError(f"{path}, {place}: did not expect {str(found)!r:.40}") from None
+        raise ModelError(f"{path}, {place}: did not expect {what}") from None
     require(version in ("v1", "v2"), f"{path} has version {version}; v1 and v2 can be read")
     reader = _Reader(Weights(path, manifest, weights))
     for kind in ("input", "constant", "node", "output"):  # the blocks may come in any order
