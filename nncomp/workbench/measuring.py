@@ -14,8 +14,7 @@ import numpy as np
 from nncomp.runtime import load_module
 from nncomp.workbench.trial import Inputs, Passes, Trial, pipeline_of, worst_error
 
-# Where a copy of the weights lands in memory can change a model's time by several percent. So each
-# round loads both anew, and the interval is taken over rounds.
+# Each round loads both sides anew, so that the interval also covers their placement in memory.
 _ROUNDS = 8
 _STUDENT_T = 2.365  # for a 95% interval, with 7 degrees of freedom
 _TURN_SECONDS = 0.002
