@@ -1,7 +1,11 @@
 """nncomp compiles neural networks ahead of time; `nncomp.runtime` runs the result."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform != "linux":
+    raise ImportError(f"nncomp runs on Linux only, and this is {sys.platform}")
 
 from nncomp.runtime import (
     Device,

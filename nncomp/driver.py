@@ -11,8 +11,9 @@ from typing import Any
 import onnx
 
 from nncomp.codegen import link
-from nncomp.codegen.artifact import Artifact, Listing
+from nncomp.codegen.artifact import Artifact, Listing, merge
 from nncomp.codegen.llvm.build import build_artifact
+from nncomp.codegen.manifest import folder_of
 from nncomp.dumps import Dump, read_graph
 from nncomp.frontend import openvino
 from nncomp.frontend.onnx import import_model
@@ -98,7 +99,7 @@ def _specialize(
 
 def compile(
     model: Model,
-    target: str = "cpu",
+    target: str | Sequence[str] = "cpu",
     *,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
@@ -117,6 +118,7 @@ def compile(
 
     target: "cpu" for this machine, or "cpu:x86-64-v2", "-v3", "-v4" or "cpu:aarch64";
         "cuda" for this machine's GPU, or "cuda:sm_80", "cuda:sm_90" and so on.
+        With a list, the artifact has a variant for each.
     shapes: for an input, a size or a symbol's name for each axis.
     outputs: keep only these; intermediate tensors may be named.
     constants: values for inputs, which then stop being inputs.
@@ -129,41 +131,64 @@ def compile(
     dump: a folder for the graph after each pass, and for the generated code.
     progress: called as each stage starts, with its name, its number and the number of stages.
     """
-    settings = compile_settings(target, precision, backend)
-    build = back_end(settings.target, backend)
-    report = progress or (lambda *_: None)
+    names = list(dict.fromkeys(map(str, target if isinstance(target, list | tuple) else [target])))
+    if not names:
+        raise InputError("target is a name, or a list of one or more")
+    report, hooks = progress or (lambda *_: None), list(hooks)
     pipeline = default_pipeline() if passes is None else Pipeline(passes)
-    if tune:
-        tuner = _tuner(settings.target, tune)
-        settings = dataclasses.replace(settings, choose=tuner.choose)
-        timing = functools.partial(tuner.tune, progress=functools.partial(report, "tune"))
-        pipeline = pipeline.before("select_schedules", Pass("tune", timing))
-    stages = ["import", *pipeline.names, "legalize", "lower", "generate_code"]
+    plans = [_plan(compile_settings(x, precision, backend), pipeline, tune, report) for x in names]
+    builders = [back_end(settings.target, backend) for settings, _ in plans]
+    each_target = (
+        x for _, own in plans for x in (*own.names, "legalize", "lower", "generate_code")
+    )
+    stages = ["import", *each_target]
     numbers = iter(range(len(stages)))
 
     def next_stage(_: PassRun | None = None) -> None:
         report(stages[number := next(numbers)], number, len(stages))
 
     next_stage()
-    graph = load(
-        model,
-        shapes=shapes,
-        outputs=outputs,
-        constants=constants,
-        example_inputs=example_inputs,
-        dynamic_shapes=dynamic_shapes,
+    # Popped, so that nothing holds the imported graph: its weights die as they are packed.
+    graphs = len(names) * [
+        load(
+            model,
+            shapes=shapes,
+            outputs=outputs,
+            constants=constants,
+            example_inputs=example_inputs,
+            dynamic_shapes=dynamic_shapes,
+        )
+    ]
+    artifacts = []
+    for name, (settings, own), build in zip(names, plans, builders):
+        folder = (
+            None
+            if dump is None
+            else Dump(Path(dump, folder_of(name) * (len(names) > 1)), graphs[-1])
+        )
+        next_stage()
+        watchers = [*([folder.after_pass] if folder else []), *hooks, next_stage]
+        program = make_program(graphs.pop(), own, settings, watchers)
+        if folder:
+            folder.add_program(program)
+        next_stage()
+        notes = precision_notes(precision, settings.target)
+        artifacts.append(
+            build(program, settings.target, notes, folder.add_listing if folder else None)
+        )
+    return merge(artifacts)
+
+
+def _plan(
+    settings: Settings, pipeline: Pipeline, tune: bool | str | os.PathLike[str], report: Progress
+) -> tuple[Settings, Pipeline]:
+    if not tune:
+        return settings, pipeline
+    tuner = _tuner(settings.target, tune)
+    timing = Pass("tune", functools.partial(tuner.tune, progress=functools.partial(report, "tune")))
+    return dataclasses.replace(settings, choose=tuner.choose), pipeline.before(
+        "select_schedules", timing
     )
-    folder = None if dump is None else Dump(Path(dump), graph)
-    hooks = [*([folder.after_pass] if folder else []), *hooks, next_stage]
-    next_stage()
-    graphs = [graph]
-    del graph  # nothing may hold the imported graph, whose weights die as they are packed
-    program = make_program(graphs.pop(), pipeline, settings, hooks)
-    if folder:
-        folder.add_program(program)
-    next_stage()
-    notes = precision_notes(precision, settings.target)
-    return build(program, settings.target, notes, folder.add_listing if folder else None)
 
 
 def compile_settings(target: str, precision: str, backend: str = "llvm") -> Settings:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from nncomp import driver
+from nncomp import driver, runtime
+from nncomp.cache import load_compiled
 
 _MOST_MODULES = 8  # kept for each graph, one for each combination of sizes
 
@@ -55,10 +56,14 @@ def backend(
         places = (x.device for x in fixed if isinstance(x, torch.Tensor) and x.is_cuda)
         device = next(places, torch.device("cpu"))
         copies = tuple(x.clone() for x in tensors)  # one tensor given twice is still two inputs
-        artifact = driver.compile(
-            Frozen().eval(), device.type, example_inputs=copies, **options or {}
+        chosen = dict(options or {})
+        loading = {
+            key: chosen.pop(key) for key in driver.load.__kwdefaults__ or () if key in chosen
+        }
+        imported = driver.load(Frozen().eval(), example_inputs=copies, **loading)
+        module = load_compiled(
+            imported, runtime.device(str(device)), torch.get_num_threads(), **chosen
         )
-        module = artifact.load(torch.get_num_threads(), device=str(device))
         return module, plain, [fixed[at] for at in weights]  # alive, so no address is used again
 
     def run(*arguments: Any) -> list[Any]:

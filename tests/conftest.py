@@ -25,6 +25,13 @@ settings.load_profile("nncomp")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+@pytest.fixture(autouse=True)
+def cache_folder(monkeypatch, tmp_path_factory):
+    """No test sees what another has compiled."""
+    monkeypatch.setenv("NNCOMP_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
 @pytest.fixture
 def fake_driver(monkeypatch):
     """A simulated card as cuda:0. Its attributes may be changed until its first use."""

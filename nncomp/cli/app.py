@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import nncomp
-from nncomp.cli import compiling, demo, profiling, research, running, wasm
+from nncomp.cli import compiling, demo, deploying, profiling, research, running, wasm
 
 app = typer.Typer(
     add_completion=False,
@@ -24,6 +24,8 @@ for command in (
     research.ablate,
     research.compare,
     research.report,
+    deploying.export,
+    deploying.batch,
     wasm.wasm,
     demo.demo,
 ):

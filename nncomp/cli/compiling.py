@@ -21,7 +21,7 @@ def compile_model(
         typer.Option("--output", "-o", metavar="OUT.nnc", help="Default: MODEL, ending in .nnc."),
     ] = None,
     shape: options.ShapeTexts = None,
-    target: options.TargetName = "cpu",
+    target: options.TargetNames = None,
     precision: options.Precision = "float32",
     keep: Annotated[
         list[str] | None,
@@ -52,7 +52,7 @@ def compile_model(
     with display.compile_progress() as progress:
         artifact = nncomp.compile(
             model,
-            target,
+            target or "cpu",
             shapes=options.parse_shapes(shape),
             outputs=keep or None,
             precision=precision,

@@ -30,11 +30,10 @@ InputsPath = Annotated[
     typer.Option("--inputs", metavar="IN.npz", help="Arrays by input name. Default: random ones."),
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: every available core.")]
-TargetName = Annotated[
-    str,
-    typer.Option(
-        help="cpu (this machine), cpu:x86-64-v2, -v3, -v4 or cpu:aarch64; cuda or cuda:sm_90."
-    ),
+_TARGETS = "cpu (this machine), cpu:x86-64-v2, -v3, -v4 or cpu:aarch64; cuda or cuda:sm_90."
+TargetName = Annotated[str, typer.Option(help=_TARGETS)]
+TargetNames = Annotated[
+    list[str] | None, typer.Option(help=f"{_TARGETS} Repeatable; default: cpu.")
 ]
 Backend = Annotated[str, typer.Option(help="llvm, or numba for plain loops in Python.")]
 Precision = Annotated[str, typer.Option(help="float32, bfloat16 or float16, for large products.")]

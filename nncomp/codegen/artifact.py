@@ -1,90 +1,92 @@
-"""A compiled model, and how it is written as a `.nnc` file. See docs/artifact-format.md."""
+"""A compiled model, in one variant for each of its targets."""
 
-import json
 import os
-import secrets
-import struct
-import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from nncomp.ir.program import ALIGNMENT
-from nncomp.runtime import archive
+from nncomp.codegen.container import Weights, bytes_of, replacing, write_container
+from nncomp.codegen.export import export_library
+from nncomp.runtime.archive import code_members
 from nncomp.runtime.devices import Device
-from nncomp.runtime.errors import ArtifactError
-from nncomp.runtime.loading import read_module
+from nncomp.runtime.loading import opened_archive, read_module
 from nncomp.runtime.module import Module
 
 Listing = Callable[[str, str], object]  # takes the name and the text of some generated code
 
-_PADDING_FIELD = struct.Struct("<HH")  # an extra field's tag and length
-_PADDING_TAG = 0xD935
-_ZIP64_FIELD_BYTES = 20
-
 
 class Artifact:
-    """What `nncomp.compile` gives: save it, or load it straight into this process."""
+    """What `nncomp.compile` gives: save it, export it, pickle it, or load it into this process."""
 
     def __init__(
-        self, manifest: Mapping[str, Any], code: Mapping[str, bytes], weights: Sequence[np.ndarray]
+        self, manifest: Mapping[str, Any], code: Mapping[str, bytes], weights: Weights
     ) -> None:
         self._manifest, self._code, self._weights = manifest, code, weights
-        # Where the target could not do just what was asked.
-        self.notes: tuple[str, ...] = tuple(manifest["variants"][0]["notes"])
+        # Where a target could not do just what was asked.
+        notes = (note for variant in manifest["variants"] for note in variant["notes"])
+        self.notes: tuple[str, ...] = tuple(dict.fromkeys(notes))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file whole, or leave what was there."""
-        final = Path(os.path.realpath(path))
-        partial = final.parent / f".{secrets.token_hex(8)}.nnc.partial"
-        try:
-            if final.exists() and not final.is_file():
-                raise ArtifactError(f"cannot save {path}: it is not a regular file")
-            with partial.open("xb") as file:
-                try:
-                    self._write(file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                    partial.replace(final)
-                finally:
-                    partial.unlink(missing_ok=True)
-        except OSError as error:
-            raise ArtifactError(f"cannot save {path}: {error.strerror or error}") from error
+        with replacing(path) as file:
+            write_container(file, self._manifest, self._code, self._weights)
 
     def load(self, threads: int | None = None, *, device: Device | str | None = None) -> Module:
         """A Module, as `load_module` would give for the saved file."""
         with open(os.memfd_create("artifact"), "w+b") as file:
-            self._write(file)
+            write_container(file, self._manifest, self._code, self._weights)
             file.flush()
             return read_module(file, threads, verify=False, mmap=True, device=device)
 
-    def _write(self, file: IO[bytes]) -> None:
-        (variant,) = self._manifest["variants"]
-        with zipfile.ZipFile(file, "w") as container:
+    def export_library(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        architecture: str | None = None,
+    ) -> Path:
+        """Write a shared library that needs no Python, and give the path of its C header.
 
-            def add(name: str, chunks: Iterable[Any]) -> dict[str, int]:
-                member = zipfile.ZipInfo(name)  # dated 1980, so that equal models give equal bytes
-                member.external_attr = 0o644 << 16
-                header = (
-                    archive.LOCAL_HEADER.size + len(name) + _PADDING_FIELD.size + _ZIP64_FIELD_BYTES
-                )
-                padding = -(file.tell() + header) % archive.MEMBER_ALIGNMENT
-                member.extra = _PADDING_FIELD.pack(_PADDING_TAG, padding) + bytes(padding)
-                with container.open(member, "w", force_zip64=True) as stream:
-                    for chunk in chunks:
-                        stream.write(chunk)
-                member.extra = b""  # the central directory needs no padding
-                return {"size": member.file_size, "crc32": member.CRC}
+        For `libmodel.so`, `name` is "model": the header is `model.h` and each function starts with
+        `model_`. If there are variants for two architectures, the default is this machine's.
+        """
+        return export_library(
+            self._manifest, self._code, self._weights, Path(path), name, architecture
+        )
 
-            members = {name: add(name, [content]) for name, content in self._code.items()}
-            members[variant["weights"]] = add(variant["weights"], self._weight_chunks())
-            manifest = json.dumps({**self._manifest, "members": members}, indent=1)
-            add(archive.MANIFEST, [manifest.encode()])
 
-    def _weight_chunks(self) -> Iterator[Any]:
-        """Packing has only made views so far, so one tensor at a time is copied here."""
-        for weight in self._weights:
-            yield np.ascontiguousarray(weight).reshape(-1).view(np.uint8).data
-            yield bytes(-weight.nbytes % ALIGNMENT)
+def read_artifact(path: str | os.PathLike[str]) -> Artifact:
+    """A saved artifact with every checksum verified. None of its code is loaded."""
+    with opened_archive(path) as archive:
+        variants = archive.manifest["variants"]
+        code = {name: archive.read(name) for x in variants for name in code_members(x)}
+        names = dict.fromkeys(variant["weights"] for variant in variants)
+        weights = {name: [archive.weights(name, mapped=True, verify=True)] for name in names}
+        return Artifact(archive.manifest, code, weights)
+
+
+def _are_equal(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:
+    pairs = zip(map(bytes_of, first), map(bytes_of, second))
+    return len(first) == len(second) and all(np.array_equal(*pair) for pair in pairs)
+
+
+def merge(artifacts: Sequence[Artifact]) -> Artifact:
+    """Of one model and one variant each. A runtime takes the first variant that it can run, so the
+    most demanding come first. Equal weights are stored once."""
+
+    def demands(artifact: Artifact) -> int:
+        return len(artifact._manifest["variants"][0].get("features", ()))
+
+    variants: dict[str, dict[str, Any]] = {}
+    code: dict[str, bytes] = {}
+    weights: dict[str, Sequence[np.ndarray]] = {}
+    for artifact in sorted(artifacts, key=demands, reverse=True):
+        (variant,), ((own, tensors),) = artifact._manifest["variants"], artifact._weights.items()
+        if variant["target"] not in variants:
+            shared = next((name for name in weights if _are_equal(weights[name], tensors)), own)
+            weights.setdefault(shared, tensors)
+            code |= artifact._code
+            variants[variant["target"]] = variant | {"weights": shared}
+    return Artifact({**artifacts[0]._manifest, "variants": list(variants.values())}, code, weights)

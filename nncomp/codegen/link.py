@@ -1,49 +1,68 @@
-"""Links with the system's C compiler, the one thing that compiling needs from outside Python."""
+"""Links with a C compiler: the system's, or else Zig's, which the `cross` extra brings."""
 
 import functools
+import importlib.util
+import os
 import platform
 import shutil
 import subprocess
+import sys
 import tempfile
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
 from nncomp.runtime.errors import NncompError
 
+Compiler = tuple[str, ...]  # the start of a command
 
-def find_compiler(architecture: str) -> str:
+# With -z defs, a missing symbol fails now rather than when the library is loaded.
+_FLAGS = ("-shared", "-s", "-Wl,-z,defs", "-Wl,-z,noexecstack", "-Wl,--build-id=none")
+C_FLAGS = ("-O2", "-fPIC", "-pthread")
+
+
+def find_compiler(architecture: str) -> Compiler:
     native = architecture == platform.machine()
     name = "cc" if native else f"{architecture}-linux-gnu-gcc"
-    if not (path := shutil.which(name)):
-        package = "gcc" if native else f"gcc-{architecture.replace('_', '-')}-linux-gnu"
+    if path := shutil.which(name):
+        return (path,)
+    if importlib.util.find_spec("ziglang"):
+        return sys.executable, "-m", "ziglang", "cc", "-target", f"{architecture}-linux-gnu.2.28"
+    package = "gcc" if native else f"gcc-{architecture.replace('_', '-')}-linux-gnu"
+    raise NncompError(
+        f"compiling needs the C compiler `{name}` to link, and there is none on PATH; install "
+        f"nncomp's `cross` extra, or on Debian or Ubuntu: apt install {package} libc6-dev"
+    )
+
+
+def link_folder(compiler: Compiler, folder: Path, arguments: Sequence[str]) -> Path:
+    """Build a shared object of files in `folder`, and leave it there."""
+    command = [*compiler, *_FLAGS, *arguments, "-o", "linked.so"]
+    environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
+    result = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+    )
+    if result.returncode:
         raise NncompError(
-            f"compiling needs the C compiler `{name}` to link, and there is none on PATH; "
-            f"install it (on Debian or Ubuntu: apt install {package} libc6-dev)"
+            f"`{' '.join(compiler)}` could not link:\n{result.stderr.strip()[-2000:]}"
         )
-    return path
+    return folder / "linked.so"
 
 
-def _shared_object(compiler: str, name: str, content: bytes, *options: str) -> bytes:
+def _shared_object(compiler: Compiler, name: str, content: bytes, *options: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_bytes(content)
-        # With -z defs, a missing symbol fails now rather than when the artifact is loaded.
-        flags = ["-shared", "-s", "-Wl,-z,defs", "-Wl,-z,noexecstack", "-Wl,--build-id=none"]
-        command = [compiler, *flags, name, "-o", "linked.so", *options]
-        result = subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, errors="replace"
-        )
-        if result.returncode:
-            raise NncompError(
-                f"`{compiler}` could not build {name}:\n{result.stderr.strip()[-2000:]}"
-            )
-        return Path(folder, "linked.so").read_bytes()
+        return link_folder(compiler, Path(folder), [name, *options]).read_bytes()
 
 
-def link(compiler: str, code: bytes) -> bytes:
+def link(compiler: Compiler, code: bytes) -> bytes:
     return _shared_object(compiler, "model.o", code, "-lm")
 
 
+def support_source() -> bytes:
+    return resources.files(__package__).joinpath("support.c").read_bytes()
+
+
 @functools.cache
-def support_library(compiler: str) -> bytes:
-    source = resources.files(__package__).joinpath("support.c").read_bytes()
-    return _shared_object(compiler, "support.c", source, "-O2", "-fPIC", "-pthread")
+def support_library(compiler: Compiler) -> bytes:
+    return _shared_object(compiler, "support.c", support_source(), *C_FLAGS)

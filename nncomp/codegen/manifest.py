@@ -5,13 +5,17 @@ from typing import Any
 
 from nncomp.ir import dims
 from nncomp.ir.program import Program
-from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType
 from nncomp.runtime import archive
 
 
-def folder_of(target: Target) -> str:
-    return target.name.replace(":", "-")
+def folder_of(target: str) -> str:
+    """Of a variant's members, from the name of its target."""
+    return target.replace(":", "-")
+
+
+def weights_member(target: str) -> str:
+    return f"{folder_of(target)}/weights.bin"
 
 
 def formula(dim: dims.Dim) -> Any:
@@ -33,9 +37,7 @@ def _tensors(listed: Mapping[str, TensorType]) -> list[dict[str, Any]]:
     ]
 
 
-def manifest(
-    program: Program, target: Target, notes: Sequence[str], own: Mapping[str, Any]
-) -> dict[str, Any]:
+def manifest(program: Program, notes: Sequence[str], own: Mapping[str, Any]) -> dict[str, Any]:
     """`own` has what is particular to the variant's kind."""
     steps = [
         {"name": step.name, "kernel": step.kernel.name, "ops": step.ops}
@@ -46,11 +48,12 @@ def manifest(
         }
         for step in program.steps
     ]
-    weights = f"{folder_of(target)}/weights.bin"
     return {
         "format": archive.FORMAT_NAME,
         "version": archive.FORMAT_VERSION,
         "inputs": _tensors(program.inputs),
         "outputs": _tensors(program.outputs),
-        "variants": [{**own, "weights": weights, "notes": list(notes), "steps": steps}],
+        "variants": [
+            {**own, "weights": weights_member(own["target"]), "notes": list(notes), "steps": steps}
+        ],
     }

@@ -1,8 +1,8 @@
 """Reads the container of an artifact: a ZIP file of uncompressed members and a manifest."""
 
+import copy
 import json
 import mmap
-import os
 import struct
 import zipfile
 import zlib
@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from nncomp.runtime.elf import Truncated, end_of_artifact
 from nncomp.runtime.errors import ArtifactError
 
 FORMAT_NAME = "nncomp"
@@ -26,9 +27,9 @@ class Archive:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._size = file.seek(0, os.SEEK_END)
+        self._size = end_of_artifact(file)
         try:
-            with zipfile.ZipFile(file) as directory:
+            with zipfile.ZipFile(Truncated(file, self._size)) as directory:
                 self._members = {member.filename: member for member in directory.infolist()}
         except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
             raise ArtifactError("it is truncated, or is not an nncomp artifact") from error
@@ -67,9 +68,7 @@ class Archive:
             whole = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
             data = np.frombuffer(whole, np.uint8, size, start)
         else:
-            alignment = _HUGE_PAGE if size >= _HUGE_PAGE else MEMBER_ALIGNMENT
-            space = np.empty(size + alignment, np.uint8)
-            data = space[-space.ctypes.data % alignment :][:size]
+            data = _aligned_bytes(size)
             self._file.seek(start)
             self._file.readinto(data)  # type: ignore[attr-defined]
         if verify:
@@ -97,6 +96,43 @@ class Archive:
     def _verify(self, name: str, data: bytes | memoryview) -> None:
         if zlib.crc32(data) != self._members[name].CRC:
             raise _damaged(name, "fails its checksum")
+
+
+class Excerpt(Archive):
+    """One variant of an archive, in memory. It is what a Module pickles."""
+
+    _weights: np.ndarray
+
+    def __init__(self, source: Archive, variant: dict[str, Any]) -> None:
+        self.manifest = source.manifest | {"variants": [variant]}
+        needed = (name for name in code_members(variant) if name != variant.get("object"))
+        self._code = {name: source.read(name) for name in needed}
+
+    def with_weights(self, weights: np.ndarray) -> "Excerpt":
+        whole = copy.copy(self)
+        whole._weights = weights
+        return whole
+
+    def read(self, name: str) -> bytes:
+        return self._code[name]
+
+    def weights(self, name: str, *, mapped: bool, verify: bool) -> np.ndarray:
+        data = _aligned_bytes(len(self._weights))
+        data[:] = self._weights
+        return data
+
+
+def code_members(variant: dict[str, Any]) -> list[str]:
+    """The names of a variant's members, other than its weights."""
+    functions = variant.get("functions", {}).values()
+    names = [variant[key] for key in ("support", "code", "object") if key in variant]
+    return names + [x[key] for x in functions for key in ("source", "ptx", "cubin")]
+
+
+def _aligned_bytes(size: int) -> np.ndarray:
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else MEMBER_ALIGNMENT
+    space = np.empty(size + alignment, np.uint8)
+    return space[-space.ctypes.data % alignment :][:size]
 
 
 def _damaged(name: str, problem: str) -> ArtifactError:

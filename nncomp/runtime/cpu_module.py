@@ -1,6 +1,5 @@
 """A model on the CPU."""
 
-import copy
 from collections.abc import Mapping
 from ctypes import addressof, c_char
 from typing import Any
@@ -32,7 +31,7 @@ class CpuModule(Module):
         super().__init__(
             archive, executable.variant, cpu(), min(int(threads or available), available)
         )
-        self._executable = executable
+        self._executable, self._wanted_threads = executable, threads
         self._idle_calls: list[Call] = []  # pop and append are atomic, so no lock guards it
         # The shape of each output that can be allocated before the call.
         self._known_shapes: list[Any] = [
@@ -86,6 +85,10 @@ class CpuModule(Module):
             raise call.error()
         self._idle_calls.append(call)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        excerpt = self._excerpt.with_weights(self._executable.weights)
+        return _restore, (excerpt, self._wanted_threads)
+
     def _resident(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         check_names("input", inputs, self.inputs)
         return {spec.name: readable(inputs[spec.name], spec) for spec in self.inputs}
@@ -95,8 +98,8 @@ class CpuModule(Module):
         call = self._take_call()
         self._executable.support.nncomp_context_record_times(call.context, address_of(times))
         # A copy of this module, whose only call is the one that records.
-        recorder = copy.copy(self)
-        recorder._idle_calls = [call]
+        recorder = object.__new__(CpuModule)
+        vars(recorder).update(vars(self), _idle_calls=[call])
         recorder.run(inputs)
         self._executable.support.nncomp_context_record_times(call.context, None)
         self._idle_calls.append(call)
@@ -130,3 +133,7 @@ class CpuModule(Module):
             return self._idle_calls.pop()
         except IndexError:
             return Call(self._executable, self.inputs, self.outputs, self.threads)
+
+
+def _restore(excerpt: Archive, threads: int | None) -> CpuModule:
+    return CpuModule(excerpt, Executable(excerpt, mapped=False, verify=False), threads)

@@ -6,6 +6,7 @@ The CPU itself is asked, since /proc/cpuinfo describes the host under an emulato
 import ctypes
 import functools
 import platform
+from collections.abc import Collection, Iterator
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _XCR0 = (-1, 0, 0)  # which register files the kernel saves
@@ -13,7 +14,8 @@ _AVX_STATE, _AVX512_STATE = 0x06, 0xE6
 _HWCAP, _HWCAP2 = (16, 0, 0), (26, 0, 0)
 
 # (arguments of nncomp_cpu_word, bits of XCR0 that the features need, bit of each feature)
-_Table = list[tuple[tuple[int, int, int], int, dict[str, int]]]
+_Word = tuple[int, int, int]
+_Table = list[tuple[_Word, int, dict[str, int]]]
 _TABLES: dict[str, _Table] = {
     "x86_64": [
         ((1, 0, _ECX), 0, {"sse3": 0, "ssse3": 9, "cx16": 13, "sse4.1": 19, "sse4.2": 20}),
@@ -43,3 +45,11 @@ def host_features(support: ctypes.CDLL) -> frozenset[str]:
             value = support.nncomp_cpu_word(*word)
             features.update(name for name, bit in bits.items() if value >> bit & 1)
     return frozenset(features)
+
+
+def required_bits(architecture: str, features: Collection[str]) -> Iterator[tuple[str, _Word, int]]:
+    """For each feature, the words in which all of some bits must be set."""
+    for word, state, bits in _TABLES[architecture]:
+        for name in (name for name in bits if name in features):
+            yield name, word, 1 << bits[name]
+            yield from [(name, _XCR0, state)] * bool(state)

@@ -40,10 +40,16 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         raise ArtifactError(f"cannot load {path}: its manifest is malformed ({error!r})") from error
 
 
+@contextlib.contextmanager
+def opened_archive(path: str | os.PathLike[str]) -> Iterator[Archive]:
+    with _opened(path) as file:
+        yield Archive(file)
+
+
 def read_manifest(path: str | os.PathLike[str]) -> dict[str, Any]:
     """An artifact's description of itself. None of its code is loaded."""
-    with _opened(path) as file:
-        return Archive(file).manifest
+    with opened_archive(path) as archive:
+        return archive.manifest
 
 
 def read_module(
@@ -68,7 +74,7 @@ def load_module(
     mmap: bool = True,
     device: Device | str | None = None,
 ) -> Module:
-    """Load an artifact. It holds native code, so load only files that you trust.
+    """Load an artifact or an exported library. Each is native code: load only what you trust.
 
     `threads` defaults to, and is capped at, the cores that this process may use. `verify` also
     checks the weights' checksum. With `mmap`, the file may be deleted or replaced by a rename while

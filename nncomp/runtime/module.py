@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nncomp.runtime import devices
-from nncomp.runtime.archive import Archive
+from nncomp.runtime.archive import Archive, Excerpt
 from nncomp.runtime.devices import Device
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import (
@@ -28,6 +28,7 @@ class Module:
         self, archive: Archive, variant: dict[str, Any], device: Device, threads: int
     ) -> None:
         self._variant, self.device, self.threads = variant, device, threads
+        self._excerpt = Excerpt(archive, variant)
         self.inputs, self.outputs = (
             tuple(
                 TensorSpec(entry["name"], numpy_dtype(entry["dtype"]), tuple(entry["shape"]))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from nncomp import runtime
 from nncomp.runtime import ModelError, Module, NncompError
@@ -27,7 +28,7 @@ def preload(source: Preloaded) -> Module:
         path = found[0]
     if path.suffix.lower() == ".nnc":
         return runtime.load_module(path)
-    return _driver().compile(path).load()
+    return _compiled(_driver().load(path), _CPU)
 
 
 def _driver() -> ModuleType:
@@ -61,4 +62,10 @@ def compile_bytes(parts: Sequence[bytes], encoding: int, target: int) -> Module:
         graph = driver.load(graph)
     except NncompError as error:
         raise Refusal(Errno.INVALID_ENCODING, error) from error
-    return driver.compile(graph, "cuda" if target == _GPU else "cpu").load()
+    return _compiled(graph, target)
+
+
+def _compiled(graph: Any, target: int) -> Module:
+    from nncomp.cache import load_compiled
+
+    return load_compiled(graph, runtime.cuda() if target == _GPU else runtime.cpu())

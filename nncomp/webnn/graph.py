@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nncomp import driver
+from nncomp.cache import load_compiled
 from nncomp.frontend.webnn import Network, read_network
 from nncomp.frontend.webnn.network import descriptor
 from nncomp.frontend.webnn.writer import write_network
@@ -63,8 +64,7 @@ class MLGraph(Network):
         if self._destroyed:
             raise InvalidStateError("the graph has been destroyed")
         if self._module is None:
-            device = owner._device
-            self._module = driver.compile(self, device.kind).load(device=device)
+            self._module = load_compiled(driver.load(self), owner._device)
             owner._resources.add(self)
         owner._own(self, MLGraph, "the graph")
         return self._module

@@ -6,7 +6,7 @@ from typing import Any
 
 from nncomp.codegen.artifact import Artifact, Listing
 from nncomp.codegen.cuda import machine, source
-from nncomp.codegen.manifest import folder_of, formula, manifest
+from nncomp.codegen.manifest import folder_of, formula, manifest, weights_member
 from nncomp.codegen.requirements import Axis, requirements, symbol_sources
 from nncomp.ir.kernel.statements import Kernel
 from nncomp.ir.program import Message, Place, Program
@@ -57,7 +57,8 @@ def build_artifact(
         "launches": launches,
         "checks": checks,
     }
-    return Artifact(manifest(program, target, notes, variant), members, program.weights)
+    weights = {weights_member(target.name): program.weights}
+    return Artifact(manifest(program, notes, variant), members, weights)
 
 
 def _function(
@@ -74,6 +75,6 @@ def _function(
         ("ptx", "ptx", compiled.ptx.encode()),
         ("cubin", "cubin", compiled.cubin),
     ):
-        entry[kind] = f"{folder_of(target)}/{kernel.name}.{suffix}"
+        entry[kind] = f"{folder_of(target.name)}/{kernel.name}.{suffix}"
         members[entry[kind]] = content
     return entry

@@ -1,6 +1,7 @@
 """From a lowered program to an artifact for a CPU."""
 
 import itertools
+import re
 from collections.abc import Sequence
 
 from llvmlite import ir
@@ -8,10 +9,10 @@ from llvmlite import ir
 from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact, Listing
 from nncomp.codegen.llvm.dots import extensions_used
-from nncomp.codegen.llvm.entry import ENTRY_NAME, Numbering, emit_entry
+from nncomp.codegen.llvm.entry import ENTRY_NAME, MAIN, Numbering, emit_entry, export_entry
 from nncomp.codegen.llvm.kernels import Setting, emit_kernel
 from nncomp.codegen.llvm.machine import optimize
-from nncomp.codegen.manifest import folder_of, manifest
+from nncomp.codegen.manifest import folder_of, manifest, weights_member
 from nncomp.codegen.numba.source import Source
 from nncomp.ir.program import Message, Program
 from nncomp.ir.target import Target
@@ -34,7 +35,7 @@ def emit_module(
         functions = {k: emit_kernel(module, f"{name}.{k.name}", k, setting) for k in kernels}
         return emit_entry(module, name, program, functions, numbering)
 
-    emit(program, ENTRY_NAME)
+    emit(program, MAIN)
     return module, numbering.messages, sources
 
 
@@ -57,26 +58,36 @@ def build_artifact(
 ) -> Artifact:
     compiler = link.find_compiler(target.architecture)
     module, checks, sources = emit_module(program, target, backend)
+    extensions = extensions_used(module)
+    name = "+".join((target.name, *extensions))
+    own_entry = f"{ENTRY_NAME}_{re.sub('[^a-z0-9]', '_', name)}"
+    export_entry(module, own_entry)
     machine, optimized = optimize(module, target, _through_numba(sources, listing))
     if listing:  # from a copy, since generating code changes a module
         listing("model.ll", str(optimized))
         listing("model.s", machine.emit_assembly(optimized.clone()))
-    extensions = extensions_used(module)
-    code, support = (f"{folder_of(target)}/{name}.so" for name in ("model", "support"))
+    support, code, linkable = (
+        f"{folder_of(name)}/{x}" for x in ("support.so", "model.so", "model.o")
+    )
     variant = {
-        "target": "+".join((target.name, *extensions)),
+        "target": name,
         "kind": "cpu",
         "system": "linux",
         "architecture": target.architecture,
         "features": [*target.features, *extensions],
         "entry": ENTRY_NAME,
         "code": code,
+        "object": linkable,
+        "object_entry": own_entry,
         "support": support,
         "support_version": SUPPORT_VERSION,
         "checks": checks,
     }
+    native = machine.emit_object(optimized)
     members = {
         support: link.support_library(compiler),
-        code: link.link(compiler, machine.emit_object(optimized)),
+        code: link.link(compiler, native),
+        linkable: native,
     }
-    return Artifact(manifest(program, target, notes, variant), members, program.weights)
+    weights = {weights_member(name): program.weights}
+    return Artifact(manifest(program, notes, variant), members, weights)

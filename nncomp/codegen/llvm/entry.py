@@ -24,6 +24,7 @@ from nncomp.ir.program import ALIGNMENT, Message, Place, Program, Step
 from nncomp.runtime.executable import Status
 
 ENTRY_NAME = "nncomp_run"
+MAIN = "model"  # the function behind it; others are the bodies of loops
 
 
 @dataclass
@@ -42,11 +43,21 @@ def emit_entry(
     numbering: Numbering,
 ) -> ir.Function:
     function = ir.Function(module, ir.FunctionType(INT32, [POINTER] * 4), name)
-    function.linkage = "" if name == ENTRY_NAME else "internal"
+    function.linkage = "internal"
+    function.attributes.add("noinline")
     entry = _Entry(function, program, numbering)
     entry.check_inputs()
     entry.run_segments(kernels)
     return function
+
+
+def export_entry(module: ir.Module, own_name: str) -> None:
+    """The usual name is weak, so that several variants link into one library under their own."""
+    main = module.globals[MAIN]
+    for name, linkage in ((ENTRY_NAME, "weak"), (own_name, "")):
+        function = ir.Function(module, main.ftype, name)
+        function.linkage, builder = linkage, ir.IRBuilder(function.append_basic_block())
+        builder.ret(builder.call(main, function.args))
 
 
 class _Entry:
@@ -244,7 +255,7 @@ class _Entry:
         return abi.opaque(table)
 
     def _trace(self, step: ir.Value) -> None:
-        if (builder := self._indices.builder).function.name != ENTRY_NAME:
+        if (builder := self._indices.builder).function.name != MAIN:
             return
         hook = builder.load(field(builder, self._context, "trace"), typ=POINTER)
         with self._indices.when(builder.icmp_unsigned("!=", hook, POINTER(None))):

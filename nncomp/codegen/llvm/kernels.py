@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from nncomp.codegen.llvm import abi, arithmetic, dots, memory
 from nncomp.codegen.llvm.abi import INT64, POINTER, VOID, Closure, splat, word
-from nncomp.codegen.llvm.entry import ENTRY_NAME
+from nncomp.codegen.llvm.entry import MAIN
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.codegen.numba.source import Source, phase_source
 from nncomp.ir.dims import Symbol
@@ -91,7 +91,7 @@ def _emit_python_task(
 ) -> ir.Function:
     setting.sources.append(
         source := phase_source(
-            name.removeprefix(f"{ENTRY_NAME}.").replace(".", "_"), kernel, tasks, setting.symbols
+            name.removeprefix(f"{MAIN}.").replace(".", "_"), kernel, tasks, setting.symbols
         )
     )
     task, builder, buffers = _start_task(module, name, kernel)

@@ -49,7 +49,7 @@ class GpuExecutable:
         self._graphs: dict[tuple[Any, ...], int] = {}  # the least recently used first
         weakref.finalize(self, _release, card, self._handles, self._graphs).atexit = False
         weights = archive.weights(self.variant["weights"], mapped=True, verify=verify)
-        self._weights = DeviceArray.empty(card, weights.shape, weights.dtype).fill(weights)
+        self.weights = DeviceArray.empty(card, weights.shape, weights.dtype).fill(weights)
         self._errors = DeviceArray.empty(card, (5,), np.dtype(np.int64)).fill(np.zeros(5))
         self._arena: Allocation | None = None
         self._checks_data = any(launch["checks"] for launch in self.variant["launches"])
@@ -127,7 +127,7 @@ class GpuExecutable:
                 yield "cuGraphAddEventRecordNode", events[step]
             if (blocks := compute(launch["blocks"], sizes)) > 0:
                 pointers = (
-                    self._weights.address + at if space == "weight" else spaces[space][at]
+                    self.weights.address + at if space == "weight" else spaces[space][at]
                     for space, at in launch["buffers"]
                 )
                 values = [self._errors.address, launch["first_check"], *sizes.values(), *pointers]

@@ -24,11 +24,17 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class GpuModule(Module):
-    def __init__(self, archive: Archive, device: Device, *, verify: bool) -> None:
+    def __init__(self, archive: Archive, device: Device, verify: bool = False) -> None:
         self._executable = GpuExecutable(archive, driver.card(device.index), verify=verify)
         super().__init__(archive, self._executable.variant, device, threads=1)
         self._lock = threading.Lock()
         self._signatures: dict[Shapes, tuple[Sizes, Shapes]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GpuModule, (
+            self._excerpt.with_weights(self._executable.weights.to_host()),
+            self.device,
+        )
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray]:
         sizes, tensors = self._prepare(inputs)

@@ -1,0 +1,107 @@
+"""Links a model's variants, the thread pool and `interface.c` into one shared library.
+
+The library also holds an artifact, in a section of its own. The C code reads its weights from
+there, and `load_module` opens it as it would a `.nnc` file.
+"""
+
+import os
+import platform
+import re
+import shutil
+import string
+import tempfile
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from nncomp.codegen import link
+from nncomp.codegen.container import Weights, replacing, write_container
+from nncomp.codegen.export.tables import describe_tensors, format_tables
+from nncomp.runtime.archive import MEMBER_ALIGNMENT
+from nncomp.runtime.elf import SECTION
+from nncomp.runtime.errors import ArtifactError, InputError, unknown_name
+from nncomp.runtime.library import SUPPORT_VERSION
+
+_EMBEDDED = f"""
+    .section {SECTION}, "a", %progbits
+    .balign {MEMBER_ALIGNMENT}
+    .global nncomp_embedded
+nncomp_embedded:
+    .incbin "model.nnc"
+"""
+# Last in memory, where weights of any size come between no code and its data.
+_PLACEMENT = f"SECTIONS {{ {SECTION} : {{ KEEP(*({SECTION})) }} }} INSERT AFTER .bss;"
+# Each library exports this, and the dynamic linker picks one. So a program has one thread pool.
+_SHARED = f"nncomp_context_create_{SUPPORT_VERSION}"
+_FUNCTIONS = "create destroy input_count output_count input output run run_dlpack target last_error"
+
+
+def _choose_variants(manifest: Mapping[str, Any], architecture: str | None) -> list[Any]:
+    variants = [x for x in manifest["variants"] if x["kind"] == "cpu"]
+    if not (found := list(dict.fromkeys(x["architecture"] for x in variants))):
+        raise ArtifactError("only a model compiled for a CPU can be exported")
+    wanted = architecture or (platform.machine() if platform.machine() in found else found[0])
+    if wanted not in found:
+        raise unknown_name("variant for", wanted, found)
+    variants = [x for x in variants if x["architecture"] == wanted]
+    if any("object" not in x or x["support_version"] != SUPPORT_VERSION for x in variants):
+        raise ArtifactError("the artifact has no code that this release can link; compile it again")
+    return variants
+
+
+def export_library(
+    manifest: Mapping[str, Any],
+    code: Mapping[str, bytes],
+    weights: Weights,
+    path: Path,
+    name: str | None,
+    architecture: str | None,
+) -> Path:
+    name = name or re.sub(r"[-. ]", "_", path.name.removeprefix("lib").partition(".so")[0])
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or name.lower() == "nncomp":
+        raise InputError(
+            f"{name!r} cannot start the names of C functions; give another as the name"
+        )
+    if ".so" not in path.suffixes:
+        raise InputError(f"the name of a shared library ends in .so, and {path} does not")
+    variants = _choose_variants(manifest, architecture)
+    compiler = link.find_compiler(variants[0]["architecture"])
+
+    def template(file: str) -> str:
+        text = string.Template(resources.files(__package__).joinpath(file).read_text("ascii"))
+        return text.substitute(name=name, tensors=describe_tensors(manifest))
+
+    with replacing(path) as library, tempfile.TemporaryDirectory() as temporary:
+        folder, header = Path(temporary), template("interface.h").encode()
+        loaded = [{key: x[key] for key in x if key != "object"} for x in variants]
+        with (folder / "model.nnc").open("wb") as file:
+            starts = write_container(
+                file,
+                {**manifest, "variants": loaded},
+                {x[key]: code[x[key]] for x in variants for key in ("support", "code")},
+                {x["weights"]: weights[x["weights"]] for x in variants},
+            )
+        exported = " ".join(f"{name}_{function};" for function in _FUNCTIONS.split())
+        inputs = {
+            "interface.c": template("interface.c").encode(),
+            "support.c": link.support_source(),
+            "embedded.s": _EMBEDDED.encode(),
+            **{f"variant{number}.o": code[x["object"]] for number, x in enumerate(variants)},
+        }
+        others = {
+            "interface.h": header,
+            "tables.h": format_tables(manifest, variants, starts).encode(),
+            "exports.map": f"{{ global: {exported} {_SHARED}; local: *; }};".encode(),
+            "placement.ld": _PLACEMENT.encode(),
+        }
+        for file_name, content in (inputs | others).items():
+            (folder / file_name).write_bytes(content)
+        options = "-Wl,--version-script=exports.map", "-Wl,-T,placement.ld", "-Wl,-z,nodelete"
+        arguments = [*inputs, *link.C_FLAGS, f"-Dnncomp_context_create={_SHARED}", *options, "-lm"]
+        with (linked := link.link_folder(compiler, folder, arguments)).open("rb") as source:
+            shutil.copyfileobj(source, library)
+        os.fchmod(library.fileno(), linked.stat().st_mode)
+        with replacing(header_path := path.with_name(f"{name}.h")) as file:
+            file.write(header)
+    return header_path
