@@ -1,6 +1,7 @@
 /* The support library that every artifact carries: contexts, memory and the thread pool.
  * docs/artifact-format.md specifies its interface. A process loads one copy for each
- * SUPPORT_VERSION and never unloads it, so raise that number with every change here. */
+ * SUPPORT_VERSION and never unloads it, so raise that number with any change that a model or the
+ * runtime would rely on. An exported library links a copy in. */
 #define _GNU_SOURCE
 #include <linux/futex.h>
 #include <pthread.h>
@@ -58,6 +59,7 @@ static struct {
     _Alignas(128) atomic_int busy;
     int started;
     _Alignas(128) atomic_int gate; /* GATE_OPEN, plus the number of workers inside */
+    atomic_int stopping;
     task_function *task;
     void *closure;
     int64_t count, unit, threads;
@@ -65,6 +67,7 @@ static struct {
         _Alignas(128) _Atomic uint64_t share; /* begin << 32 | end, in units */
         _Alignas(128) atomic_uint signal;
         atomic_int asleep;
+        pthread_t thread;
     } workers[MAX_THREADS];
 } pool;
 
@@ -96,6 +99,7 @@ static void *worker_main(void *argument) {
             }
         }
         seen = atomic_load(&worker->signal);
+        if (atomic_load(&pool.stopping)) break;
         if ((atomic_fetch_add(&pool.gate, 1) & GATE_OPEN) && self < pool.threads) work(self);
         atomic_fetch_sub(&pool.gate, 1);
     }
@@ -109,14 +113,20 @@ static void start_workers(int64_t wanted) {
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    for (pthread_t thread; pool.started < wanted; pool.started++) {
-        if (pthread_create(&thread, &attributes, worker_main, (void *)(intptr_t)(pool.started + 1)))
+    for (; pool.started < wanted; pool.started++) {
+        pthread_t *thread = &pool.workers[pool.started + 1].thread;
+        if (pthread_create(thread, &attributes, worker_main, (void *)(intptr_t)(pool.started + 1)))
             break;
-        pthread_setname_np(thread, "nncomp");
+        pthread_setname_np(*thread, "nncomp");
     }
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void wake(struct worker *worker) {
+    atomic_fetch_add(&worker->signal, 1);
+    if (atomic_load(&worker->asleep))
+        syscall(SYS_futex, &worker->signal, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
 }
 
 static void parallel_for(context *self, task_function *task, void *closure, int64_t count) {
@@ -136,11 +146,7 @@ static void parallel_for(context *self, task_function *task, void *closure, int6
                               (units * i / threads) << 32 | (units * (i + 1) / threads),
                               memory_order_relaxed);
     atomic_fetch_or(&pool.gate, GATE_OPEN);
-    for (struct worker *worker = pool.workers + 1; worker < pool.workers + threads; worker++) {
-        atomic_fetch_add(&worker->signal, 1);
-        if (atomic_load(&worker->asleep))
-            syscall(SYS_futex, &worker->signal, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
-    }
+    for (int64_t i = 1; i < threads; i++) wake(pool.workers + i);
     work(0);
     atomic_fetch_and(&pool.gate, ~GATE_OPEN);
     for (unsigned spins = 1; atomic_load(&pool.gate); spins++) {
@@ -148,6 +154,14 @@ static void parallel_for(context *self, task_function *task, void *closure, int6
         if (spins % 1024 == 0) sched_yield(); /* the worker may be waiting for this core */
     }
     atomic_store(&pool.busy, 0);
+}
+
+/* No worker may outlive its code. The pool stays busy, so a call that races with exit works alone. */
+__attribute__((destructor)) static void stop_workers(void) {
+    if (atomic_exchange(&pool.busy, 1)) return;
+    atomic_store(&pool.stopping, 1);
+    for (int i = 1; i <= pool.started; i++) wake(pool.workers + i);
+    for (int i = 1; i <= pool.started; i++) pthread_join(pool.workers[i].thread, NULL);
 }
 
 static void forget_workers(void) { memset(&pool, 0, sizeof pool); }

@@ -45,7 +45,7 @@ def _choose_variants(manifest: Mapping[str, Any], architecture: str | None) -> l
     if wanted not in found:
         raise unknown_name("variant for", wanted, found)
     variants = [x for x in variants if x["architecture"] == wanted]
-    if any("object" not in x or x["support_version"] != SUPPORT_VERSION for x in variants):
+    if any("object" not in x or x["support_version"] > SUPPORT_VERSION for x in variants):
         raise ArtifactError("the artifact has no code that this release can link; compile it again")
     return variants
 
@@ -97,11 +97,11 @@ def export_library(
         }
         for file_name, content in (inputs | others).items():
             (folder / file_name).write_bytes(content)
-        options = "-Wl,--version-script=exports.map", "-Wl,-T,placement.ld", "-Wl,-z,nodelete"
+        options = "-Wl,--version-script=exports.map", "-Wl,-T,placement.ld"
         arguments = [*inputs, *link.C_FLAGS, f"-Dnncomp_context_create={_SHARED}", *options, "-lm"]
         with (linked := link.link_folder(compiler, folder, arguments)).open("rb") as source:
             shutil.copyfileobj(source, library)
         os.fchmod(library.fileno(), linked.stat().st_mode)
-        with replacing(header_path := path.with_name(f"{name}.h")) as file:
-            file.write(header)
+        with replacing(header_path := path.with_name(f"{name}.h")) as header_file:
+            header_file.write(header)
     return header_path

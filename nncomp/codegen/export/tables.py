@@ -51,10 +51,11 @@ def format_tables(
             raise ArtifactError(f"{entry!r} is not the name of an entry point")
         needs = required_bits(variant["architecture"], variant["features"])
         listed = (_braces([_string(feature), *word, f"{mask}u"]) for feature, word, mask in needs)
+        checks = _braces(map(_message, variant["checks"]))
         lines += (
             f"entry_point {entry};",
             f"static const struct need needs{number}[] = {_braces([*listed, '{0}'])};",
-            f"static const char *const checks{number}[] = {_braces(map(_message, variant['checks']))};",
+            f"static const char *const checks{number}[] = {checks};",
         )
         weights = f"nncomp_embedded + {starts[variant['weights']]}"
         rows.append(
@@ -68,12 +69,11 @@ def format_tables(
 def describe_tensors(manifest: Mapping[str, Any]) -> str:
     """Lines for a comment, which no name can end or continue."""
 
-    def quoted(text: str) -> str:
-        return re.sub(r"(?<=[*/?])(?=[*/?])", " ", json.dumps(text))
+    def quoted(item: object) -> str:
+        return re.sub(r"(?<=[*/?])(?=[*/?])", " ", json.dumps(item))
 
     return "\n".join(
-        f" *   {kind} {number}: {quoted(x['name'])}, {x['dtype']}"
-        f"[{', '.join(str(size) if isinstance(size, int) else quoted(size) for size in x['shape'])}]"
+        f" *   {kind} {number}: {quoted(x['name'])}, {x['dtype']}{quoted(x['shape'])}"
         for kind in ("input", "output")
         for number, x in enumerate(manifest[f"{kind}s"])
     )

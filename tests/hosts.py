@@ -1,0 +1,67 @@
+"""C programs that run compiled models, on this CPU or under an emulator."""
+
+import platform
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nncomp.runtime.loading import read_manifest
+
+DATA = Path(__file__).with_name("data")
+NATIVE = platform.machine()
+FOREIGN = "aarch64" if NATIVE == "x86_64" else "x86_64"
+
+
+def need(program):
+    if not shutil.which(program):
+        pytest.skip(f"needs {program}; .ci/run installs it")
+    return program
+
+
+def emulator(architecture, cpu="max"):
+    libraries = [] if architecture == NATIVE else ["-L", f"/usr/{architecture}-linux-gnu"]
+    return [need(f"qemu-{architecture}"), "-cpu", cpu, *libraries]
+
+
+def build(folder, source, *libraries, architecture=NATIVE, options=()):
+    compiler = "cc" if architecture == NATIVE else need(f"{architecture}-linux-gnu-gcc")
+    flags = "-Wall", "-Wextra", "-pedantic", "-Werror", "-I.", "-L.", "-Wl,-rpath,$ORIGIN"
+    linked = (f"-l{name}" for name in libraries)
+    run(folder, compiler, source, *flags, *options, *linked, "-o", "host")
+    return folder / "host"
+
+
+def run(folder, *command):
+    result = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, timeout=300)
+    if result.returncode:
+        raise ChildProcessError(f"status {result.returncode}: {result.stderr.decode()}")
+    return result.stdout
+
+
+def run_exported(folder, artifact, inputs, architecture=NATIVE, under=()):
+    """The variant that an exported library chose, and its first output as flat float32."""
+    artifact.export_library(folder / "libmodel.so", architecture=architecture)
+    host = build(folder, DATA / "run_library.c", "model", architecture=architecture)
+    for number, array in enumerate(inputs.values()):
+        array.tofile(folder / f"input{number}.bin")
+    sizes = (size for array in inputs.values() for size in array.shape)
+    target = run(folder, *under, host, 2, 2, *sizes).split()[0].decode()
+    return target, np.fromfile(folder / "output0.bin", np.float32)
+
+
+def run_unpacked(folder, path, given, expected, architecture, cpu="max"):
+    """Runs a saved artifact's code as the format's page says to. The result is like `expected`."""
+    under, variants = emulator(architecture, cpu), read_manifest(path)["variants"]
+    variant = next(x for x in variants if x["architecture"] == architecture)
+    with zipfile.ZipFile(path) as container:
+        for key in ("support", "code", "weights"):
+            (folder / Path(variant[key]).name).write_bytes(container.read(variant[key]))
+    given.tofile(folder / "input.bin")
+    source = DATA / "run_artifact.c"
+    host = build(folder, source, architecture=architecture, options=["-Wno-pedantic"])
+    output = run(folder, *under, host, folder, expected.ndim, *given.shape)
+    return np.frombuffer(output, expected.dtype).reshape(expected.shape)
