@@ -2,12 +2,13 @@
 
 import json
 import os
+import pickle
 import random
 import zipfile
 
 import numpy as np
 import pytest
-from support import assert_close, graph_of, random_array, tensor, weights
+from support import assert_close, graph_of, random_array, run_python, tensor, weights
 
 import nncomp
 from nncomp import NncompError, runtime
@@ -43,6 +44,20 @@ def test_the_file_may_go_while_its_module_lives(path):
     path.unlink()
     assert_works(mapped)
     assert_works(copied)
+
+
+def test_pickles_need_neither_the_file_nor_the_compiler(artifact, path):
+    module = runtime.load_module(path, threads=1)
+    path.unlink()
+    assert_works(again := pickle.loads(pickle.dumps(module)))
+    path.write_bytes(pickle.dumps((artifact, again, X, again(X).numpy())))
+    script = """
+        import pickle, sys
+        artifact, module, x, y = pickle.load(open(sys.argv[1], "rb"))
+        same = all((each(x).numpy() == y).all() for each in (artifact.load(), module))
+        print(same, module.threads, {"llvmlite", "numba", "onnx"} & set(sys.modules))
+    """
+    assert run_python(script, path) == "True 1 set()"
 
 
 def test_an_interrupted_save_leaves_the_earlier_file(path, monkeypatch):

@@ -2,12 +2,13 @@
 
 import collections
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from nncomp.runtime import InputError, Module, TensorSpec
+from nncomp.runtime.errors import unknown_name
 
 Shape = Sequence[int | str]
 
@@ -21,6 +22,15 @@ def check_batched(inputs: Mapping[str, Shape], outputs: Mapping[str, Shape]) -> 
         raise InputError(
             f"the first axis of every input and output must be the batch, got {firsts}"
         )
+
+
+def check_names(columns: Iterable[str], inputs: Iterable[str], outputs: Iterable[str]) -> None:
+    columns = list(columns)
+    for name in inputs:
+        if name not in columns:
+            raise unknown_name("column for the input", name, columns)
+    for name in set(outputs).intersection(columns):
+        raise InputError(f"the output {name!r} would replace a column; rename that column")
 
 
 def _as_array(cell: Any) -> np.ndarray:

@@ -1,0 +1,38 @@
+"""A Ray that talks to nothing but this machine."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+
+@contextlib.contextmanager
+def private_ray():
+    """Import Ray inside this: it reads some of these variables once."""
+    with tempfile.TemporaryDirectory() as home:
+        # Without this file Ray asks the clouds' metadata services where it is, reporting or not.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        settings = {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # or it reports that reporting is off
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
+        }
+        with mock.patch.dict(os.environ, settings):
+            yield
+
+
+@contextlib.contextmanager
+def two_nodes():
+    """Of one core each. This process is connected, and gets the address."""
+    with private_ray(), contextlib.ExitStack() as stack:
+        import ray
+        from ray.cluster_utils import Cluster
+
+        stack.callback((cluster := Cluster()).shutdown)
+        for _ in range(2):
+            cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=1 << 30)
+        stack.enter_context(ray.init(cluster.address))
+        yield cluster.address

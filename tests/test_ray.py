@@ -1,0 +1,144 @@
+"""Scoring columns, in this process and on a cluster."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from clusters import private_ray, two_nodes
+from support import assert_close, graph_of, random_array, tensor
+
+import nncomp
+from nncomp import NncompError
+from nncomp.examples import small_transformer
+from nncomp.ir import ops, symbol
+
+with private_ray():
+    ray = pytest.importorskip("ray", reason="needs nncomp's `ray` extra")
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from nncomp.ray import Predictor
+
+ROWS = 600
+
+
+def doubler(*shape, dtype="float32"):
+    return Predictor(nncomp.compile(graph_of(tensor("x", *shape, dtype=dtype) * 2)))
+
+
+@pytest.mark.parametrize("batch", [symbol("n"), 1, 2])
+def test_rows_of_any_length_keep_their_order(batch):
+    table = pa.table({"id": list("abcde"), "x": [[1, 2], [3], [4, 5], [6, 7], []]})
+    result = doubler(batch, symbol("m"))(table)
+    assert result.to_pydict() == table.to_pydict() | {"y0": [[2, 4], [6], [8, 10], [12, 14], []]}
+
+
+def test_each_way_to_store_a_matrix():
+    predictor, data = doubler(symbol("n"), 2, 3), random_array((4, 2, 3))
+    columns = (
+        data.tolist(),
+        data.reshape(4, 6).tolist(),
+        pa.FixedSizeListArray.from_arrays(data.ravel(), 6),
+        pa.FixedShapeTensorArray.from_numpy_ndarray(data),
+    )
+    for column in columns:
+        assert (
+            predictor(pa.table({"x": column}).slice(1))["y0"].to_pylist() == (2 * data[1:]).tolist()
+        )
+    assert_close(predictor({"x": data})["y0"], 2 * data)
+    assert len(predictor(pa.table({"x": columns[0]}).slice(0, 0))) == 0
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"X": [[1, 2]]}, "column for the input 'x'"),
+        ({"x": [[1, 2]], "y0": [0]}, "would replace a column"),
+        ({"x": [[1, None]]}, "missing values"),
+        ({"x": [[1, 2], None]}, "missing values"),
+        ({"x": ["1 2"]}, "must hold int8"),
+        ({"x": [[1, 300]]}, "cannot represent"),
+        ({"x": [[1, 2.5]]}, "cannot represent"),
+        ({"x": [[[1], [2, 3]]]}, "differ in length"),
+        ({"x": [[1, 2, 3]]}, "'x'"),
+    ],
+)
+def test_columns_that_do_not_fit(columns, cause):
+    with pytest.raises(NncompError, match=cause):
+        doubler(symbol("n"), 2, dtype="int8")(pa.table(columns))
+
+
+def test_a_model_that_mixes_its_rows_is_refused():
+    with pytest.raises(NncompError, match="must be the batch"):
+        Predictor(nncomp.compile(graph_of(ops.reduce(tensor("x", symbol("n"), 2), "sum", [0]))))
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Writes model.nnc and the folder `rows`, and gives a check of the results."""
+    nncomp.compile(small_transformer(1)).save(tmp_path / "model.nnc")
+    random = np.random.default_rng(0)
+    tokens = [random.integers(0, 1000, random.integers(1, 4)) for _ in range(ROWS)]
+    table = pa.table({"id": range(ROWS), "tokens": tokens})
+    pq.write_to_dataset(table, tmp_path / "rows", max_rows_per_file=50, row_group_size=50)
+
+    def check(rows):
+        module = nncomp.load_module(tmp_path / "model.nnc")
+        assert sorted(row["id"] for row in rows) == list(range(ROWS))
+        for row in rows:
+            expected = module(tokens[row["id"]][None]).numpy()[0]
+            assert_close(np.array(row["states"], np.float32), expected)
+
+    return check
+
+
+def batch(folder, *arguments):
+    command = [Path(sys.executable).with_name("nncomp"), "batch", "model.nnc", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+
+
+def test_two_nodes_and_a_worker_that_is_killed(job, tmp_path):
+    class Doomed(Predictor):
+        calls = 0
+
+        def __call__(self, batch):
+            self.calls += 1
+            if self.calls == 5 and not (tmp_path / "killed").exists():
+                (tmp_path / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().__call__(batch) | {"threads": [self.module.threads] * len(batch["id"])}
+
+    with two_nodes() as address:
+        rows = ray.data.from_arrow(list(map(pq.read_table, (tmp_path / "rows").iterdir())))
+        rows = rows.map_batches(
+            Doomed,
+            fn_constructor_args=[tmp_path / "model.nnc"],
+            batch_size=16,
+            num_cpus=1,
+            compute=ray.data.ActorPoolStrategy(size=2),
+        ).take_all()
+        assert (tmp_path / "killed").exists()
+        assert {row["threads"] for row in rows} == {1}
+        job(rows)
+
+        result = batch(tmp_path, "rows", "scores", "--address", address)
+        assert result.returncode == 0, result.stderr
+        job(pq.read_table(tmp_path / "scores").to_pylist())
+
+        pq.write_table(pa.table({"tokens": [[1], [5000]]}), tmp_path / "bad.parquet")
+        result = batch(tmp_path, "bad.parquet", "none", "--address", address)
+        assert result.returncode == 1
+        assert "5000" in result.stderr.splitlines()[-1]
+
+
+def test_the_command_starts_its_own_ray(job, tmp_path):
+    with private_ray():
+        result = batch(tmp_path, "rows", "mes résultats", "--threads", "1")
+        assert result.returncode == 0, result.stderr
+        job(pq.read_table(tmp_path / "mes résultats").to_pylist())
+        assert "not an empty folder" in batch(tmp_path, "rows", "mes résultats").stderr
+        assert "no such file" in batch(tmp_path, "absent.parquet", "other").stderr
