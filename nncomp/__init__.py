@@ -4,8 +4,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-if sys.platform != "linux":
-    raise ImportError(f"nncomp runs on Linux only, and this is {sys.platform}")
+if sys.platform == "win32":  # other systems can work on graphs, and are refused native code
+    raise ImportError("nncomp needs Linux, and this is Windows; WSL provides one")
 
 from nncomp.runtime import (
     Device,

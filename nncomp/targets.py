@@ -31,6 +31,8 @@ _LEVEL2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 
 def resolve_target(name: str) -> Target:
     """From "cpu", or a name with any extensions, as in "cpu:aarch64+dotprod+bf16"."""
+    if platform.system() != "Linux":
+        raise NncompError(f"compiling needs Linux, and this is {platform.system()}")
     if name == "cpu":
         return _host()
     if name == "cuda":
@@ -60,7 +62,7 @@ def _host_gpu() -> Target:
 
 def _host() -> Target:
     present = {name for name, has in llvm.get_host_cpu_features().items() if has} | {"neon"}
-    for target in TARGETS if platform.system() == "Linux" else ():
+    for target in TARGETS:
         if target.architecture == platform.machine() and present.issuperset(target.features):
             cache = target.level2_cache_bytes
             if _LEVEL2_CACHE.exists():
@@ -71,5 +73,4 @@ def _host() -> Target:
                 extensions=tuple(name for name in target.extensions if name in present),
                 tune_for=llvm.get_host_cpu_name(),
             )
-    found = f"{platform.system()} on {platform.machine()}"
-    raise NncompError(f"nncomp needs Linux on x86-64-v2 or aarch64; this is {found}")
+    raise NncompError(f"nncomp needs x86-64-v2 or aarch64, and this is {platform.machine()}")

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import platform
 import random
 import zipfile
 
@@ -117,6 +118,24 @@ def test_a_manifest_that_does_not_fit(path, change, cause):
             container.writestr(name, content)
     with pytest.raises(NncompError, match=cause):
         runtime.load_module(path, mmap=False)
+
+
+def test_other_operating_systems_are_refused(path, monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    with pytest.raises(NncompError, match=r"is for linux .* this is darwin"):
+        runtime.load_module(path)
+    for target in ("cpu", "cpu:aarch64"):
+        with pytest.raises(NncompError, match="needs Linux, and this is Darwin"):
+            nncomp.compile(graph_of(-tensor("x", 1)), target)
+    script = """
+        import sys
+        sys.platform = "win32"
+        try:
+            import nncomp.runtime
+        except ImportError as error:
+            print(error)
+    """
+    assert "needs Linux" in run_python(script)
 
 
 def test_another_kind_of_zip(tmp_path):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import pickle
 
 import numpy as np
 import pytest
@@ -29,6 +30,14 @@ def test_copies_and_dlpack(any_gpu, dtype):
     x.copyfrom(np.zeros_like(source))
     assert_close(shared, np.zeros_like(source))
     assert_close(copied.copyto("cpu"), source)
+
+
+def test_a_module_pickles_with_its_weights(any_gpu):
+    module = nncomp.compile(graph_of(tensor("x", 8) * ops.constant(X)), "cuda").load()
+    again = pickle.loads(pickle.dumps(module))
+    del module
+    assert again.device == runtime.cuda()
+    assert_close(again(X), X * X)
 
 
 class Foreign:
