@@ -21,7 +21,7 @@ with private_ray():
 
 from nncomp.ray import Predictor
 
-WORDS = "a compiler turns the graph of a network into fast machine code for any shape".split()
+TEXT = "a compiler turns the graph of a network into fast machine code for any shape"
 
 
 def workers():
@@ -54,8 +54,8 @@ def embeddings(table):
 
 
 def main(folder, count):
-    random = np.random.default_rng(0)
-    sentences = [" ".join(random.choice(WORDS, random.integers(6, 14))) for _ in range(count)]
+    random, words = np.random.default_rng(0), TEXT.split()
+    sentences = [" ".join(random.choice(words, random.integers(6, 14))) for _ in range(count)]
     table = pa.Table.from_pylist(tokenized(sentences)).append_column("id", [range(count)])
     pq.write_table(table, folder / "rows.parquet")
     compile_embedder().save(folder / "model.nnc")
