@@ -3,6 +3,7 @@
 python benchmarks/cluster.py [ROWS]
 """
 
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -24,29 +25,22 @@ from nncomp.ray import Predictor
 TEXT = "a compiler turns the graph of a network into fast machine code for any shape"
 
 
-def workers():
-    listed = subprocess.run(["pgrep", "-f", r"^ray::MapWorker.*Predictor"], capture_output=True)
-    return listed.stdout.decode().split()
-
-
 def on_cluster(folder, address, killing):
-    output = folder / f"output-{killing}"
+    output = folder / f"output-{killing}.parquet"
     command = [Path(sys.executable).with_name("nncomp"), "batch", "model.nnc", "rows.parquet"]
     start = time.perf_counter()
-    with (folder / "log").open("w") as log:
-        command += [output, "--address", address]
-        job = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-    while killing and not any(output.glob("*")) and job.poll() is None:
-        time.sleep(0.05)
-    if killing:
-        parts, victim = len(list(output.glob("*"))), workers()[0]
-        subprocess.run(["kill", "-KILL", victim], check=True)
-    if job.wait():
-        sys.exit((folder / "log").read_text())
-    seconds = time.perf_counter() - start
-    if killing:
-        print(f"killed a worker after {parts} of {len(list(output.glob('*')))} files")
-    return pq.read_table(output).sort_by("id"), seconds
+    command += [output, "--address", address]
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as job:
+        progress = (line for line in job.stderr if line.endswith(" rows\n"))
+        if killing:
+            reached = next(itertools.islice(progress, 6, None)).strip()
+            kill = ["pkill", "-KILL", "--session", "0", "--oldest", "--full", "^ray::_predict"]
+            while subprocess.run(kill).returncode:  # no worker has that title between tasks
+                assert job.poll() is None, "no worker was killed"
+            print(f"killed a worker after {reached}")
+        log = job.stderr.read()
+    assert not job.returncode, log
+    return pq.read_table(output), time.perf_counter() - start
 
 
 def embeddings(table):

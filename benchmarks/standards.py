@@ -85,7 +85,7 @@ def wasi_routes(folder):
         ("onnx", "model.onnx"),
         ("openvino", "model.xml", "model.bin"),
     ):
-        ratios, deadline = [], time.perf_counter() + 25  # a guest that loads bytes compiles anew
+        ratios, deadline = [], time.perf_counter() + 25
         while time.perf_counter() < deadline:
             ratios.append(in_guest(*route) / directly())
         output = np.fromfile(folder / "output.bin", np.float32)

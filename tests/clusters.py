@@ -1,7 +1,9 @@
-"""A Ray that talks to nothing but this machine."""
+"""A Ray that talks to nothing but this machine. As a script, it runs a command with one."""
 
 import contextlib
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -36,3 +38,9 @@ def two_nodes():
             cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=1 << 30)
         stack.enter_context(ray.init(cluster.address))
         yield cluster.address
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    with private_ray():
+        sys.exit(subprocess.run(sys.argv[1:]).returncode)

@@ -1,6 +1,7 @@
 """Scoring columns, in this process and on a cluster."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ with private_ray():
     import pyarrow.parquet as pq
 
     from nncomp.ray import Predictor
+    from nncomp.ray.parquet import Destination, Source
 
 ROWS = 600
 
@@ -72,9 +74,38 @@ def test_columns_that_do_not_fit(columns, cause):
         doubler(symbol("n"), 2, dtype="int8")(pa.table(columns))
 
 
+def test_a_model_on_a_gpu(any_gpu):
+    artifact = nncomp.compile(graph_of(tensor("x", symbol("n", 0, 9), 2) * 2), "cuda")
+    assert Predictor(artifact)(pa.table({"x": [[1, 2]]}))["y0"].to_pylist() == [[2, 4]]
+
+
 def test_a_model_that_mixes_its_rows_is_refused():
     with pytest.raises(NncompError, match="must be the batch"):
         Predictor(nncomp.compile(graph_of(ops.reduce(tensor("x", symbol("n"), 2), "sum", [0]))))
+
+
+def test_folders_of_parquet_as_other_tools_leave_them(tmp_path):
+    folder = tmp_path / "run=1" / "100% données #1"
+    for day, columns in enumerate(
+        [{"x": pa.array([1, 2, 3], "int8")}, {"x": [400], "note": ["a"]}]
+    ):
+        (folder / f"day={day}").mkdir(parents=True)
+        pq.write_table(pa.table(columns), folder / f"day={day}" / "part.snappy.parquet")
+    (folder / "_SUCCESS").touch()
+    (folder / ".part.crc").touch()
+    source = Source(str(folder))
+    Destination(str(folder / "copy.parquet")).write(source.schema, source.batches(2))
+    assert pq.ParquetFile(folder / "copy.parquet").read().to_pydict() == {
+        "x": [1, 2, 3, 400],
+        "day": [0, 0, 0, 1],
+        "note": [None, None, None, "a"],
+    }
+    assert Source(str(folder / "day=0" / "part.snappy.parquet")).schema.names == ["x"]
+    with pytest.raises(NncompError, match="exists already"):
+        Destination(str(folder / "copy.parquet"))
+    (folder / "rows.csv").write_text("x\n1\n2\n3\n4\n")
+    with pytest.raises(NncompError, match=r"rows\.csv.*not a parquet file"):
+        Source(str(folder))
 
 
 @pytest.fixture
@@ -125,19 +156,23 @@ def test_two_nodes_and_a_worker_that_is_killed(job, tmp_path):
         assert {row["threads"] for row in rows} == {1}
         job(rows)
 
-        result = batch(tmp_path, "rows", "scores", "--address", address)
+        result = batch(tmp_path, "rows", "scores.parquet", "--address", address)
         assert result.returncode == 0, result.stderr
-        job(pq.read_table(tmp_path / "scores").to_pylist())
+        assert f"{ROWS} of {ROWS} rows" in result.stderr
+        job((scores := pq.read_table(tmp_path / "scores.parquet")).to_pylist())
+        assert scores["id"].equals(pq.read_table(tmp_path / "rows")["id"])
 
         pq.write_table(pa.table({"tokens": [[1], [5000]]}), tmp_path / "bad.parquet")
         result = batch(tmp_path, "bad.parquet", "none", "--address", address)
         assert result.returncode == 1
-        assert "5000" in result.stderr.splitlines()[-1]
+        assert re.search("rows 0 to 1: .*5000", result.stderr.splitlines()[-1])
+        assert not list((tmp_path / "none").iterdir())
 
 
 def test_the_command_starts_its_own_ray(job, tmp_path):
+    cores = str(min(nncomp.load_module(tmp_path / "model.nnc").threads, 2))
     with private_ray():
-        result = batch(tmp_path, "rows", "mes résultats", "--threads", "1")
+        result = batch(tmp_path, "rows", "mes résultats", "--threads", cores)
         assert result.returncode == 0, result.stderr
         job(pq.read_table(tmp_path / "mes résultats").to_pylist())
         assert "not an empty folder" in batch(tmp_path, "rows", "mes résultats").stderr

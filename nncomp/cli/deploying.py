@@ -33,7 +33,9 @@ def export(
 def batch(
     artifact: options.ArtifactPath,
     source: Annotated[str, typer.Argument(metavar="INPUT", help="A Parquet file, folder or URI.")],
-    destination: Annotated[str, typer.Argument(metavar="OUTPUT", help="A new folder or URI.")],
+    destination: Annotated[
+        str, typer.Argument(metavar="OUTPUT", help="A new .parquet file, or a folder for one.")
+    ],
     address: Annotated[
         str | None, typer.Option(help="Of a Ray cluster. Default: start Ray on this machine.")
     ] = None,
@@ -41,7 +43,16 @@ def batch(
     threads: Annotated[int, typer.Option(min=1, help="The cores of each worker.")] = 1,
 ) -> None:
     """Score each row of Parquet data. The output has its columns, and the model's outputs."""
-    from nncomp.ray.parquet import score_parquet
+    from nncomp.ray.job import score_parquet
 
-    count = score_parquet(artifact, source, destination, address, batch_size, threads)
+    with display.row_progress() as progress:
+        count = score_parquet(
+            artifact,
+            source,
+            destination,
+            address=address,
+            batch_size=batch_size,
+            threads=threads,
+            progress=progress,
+        )
     print(f"Wrote {count:,} rows to {destination}")

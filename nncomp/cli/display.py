@@ -67,3 +67,22 @@ def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
         yield lambda stage, done, total: bar.update(
             task, description=stage.replace("_", " "), completed=done, total=total
         )
+
+
+@contextlib.contextmanager
+def row_progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal. In a log, a line for each twentieth of the rows."""
+    console = Console(stderr=True)
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("rows", total=None)
+
+        def update(done: int, total: int) -> None:
+            earlier = bar.tasks[0].completed
+            bar.update(task, completed=done, total=total)
+            if bar.disable and done and 20 * done // total > 20 * earlier // total:
+                print(f"{done:,} of {total:,} rows", file=sys.stderr)
+
+        yield update

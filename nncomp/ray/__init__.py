@@ -1,4 +1,4 @@
-"""Batch inference on Ray Data. Workers need only the runtime. See docs/deployment.md."""
+"""Batch inference on Ray. Workers need only the runtime. See docs/deployment.md."""
 
 from nncomp.runtime import NncompError
 

@@ -1,71 +1,94 @@
-"""The job behind `nncomp batch`: Parquet in, Parquet out."""
+"""Streams rows out of and into Parquet, on a disk or at a URI."""
 
-import re
+import contextlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import ray
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet
+from pyarrow import fs
 
-from nncomp.codegen.artifact import Artifact, read_artifact
-from nncomp.ray.columns import check_batched, check_names
-from nncomp.ray.predictor import Predictor
-from nncomp.runtime import InputError, NncompError
-from nncomp.runtime.loading import read_manifest
+from nncomp.runtime import InputError
 
-# Reading and writing are brief, and must find room on a cluster whose cores all hold predictors.
-_LIGHT = {"num_cpus": 0}
+_ROW_GROUP_BYTES = 32 << 20
 
 
-def score_parquet(
-    path: Path, source: str, destination: str, address: str | None, batch_size: int, threads: int
-) -> int:
-    """Gives the number of rows."""
-    manifest = read_manifest(path)
-    inputs, outputs = ({x["name"]: x["shape"] for x in manifest[k]} for k in ("inputs", "outputs"))
-    check_batched(inputs, outputs)
-    if "://" not in source and not Path(source).exists():
-        raise InputError(f"cannot read {source}: there is no such file or folder")
-    if (place := Path(destination)).exists() and (not place.is_dir() or any(place.iterdir())):
-        raise InputError(f"{destination} is not an empty folder, so rows could be repeated")
-    source, destination = (
-        x if "://" in x else str(Path(x).absolute()) for x in (source, destination)
-    )
+@contextlib.contextmanager
+def _failing_to(action: str) -> Iterator[None]:
     try:
-        with ray.init(address) if address else ray.init("local", include_dashboard=False):
-            rows = ray.data.read_parquet(source, ray_remote_args=_LIGHT)
-            if not (count := rows.count()):
-                raise InputError(f"{source} has no rows")
-            check_names(rows.columns(), inputs, outputs)
-            mode = ray.data.SaveMode.ERROR if "://" in destination else ray.data.SaveMode.APPEND
-            scored = _score(rows, read_artifact(path), batch_size, threads)
-            scored.write_parquet(destination, mode=mode, ray_remote_args=_LIGHT)
-            written = ray.data.read_parquet(destination, ray_remote_args=_LIGHT).count()
-    except NncompError:
-        raise
-    except (OSError, ValueError, ray.exceptions.RayError) as error:
-        raise NncompError(_first_cause(error)) from error
-    if written != count:
-        raise NncompError(
-            f"{destination} has {written:,} rows, and the input has {count:,}; "
-            "every node must see the same output folder"
-        )
-    return count
+        yield
+    except FileNotFoundError as error:
+        raise InputError(f"cannot {action}: there is no such file or folder") from error
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"cannot {action}: {error}") from error
 
 
-def _score(rows: ray.data.Dataset, model: Artifact, size: int, threads: int) -> ray.data.Dataset:
-    cores = (int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
-    if not (workers := sum(count // threads for count in cores)):
-        raise InputError(f"no node has {threads} cores")
-    return rows.map_batches(
-        Predictor,
-        fn_constructor_args=[ray.put(model)],
-        batch_format="pyarrow",
-        batch_size=size,
-        num_cpus=threads,
-        compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=workers, max_size=workers),
-    )
+def _locate(place: str) -> tuple[fs.FileSystem, str]:
+    return fs.FileSystem.from_uri(place if "://" in place else Path(place).absolute())
 
 
-def _first_cause(error: Exception) -> str:
-    """A worker's exception arrives as the text of a traceback."""
-    found = re.search(r"^[\w.]+(?:Error|Invalid): (.+)", str(error), re.MULTILINE)
-    return found[1] if found else str(error) or repr(error)
+class Source:
+    """A file, or a folder of files in the order of their paths."""
+
+    def __init__(self, place: str) -> None:
+        self._action = f"read {place}"
+        with _failing_to(self._action):
+            system, path = _locate(place)
+            dataset = pyarrow.dataset.dataset(
+                path, filesystem=system, partitioning="hive", partition_base_dir=path
+            )
+            self._files = list(dataset.get_fragments())
+            self.count: int = dataset.count_rows()
+            # Arrow would take the first file's columns, and drop any that only others have.
+            schemas = [dataset.schema, *(file.physical_schema for file in self._files)]
+            self.schema = pa.unify_schemas(schemas, promote_options="permissive")
+        if not self._files:
+            raise InputError(f"cannot {self._action}: the folder has no files")
+
+    def batches(self, size: int) -> Iterator[pa.Table]:
+        with _failing_to(self._action):
+            for group in (group for file in self._files for group in file.split_by_row_group()):
+                rows = group.to_table(self.schema)
+                yield from (rows.slice(start, size) for start in range(0, len(rows), size))
+
+
+class Destination:
+    """A new file if its name ends in .parquet, and otherwise a new or empty folder for one."""
+
+    def __init__(self, place: str) -> None:
+        self._action = f"write {place}"
+        with _failing_to(self._action):
+            self._system, self._path = _locate(place)
+            found = self._system.get_file_info(self._path).type
+            if not self._path.lower().endswith(".parquet") and found != fs.FileType.File:
+                inside = fs.FileSelector(self._path, allow_not_found=True)
+                if self._system.get_file_info(inside):
+                    raise InputError(f"{place} is not an empty folder, so rows could be repeated")
+                self._system.create_dir(self._path)
+                self._path += "/part-0.parquet"
+            elif found != fs.FileType.NotFound:
+                raise InputError(f"{place} exists already; remove it or give another name")
+
+    def write(self, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+        """All of them, or no file. If the process is killed, the file lacks its footer."""
+        with _failing_to(self._action):
+            writer = pyarrow.parquet.ParquetWriter(self._path, schema, filesystem=self._system)
+            try:
+                with writer:
+                    for group in _row_groups(tables):
+                        writer.write_table(pa.concat_tables(group).cast(schema))
+            except BaseException:
+                self._system.delete_file(self._path)
+                raise
+
+
+def _row_groups(tables: Iterable[pa.Table]) -> Iterator[list[pa.Table]]:
+    group, size = [], 0
+    for table in tables:
+        group.append(table)
+        if (size := size + table.nbytes) >= _ROW_GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

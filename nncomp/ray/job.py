@@ -1,0 +1,104 @@
+"""The job behind `nncomp batch`. This process reads and writes, and Ray tasks run the model.
+
+Ray runs a task again if its worker dies. Results are taken in order, once each, so no row is lost
+or repeated, and the nodes need no shared storage.
+"""
+
+import collections
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from nncomp.codegen.artifact import Artifact, read_artifact
+from nncomp.ray.arrow import to_arrow
+from nncomp.ray.columns import check_batched, check_names
+from nncomp.ray.parquet import Destination, Source
+from nncomp.ray.predictor import Predictor
+from nncomp.runtime import InputError, NncompError
+from nncomp.runtime.dtypes import numpy_dtype
+from nncomp.runtime.loading import read_manifest
+
+_TASKS_PER_WORKER = 8  # queued, so that one slow batch leaves no worker idle
+_predictors: dict[str, Predictor] = {}  # in a worker, which Ray gives to one job only
+
+
+def score_parquet(
+    path: Path,
+    source: str,
+    destination: str,
+    *,
+    address: str | None,
+    batch_size: int,
+    threads: int,
+    progress: Callable[[int, int], None],
+) -> int:
+    """Gives the number of rows. `progress` takes how many are done, and of how many."""
+    manifest = read_manifest(path)
+    inputs, outputs = ({x["name"]: x["shape"] for x in manifest[k]} for k in ("inputs", "outputs"))
+    check_batched(inputs, outputs)
+    if manifest["variants"][0]["kind"] != "cpu":
+        raise InputError("this runs on CPUs only; for GPUs, use nncomp.ray.Predictor with num_gpus")
+    rows = Source(source)
+    check_names(rows.schema.names, inputs, outputs)
+    schema = rows.schema
+    for output in manifest["outputs"]:
+        nothing = np.empty([0] * len(output["shape"]), numpy_dtype(output["dtype"]))
+        schema = schema.append(pa.field(output["name"], to_arrow(nothing).type))
+    artifact, results = read_artifact(path), Destination(destination)
+    with _connect(address):
+        results.write(schema, _scored(artifact, list(inputs), rows, batch_size, threads, progress))
+    return rows.count
+
+
+def _connect(address: str | None) -> Any:
+    try:
+        if address:
+            return ray.init(address, logging_level=logging.ERROR)
+        return ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise NncompError(f"cannot reach Ray at {address or 'this machine'}: {error}") from error
+
+
+def _predict(artifact: Artifact, batch: pa.Table) -> pa.Table:
+    if (job := ray.get_runtime_context().get_job_id()) not in _predictors:
+        _predictors[job] = Predictor(artifact)
+    return _predictors[job](batch).drop_columns(batch.column_names)
+
+
+def _scored(
+    artifact: Artifact,
+    inputs: list[str],
+    rows: Source,
+    batch_size: int,
+    threads: int,
+    progress: Callable[[int, int], None],
+) -> Iterator[pa.Table]:
+    cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    if 0 < max(cores) < threads:  # with none at all, the cluster may yet grow
+        raise InputError(f"no node has {threads} cores; the largest has {max(cores)}")
+    task, model = ray.remote(num_cpus=threads)(_predict), ray.put(artifact)
+    batches, done, window = rows.batches(batch_size), 0, 0
+    running: collections.deque[tuple[pa.Table, Any]] = collections.deque()
+    while done < rows.count:
+        progress(done, rows.count)
+        if len(running) <= window // 2:  # the cluster's size may change
+            window = _TASKS_PER_WORKER * max(
+                int(ray.cluster_resources().get("CPU", 0)) // threads, 1
+            )
+            for batch in itertools.islice(batches, max(window - len(running), 0)):
+                running.append((batch, task.remote(model, batch.select(inputs))))
+        batch, reference = running.popleft()
+        try:
+            result = ray.get(reference)
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None) or error
+            raise NncompError(f"in rows {done:,} to {done + len(batch) - 1:,}: {cause}") from error
+        yield pa.table(batch.columns + result.columns, batch.column_names + result.column_names)
+        done += len(batch)
+    progress(done, rows.count)
