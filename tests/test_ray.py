@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -177,3 +178,7 @@ def test_the_command_starts_its_own_ray(job, tmp_path):
         job(pq.read_table(tmp_path / "mes résultats").to_pylist())
         assert "not an empty folder" in batch(tmp_path, "rows", "mes résultats").stderr
         assert "no such file" in batch(tmp_path, "absent.parquet", "other").stderr
+        with socket.socket() as deaf:
+            deaf.bind(("127.0.0.1", 0))
+            address = "{}:{}".format(*deaf.getsockname())
+            assert "cannot reach" in batch(tmp_path, "rows", "other", "--address", address).stderr

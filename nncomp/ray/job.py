@@ -7,9 +7,11 @@ or repeated, and the nodes need no shared storage.
 import collections
 import itertools
 import logging
+import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +27,7 @@ from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.loading import read_manifest
 
 _TASKS_PER_WORKER = 8  # queued, so that one slow batch leaves no worker idle
+_CONNECT_SECONDS = 15
 _predictors: dict[str, Predictor] = {}  # in a worker, which Ray gives to one job only
 
 
@@ -59,6 +62,9 @@ def score_parquet(
 def _connect(address: str | None) -> Any:
     try:
         if address:
+            # Ray would go on trying a wrong address for many minutes.
+            if (parts := urlsplit(address if "//" in address else f"//{address}")).port:
+                socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
             return ray.init(address, logging_level=logging.ERROR)
         return ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
