@@ -1,5 +1,7 @@
 """A model that cannot be compiled gets an error that names the cause."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -153,5 +155,6 @@ def test_a_wrong_option(options, cause):
 
 def test_a_missing_linker_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(NncompError, match="`cc`"):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(NncompError, match=r"`cc`.*`cross` extra"):
         nncomp.compile(onnx_model(RELU))
