@@ -21,7 +21,7 @@ from nncomp.ir import evaluate
 REFUSED = Path(__file__).with_name("data") / "refused_onnx_tests.txt"
 NOT_INFERENCE = re.compile("training_dropout|bernoulli|random|image_decoder")
 SIZED_BY_FIRST_INPUT = re.compile("^test_(constantofshape|range|[a-z]+window|melweight)")
-SHARDS = 16
+SHARDS = 8
 
 
 def has_ordinary_tensors(graph):
@@ -42,15 +42,23 @@ def cases():
         ]
 
 
-def is_chosen(case):
-    """Many tests come again with the op expanded into others. Those are slow, and much alike."""
-    is_repeat = "_expanded" in case.name and zlib.crc32(case.name.encode()) % 8
-    return not is_repeat or bool(os.environ.get("NNCOMP_EXAMPLES"))
+def is_compiled(case):
+    """All are imported and evaluated. Compiling is slow, so a plain run does it for a sample."""
+    one_in = 16 if "_expanded" in case.name else 4
+    return not zlib.crc32(case.name.encode()) % one_in or bool(os.environ.get("NNCOMP_EXAMPLES"))
 
 
 def may_set_a_shape(name, data):
     short_integers = data.dtype.kind == "i" and data.ndim <= 1 and data.size <= 16
     return short_integers or data.size == 1 or name in ("scales", "roi")
+
+
+def run(case, feeds, constants):
+    routes = [evaluate(nncomp.load(case.model, constants=constants), feeds).values()]
+    if is_compiled(case):
+        prepared = onnx_backend.prepare(case.model, constants=constants)
+        routes.append(prepared.run(list(feeds.values())))
+    return routes
 
 
 def check(case):
@@ -61,17 +69,14 @@ def check(case):
         ]
         for arrays in case.data_sets[0]
     )
-    feeds, constants = dict(zip((x.name for x in case.model.graph.input), inputs)), {}
+    feeds = dict(zip((x.name for x in case.model.graph.input), inputs))
     try:
-        prepared = onnx_backend.prepare(case.model)
-    except (
-        nncomp.NncompError
-    ):  # these tests feed axes and shapes that real models hold as constants
+        routes = run(case, feeds, {})
+    except nncomp.NncompError:  # these tests feed axes and shapes that models hold as constants
         names = list(feeds)[not SIZED_BY_FIRST_INPUT.search(case.name) :]
         constants = {name: feeds.pop(name) for name in names if may_set_a_shape(name, feeds[name])}
-        prepared = onnx_backend.prepare(case.model, constants=constants)
-    reference = evaluate(nncomp.load(case.model, constants=constants), feeds).values()
-    for results in (prepared.run(list(feeds.values())), reference):
+        routes = run(case, feeds, constants)
+    for results in routes:
         for actual, expected in zip(results, outputs, strict=True):
             assert_close(actual, expected, max(case.rtol, case.atol))
 
@@ -80,7 +85,7 @@ def check(case):
 def test_the_standards_node_tests(shard):
     known, problems = set(REFUSED.read_text().split()), []
     assert len(known) < 0.05 * len(cases())
-    for case in filter(is_chosen, cases()[shard::SHARDS]):
+    for case in cases()[shard::SHARDS]:
         try:
             check(case)
             problems += [f"{case.name} is no longer refused"] * (case.name in known)
