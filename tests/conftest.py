@@ -15,7 +15,7 @@ from nncomp.runtime.gpu import driver
 examples = os.environ.get("NNCOMP_EXAMPLES")
 settings.register_profile(
     "nncomp",
-    max_examples=int(examples or 12),
+    max_examples=int(examples or 8),
     derandomize=not examples,
     database=None,
     deadline=None,

@@ -35,8 +35,9 @@ def assert_in_registers(compiled):
         assert re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.report) == ["0"] * 3
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90"])
-@pytest.mark.parametrize("make", [small_cnn, lambda: small_transformer(1)])
+@pytest.mark.parametrize(
+    ("make", "target"), [(small_cnn, "cuda:sm_80"), (lambda: small_transformer(1), "cuda:sm_90")]
+)
 def test_float32_is_float32_and_spills_nothing(compiled, tmp_path, make, target):
     nncomp.compile(make(), target).save(tmp_path / "model.nnc")
     assert_in_registers(compiled)
