@@ -50,19 +50,23 @@ def show_pass(run: Any) -> None:
     print(printable(f"{run.name}: {duration(run.seconds)}, {nodes}{fired}"), file=sys.stderr)
 
 
+def _terminal_bar(*columns: progress.ProgressColumn) -> progress.Progress:
+    console = Console(stderr=True)
+    return progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    )
+
+
 @contextlib.contextmanager
 def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
     """A bar on a terminal, and nothing in a log."""
-    console = Console(stderr=True)
     columns = (
         progress.SpinnerColumn(),
         progress.BarColumn(),
         progress.TimeElapsedColumn(),
         progress.TextColumn("{task.description}", markup=False),
     )
-    with progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with _terminal_bar(*columns) as bar:
         task = bar.add_task("starting", total=None)
         yield lambda stage, done, total: bar.update(
             task, description=stage.replace("_", " "), completed=done, total=total
@@ -72,11 +76,8 @@ def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
 @contextlib.contextmanager
 def row_progress() -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal. In a log, a line for each twentieth of the rows."""
-    console = Console(stderr=True)
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with _terminal_bar(*columns) as bar:
         task = bar.add_task("rows", total=None)
 
         def update(done: int, total: int) -> None:
