@@ -5,10 +5,14 @@
 The architectures come from their configs, with seeded weights. "check" compares float32 and float16
 results with PyTorch's float32. "time" runs float16 with device tensors in and out; every engine's
 call ends when the card is done. nncomp's inputs and outputs stay float32, as its models' do.
+Each case compiles in a process of its own. Timing starts when all have compiled, a case at a time.
 """
 
 import argparse
+import concurrent.futures
+import contextlib
 import copy
+import multiprocessing
 import statistics
 import sys
 import tempfile
@@ -37,22 +41,25 @@ MODELS = {
 }
 
 
+def seeded(name):
+    """Fresh biases are 0 and fresh gains 1, which nncomp would drop. Trained ones are neither."""
+    model = MODELS[name]().eval()
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
+
+
 def feeds_for(name, batch):
     images = {"pixel_values": zoo.normal(batch, *IMAGE.shape[1:])}
     return zoo.tokens(batch, 128) if name == "bert-base" else images
 
 
-def exported(name, model):
-    """The graph with a symbolic batch, so that one export serves every size."""
-    with tempfile.TemporaryDirectory() as folder:
-        zoo.export(Path(folder), model, feeds_for(name, 2), symbolic={0: "batch"})
-        return nncomp.load(Path(folder, "model.onnx"))
-
-
-def compiled(graph, feeds, precision):
+def compiled(model, feeds, precision):
     """A call on device tensors, and the tensor that it writes."""
-    shapes = {name: data.shape for name, data in feeds.items()}
-    module = nncomp.compile(graph, "cuda", shapes=shapes, precision=precision).load()
+    with tempfile.TemporaryDirectory() as folder:
+        zoo.export(Path(folder), model, feeds)
+        module = nncomp.compile(Path(folder, "model.onnx"), "cuda", precision=precision).load()
     inputs = {name: nncomp.array(data, "cuda") for name, data in feeds.items()}
     outputs = module.run(inputs)
     return lambda: module.dispatch(inputs, outputs), torch.from_dlpack(outputs["output"])
@@ -64,29 +71,39 @@ def on_card(model, feeds, dtype):
     return zoo.first_output(copy.deepcopy(model), list(feeds)).to("cuda", dtype), arguments
 
 
-def check(name, model, graph):
-    feeds = feeds_for(name, 1)
+def prepared(name, batch, precision):
+    """The model, its inputs, nncomp's call, and nncomp's error against PyTorch's float32."""
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(2)
+    model, feeds = seeded(name), feeds_for(name, batch)
+    call, result = compiled(model, feeds, precision)
     reference, arguments = on_card(model, feeds, torch.float32)
-    expected, passed = reference(*arguments), True
-    for precision, limit in LIMITS.items():
-        error = ((compiled(graph, feeds, precision)[1] - expected).norm() / expected.norm()).item()
-        print(f"{name} {precision}: relative error {error:.1e}, limit {limit:.0e}", flush=True)
-        passed &= error <= limit
-    return passed
+    expected = reference(*arguments)
+    return model, feeds, call, ((result - expected).norm() / expected.norm()).item()
 
 
-def torch_engines(model, feeds):
+def check(name, precision):
+    error = prepared(name, 1, precision)[-1]
+    print(f"{name} {precision}: error {error:.1e}, limit {LIMITS[precision]:.0e}", flush=True)
+    return error <= LIMITS[precision]
+
+
+def torch_engines(model, feeds, card):
     model, arguments = on_card(model, feeds, torch.float16)
     model = model.to(memory_format=torch.channels_last)
     yield "eager", lambda: model(*arguments)
-    with torch.cuda.stream(torch.cuda.Stream()):  # capturing needs a warm-up off the default stream
-        model(*arguments)
-    torch.cuda.synchronize()
+    torch.backends.cudnn.benchmark = True
+    with card:  # cuDNN times its candidates now
+        with torch.cuda.stream(torch.cuda.Stream()):  # capturing needs a warm-up on a side stream
+            model(*arguments)
+        torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         model(*arguments)
     yield "CUDA graph", graph.replay
-    torch.compiler.reset()
     fast = torch.compile(model, mode="reduce-overhead", dynamic=False)
+    for _ in range(3):  # it compiles, records, and replays
+        fast(*arguments)
     yield "torch.compile", lambda: fast(*arguments)
 
 
@@ -97,15 +114,24 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def race(name, model, graph, batch):
-    feeds = feeds_for(name, batch)
-    engines = dict(torch_engines(model, feeds), nncomp=compiled(graph, feeds, "float16")[0])
-    turns = [[min(seconds(call) for _ in range(10)) for call in engines.values()] for _ in range(9)]
+def race(name, batch, ready, card):
+    """nncomp's speed over that of the fastest other engine, and whether it was right."""
+    with contextlib.ExitStack() as waits:
+        waits.callback(ready.wait)  # for the last timing, which a process that exits would disturb
+        try:
+            model, feeds, call, error = prepared(name, batch, "float16")
+            engines = dict(torch_engines(model, feeds, card), nncomp=call)
+            torch.cuda.synchronize()
+        finally:
+            ready.wait()
+        with card:
+            calls = engines.values()
+            turns = [[min(seconds(call) for _ in range(10)) for call in calls] for _ in range(9)]
     times = dict(zip(engines, map(statistics.median, zip(*turns))))
     cells = " | ".join(f"{engine} {value * 1e3:.3f} ms" for engine, value in times.items())
     ratio = min(list(times.values())[:-1]) / times["nncomp"]
-    print(f"{name}, batch {batch}: {cells} | ratio {ratio:.2f}", flush=True)
-    return ratio
+    print(f"{name}, batch {batch}: {cells} | ratio {ratio:.2f} | error {error:.1e}", flush=True)
+    return ratio, error <= LIMITS["float16"]
 
 
 def main():
@@ -115,23 +141,27 @@ def main():
     args = parser.parse_args()
     if not (nncomp.cuda().exist and torch.cuda.is_available()):
         parser.error("this needs an NVIDIA GPU, and a build of PyTorch for it")
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
-    torch.set_grad_enabled(False)
-    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
-    passed, ratios = True, {batch: [] for batch in NEEDED}
-    for name in args.names:
-        graph = exported(name, model := MODELS[name]().eval())
-        if args.only != "time":
-            passed &= check(name, model, graph)
-        for batch in NEEDED if args.only != "check" and name != "mobilenet-v2" else ():
-            ratios[batch].append(race(name, model, graph, batch))
-    for batch, found in ratios.items():
-        if found:
-            mean = statistics.geometric_mean(found)
-            print(
-                f"batch {batch}: {mean:.2f}x the fastest of the others; {NEEDED[batch]} is the aim"
-            )
-            passed &= mean >= NEEDED[batch]
+    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__, flush=True)
+    checked = [] if args.only == "time" else args.names
+    timed = [] if args.only == "check" else [x for x in args.names if x != "mobilenet-v2"]
+    context = multiprocessing.get_context("spawn")
+    workers = len(checked) * len(LIMITS) + len(timed) * len(NEEDED)
+    with (
+        context.Manager() as manager,
+        concurrent.futures.ProcessPoolExecutor(max(workers, 1), context) as pool,
+    ):
+        ready, card = manager.Barrier(len(timed) * len(NEEDED) + 1), manager.Lock()
+        races = {n: [pool.submit(race, name, n, ready, card) for name in timed] for n in NEEDED}
+        checks = [pool.submit(check, name, precision) for name in checked for precision in LIMITS]
+        concurrent.futures.wait(checks)
+        ready.wait()
+        ready.wait()
+        passed = all(future.result() for future in checks)
+        for batch, futures in races.items() if timed else ():
+            ratios, right = zip(*(future.result() for future in futures))
+            mean = statistics.geometric_mean(ratios)
+            print(f"batch {batch}: {mean:.2f}x the fastest other; {NEEDED[batch]} is the aim")
+            passed &= all(right) and mean >= NEEDED[batch]
     return int(not passed)
 
 

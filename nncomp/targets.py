@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 from nncomp.ir.target import Target
 from nncomp.runtime.errors import DeviceError, NncompError, unknown_name
 from nncomp.runtime.gpu import driver
+from nncomp.runtime.gpu.executable import runs_on
 
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
@@ -21,10 +22,25 @@ TARGETS = (
     Target("cpu:x86-64-v2", "x86_64", _V2, 128, 16, 256 << 10),
     Target("cpu:aarch64", "aarch64", ("neon",), 128, 32, 1 << 20, ("bf16", "dotprod", "i8mm")),
 )
-# Each with the multiprocessors of a large card of its kind, which guide the choice of tiles.
+
+
+def _gpu(name: str, multiprocessors: int, *extensions: str) -> Target:
+    """`multiprocessors` is of a large card of its kind, and guides the choice of tiles."""
+    return Target(f"cuda:{name}", "cuda", (), 128, 0, 0, ("mma", *extensions), "", multiprocessors)
+
+
 GPUS = {
-    f"cuda:sm_{number}": Target(f"cuda:sm_{number}", "cuda", (), 128, 0, 0, ("mma",), "", count)
-    for number, count in {80: 108, 86: 82, 87: 16, 89: 128, 90: 132, 100: 148, 120: 170}.items()
+    target.name: target
+    for target in (
+        _gpu("sm_80", 108),
+        _gpu("sm_86", 82),
+        _gpu("sm_87", 16),
+        _gpu("sm_89", 128),
+        _gpu("sm_90", 132, "griddepcontrol"),
+        _gpu("sm_90a", 132, "griddepcontrol", "wgmma"),
+        _gpu("sm_100", 148, "griddepcontrol"),
+        _gpu("sm_120", 170, "griddepcontrol"),
+    )
 }
 _LEVEL2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 
@@ -55,7 +71,7 @@ def _host_gpu() -> Target:
         capability = driver.card(0).capability
     except DeviceError as error:
         raise DeviceError(f"{error}. To compile without a GPU, name one: cuda:sm_90") from error
-    if not (usable := [target for target in GPUS.values() if target.capability <= capability]):
+    if not (usable := [x for x in GPUS.values() if runs_on(x.name, x.capability, capability)]):
         raise DeviceError(f"nncomp needs compute capability 8.0 or later; cuda:0 has {capability}")
     return usable[-1]
 

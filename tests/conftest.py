@@ -59,7 +59,7 @@ def real_gpu():
 @pytest.fixture(params=["fake_driver", pytest.param("real_gpu", marks=pytest.mark.gpu)])
 def any_gpu(request):
     """The test runs in the simulator, and again on a card if there is one."""
-    request.getfixturevalue(request.param)
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

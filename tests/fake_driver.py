@@ -15,7 +15,7 @@ _NEED_NO_CONTEXT = ("cuInit", "cuGetErrorString", "cuDevice", "cuCtxPush")
 _ERROR_TEXT = ctypes.c_char_p(b"a fault in the simulated card")
 
 
-def compile_function(source, name, parameters, capability):
+def compile_function(source, name, parameters, threads, target):
     """In place of the real compiler: the "machine code" is the source."""
     text = json.dumps({"source": source, "types": list(parameters.values())})
     return machine.Compiled(text, text.encode(), "")
@@ -109,8 +109,7 @@ class FakeDriver:
     def _MemcpyDtoD(self, target, source, count):
         self._bytes(target, count)[:] = self._bytes(source, count)
 
-    def _MemsetD8(self, target, byte, count):
-        self._bytes(target, count)[:] = byte
+    _MemAllocHost, _MemFreeHost = _MemAlloc, _MemFree
 
     def _StreamCreate(self, result, flags):
         self._create(result, [])
@@ -130,21 +129,22 @@ class FakeDriver:
 
     def _FuncSetAttribute(self, function, attribute, value):
         assert attribute == 8
-        assert value <= 99 << 10
+        assert value <= (227 if self.capability == (9, 0) else 99) << 10
         self.objects[function]["shared_limit"] = value
 
     def _GraphCreate(self, result, flags):
         self._create(result, [])
 
-    def _add_node(self, result, graph, earlier, count, work):
-        nodes = self.objects[graph]
-        assert (
-            [ctypes.c_void_p.from_address(earlier).value] * count == [len(nodes)]
-            if nodes
-            else not count
-        )
-        nodes.append(work)
-        _put(result, len(nodes))
+    def _add_node(self, result, graph, work):
+        self.objects[graph].append(work)
+        _put(result, len(self.objects[graph]))
+
+    def _GraphAddDependencies(self, graph, earlier, later, edge, count):
+        first, second = (ctypes.c_void_p.from_address(x).value for x in (earlier, later))
+        assert (second, count) == (first + 1, 1)
+        work = self.objects[graph][second - 1]
+        work.follows = True
+        assert not edge or "take_turn()" in work.source, "it would not wait for its operands"
 
     def _GraphAddKernelNode(self, result, graph, earlier, count, address):
         node = KernelNode.from_address(address)
@@ -164,13 +164,15 @@ class FakeDriver:
             ]
             simulator.launch(function["source"], function["name"], *sizes, arguments)
 
-        self._add_node(result, graph, earlier, count, work)
+        work.source = function["source"]
+        self._add_node(result, graph, work)
 
     def _GraphAddEventRecordNode(self, result, graph, earlier, count, event):
         now = len(self.objects[graph])
-        self._add_node(result, graph, earlier, count, lambda: self.objects.update({event: now}))
+        self._add_node(result, graph, lambda: self.objects.update({event: now}))
 
     def _GraphInstantiateWithFlags(self, result, graph, flags):
+        assert all(work.follows for work in self.objects[graph][1:])
         self._create(result, list(self.objects[graph]))
 
     def _GraphLaunch(self, graph, stream):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import strategies
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import assert_compiles, graph_of, program_of, random_inputs, tensor, weights
 from test_elementwise import assert_each_element, every_op_in
 from test_onnx_semantics import TRAPS, assert_passes_trap
@@ -14,15 +13,40 @@ from test_onnx_semantics import TRAPS, assert_passes_trap
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import ops, symbol
 from nncomp.runtime.dtypes import DTYPE_NAMES
-from nncomp.schedules.gpu import matmul
+from nncomp.runtime.gpu import driver
+from nncomp.schedules.gpu import tiling
+from nncomp.targets import resolve_target
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
-each_precision = pytest.mark.parametrize("precision", TOLERANCES)
+UNITS = ["float32", "float16 mma", "bfloat16 mma", "float16 wgmma", "bfloat16 wgmma"]
 
 
-def check(graph, *feeds, precision="float32"):
-    options = {"precision": precision, "tolerance": TOLERANCES[precision]}
-    return assert_compiles(graph, *feeds, target="cuda", **options)
+def each_unit(simulated=UNITS[:2] + UNITS[3:4]):
+    """All on a card. The simulator is slow, and there bfloat16 differs only in a NumPy type."""
+    cases = [("fake_driver", unit) for unit in simulated]
+    return pytest.mark.parametrize(
+        ("any_gpu", "unit"),
+        cases + [pytest.param("real_gpu", unit, marks=pytest.mark.gpu) for unit in UNITS],
+        indirect=True,
+    )
+
+
+@pytest.fixture
+def unit(request, any_gpu):
+    """The options that make products run on this kind of hardware."""
+    precision, _, cores = request.param.partition(" ")
+    if any_gpu and cores == "wgmma":
+        any_gpu.capability = (9, 0)
+    capability = driver.card(0).capability
+    if cores == "wgmma" and capability != (9, 0):
+        pytest.skip("needs a card with wgmma")
+    target = "cuda:sm_90" if cores == "mma" and capability == (9, 0) else "cuda"
+    return {"target": target, "precision": precision}
+
+
+def check(graph, *feeds, target="cuda", precision="float32"):
+    options = {"target": target, "precision": precision, "tolerance": TOLERANCES[precision]}
+    return assert_compiles(graph, *feeds, **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)
@@ -40,49 +64,51 @@ def test_any_small_graph(any_gpu, graph):
     assert_compiles(graph, target="cuda", tolerance=1e-4)
 
 
-@each_precision
+@each_unit(UNITS)
 @pytest.mark.parametrize(
-    ("sides", "splits", "rows", "depth", "columns"),
+    ("sides", "splits", "stages", "rows", "depth", "columns"),
     [
-        ((32, 32), 1, 33, 136, 40),
-        ((32, 64), 2, 5, 75, 19),
-        ((64, 64), 1, 40, 32, 64),
-        ((128, 64), 1, 70, 16, 33),
+        ((32, 32), 1, 3, 33, 264, 40),
+        ((32, 64), 2, 2, 5, 139, 19),
+        ((64, 64), 1, 4, 40, 64, 72),
+        ((128, 64), 1, 3, 70, 16, 33),
     ],
 )
-def test_matmul(any_gpu, monkeypatch, precision, sides, splits, rows, depth, columns):
-    tile = (*sides, 16 if precision == "float32" else 32)
-    monkeypatch.setattr(matmul, "_choose", lambda *_: (tile, splits))
+def test_matmul(unit, monkeypatch, sides, splits, stages, rows, depth, columns):
+    tile = (*sides, 32 if unit["precision"] == "float32" else 64)
+    if "wgmma" in resolve_target(unit["target"]).extensions and unit["precision"] != "float32":
+        tile = (max(sides[0], 64), sides[1] * 2, 64)
+    monkeypatch.setattr(tiling, "choose", lambda *_: (tile, splits, stages))
     x = tensor("x", symbol("n"), depth)
     graph = graph_of(ops.Maximum(x @ weights(depth, columns) + weights(columns), x.like(0)))
-    check(graph, random_inputs(graph, n=rows), random_inputs(graph, n=0), precision=precision)
-    assert precision in {step.arithmetic for step in program_of(graph, "cuda", precision).steps}
+    check(graph, random_inputs(graph, n=rows), random_inputs(graph, n=0), **unit)
+    assert unit["precision"] in {step.arithmetic for step in program_of(graph, **unit).steps}
 
 
-@each_precision
-def test_matmul_of_views(any_gpu, precision):
+@each_unit()
+def test_matmul_of_views(unit):
     left, right = (
         ops.Slice(tensor("a", 2, 9, 25), 2, 1, 24),
         ops.swap_last_axes(tensor("b", 1, 7, 24)),
     )
-    check(graph_of(left @ ops.broadcast(right, (2, 24, 7))), precision=precision)
+    check(graph_of(left @ ops.broadcast(right, (2, 24, 7))), **unit)
 
 
-@each_precision
+@each_unit()
 @pytest.mark.parametrize(
     ("channels", "groups", "stride"), [(3, 1, 2), (8, 1, 1), (16, 2, 2), (8, 8, 1), (5, 5, 2)]
 )
-def test_convolution(any_gpu, precision, channels, groups, stride):
+def test_convolution(unit, channels, groups, stride):
     x, filters = tensor("x", 1, channels, 5, symbol("w")), channels if groups == channels else 12
     w = weights(filters, channels // groups, 3, 3)
     graph = graph_of(ops.Conv(x, w, (stride, 1), (1, stride), (1, 2), (1, 0), groups) + 1)
-    module = check(graph, random_inputs(graph, w=6), precision=precision)
+    module = check(graph, random_inputs(graph, w=6), **unit)
     assert ["Pad"] not in [step["ops"] for step in module._variant["steps"]][1:]  # no im2col
 
 
-@each_precision
-@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(35, 70, 16, 8), (3, 5, 6, 35)])
-def test_attention(any_gpu, precision, queries, keys, depth, width):
+@each_unit()
+@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(35, 134, 16, 8), (3, 5, 70, 67)])
+def test_attention(unit, queries, keys, depth, width):
     length = symbol("n")
     scores = tensor("q", 1, queries, depth) @ ops.swap_last_axes(tensor("k", 1, length, depth))
     shown = ops.along(ops.Iota(queries), 0, 2) * 2 >= ops.Iota(length)
@@ -90,13 +116,11 @@ def test_attention(any_gpu, precision, queries, keys, depth, width):
         shown, scores / math.sqrt(depth) + tensor("b", length), scores.like(-math.inf)
     )
     graph = graph_of(ops.Softmax(scores, 2) @ tensor("v", 1, length, width))
-    module = check(
-        graph, random_inputs(graph, n=keys), random_inputs(graph, n=0), precision=precision
-    )
+    module = check(graph, random_inputs(graph, n=keys), random_inputs(graph, n=0), **unit)
     assert "BlockAttention" in module._variant["steps"][-1]["ops"]
 
 
-@pytest.mark.parametrize("length", [5, 132])
+@pytest.mark.parametrize("length", [5, 132, 301])
 def test_softmax_and_norms(any_gpu, length):
     x = tensor("x", 5, length)
     check(
@@ -125,19 +149,19 @@ def test_any_graph(real_gpu, graph):
     assert_compiles(graph, target="cuda", tolerance=1e-4)
 
 
-@pytest.mark.gpu
-@settings(max_examples=10)
-@given(st.sampled_from(list(TOLERANCES)), *[st.sampled_from([4099, 768, 129, 1])] * 3)
-def test_large_matmul(real_gpu, precision, rows, depth, columns):
-    check(graph_of(tensor("x", rows, depth) @ weights(depth, columns)), precision=precision)
+@each_unit(simulated=[])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(4099, 768, 4099), (129, 4099, 768), (1, 768, 129), (768, 24, 1)]
+)
+def test_large_matmul(unit, rows, depth, columns):
+    check(graph_of(tensor("x", rows, depth) @ weights(depth, columns)), **unit)
 
 
-@pytest.mark.gpu
-@each_precision
+@each_unit(simulated=[])
 @pytest.mark.parametrize("make", [small_cnn, small_transformer])
-def test_whole_models(real_gpu, make, precision):
+def test_whole_models(unit, make):
     graph = make()
     feeds = [random_inputs(graph, batch=batch, length=n) for batch, n in ((1, 7), (9, 200))]
-    module = check(graph, *feeds, precision=precision)
+    module = check(graph, *feeds, **unit)
     first, *others = (next(iter(module.run(feeds[1]).values())).numpy() for _ in range(20))
     assert all(np.array_equal(first, other) for other in others)  # a race would move the result

@@ -30,7 +30,7 @@ class Target:
 
     @property
     def capability(self) -> tuple[int, int]:
-        return divmod(int(self.name.removeprefix("cuda:sm_")), 10)
+        return divmod(int(self.name.removeprefix("cuda:sm_").removesuffix("a")), 10)
 
     @property
     def lanes(self) -> int:

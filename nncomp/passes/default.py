@@ -6,6 +6,7 @@ from nncomp.passes.integers import find_integer_products
 from nncomp.passes.layout import assign_layouts
 from nncomp.passes.pipeline import Pass, Pipeline
 from nncomp.passes.precision import lower_precision
+from nncomp.passes.projections import merge_projections
 from nncomp.passes.recognize import recognize
 from nncomp.passes.select import match_signs, select_schedules
 from nncomp.passes.simplify import simplify
@@ -26,6 +27,7 @@ def default_pipeline() -> Pipeline:
             fold_scales,
             # These do.
             match_signs,
+            merge_projections,
             lower_precision,
             select_schedules,
             Pass("simplify_scheduled", simplify),

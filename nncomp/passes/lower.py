@@ -1,11 +1,12 @@
 """Turns each Store, with everything fused into it, into a kernel. Equal kernels are built once."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from nncomp import schedules
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim
+from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.graph import Graph
 from nncomp.ir.guards import Guard
 from nncomp.ir.kernel.builder import KernelBuilder
@@ -19,6 +20,7 @@ from nncomp.ir.value import Value
 from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values
 from nncomp.passes.memory import plan_memory
 from nncomp.runtime.errors import ModelError
+from nncomp.schedules.gpu.turns import take_turn
 
 
 def _needs_buffer(value: Value) -> bool:
@@ -103,6 +105,15 @@ class _FusedKernel(KernelBuilder):
                 self.append(Copy(buffer, offset, self.buffers[source], start, inside))
                 return
         self.write(buffer, offset, masked(mask, self.load(value, index, mask), 0))
+
+    @contextlib.contextmanager
+    def blocks(self, extents: Sequence[Dim], threads: int) -> Iterator[tuple[Shape, Dim]]:
+        with super().blocks(extents, threads) as (index, thread):
+            if "griddepcontrol" in self.target.extensions:
+                sparse = any(isinstance(x, ops.Lookup) for x in self._values)
+                weights = {b: x for x, b in self.buffers.items() if isinstance(x, ops.Constant)}
+                take_turn(self, thread, {} if sparse else weights)
+            yield index, thread
 
     def prefetch(self, value: Value, index: Sequence[Dim]) -> None:
         if isinstance(value, ops.Constant):

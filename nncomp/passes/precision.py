@@ -50,13 +50,23 @@ def lower_precision(graph: Graph) -> Graph:
             return [at for at, x in enumerate(old.operands) if x in narrowed]
         return []
 
+    def rounded(x: Value) -> Value:
+        """On a GPU, before any slice, so that the producer makes one copy for all slices."""
+        views: list[Value] = []
+        source = x
+        while target.is_gpu and isinstance(source, ops.View):
+            views, source = [source, *views], source.x
+        if not any(isinstance(view, ops.Slice) for view in views) or not source.operands:
+            return ops.Cast(x, precision)
+        source = ops.Cast(source, precision)
+        for view in views:
+            source = view.rebuilt([source])
+        return source
+
     def change(old: Value, value: Value) -> Value:
         chosen = positions(old)
         return value.rebuilt(
-            [
-                ops.widened(ops.Cast(x, precision)) if at in chosen else x
-                for at, x in enumerate(value.operands)
-            ]
+            [ops.widened(rounded(x)) if at in chosen else x for at, x in enumerate(value.operands)]
         )
 
     return graph.map(change)

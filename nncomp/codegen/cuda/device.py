@@ -1,6 +1,6 @@
 """What generated source calls, as numba intrinsics. `simulator` has the same names in NumPy."""
 
-from collections.abc import Sequence
+import operator
 from typing import Any
 
 from llvmlite import ir
@@ -8,48 +8,20 @@ from numba import cuda
 from numba.cuda import libdevice, types
 from numba.cuda.extending import intrinsic
 
-_INT16, _INT32, _INT64, _FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_SHARED_SPACE = 3
-
-
-def _assembly(
-    builder: ir.IRBuilder,
-    text: str,
-    constraints: str,
-    results: Sequence[ir.Type],
-    *arguments: ir.Value,
-) -> list[ir.Value]:
-    """Volatile, since most of these talk to other threads or touch memory behind LLVM's back."""
-    kind = (
-        ir.LiteralStructType(results) if results[1:] else results[0] if results else ir.VoidType()
-    )
-    signature = ir.FunctionType(kind, [argument.type for argument in arguments])
-    result = builder.asm(signature, text, constraints, arguments, not text.startswith("cvt"))
-    return (
-        [builder.extract_value(result, n) for n in range(len(results))] if results[1:] else [result]
-    )
-
-
-def _lanes(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
-    count = value.type.count if isinstance(value.type, ir.ArrayType) else 0
-    return [builder.extract_value(value, number) for number in range(count)] or [value]
-
-
-def _result(
-    context: Any, builder: ir.IRBuilder, signature: Any, lanes: Sequence[ir.Value]
-) -> ir.Value:
-    return context.make_tuple(builder, signature.return_type, lanes) if lanes[1:] else lanes[0]
-
-
-def _element_address(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> ir.Value:
-    return builder.gep(pointer, [offset], inbounds=True)
-
-
-def _shared_address(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> ir.Value:
-    generic = _element_address(builder, pointer, offset)
-    shared = builder.addrspacecast(generic, generic.type.pointee.as_pointer(_SHARED_SPACE))
-    return builder.ptrtoint(shared, _INT32)
-
+from nncomp.codegen.cuda.assembly import (
+    FLOAT,
+    INT32,
+    INT64,
+    SHARED_SPACE,
+    assembly,
+    element_address,
+    global_address,
+    intrinsics_in,
+    lanes_of,
+    packed,
+    shared_address,
+    statement,
+)
 
 # Arithmetic
 
@@ -62,18 +34,29 @@ def select(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """Any operand may be a tuple of lanes."""
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
+        kind = ir.FunctionType(args[0].type, [args[0].type] * 3)
+        return builder.call(
+            builder.module.declare_intrinsic("llvm.fma", [args[0].type], kind), args
+        )
+
+    return a(a, b, c), generate
+
+
+@intrinsic
+def each(typing: Any, function: Any, operands: Any) -> Any:
+    """A function of each lane. numba's time grows with a source's length, and this is one call."""
+    kinds = [x.dtype if isinstance(x, types.UniTuple) else x for x in operands]
+    count = max(x.count for x in operands if isinstance(x, types.UniTuple))
+    scalar = typing.resolve_function_type(function, kinds, {})
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        operands = [_lanes(builder, argument) for argument in args]
-        count, kind = max(map(len, operands)), operands[0][0].type
-        function = builder.module.declare_intrinsic(
-            "llvm.fma", [kind], ir.FunctionType(kind, [kind] * 3)
-        )
-        columns = zip(*(lanes * (count // len(lanes)) for lanes in operands))
-        return _result(context, builder, signature, [builder.call(function, x) for x in columns])
+        given = [lanes_of(builder, builder.extract_value(args[1], n)) for n in range(len(kinds))]
+        call = context.get_function(function, scalar)
+        columns = zip(*(lanes * (count // len(lanes)) for lanes in given))
+        return packed(context, builder, signature, [call(builder, column) for column in columns])
 
-    return next((x for x in (a, b, c) if isinstance(x, types.UniTuple)), a)(a, b, c), generate
+    return types.UniTuple(scalar.return_type, count)(function, operands), generate
 
 
 def _integer_operation(signed: str, unsigned: str) -> Any:
@@ -102,7 +85,7 @@ def _conversion(text: str, constraints: str, result: Any, operand: Any) -> Any:
     @intrinsic
     def conversion(_: Any, x: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-            return _assembly(builder, text, constraints, [context.get_value_type(result)], *args)[0]
+            return assembly(builder, text, constraints, [context.get_value_type(result)], *args)[0]
 
         return result(operand), generate
 
@@ -111,13 +94,35 @@ def _conversion(text: str, constraints: str, result: Any, operand: Any) -> Any:
 
 to_float16 = _conversion("cvt.rn.f16.f32 $0, $1;", "=h,f", types.uint16, types.float32)
 to_bfloat16 = _conversion("cvt.rn.bf16.f32 $0, $1;", "=h,f", types.uint16, types.float32)
+quick_exp2 = _conversion("ex2.approx.ftz.f32 $0, $1;", "=f,f", types.float32, types.float32)
 from_float16 = _conversion("cvt.f32.f16 $0, $1;", "=f,h", types.float32, types.uint16)
+
+
+def _pair_conversion(kind: str) -> Any:
+    @intrinsic
+    def conversion(_: Any, floats: Any) -> Any:
+        """An even number of lanes, two to an instruction."""
+
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+            lanes, text, halves = lanes_of(builder, args[0]), f"cvt.rn.{kind}x2.f32 $0, $2, $1;", []
+            for pair in zip(lanes[::2], lanes[1::2]):
+                (word,) = assembly(builder, text, "=r,f,f", [INT32], *pair)
+                both = builder.bitcast(word, ir.VectorType(ir.IntType(16), 2))
+                halves += [builder.extract_element(both, INT32(number)) for number in range(2)]
+            return packed(context, builder, signature, halves)
+
+        return types.UniTuple(types.uint16, floats.count)(floats), generate
+
+    return conversion
+
+
+pairs_to_float16, pairs_to_bfloat16 = _pair_conversion("f16"), _pair_conversion("bf16")
 
 
 @intrinsic
 def from_bfloat16(_: Any, x: Any) -> Any:
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
-        return builder.bitcast(builder.shl(builder.zext(args[0], _INT32), _INT32(16)), _FLOAT)
+        return builder.bitcast(builder.shl(builder.zext(args[0], INT32), INT32(16)), FLOAT)
 
     return types.float32(types.uint16), generate
 
@@ -132,9 +137,9 @@ def shared_memory(_: Any, start: Any, like: Any) -> Any:
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
         module, byte = builder.module, ir.IntType(8)
         if "shared" not in module.globals:
-            memory = ir.GlobalVariable(module, ir.ArrayType(byte, 0), "shared", _SHARED_SPACE)
-            memory.linkage, memory.align = "external", 16
-        first = builder.gep(module.globals["shared"], [_INT32(0), args[0]])
+            memory = ir.GlobalVariable(module, ir.ArrayType(byte, 0), "shared", SHARED_SPACE)
+            memory.linkage, memory.align = "external", 1024
+        first = builder.gep(module.globals["shared"], [INT32(0), args[0]])
         return builder.bitcast(
             builder.addrspacecast(first, byte.as_pointer()), args[1].type.as_pointer()
         )
@@ -151,15 +156,15 @@ def _loader(count: int) -> Any:
             element, before = args[0].type.pointee, builder.block
             kind = ir.VectorType(element, count) if count > 1 else element
             with builder.if_then(args[2]):
-                address = builder.bitcast(_element_address(builder, *args[:2]), kind.as_pointer())
+                address = builder.bitcast(element_address(builder, *args[:2]), kind.as_pointer())
                 loaded = builder.load(address, align=count * pointer.dtype.bitwidth // 8)
             merged = builder.phi(kind)
             merged.add_incoming(loaded, loaded.parent)
             merged.add_incoming(kind(None), before)
             if count == 1:
                 return merged
-            lanes = [builder.extract_element(merged, _INT32(number)) for number in range(count)]
-            return _result(context, builder, signature, lanes)
+            lanes = [builder.extract_element(merged, INT32(number)) for number in range(count)]
+            return packed(context, builder, signature, lanes)
 
         result = types.UniTuple(pointer.dtype, count) if count > 1 else pointer.dtype
         return result(pointer, types.int32, types.boolean), generate
@@ -178,12 +183,14 @@ def store(_: Any, pointer: Any, offset: Any, value: Any, wanted: Any) -> Any:
         stored = args[2]
         if count > 1:
             stored = ir.VectorType(args[0].type.pointee, count)(ir.Undefined)
-            for number, element in enumerate(_lanes(builder, args[2])):
-                stored = builder.insert_element(stored, element, _INT32(number))
+            for number, element in enumerate(lanes_of(builder, args[2])):
+                stored = builder.insert_element(stored, element, INT32(number))
+            if pointer.dtype.bitwidth == 16:  # as the words that conversions give
+                stored = builder.bitcast(
+                    stored, ir.VectorType(INT32, count // 2) if count > 2 else INT32
+                )
         with builder.if_then(args[3]):
-            address = builder.bitcast(
-                _element_address(builder, *args[:2]), stored.type.as_pointer()
-            )
+            address = builder.bitcast(element_address(builder, *args[:2]), stored.type.as_pointer())
             builder.store(stored, address, align=count * pointer.dtype.bitwidth // 8)
 
     elements = types.UniTuple(pointer.dtype, count) if count > 1 else pointer.dtype
@@ -195,10 +202,10 @@ def report(_: Any, errors: Any, check: Any, first: Any, second: Any) -> Any:
     """The first thread to fail writes its check's number plus one, and two values."""
 
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> None:
-        swap = builder.cmpxchg(args[0], _INT64(0), builder.add(args[1], _INT64(1)), "monotonic")
+        swap = builder.cmpxchg(args[0], INT64(0), builder.add(args[1], INT64(1)), "monotonic")
         with builder.if_then(builder.extract_value(swap, 1)):
             for position, value in enumerate(args[2:], 1):
-                builder.store(value, _element_address(builder, args[0], _INT32(position)))
+                builder.store(value, element_address(builder, args[0], INT32(position)))
 
     return types.none(errors, *[types.int64] * 3), generate
 
@@ -208,25 +215,26 @@ def copy_async(_: Any, target: Any, at: Any, source: Any, source_at: Any, wanted
     """Start to copy 16 bytes to shared memory, or to write zeros there."""
 
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> None:
-        generic = _element_address(builder, args[2], builder.select(args[4], args[3], _INT32(0)))
-        address = builder.addrspacecast(generic, generic.type.pointee.as_pointer(1))
-        size = builder.select(args[4], _INT32(16), _INT32(0))
-        operands = _shared_address(builder, *args[:2]), builder.ptrtoint(address, _INT64), size
+        address = global_address(builder, args[2], builder.select(args[4], args[3], INT32(0)))
+        size = builder.select(args[4], INT32(16), INT32(0))
+        operands = shared_address(builder, *args[:2]), address, size
         text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
-        _assembly(builder, text, "r,l,r,~{memory}", [], *operands)
+        assembly(builder, text, "r,l,r,~{memory}", [], *operands)
 
     return types.none(target, types.int32, source, types.int32, types.boolean), generate
 
 
-def _statement(text: str) -> Any:
-    def generate(_: Any, builder: ir.IRBuilder, __: Any, ___: Any) -> None:
-        _assembly(builder, text, "~{memory}", [])
+@intrinsic
+def prefetch(_: Any, pointer: Any, offset: Any, size: Any) -> Any:
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> None:
+        address = global_address(builder, *args[:2])
+        assembly(builder, "cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r", [], address, args[2])
 
-    return intrinsic(lambda _: (types.none(), generate))
+    return types.none(pointer, types.int32, types.int32), generate
 
 
-commit_copies = _statement("cp.async.commit_group;")
-await_copies0, await_copies1 = (_statement(f"cp.async.wait_group {count};") for count in range(2))
+commit_copies = statement("cp.async.commit_group;")
+take_turn = statement("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 
 
 # Warps
@@ -237,58 +245,19 @@ def shuffle(_: Any, value: Any, distance: Any) -> Any:
     """The value of the thread whose number differs from this one's by the bits of `distance`."""
 
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
-        kind = ir.FunctionType(ir.LiteralStructType([_INT32, ir.IntType(1)]), [_INT32] * 5)
-        function = builder.module.declare_intrinsic("llvm.nvvm.shfl.sync", [_INT32], kind)
-        butterfly, word = _INT32(3), builder.bitcast(args[0], _INT32)
-        result = builder.call(function, [_INT32(-1), butterfly, word, args[1], _INT32(31)])
-        return builder.bitcast(builder.extract_value(result, 0), _FLOAT)
+        kind = ir.FunctionType(ir.LiteralStructType([INT32, ir.IntType(1)]), [INT32] * 5)
+        function = builder.module.declare_intrinsic("llvm.nvvm.shfl.sync", [INT32], kind)
+        butterfly, word = INT32(3), builder.bitcast(args[0], INT32)
+        result = builder.call(function, [INT32(-1), butterfly, word, args[1], INT32(31)])
+        return builder.bitcast(builder.extract_value(result, 0), FLOAT)
 
     return types.float32(types.float32, types.int32), generate
 
 
-def _matrix_loader(modifier: str) -> Any:
-    @intrinsic
-    def load(_: Any, pointer: Any, offset: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-            text = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
-            address = _shared_address(builder, *args)
-            words = _assembly(builder, text, "=r,=r,=r,=r,r,~{memory}", [_INT32] * 4, address)
-            return _result(context, builder, signature, words)
-
-        return types.UniTuple(types.int32, 4)(pointer, types.int32), generate
-
-    return load
-
-
-def _multiplier(kind: str) -> Any:
-    text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
-        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-    )
-
-    @intrinsic
-    def multiply(_: Any, left: Any, right: Any, total: Any) -> Any:
-        """16 x 16 by 16 x 16, as two instructions side by side."""
-
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-            (a, b, c), sums = (_lanes(builder, argument) for argument in args), []
-            for half in range(2):
-                operands = *a, *b[2 * half : 2 * half + 2], *c[4 * half : 4 * half + 4]
-                constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
-                sums += _assembly(builder, text, constraints, [_FLOAT] * 4, *operands)
-            return _result(context, builder, signature, sums)
-
-        return total(left, right, total), generate
-
-    return multiply
-
-
-load_matrices, load_matrices_transposed = _matrix_loader(""), _matrix_loader(".trans")
-mma_float16, mma_bfloat16 = _multiplier("f16"), _multiplier("bf16")
-
 NAMESPACE: dict[str, Any] = {
     **{name: value for name, value in vars(types).items() if isinstance(value, types.Number)},
-    **{name: value for name, value in globals().items() if isinstance(value, type(select))},
-    **{"cuda": cuda, "libdevice": libdevice, "barrier": cuda.syncthreads},
+    **intrinsics_in(globals()),
+    **{f"await_copies{count}": statement(f"cp.async.wait_group {count};") for count in range(8)},
+    **{"cuda": cuda, "libdevice": libdevice, "operator": operator, "barrier": cuda.syncthreads},
     **{"inf": float("inf"), "nan": float("nan")},
 }

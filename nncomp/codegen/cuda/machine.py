@@ -1,15 +1,22 @@
-"""Runs numba.cuda and nvJitLink: from source to PTX, and to machine code for one card."""
+"""Runs numba.cuda and ptxas: from source to PTX, and to machine code for one card."""
 
 import re
+import subprocess
+import tempfile
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
-from cuda.bindings import nvjitlink
+from cuda import pathfinder
 from numba import cuda
 from numba.cuda import types
 
-from nncomp.codegen.cuda.device import NAMESPACE
+from nncomp.codegen.cuda import device, tensor_cores
+from nncomp.ir.target import Target
+from nncomp.runtime.errors import NncompError
+
+_PTX_VERSION = "9.0"  # of CUDA 13.0. A driver refuses a later one, which is all that NVVM writes.
 
 
 @dataclass(frozen=True)
@@ -20,9 +27,9 @@ class Compiled:
 
 
 def compile_function(
-    source: str, name: str, parameters: Mapping[str, str], capability: tuple[int, int]
+    source: str, name: str, parameters: Mapping[str, str], threads: int, target: Target
 ) -> Compiled:
-    namespace = NAMESPACE | {"__name__": "nncomp_kernel"}
+    namespace = device.NAMESPACE | tensor_cores.NAMESPACE | {"__name__": "nncomp_kernel"}
     exec(source, namespace)  # no text from a model is in it
     signature = types.void(
         *(
@@ -30,20 +37,28 @@ def compile_function(
             for kind in parameters.values()
         )
     )
+    architecture = target.name.removeprefix("cuda:")
+    capability = (*target.capability, "a") if architecture.endswith("a") else target.capability
     with warnings.catch_warnings(action="ignore"):
         ptx, _ = cuda.compile_ptx(namespace[name], signature, cc=capability)
     # numba's symbols hold a counter, and an unused global.
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     ptx = re.sub(r".*NumbaEnv.*\n", "", ptx.replace(mangled, name)).rstrip("\0")
-    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v", "-verbose"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), name)
-        nvjitlink.complete(linker)
-        nvjitlink.get_linked_cubin(
-            linker, cubin := bytearray(nvjitlink.get_linked_cubin_size(linker))
-        )
-        nvjitlink.get_info_log(linker, log := bytearray(nvjitlink.get_info_log_size(linker)))
-    finally:
-        nvjitlink.destroy(linker)
-    return Compiled(ptx, bytes(cubin), log.decode())
+    ptx = re.sub(r"\.version \S+", f".version {_PTX_VERSION}", ptx, count=1)
+    # So that the assembler leaves registers for all of a block's threads.
+    ptx = re.sub(r"\.entry [^)]*\)", rf"\g<0>\n.maxntid {threads}", ptx, count=1)
+    return Compiled(ptx, *_assemble(ptx, architecture))
+
+
+def _assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
+    """With ptxas itself. nvJitLink keeps a division's slow path as a call to outside code, and
+    then makes every `wgmma` of that kernel wait for the one before."""
+    if (assembler := pathfinder.find_nvidia_binary_utility("ptxas")) is None:
+        raise NncompError("compiling for a GPU needs ptxas; install nncomp's `cuda` extra again")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [assembler, "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin"]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if result.returncode:
+            raise NncompError(f"{assembler} failed, and must be of CUDA 13: {result.stderr}")
+        return Path(folder, "kernel.cubin").read_bytes(), result.stderr

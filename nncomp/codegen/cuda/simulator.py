@@ -1,12 +1,14 @@
 """Runs generated source without a GPU, under numba's CUDA simulator.
 
-These are `device`'s names in NumPy, written from the PTX manual. They test the schedules, not the
+These are the intrinsics in NumPy, written from the PTX manual. They test the schedules, not the
 PTX. They are strict where a card would fail or race: bounds and alignment are checked, shared
-memory starts as NaN, and a copy lands only when it is awaited.
+memory starts as NaN, and a copy lands or `wgmma` reads only when it is awaited.
 """
 
 import functools
+import itertools
 import math
+import operator
 import sys
 import threading
 import types
@@ -151,13 +153,43 @@ def _multiplier(dtype: Any) -> Callable[..., Any]:
     return lambda *operands: tuple(_state.warp.exchange(operands, multiply))
 
 
+def _swizzle(offset: Any) -> Any:
+    return offset ^ (offset >> 6 & 7) << 3
+
+
+def _group_multiplier(dtype: Any, transposed: bool) -> Callable[..., Any]:
+    def read(descriptor: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        memory, start, panel = descriptor
+        places = start + rows[:, None] * 64 + columns // 64 * panel + columns % 64
+        return memory[_swizzle(places)].view(dtype).astype(np.float32)
+
+    def start(lefts: Any, rights: Any, sums: Any) -> Any:
+        """A thread has two rows, and of each a pair of neighbours in every eight columns."""
+        thread, depth, number = cuda.threadIdx.x % 128, np.arange(16), np.arange(len(sums) // 2)
+        rows = thread // _WARP * 16 + thread % _WARP // 4 + np.array([0, 8])
+        columns = number // 2 * 8 + thread % 4 * 2 + number % 2
+
+        def finish() -> Any:
+            product = sum(
+                read(left, rows, depth)
+                @ (read(right, columns, depth).T if transposed else read(right, depth, columns))
+                for left, right in zip(lefts, rights)
+            )
+            return tuple(np.reshape(product, (2, -1, 2)).swapaxes(0, 1).ravel() + sums)
+
+        return finish
+
+    return start
+
+
 def _shuffle(value: Any, distance: int) -> Any:
     return _state.warp.exchange(value, lambda given: [given[n ^ distance] for n in range(_WARP)])
 
 
-def _fma(a: Any, b: Any, c: Any) -> Any:
-    result = (np.multiply(a, b, dtype=np.float64) + c).astype(np.asarray(c).dtype)
-    return tuple(result) if result.ndim else result
+def _each(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    return tuple(
+        map(function, *(x if isinstance(x, tuple) else itertools.repeat(x) for x in operands))
+    )
 
 
 def _cast(dtype: Any) -> Callable[[Any], Any]:
@@ -179,12 +211,17 @@ NAMESPACE: dict[str, Any] = {
     **{f"{s}int{n}": _cast(getattr(np, f"{s}int{n}")) for s in ("", "u") for n in (8, 16, 32, 64)},
     **{"float32": np.float32, "float64": np.float64, "inf": math.inf, "nan": math.nan},
     **{f"to_{n}": lambda x, t=t: np.array(x, t).view(np.uint16)[()] for n, t in _HALVES.items()},
+    **{
+        f"pairs_to_{n}": lambda x, t=t: tuple(np.array(x, t).view("u2")) for n, t in _HALVES.items()
+    },
     **{f"from_{n}": lambda x, t=t: np.float32(np.array(x).view(t)) for n, t in _HALVES.items()},
     **{f"mma_{name}": _multiplier(dtype) for name, dtype in _HALVES.items()},
     **{f"load{count}": _loader(count) for count in (1, 2, 4, 8)},
     "libdevice": _Library(),
     "select": lambda condition, a, b: a if condition else b,
-    "fma": _fma,
+    "fma": lambda a, b, c: type(c)(np.float64(a) * b + c),
+    "each": _each,
+    "operator": operator,
     "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
     "remainder": np.fmod,
     "unsigned_quotient": lambda a, b: np.int32(int(a) % 2**32 // int(b)),
@@ -195,8 +232,16 @@ NAMESPACE: dict[str, Any] = {
     "barrier": lambda: _state.block.barrier.wait(),
     "copy_async": _copy_async,
     "commit_copies": lambda: _state.copies.append([]),
-    **{f"await_copies{count}": functools.partial(_await_copies, count) for count in range(2)},
+    **{f"await_copies{count}": functools.partial(_await_copies, count) for count in range(8)},
+    "prefetch": lambda memory, at, size: memory[at + size // memory.itemsize - 1],
+    **dict.fromkeys(("take_turn", "publish"), lambda: None),
+    "quick_exp2": np.exp2,
     "shuffle": _shuffle,
+    "swizzle": _swizzle,
+    "describe_matrix": lambda *descriptor: descriptor,
+    "await_product": lambda finish: finish(),
+    **{f"wgmma_{name}": _group_multiplier(dtype, False) for name, dtype in _HALVES.items()},
+    **{f"wgmma_{n}_transposed": _group_multiplier(dtype, True) for n, dtype in _HALVES.items()},
     "load_matrices": _load_matrices(transposed=False),
     "load_matrices_transposed": _load_matrices(transposed=True),
 }

@@ -1,6 +1,6 @@
 """Prints one phase of a kernel as a numba.cuda function. A vector becomes a value for each lane.
 
-The functions that it calls are in `device`, and again in `simulator`.
+The functions that it calls are in `device` and `tensor_cores`, and again in `simulator`.
 """
 
 import collections
@@ -16,9 +16,17 @@ from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
 from nncomp.ir.kernel.statements import Kernel, Phase, Statement
 from nncomp.ir.ops.kinds import COMBINERS
-from nncomp.ir.types import FLOATS, INTEGERS, bits, computed_as
+from nncomp.ir.types import FLOATS, HALVES, INTEGERS, bits, computed_as
 
 Lanes = list[str]
+_WHOLE = ("mma", "wgmma", "await_product", "shuffle")  # primitives that take all lanes at once
+_OPERATORS = {
+    "add": "operator.add", "sub": "operator.sub", "mul": "operator.mul", "neg": "operator.neg",
+    "div": "operator.truediv", "equal": "operator.eq", "less": "operator.lt",
+    "less_equal": "operator.le",
+}  # fmt: skip
+_LONGEST_TUPLE = 16  # Python builds a much longer one as a list, which numba cannot follow
+_SWIZZLE_PERIOD = 512  # elements
 
 
 def parameters(kernel: Kernel, sizes: Sequence[Symbol]) -> dict[str, str]:
@@ -41,6 +49,12 @@ def function_source(name: str, kernel: Kernel, phase: Phase, sizes: Sequence[Sym
     return "\n    ".join([heading, *indices.lines]) + "\n"
 
 
+def _primitive(name: str, dtype: str, arguments: Sequence[str]) -> str:
+    if name == "quick_exp2":
+        return f"quick_exp2({arguments[0]})"
+    return scalars.primitive(name, dtype, arguments, "libdevice")
+
+
 def _count_uses(expr: Expr, uses: collections.Counter[Expr]) -> None:
     uses[expr] += 1
     if uses[expr] == 1 and isinstance(expr, expressions.Apply):
@@ -52,13 +66,16 @@ class _Printer:
     def __init__(self, indices: Indices) -> None:
         self._indices = indices
         self._named: dict[Expr, Lanes] = {}
-        self._tuples: dict[tuple[str, ...], str] = {}  # lanes that are all of one tuple
+        self._tuples: dict[str, Lanes] = {}
+        self._widened: dict[tuple[str, ...], Lanes] = {}  # so that narrowing them again is free
         self._shared: dict[Expr, Lanes] = {}  # within one statement
+        self._bases: dict[Dim, str] = {}  # likewise
         self._uses: collections.Counter[Expr] = collections.Counter()
 
     def statements(self, block: Sequence[Statement]) -> None:
         for statement in block:
             self._shared.clear()
+            self._bases.clear()
             self._uses.clear()
             self._statement(statement)
 
@@ -80,9 +97,13 @@ class _Printer:
                 self._write(buffer, offset, value, mask)
             case statements.Copy(buffer, offset, source, source_offset, mask):
                 (valid,) = ["True"] if mask is None else self._root(mask, 1)
-                places = (indices.text(indices.in_lanes(x, 1)[0]) for x in (offset, source_offset))
-                listed = (f"{b.name}, {place}" for b, place in zip((buffer, source), places))
-                line(f"copy_async({', '.join(listed)}, {valid})")
+                places = (
+                    f"{each.name}, {self._place(each, indices.in_lanes(at, 1)[0])}"
+                    for each, at in ((buffer, offset), (source, source_offset))
+                )
+                line(f"copy_async({', '.join(places)}, {valid})")
+            case statements.PrefetchSpan(buffer, offset, size):
+                line(f"prefetch({buffer.name}, {indices.text(offset)}, {indices.text(size)})")
             case statements.Synchronize(what, pending):
                 line(f"{what}{pending if what == 'await_copies' else ''}()")
             case statements.Check(failed, number, values):
@@ -110,13 +131,18 @@ class _Printer:
         return [names[text] for text in lanes]
 
     def _packed(self, lanes: Lanes) -> str:
-        return self._tuples.get(tuple(lanes)) or (
-            f"({', '.join(lanes)})" if lanes[1:] else lanes[0]
-        )
+        """As one tuple; if they are whole tuples end to end, from those."""
+        if len(lanes) == 1:
+            return lanes[0]
+        pieces = [text.removesuffix("[0]") for text in lanes if text.endswith("[0]")]
+        if [text for name in pieces for text in self._tuples.get(name, [])] != lanes:
+            starts = range(0, len(lanes), _LONGEST_TUPLE)
+            pieces = [f"({', '.join(lanes[at : at + _LONGEST_TUPLE])},)" for at in starts]
+        return " + ".join(pieces)
 
     def _unpacked(self, name: str, count: int) -> Lanes:
         lanes = [f"{name}[{number}]" for number in range(count)] if count > 1 else [name]
-        self._tuples[tuple(lanes)] = name
+        self._tuples[name] = lanes
         return lanes
 
     def _root(self, expr: Expr, lanes: int) -> Lanes:
@@ -143,7 +169,16 @@ class _Printer:
             case expressions.LoadMatrices(_, lanes, buffer, offset, transposed):
                 function = "load_matrices_transposed" if transposed else "load_matrices"
                 call = f"{function}({buffer.name}, {indices.text(offset)})"
-                return self._unpacked(indices.temporary(call), lanes)
+                return self._call(call, lanes)
+            case expressions.DescribeMatrices(_, lanes, buffer, offset, panel):
+                places = map(indices.text, indices.in_lanes(offset, lanes))
+                return [f"describe_matrix({buffer.name}, {place}, {panel})" for place in places]
+            case expressions.Pick(sources=sources):
+                return [self._value(x, x.lanes)[number] for x, number in sources]
+            case expressions.Apply(
+                _, lanes, "less", (expressions.Index(dim=dim), expressions.Literal(value=0))
+            ):
+                return [f"({indices.text(each)} < 0)" for each in indices.in_lanes(dim, lanes)]
             case expressions.Apply():
                 return self._apply(expr)
         return self._named[expr]
@@ -157,17 +192,49 @@ class _Printer:
             for text in self._simple(self._value(operands[0], operands[0].lanes)):
                 parts.append(expressions.Variable(source, 1, text))
                 self._named[parts[-1]] = [text]
-            return self._value(functools.reduce(COMBINERS[name.removeprefix("across.")], parts), 1)
-        if name.startswith("mma.") or name == "shuffle" or (name == "fma" and expr.lanes > 1):
+            while parts[1:]:  # as a tree, whose branches overlap
+                parts = [*parts[2:], COMBINERS[name.removeprefix("across.")](*parts[:2])]
+            return self._value(parts[0], 1)
+        if name.partition(".")[0] in _WHOLE:
             whole = (self._packed(self._value(x, x.lanes)) for x in operands)
-            call = f"{name.replace('.', '_')}({', '.join(whole)})"
-            return self._unpacked(self._indices.temporary(call), expr.lanes)
-        columns = zip(*(self._value(operand, expr.lanes) for operand in operands))
+            return self._call(f"{name.replace('.', '_')}({', '.join(whole)})", expr.lanes)
         if name in ("cast", "truncate"):
-            return [convert(text, source, expr.dtype) for (text,) in columns]
+            return self._converted(self._value(operands[0], expr.lanes), source, expr.dtype)
+        if expr.lanes > 1 and source in FLOATS and name != "bitcast":
+            function = _OPERATORS.get(name) or _primitive(name, source, [""]).removesuffix("()")
+            return self._each(function, [self._value(x, x.lanes) for x in operands])
+        columns = zip(*(self._value(operand, expr.lanes) for operand in operands))
         if name == "bitcast":
             return [f"bitcast({text}, {expr.dtype}(0))" for (text,) in columns]
-        return [scalars.primitive(name, source, arguments, "libdevice") for arguments in columns]
+        return [_primitive(name, source, arguments) for arguments in columns]
+
+    def _call(self, text: str, count: int) -> Lanes:
+        return self._unpacked(self._indices.temporary(text), count)
+
+    def _each(self, function: str, operands: Sequence[Lanes]) -> Lanes:
+        listed = ", ".join(map(self._packed, operands))
+        return self._call(f"each({function}, ({listed},))", max(map(len, operands)))
+
+    def _converted(self, lanes: Lanes, source: str, target: str) -> Lanes:
+        if narrow := self._widened.get((target, *lanes)):
+            return narrow
+        if len(lanes) % 2 == 0 and source == "float32" and target in HALVES:
+            return self._call(f"pairs_to_{target}({self._packed(lanes)})", len(lanes))
+        if lanes[1:] and source in HALVES and target == "float32":
+            self._widened[source, *(wide := self._each(f"from_{source}", [lanes]))] = lanes
+            return wide
+        return [convert(text, source, target) for text in lanes]
+
+    def _place(self, buffer: Buffer, offset: Dim) -> str:
+        """What varies is computed once in a statement, and its accesses add constants to that."""
+        if not buffer.swizzled:
+            constant = sum(factor for monomial, factor in dims.terms(offset) if not monomial)
+            if (varying := offset - constant) not in self._bases:
+                self._bases[varying] = self._simple([self._indices.text(varying)])[0]
+            return f"{self._bases[varying]} + {constant}".removesuffix(" + 0")
+        # Whole periods stay outside, so that loops only add to one swizzled offset.
+        whole = dims.from_terms(x for x in dims.terms(offset) if x[1] % _SWIZZLE_PERIOD == 0)
+        return f"{self._indices.text(whole)} + swizzle({self._indices.text(offset - whole)})"
 
     def _pieces(
         self, buffer: Buffer, offset: Dim, lanes: int, mask: Mask
@@ -185,23 +252,24 @@ class _Printer:
                 and offsets[first : first + count] == [offsets[first] + n for n in range(count)]
                 and len(set(flags[first : first + count])) == 1
             )
-            yield slice(first, first + count), self._indices.text(offsets[first]), flags[first]
+            yield slice(first, first + count), self._place(buffer, offsets[first]), flags[first]
             first += count
 
     def _load(self, buffer: Buffer, offset: Dim, lanes: int, mask: Mask) -> Lanes:
         if mask is not None and mask.lanes > lanes:  # one element, for any lane that wants it
             mask = expressions.across_lanes("max", mask.cast("uint8")).cast("bool")
         loaded: Lanes = []
+        once = functools.cache(self._indices.temporary)
         for span, place, flag in self._pieces(buffer, offset, lanes, mask):
             count = span.stop - span.start
             call = f"load{count}({buffer.name}, {place}, {flag or True})"
-            loaded += self._unpacked(self._indices.temporary(call), count)
+            loaded += self._unpacked(once(call), count)
         stored = "uint8" if buffer.dtype == "bool" else buffer.dtype
-        return [convert(text, stored, computed_as(buffer.dtype)) for text in loaded]
+        return self._converted(loaded, stored, computed_as(buffer.dtype))
 
     def _write(self, buffer: Buffer, offset: Dim, value: Expr, mask: Mask) -> None:
         lanes, stored = dims.lanes(offset), "uint8" if buffer.dtype == "bool" else buffer.dtype
-        texts = [convert(text, value.dtype, stored) for text in self._root(value, lanes)]
+        texts = self._converted(self._root(value, lanes), value.dtype, stored)
         for span, place, flag in self._pieces(buffer, offset, lanes, mask):
             arguments = buffer.name, place, self._packed(texts[span]), flag or "True"
             self._indices.lines.append(f"store({', '.join(arguments)})")

@@ -111,8 +111,9 @@ class KernelBuilder:
     def write(self, buffer: Buffer, offset: Dim, value: Expr, mask: Mask = None) -> None:
         self.append(statements.Write(buffer, offset, value, mask))
 
-    def allocate_shared(self, size: int, dtype: str) -> Buffer:
-        buffer = Buffer(self._name("shared"), dtype)
+    def allocate_shared(self, size: int, dtype: str, swizzled: bool = False) -> Buffer:
+        buffer = Buffer(self._name("shared"), dtype, swizzled)
+        self._shared_bytes += -self._shared_bytes % 1024 * swizzled  # the period of the pattern
         self.append(statements.Allocate(buffer, size, self._shared_bytes))
         self._shared_bytes += -(-size * bits(dtype) // 128) * 16
         self.phases[-1].shared_bytes = max(self.phases[-1].shared_bytes, self._shared_bytes)

@@ -5,7 +5,7 @@ There is no vector index: an offset is a Dim, and is a vector when it holds `lan
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -30,6 +30,7 @@ class Buffer:
 
     name: str
     dtype: str
+    swizzled: bool = False  # as `wgmma` reads it: bits 7 to 9 of an address flip its bits 4 to 6
 
 
 def _binary(primitive: str, reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
@@ -116,6 +117,23 @@ class LoadMatrices(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class DescribeMatrices(Expr):
+    """On a GPU, each lane is `wgmma`'s descriptor of the matrix at an offset of a swizzled buffer.
+    The matrix has rows of 64 elements, and its next 64 columns lie `panel` elements further on."""
+
+    buffer: Buffer
+    offset: Dim
+    panel: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(Expr):
+    """On a GPU, a vector made of one lane of each source."""
+
+    sources: tuple[tuple[Expr, int], ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Apply(Expr):
     """A primitive. `libm.NAME` calls that C function on each lane; `across.P` combines the lanes
     with P. Integer `div` and `rem` truncate, and must not meet a zero or overflow."""
@@ -165,6 +183,17 @@ def dot(kind: str, left: Expr, right: Expr, total: Expr) -> Expr:
 def mma(dtype: str, left: Expr, right: Expr, total: Expr) -> Expr:
     """On a GPU, a warp's 16 x 16 `total` plus the product of two loads of matrices."""
     return Apply(total.dtype, total.lanes, f"mma.{dtype}", (left, right, total))
+
+
+def wgmma(dtype: str, transposed: bool, lefts: Expr, rights: Expr, total: Expr) -> Expr:
+    """On a GPU, four warps start to add the products of pairs of described matrices to a `total`
+    of 64 rows. The result may be read only through `apply("await_product", ...)`."""
+    primitive = f"wgmma.{dtype}{'.transposed' * transposed}"
+    return Apply(total.dtype, total.lanes, primitive, (lefts, rights, total))
+
+
+def pick(sources: Sequence[tuple[Expr, int]]) -> Expr:
+    return Pick(sources[0][0].dtype, len(sources), tuple(sources))
 
 
 def shuffle(value: Expr, distance: int) -> Expr:

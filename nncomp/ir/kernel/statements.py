@@ -48,8 +48,14 @@ class Copy:
 
 @dataclass
 class Synchronize:
-    """On a GPU: a "barrier" of the block; "commit_copies", which makes a group of those started so
-    far; or "await_copies", until at most `pending` of this thread's groups have not landed."""
+    """On a GPU, one of these.
+
+    barrier: of the block.
+    commit_copies: make a group of those started so far.
+    await_copies: until at most `pending` of this thread's groups have not landed.
+    publish: let `wgmma` see this thread's writes to shared memory, after the next barrier.
+    take_turn: wait for the kernel before to end, and let the next one start and wait likewise.
+    """
 
     what: str
     pending: int = 0
@@ -69,6 +75,15 @@ class Prefetch:
 
     buffer: Buffer
     offset: Dim
+
+
+@dataclass
+class PrefetchSpan:
+    """On a GPU, start to bring a multiple of 16 aligned bytes into the cache."""
+
+    buffer: Buffer
+    offset: Dim
+    bytes: Dim
 
 
 @dataclass
@@ -141,6 +156,7 @@ Statement: TypeAlias = (
     | Synchronize
     | Write
     | Prefetch
+    | PrefetchSpan
     | Fence
     | Check
     | Loop

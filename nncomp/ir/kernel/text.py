@@ -157,6 +157,10 @@ class Printer:
                 return self._access(buffer, offset, mask)
             case expressions.LoadMatrices(_, _, buffer, offset, transposed):
                 return f"load_matrices{self._item((buffer, offset, transposed))}"
+            case expressions.Pick(sources=sources):
+                return f"({', '.join(f'{self.operand(x)}[{number}]' for x, number in sources)})"
+            case expressions.DescribeMatrices(_, _, buffer, offset, panel):
+                return f"describe_matrices{self._item((buffer, offset, panel))}"
             case expressions.Apply(_, _, name, (left, right)) if name in _OPERATORS:
                 return f"({self.operand(left)} {_OPERATORS[name]} {self.operand(right)})"
         assert isinstance(expr, expressions.Apply)

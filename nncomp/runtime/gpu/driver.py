@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
-from ctypes import c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from nncomp.runtime.errors import DeviceError, OutOfMemoryError
@@ -30,7 +30,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemcpyHtoD_v2": (_P, _P, c_size_t),
     "cuMemcpyDtoH_v2": (_P, _P, c_size_t),
     "cuMemcpyDtoD_v2": (_P, _P, c_size_t),
-    "cuMemsetD8_v2": (_P, c_ubyte, c_size_t),
+    "cuMemAllocHost_v2": (_P, c_size_t),
+    "cuMemFreeHost": (_P,),
     "cuStreamCreate": (_P, c_uint),
     "cuStreamSynchronize": (_P,),
     "cuStreamDestroy_v2": (_P,),
@@ -41,6 +42,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuGraphCreate": (_P, c_uint),
     "cuGraphAddKernelNode": (_P, _P, _P, c_size_t, _P),
     "cuGraphAddEventRecordNode": (_P, _P, _P, c_size_t, _P),
+    "cuGraphAddDependencies_v2": (_P, _P, _P, _P, c_size_t),
     "cuGraphInstantiateWithFlags": (_P, _P, ctypes.c_ulonglong),
     "cuGraphLaunch": (_P, _P),
     "cuGraphDestroy": (_P,),

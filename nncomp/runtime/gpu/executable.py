@@ -18,16 +18,21 @@ from nncomp.runtime.gpu.memory import Allocation, DeviceArray
 _MOST_GRAPHS = 32
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a function's attribute
 _SLOT_ALIGNMENT = 256
+# A CUgraphEdgeData: from the programmatic port, to the whole kernel, of the programmatic type.
+_EARLY_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
 Sizes = Mapping[str, int]
+
+
+def runs_on(target: str, needed: Sequence[int], capability: tuple[int, int]) -> bool:
+    """A target such as cuda:sm_90a uses instructions that later cards lack."""
+    return tuple(needed) == capability if target.endswith("a") else tuple(needed) <= capability
 
 
 def choose_variant(archive: Archive, card: Card) -> dict[str, Any]:
     """The newest that the card can run."""
     variants = [variant for variant in archive.manifest["variants"] if variant["kind"] == "cuda"]
-    if usable := [
-        variant for variant in variants if tuple(variant["capability"]) <= card.capability
-    ]:
-        return max(usable, key=lambda variant: variant["capability"])
+    if usable := [x for x in variants if runs_on(x["target"], x["capability"], card.capability)]:
+        return max(usable, key=lambda variant: (variant["capability"], variant["target"]))
     wanted = "cuda:sm_{}{}".format(*card.capability)
     found = ", ".join(variant["target"] for variant in archive.manifest["variants"])
     raise ArtifactError(
@@ -50,10 +55,12 @@ class GpuExecutable:
         weakref.finalize(self, _release, card, self._handles, self._graphs).atexit = False
         weights = archive.weights(self.variant["weights"], mapped=True, verify=verify)
         self.weights = DeviceArray.empty(card, weights.shape, weights.dtype).fill(weights)
-        self._errors = DeviceArray.empty(card, (5,), np.dtype(np.int64)).fill(np.zeros(5))
         self._arena: Allocation | None = None
-        self._checks_data = any(launch["checks"] for launch in self.variant["launches"])
         with card.current():
+            # In the host's memory, which the card reaches too, so that a run ends with no copy.
+            self._errors = (ctypes.c_int64 * 5).from_address(card.get("cuMemAllocHost_v2", 40))
+            self._handles.append(("cuMemFreeHost", ctypes.addressof(self._errors)))
+            self._errors[:] = [0] * 5
             self._stream = card.get("cuStreamCreate", 0)  # so it waits for the default stream
             self._handles.append(("cuStreamDestroy_v2", self._stream))
             self._functions = {
@@ -103,9 +110,9 @@ class GpuExecutable:
     def _launch(self, graph: int) -> None:
         self.card.call("cuGraphLaunch", graph, self._stream)
         self.card.call("cuStreamSynchronize", self._stream)
-        if self._checks_data and (record := self._errors.to_host())[0]:
-            self.card.call("cuMemsetD8_v2", self._errors.address, 0, self._errors.nbytes)
-            raise InputError(check_message(self.variant["checks"][record[0] - 1], record[1:]))
+        if self._errors[0]:
+            (number, *values), self._errors[:] = self._errors, [0] * 5
+            raise InputError(check_message(self.variant["checks"][number - 1], values))
 
     def _slot_addresses(self, sizes: Sizes) -> list[int]:
         lengths = (compute(slot, sizes) for slot in self.variant["slots"])
@@ -130,8 +137,8 @@ class GpuExecutable:
                     self.weights.address + at if space == "weight" else spaces[space][at]
                     for space, at in launch["buffers"]
                 )
-                values = [self._errors.address, launch["first_check"], *sizes.values(), *pointers]
-                words = np.array(values, np.uint64)
+                record = ctypes.addressof(self._errors), launch["first_check"]
+                words = np.array([*record, *sizes.values(), *pointers], np.uint64)
                 places = words.ctypes.data + 8 * np.arange(len(words), dtype=np.uint64)
                 entry = self.variant["functions"][launch["function"]]
                 node = KernelNode(
@@ -145,11 +152,15 @@ class GpuExecutable:
 
     def _record(self, sizes: Sizes, addresses: Sequence[int], events: Sequence[int] = ()) -> int:
         """A chain of nodes, built directly: capturing a stream would disturb other threads."""
-        graph, last = self.card.get("cuGraphCreate", 0), ctypes.c_void_p()
+        edge = _EARLY_EDGE if self.variant.get("takes_turns") and not events else None
+        graph = self.card.get("cuGraphCreate", 0)
         try:
-            for function, node in self._nodes(sizes, addresses, events):
-                earlier = (ctypes.byref(last), 1) if last.value else (None, 0)
-                last.value = self.card.get(function, graph, *earlier, node)
+            nodes = [
+                ctypes.byref(ctypes.c_void_p(self.card.get(function, graph, None, 0, node)))
+                for function, node in self._nodes(sizes, addresses, events)
+            ]
+            for earlier, later in itertools.pairwise(nodes):
+                self.card.call("cuGraphAddDependencies_v2", graph, earlier, later, edge, 1)
             return self.card.get("cuGraphInstantiateWithFlags", graph, 0)
         finally:
             self.card.call("cuGraphDestroy", graph)

@@ -1,8 +1,9 @@
 """Attention in tiles, with an online softmax. A block takes some queries through all the keys.
 
-Scores pass through shared memory between the two products, where four threads share each row.
+Scores stay in the registers of their product. Weights reach the second through shared memory.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -11,38 +12,42 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import maths
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import (
-    Buffer,
     Expr,
     Mask,
     Variable,
+    across_lanes,
     apply,
     below,
     both,
     literal,
     masked,
-    select,
+    pick,
 )
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules import attention
 from nncomp.schedules.choices import Choices
+from nncomp.schedules.gpu.accumulators import Accumulator, accumulator_for
 from nncomp.schedules.gpu.rows import across_threads
-from nncomp.schedules.gpu.tiles import SMALLEST, THREADS, Product, Tile
+from nncomp.schedules.gpu.tiles import PANEL, THREADS, Tile, per_copy, vectors_below
 
-_QUERIES, _KEYS = 32, 64
-_SHARING = THREADS // _QUERIES
 _LARGEST_HEAD = 128  # so that the tiles fit in the 99 kB of shared memory of every supported card
 
 
 class BlockAttention(attention.ScheduledAttention):
+    @property
+    def side(self) -> int:
+        """The queries, and the keys, in one tile."""
+        return 8 * per_copy(self.arithmetic())
+
     def contiguous_axes(self) -> Sequence[int | None]:
         return [x.rank - 1 for x in self.operands[:3]] + [None, None]
 
     def emit(self, kernel: KernelBuilder) -> None:
         *batch, queries, _ = self.shape
-        with kernel.blocks((*batch, dims.ceildiv(queries, _QUERIES)), THREADS) as (index, thread):
-            _Block(self, kernel, index[:-1], index[-1] * _QUERIES, thread).emit()
+        with kernel.blocks((*batch, dims.ceildiv(queries, self.side)), THREADS) as (index, thread):
+            _Block(self, kernel, index[:-1], index[-1] * self.side, thread).emit()
 
 
 class _Block:
@@ -55,107 +60,91 @@ class _Block:
         thread: Dim,
     ) -> None:
         self.node, self.kernel, self.head, self.thread = node, kernel, head, thread
-        self.first_query, self.dtype = first_query, node.arithmetic()
-        self.row, self.part = thread // _SHARING, thread % _SHARING
+        self.first_query, dtype, side = first_query, node.arithmetic(), node.side
         depth, width = dims.static((node.keys.shape[-1], node.shape[-1]))
-        depth, width = -(-depth // 16) * 16, -(-width // SMALLEST) * SMALLEST
-        self.factors: Buffer = kernel.allocate_shared(_QUERIES, "float32")  # one for each row
-        self.queries = Tile.allocate(kernel, self.dtype, _QUERIES, depth)
-        self.keys = Tile.allocate(kernel, self.dtype, _KEYS, depth)
-        self.values = Tile.allocate(kernel, self.dtype, _KEYS, width)
-        self.scores = self.weights = Tile.allocate(kernel, "float32", _QUERIES, _KEYS)
-        if self.dtype != "float32":
-            self.weights = Tile.allocate(kernel, self.dtype, _QUERIES, _KEYS)
+        self.kind = accumulator_for(kernel.target, dtype, [side])
+        units = (PANEL, PANEL) if self.kind.swizzled else (16, 32)
+        depth, width = depth + -depth % units[0], width + -width % units[1]
+        tile = functools.partial(Tile.allocate, kernel, dtype, side, swizzled=self.kind.swizzled)
+        self.queries, self.weights = tile(depth), tile(side)
+        self.keys, self.values = tile(depth, stages=2), tile(width, stages=2)
 
     def emit(self) -> None:
-        kernel, node = self.kernel, self.node
-        outputs = Product(kernel, self.thread, self.dtype, _QUERIES, self.values.columns)
-        peak, total = kernel.variable(literal(attention.LOWEST)), kernel.variable(literal(0.0))
-        self._fetch(self.queries, node.queries, self.first_query)
-        with kernel.loop(dims.ceildiv(node.keys.shape[-2], _KEYS)) as step:
-            self._fetch(self.keys, node.keys, step * _KEYS)
-            self._fetch(self.values, node.values, step * _KEYS)
-            kernel.await_copies(1)  # the values arrive while the scores are computed
-            kernel.barrier()
-            scores = Product(kernel, self.thread, self.dtype, _QUERIES, _KEYS, transposed=True)
-            scores.accumulate(self.queries, self.keys)
-            scores.write(self.scores)
-            kernel.barrier()
-            self._weigh(step * _KEYS, peak, total)
+        kernel, side = self.kernel, self.node.side
+        steps = dims.ceildiv(self.node.keys.shape[-2], side)
+        outputs = self.kind(kernel, self.thread, (side, self.values.columns), whole_rows=True)
+        peaks = [kernel.variable(literal(attention.LOWEST)) for _ in outputs.rows]
+        totals = [kernel.variable(literal(0.0)) for _ in outputs.rows]
+        self._fetch(self.queries, self.node.queries, self.first_query)
+        self._fetch_step(0)
+        with kernel.loop(steps) as step:
             kernel.await_copies(0)
-            kernel.barrier()
-            for fragment in outputs.fragments:
-                kernel.assign(
-                    fragment.sums, fragment.sums * kernel.read(self.factors, fragment.row)
-                )
-            outputs.accumulate(self.weights, self.values)
-            kernel.barrier()
-        self._finish(outputs, total)
+            outputs.barrier()  # this step's tiles have arrived, and the last one's are free
+            scores = self.kind(kernel, self.thread, (side, side), transposed=True, whole_rows=True)
+            with (
+                scores.adding(self.queries, self.keys.stage(step % 2)),
+                kernel.when(below(step + 1, steps)),
+            ):
+                self._fetch_step(kernel.bind(step + 1, steps))
+            running = enumerate(zip(peaks, totals))
+            outputs.scale([self._weigh(scores, n, step * side, *state) for n, state in running])
+            outputs.barrier()
+            with outputs.adding(self.weights, self.values.stage(step % 2)):
+                pass
+        self._finish(outputs, totals)
+
+    def _fetch_step(self, step: Dim) -> None:
+        self._fetch(self.keys.stage(step % 2), self.node.keys, step * self.node.side)
+        self._fetch(self.values.stage(step % 2), self.node.values, step * self.node.side)
+        self.kernel.commit_copies()
 
     def _fetch(self, tile: Tile, x: Value, first: Dim) -> None:
         def locate(row: Dim, column: Dim) -> tuple[Shape, Mask]:
             inside = both(below(first + row, x.shape[-2]), below(column, x.shape[-1]))
             return (*broadcast_index(x.shape[:-2], self.head), first + row, column), inside
 
-        tile.fetch(self.kernel, self.thread, x, locate)
-        self.kernel.commit_copies()
+        tile.fetch(self.thread, x, locate)
 
-    def _weigh(self, first_key: Dim, peak: Variable, total: Variable) -> None:
-        """Turn the scores into weights, and leave in `factors` what brings earlier sums to them."""
+    def _weigh(
+        self, scores: Accumulator, number: int, first_key: Dim, peak: Variable, total: Variable
+    ) -> Expr:
+        """Turn one row's scores into weights. It gives what brings earlier sums to their scale."""
         kernel, node = self.kernel, self.node
-        query, highest = self.first_query + self.row, kernel.variable(peak)
-        with kernel.loop(_KEYS // _SHARING) as turn:
-            key = turn * _SHARING + self.part
-            place, exists = (
-                self.scores.offset(self.row, key),
-                below(first_key + key, node.keys.shape[-2]),
-            )
-            real = both(exists, below(query, node.shape[-2]))
-            product = kernel.read(self.scores.buffer, place)
-            score = node.masked_score(kernel, product, (*self.head, query, first_key + key), real)
-            kernel.write(
-                self.scores.buffer, place, score := kernel.let(masked(exists, score, -math.inf))
-            )
-            kernel.assign(
-                highest, select(score > highest, score, highest)
-            )  # a NaN shows in the total
-        new_peak = across_threads(kernel, "max", kernel.let(highest), _SHARING)
-        correction = kernel.let(_exp(peak - new_peak))
-        kernel.assign(peak, new_peak)
-        kernel.assign(total, total * correction)
-        with kernel.when(below(self.part, 1)):
-            kernel.write(self.factors, self.row, correction)
-        with kernel.loop(_KEYS // _SHARING) as turn:
-            key = turn * _SHARING + self.part
-            weight = kernel.let(
-                _exp(kernel.read(self.scores.buffer, self.scores.offset(self.row, key)) - peak)
-            )
-            kernel.write(self.weights.buffer, self.weights.offset(self.row, key), weight)
-            kernel.assign(total, total + weight)
+        query, key = self.first_query + scores.rows[number], first_key + scores.columns
+        exists = vectors_below(key, node.keys.shape[-2], 2)
+        real = both(exists, below(query, node.shape[-2]))
+        score = node.masked_score(kernel, scores.row(number), (*self.head, query, key), real)
+        score = kernel.let(masked(exists, score, -math.inf))
+        highest = functools.reduce(
+            _larger, [peak, *(pick([(score, n)]) for n in range(score.lanes))]
+        )
+        highest = across_threads(kernel, _larger, kernel.let(highest), scores.sharing)
+        correction, weights = kernel.let(_exp(peak - highest)), kernel.let(_exp(score - highest))
+        self.weights.write(scores.rows[number], scores.columns, weights)
+        kernel.assign(peak, highest)
+        kernel.assign(total, total * correction + across_lanes("sum", weights))
+        return correction
 
-    def _finish(self, outputs: Product, total: Expr) -> None:
-        kernel, (*_, queries, columns) = self.kernel, self.node.shape
-        total = across_threads(kernel, "sum", kernel.let(total), _SHARING)
-        kernel.await_copies(0)  # with no keys, the queries are still on their way
+    def _finish(self, outputs: Accumulator, totals: Sequence[Expr]) -> None:
+        kernel, node = self.kernel, self.node
+        kernel.await_copies(0)  # with no keys, the first tiles are still on their way
         kernel.barrier()
         kernel.release_shared()
-        totals = kernel.allocate_shared(_QUERIES, "float32")
-        outputs.write(staged := Tile.allocate(kernel, "float32", _QUERIES, self.values.columns))
-        with kernel.when(below(self.part, 1)):
-            kernel.write(totals, self.row, total)
+        staged = Tile.allocate(kernel, "float32", node.side, self.values.columns)
+        for number, (row, total) in enumerate(zip(outputs.rows, totals)):
+            total = across_threads(kernel, Expr.__add__, kernel.let(total), outputs.sharing)
+            staged.write(row, outputs.columns, node.normalized(kernel, outputs.row(number), total))
         kernel.barrier()
-        for row, column in staged.vectors(kernel, self.thread):
-            with kernel.when(below(self.first_query + row, queries)):
-                weighted = kernel.read(staged.buffer, staged.offset(row, column))
-                element = self.node.normalized(
-                    kernel, weighted, kernel.let(kernel.read(totals, row))
-                )
-                index = (*self.head, self.first_query + row, column)
-                kernel.store(index, element, below(column, columns))
+        staged.drain(self.thread, (*self.head, self.first_query, 0), node.shape)
+
+
+def _larger(a: Expr, b: Expr) -> Expr:
+    """One instruction. It passes over a NaN, which then shows in the total."""
+    return apply("libm.fmax", a, b)
 
 
 def _exp(x: Expr) -> Expr:
-    return apply("libm.exp2", x * maths.LOG2_E)
+    return apply("quick_exp2", x * maths.LOG2_E)
 
 
 def block_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:

@@ -26,13 +26,14 @@ def _index(shape: Shape, order: Sequence[int], flat: Dim) -> Shape:
 
 
 def _lanes(kernel: KernelBuilder, shape: Shape, order: Sequence[int], body: Callable) -> int:
-    """Each thread takes a vector if all its memory is then contiguous."""
+    """Each thread takes a vector if it stores one within a row, or all memory is contiguous."""
     size, lanes = dims.product(shape), kernel.target.lanes
     if size % lanes != 0:
         return 1
     flat = dims.symbol("probe", 0, size // lanes - 1) * lanes + lane(lanes)
     accesses = kernel.accesses_of(lambda: body(_index(shape, order, flat)))
-    return lanes if all(is_contiguous(access.offset) for access in accesses) else 1
+    whole = bool(order) and shape[order[-1]] % lanes == 0
+    return lanes if all(is_contiguous(x.offset) for x in accesses[-1 * whole :]) else 1
 
 
 def _emit_each(kernel: KernelBuilder, shape: Shape, body: Callable[[Shape], None]) -> None:

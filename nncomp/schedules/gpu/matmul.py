@@ -1,7 +1,5 @@
 """The matrix product through a pipeline of shared-memory tiles, and convolution as one."""
 
-import itertools
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,17 +11,13 @@ from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Mask, below, both
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes
 from nncomp.ir.target import Target
-from nncomp.ir.types import TensorType, bits
+from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.gpu.tiles import THREADS, Product, Tile, per_copy
-
-_STAGES = 3  # tiles in shared memory: one being multiplied, and the others on their way
-_SIDES = (128, 128), (128, 64), (64, 64), (32, 64), (32, 32)
-# Rough costs, in cycles of one multiprocessor. They come from data sheets, not from timings.
-_LEAST_STEP, _LAUNCH, _BYTES_PER_CYCLE = 200, 4000, 32
-_MULTIPLY_ADDS_PER_CYCLE = {32: 80, 16: 800}
+from nncomp.schedules.gpu import tiling
+from nncomp.schedules.gpu.accumulators import Accumulator, accumulator_for
+from nncomp.schedules.gpu.tiles import Tile, per_copy
 
 
 class BlockMatMul(ops.Scheduled):
@@ -38,6 +32,7 @@ class BlockMatMul(ops.Scheduled):
     columns: Dim
     tile: tuple[int, int, int]  # rows, columns and depth
     splits: int
+    stages: int = 3  # tiles in shared memory: one being multiplied, and the others on their way
 
     @property
     def matrix(self) -> Value:
@@ -72,25 +67,27 @@ class BlockMatMul(ops.Scheduled):
     def emit(self, kernel: KernelBuilder) -> None:
         (*outer, rows, columns), (height, width, _) = self.shape, self.tile
         extents = (*outer, dims.ceildiv(rows, height), dims.ceildiv(columns, width))
-        with kernel.blocks(extents, THREADS) as ((*index, down, across), thread):
+        kind = accumulator_for(kernel.target, self.left.dtype, self.tile)
+        with kernel.blocks(extents, kind.threads(height)) as ((*index, down, across), thread):
             corner = (*index, down * height, across * width)
-            product = self._multiply(kernel, thread, corner)
+            self._multiply(kernel, thread, corner, sums := kind(kernel, thread, (height, width)))
             # Through shared memory, so that stores are coalesced and the epilogue is there once.
             kernel.barrier()
             kernel.release_shared()
-            product.write(staged := Tile.allocate(kernel, "float32", height, width))
+            staged = Tile.allocate(kernel, "float32", height, width)
+            for number, row in enumerate(sums.rows):
+                staged.write(row, sums.columns, sums.row(number))
             kernel.barrier()
-            for row, column in staged.vectors(kernel, thread):
-                element = kernel.read(staged.buffer, staged.offset(row, column))
-                row, column = corner[-2] + row, corner[-1] + column
-                with kernel.when(below(row, rows)):
-                    kernel.store((*index, row, column), element, below(column, columns))
+            staged.drain(thread, corner, self.shape)
 
-    def _multiply(self, kernel: KernelBuilder, thread: Dim, corner: Shape) -> Product:
+    def _multiply(
+        self, kernel: KernelBuilder, thread: Dim, corner: Shape, sums: Accumulator
+    ) -> None:
         (split, *batch, top, left_edge), (height, width, depth) = corner, self.tile
-        lefts = Tile.allocate(kernel, self.left.dtype, height, depth, _STAGES)
-        rights = Tile.allocate(kernel, self.left.dtype, depth, width, _STAGES)
-        product = Product(kernel, thread, self.left.dtype, height, width)
+        stages = min(self.stages, max(dims.bounds(self.steps)[1], 1))
+        lefts = Tile.allocate(kernel, self.left.dtype, height, depth, stages, sums.swizzled)
+        rights = Tile.allocate(kernel, self.left.dtype, depth, width, stages, sums.swizzled)
+        ahead = stages if dims.at_most(self.steps, stages) else stages - 1
 
         def fetch(tile: Tile, x: Value, first_row: Dim, first_column: Dim) -> None:
             def locate(row: Dim, column: Dim) -> tuple[Shape, Mask]:
@@ -98,59 +95,36 @@ class BlockMatMul(ops.Scheduled):
                 inside = both(*map(below, index, x.shape[-2:]))
                 return (*broadcast_index(x.shape[:-2], batch), *index), inside
 
-            tile.fetch(kernel, thread, x, locate)
+            tile.fetch(thread, x, locate)
 
-        with kernel.loop(self.steps + _STAGES - 1) as step:
-            kernel.await_copies(_STAGES - 2)
-            kernel.barrier()  # one tile has arrived, and the one before it is free
-            with kernel.when(below(step, self.steps)):
-                start = (split * self.steps + step) * depth
-                fetch(lefts.stage(step % _STAGES), self.matrix, top, start)
-                fetch(rights.stage(step % _STAGES), self.right, start, left_edge)
-            kernel.commit_copies()
-            with kernel.when(below(_STAGES - 2, step)):
-                arrived = (step + 1) % _STAGES
-                product.accumulate(lefts.stage(arrived), rights.stage(arrived))
-        return product
+        def fetch_step(step: Dim) -> None:
+            if not dims.at_most(self.steps, step):
+                with kernel.when(below(step, self.steps)):
+                    start = (split * self.steps + kernel.bind(step, self.steps)) * depth
+                    fetch(lefts.stage(step % stages), self.matrix, top, start)
+                    fetch(rights.stage(step % stages), self.right, start, left_edge)
+            kernel.commit_copies()  # even of none, so that the count of groups is steady
+
+        with kernel.loop(ahead) as step:
+            fetch_step(step)
+        with kernel.loop(self.steps) as step:
+            kernel.await_copies(ahead - 1)
+            sums.barrier()  # one tile has arrived, and the one before it is free
+            with sums.adding(lefts.stage(step % stages), rights.stage(step % stages)):
+                fetch_step(step + ahead)
 
 
 def _flattened(left: Value, right: Value) -> Value:
     return ops.reshape(left, (*left.shape[: right.rank - 1], right.shape[-2]))
 
 
-def _choose(left: Value, right: Value, target: Target) -> tuple[tuple[int, int, int], int]:
-    """The tile and the number of splits that take the fewest cycles."""
-    *_, rows, depth = (max(dims.typical(size), 1) for size in left.shape)
-    columns, width = max(dims.typical(right.shape[-1]), 1), bits(left.dtype)
-    batch = max(dims.typical(dims.product(x.shape[:-2])) for x in (left, right))
-
-    def cycles(choice: tuple[tuple[int, int, int], int]) -> float:
-        (down, across, deep), splits = choice
-        blocks = splits * batch * math.ceil(rows / down) * math.ceil(columns / across)
-        busy = max(
-            down * across * deep / _MULTIPLY_ADDS_PER_CYCLE[width],
-            (down + across) * deep * width / 8 / _BYTES_PER_CYCLE,
-        )
-        waves, steps = math.ceil(blocks / target.multiprocessors), math.ceil(depth / deep / splits)
-        stores = waves * down * across * 4 / _BYTES_PER_CYCLE
-        return (
-            (steps + _STAGES) * max(waves * busy, _LEAST_STEP)
-            + stores
-            + (_LAUNCH + stores) * (splits > 1)
-        )
-
-    # 128 x 128 would not leave float32 enough registers, nor a deep tile enough shared memory.
-    sides = _SIDES[width == 32 :]
-    deep = [(4 if down == 128 or depth < 256 else 8) * per_copy(left.dtype) for down, _ in sides]
-    tiles = [(*side, steps) for side, steps in zip(sides, deep)]
-    return min(itertools.product(tiles, (1, 2, 4, 8, 16)), key=cycles)
-
-
 def _product(left: Value, right: Value, target: Target) -> Value:
     columns, vector = right.shape[-1], per_copy(right.dtype)
     if all(isinstance(x, ops.Constant) for x in walk([right]) if not x.operands):
         right = ops.Store(ops.pad(right, [0], [-columns % vector]))  # rows of whole copies
-    parts = BlockMatMul(left, right, columns, *_choose(_flattened(left, right), right, target))
+    parts = BlockMatMul(
+        left, right, columns, *tiling.choose(_flattened(left, right), right, target)
+    )
     return ops.reshape(
         ops.reduce(parts, "sum", [0]) if parts.splits > 1 else parts, parts.shape[1:]
     )

@@ -1,11 +1,21 @@
 """Softmax and the norms over the last axis: a warp takes a row, and reduces it with shuffles."""
 
+import math
 from collections.abc import Callable, Iterator
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask, across_lanes, below, lane, literal, shuffle
+from nncomp.ir.kernel.expressions import (
+    Expr,
+    Mask,
+    across_lanes,
+    below,
+    lane,
+    literal,
+    masked,
+    shuffle,
+)
 from nncomp.ir.ops.kinds import COMBINERS, identity
 from nncomp.ir.target import Target
 from nncomp.ir.types import unflatten
@@ -14,33 +24,54 @@ from nncomp.schedules import rows
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.gpu.tiles import THREADS, WARP
 
+_MOST_AT_ONCE = 8  # vectors that a thread takes as one, so that their loads overlap
 
-def across_threads(kernel: KernelBuilder, combiner: str, value: Expr, count: int) -> Expr:
+
+def across_threads(
+    kernel: KernelBuilder, combine: Callable[[Expr, Expr], Expr], value: Expr, count: int
+) -> Expr:
     """The combination over each aligned group of `count` threads of a warp, in all of them."""
     while count := count // 2:
-        value = kernel.let(COMBINERS[combiner](value, kernel.let(shuffle(value, count))))
+        value = kernel.let(combine(value, kernel.let(shuffle(value, count))))
     return value
 
 
 class _WarpRow(rows.Row):
     def __init__(self, kernel: KernelBuilder, x: Value, index: Shape, thread: Dim) -> None:
         super().__init__(kernel, x, index)
-        self._thread = thread
-        self._lanes = kernel.target.lanes if x.shape[-1] % kernel.target.lanes == 0 else 1
+        self._thread, length = thread, x.shape[-1]
+        self._width = kernel.target.lanes if length % kernel.target.lanes == 0 else 1
+        vectors = dims.bounds(dims.ceildiv(length, WARP * self._width))[1]
+        self._at_once = math.ceil(vectors / math.ceil(vectors / _MOST_AT_ONCE))
+        self._turns = dims.ceildiv(length, self._at_once * WARP * self._width)
+        self._kept: tuple[Dim, Mask, Expr] | None = None  # a short row stays in registers
+        if vectors <= _MOST_AT_ONCE:
+            self._kept = (*(place := self._turn(0)), self.load(*place))
 
     def columns(self) -> Iterator[tuple[Dim, Mask]]:
-        count = self.x.shape[-1] // self._lanes
-        with self.kernel.loop(dims.ceildiv(count, WARP)) as turn:
-            number = turn * WARP + self._thread
-            with self.kernel.when(below(number, count)):
-                yield self.kernel.bind(number, count) * self._lanes + lane(self._lanes), None
+        if self._kept:
+            yield self._kept[:2]
+            return
+        with self.kernel.loop(self._turns) as turn:
+            yield self._turn(turn)
+
+    def _turn(self, turn: Dim) -> tuple[Dim, Mask]:
+        width, lanes = self._width, lane(self._at_once * self._width)
+        vector = (turn * self._at_once + lanes // width) * WARP + self._thread
+        inside = below(vector, self.x.shape[-1] // width)
+        return vector * width + lanes % width, None if inside is None else self.kernel.let(inside)
+
+    def load(self, column: Dim, mask: Mask = None) -> Expr:
+        kept = self._kept
+        return kept[2] if kept and column == kept[0] else super().load(column, mask)
 
     def reduce(self, combiner: str, term: Callable[[Expr], Expr]) -> Expr:
-        kernel = self.kernel
-        total = kernel.variable(literal(identity(combiner, "float32")), self._lanes)
-        for column, _ in self.columns():
-            kernel.assign(total, COMBINERS[combiner](total, kernel.let(term(self.load(column)))))
-        return across_threads(kernel, combiner, kernel.let(across_lanes(combiner, total)), WARP)
+        kernel, combine, start = self.kernel, COMBINERS[combiner], identity(combiner, "float32")
+        total = kernel.variable(literal(start))
+        for column, mask in self.columns():
+            terms = kernel.let(masked(mask, term(self.load(column, mask)), start))
+            kernel.assign(total, combine(total, kernel.let(across_lanes(combiner, terms))))
+        return across_threads(kernel, combine, kernel.let(total), WARP)
 
 
 def _each_row(kernel: KernelBuilder, x: Value) -> Iterator[rows.Row]:
