@@ -150,7 +150,7 @@ def main():
         context.Manager() as manager,
         concurrent.futures.ProcessPoolExecutor(max(workers, 1), context) as pool,
     ):
-        ready, card = manager.Barrier(len(timed) * len(NEEDED) + 1), manager.Lock()
+        ready, card = manager.Barrier(len(timed) * len(NEEDED) + 1, timeout=3600), manager.Lock()
         races = {n: [pool.submit(race, name, n, ready, card) for name in timed] for n in NEEDED}
         checks = [pool.submit(check, name, precision) for name in checked for precision in LIMITS]
         concurrent.futures.wait(checks)

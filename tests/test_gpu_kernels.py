@@ -120,6 +120,20 @@ def test_attention(unit, queries, keys, depth, width):
     assert "BlockAttention" in module._variant["steps"][-1]["ops"]
 
 
+@each_unit(simulated=["float16 wgmma"])
+def test_queries_keys_and_values_are_one_product(unit):
+    x, biases = tensor("x", 5, 32), (weights(16, seed=5), 0, weights(16, seed=6))
+    q, k, v = (
+        ops.Transpose(ops.Reshape(x @ weights(32, 16, seed=n, scale=0.2) + b, (5, 2, 8)), (1, 0, 2))
+        for n, b in enumerate(biases)
+    )
+    apart = ops.Gelu(x @ weights(32, 8))  # it would lose its epilogue
+    module = check(graph_of(ops.Softmax(q @ ops.swap_last_axes(k), 2) @ v, apart), **unit)
+    steps = [step["ops"][0] for step in module._variant["steps"] if step["flops"]]
+    assert sorted(steps) == ["BlockAttention", "BlockMatMul", "BlockMatMul"]
+    assert len(module._variant["steps"]) == 3 + (unit["precision"] != "float32")  # rounding x
+
+
 @pytest.mark.parametrize("length", [5, 132, 301])
 def test_softmax_and_norms(any_gpu, length):
     x = tensor("x", 5, length)

@@ -141,6 +141,21 @@ def test_the_wrong_architecture(fake_driver):
         doubler("cuda:sm_90").load()
 
 
+@pytest.mark.parametrize(
+    ("capability", "chosen"), [((9, 0), "cuda:sm_90a"), ((10, 0), "cuda:sm_90")]
+)
+def test_only_its_own_card_runs_sm_90a(fake_driver, capability, chosen):
+    fake_driver.capability = capability
+    module = doubler(["cuda:sm_90a", "cuda:sm_90", "cuda:sm_80"]).load()
+    assert module._variant["target"] == chosen
+    assert_close(module(X), 2 * X)
+
+
+@pytest.mark.gpu
+def test_a_newer_card_compiles_the_ptx(real_gpu):
+    assert_close(doubler("cuda:sm_80").load()(X), 2 * X)
+
+
 def test_no_card(fake_driver):
     fake_driver.devices = 0
     assert not runtime.cuda().exist

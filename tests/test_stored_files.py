@@ -31,7 +31,7 @@ def stored(*patterns, architecture=None):
 
 
 def architectures(path):
-    return {variant["architecture"] for variant in read_manifest(path)["variants"]}
+    return {variant.get("architecture", "cuda") for variant in read_manifest(path)["variants"]}
 
 
 def each(paths):
@@ -84,6 +84,15 @@ def test_artifacts_export_if_they_hold_their_object_code(path, tmp_path):
     else:
         with pytest.raises(nncomp.NncompError, match="compile it again"):
             artifact.export_library(tmp_path / "libmodel.so")
+
+
+@pytest.mark.gpu
+@each(stored("*.nnc", architecture="cuda"))
+def test_artifacts_for_a_gpu(real_gpu, path):
+    if resolve_target("cuda").capability != (9, 0):
+        pytest.skip("needs a card of compute capability 9.0")
+    image, scores = example(path)
+    assert_close(nncomp.load_module(path, verify=True)(image), scores)
 
 
 @each(stored("*.nnir"))
