@@ -85,6 +85,10 @@ def test_matmul(unit, monkeypatch, sides, splits, stages, rows, depth, columns):
     assert unit["precision"] in {step.arithmetic for step in program_of(graph, **unit).steps}
 
 
+def test_products_of_one_element(any_gpu):
+    check(graph_of(ops.Reshape(tensor("a", 2, 1, 3) @ tensor("b", 2, 3, 1), (2,))))
+
+
 @each_unit()
 def test_matmul_of_views(unit):
     left, right = (

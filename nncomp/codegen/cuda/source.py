@@ -268,7 +268,9 @@ class _Printer:
         return self._converted(loaded, stored, computed_as(buffer.dtype))
 
     def _write(self, buffer: Buffer, offset: Dim, value: Expr, mask: Mask) -> None:
-        lanes, stored = dims.lanes(offset), "uint8" if buffer.dtype == "bool" else buffer.dtype
+        # Along an axis of length 1, lanes may agree on the offset, and the mask picks one of them.
+        lanes = max(dims.lanes(offset), 1 if mask is None else mask.lanes)
+        stored = "uint8" if buffer.dtype == "bool" else buffer.dtype
         texts = self._converted(self._root(value, lanes), value.dtype, stored)
         for span, place, flag in self._pieces(buffer, offset, lanes, mask):
             arguments = buffer.name, place, self._packed(texts[span]), flag or "True"
