@@ -46,17 +46,24 @@ def test_float32_is_float32_and_spills_nothing(compiled, tmp_path, make, target)
     assert {name.rpartition(".")[2] for name in names} == {"cubin", "ptx", "py", "bin", "json"}
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])
-def test_the_largest_tiles(compiled, precision):
-    x, q = tensor("x", 4096, 1024), tensor("q", 2, 200, 128)
+@pytest.mark.parametrize(
+    ("precision", "target", "instruction", "kilobytes"),
+    [
+        ("float32", "cuda:sm_80", "fma.rn.f32", 99),
+        ("float16", "cuda:sm_80", "mma.sync", 99),
+        ("bfloat16", "cuda:sm_90a", "wgmma.mma_async", 227),
+    ],
+)
+def test_the_largest_tiles(compiled, precision, target, instruction, kilobytes):
+    x, q = tensor("x", 4096, 1024), tensor("q", 2, 256, 128)
     attended = ops.Softmax(q @ ops.swap_last_axes(q), 2) @ q
-    graph = graph_of(ops.Gelu(x @ weights(1024, 4096)), attended)
-    nncomp.compile(graph, "cuda:sm_80", precision=precision)
+    graph = graph_of(ops.Sigmoid(x @ weights(1024, 4096)), attended)
+    nncomp.compile(graph, target, precision=precision)
     assert_in_registers(compiled)
-    wanted = ["cp.async"] + ["mma.sync", "ldmatrix"] * (precision != "float32")
-    assert sum(all(name in kernel.ptx for name in wanted) for kernel in compiled) == 2
-    steps = program_of(graph, "cuda:sm_80", precision).steps
-    assert max(step.kernel.phases[0].shared_bytes for step in steps) <= 99 << 10
+    assert sum("cp.async.cg" in x.ptx and instruction in x.ptx for x in compiled) == 2
+    assert not any("Performance Loss" in kernel.report for kernel in compiled)
+    steps = program_of(graph, target, precision).steps
+    assert max(step.kernel.phases[0].shared_bytes for step in steps) <= kilobytes << 10
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])

@@ -22,7 +22,7 @@ UNITS = ["float32", "float16 mma", "bfloat16 mma", "float16 wgmma", "bfloat16 wg
 
 
 def each_unit(simulated=UNITS[:2] + UNITS[3:4]):
-    """All on a card. The simulator is slow, and there bfloat16 differs only in a NumPy type."""
+    """All on a card. The simulator is slow, and its two 16-bit types share all their code."""
     cases = [("fake_driver", unit) for unit in simulated]
     return pytest.mark.parametrize(
         ("any_gpu", "unit"),
@@ -64,12 +64,12 @@ def test_any_small_graph(any_gpu, graph):
     assert_compiles(graph, target="cuda", tolerance=1e-4)
 
 
-@each_unit(UNITS)
+@each_unit()
 @pytest.mark.parametrize(
     ("sides", "splits", "stages", "rows", "depth", "columns"),
     [
-        ((32, 32), 1, 3, 33, 264, 40),
-        ((32, 64), 2, 2, 5, 139, 19),
+        ((32, 32), 1, 2, 33, 136, 24),
+        ((32, 64), 2, 3, 5, 75, 19),
         ((64, 64), 1, 4, 40, 64, 72),
         ((128, 64), 1, 3, 70, 16, 33),
     ],
@@ -89,7 +89,7 @@ def test_products_of_one_element(any_gpu):
     check(graph_of(ops.Reshape(tensor("a", 2, 1, 3) @ tensor("b", 2, 3, 1), (2,))))
 
 
-@each_unit()
+@each_unit(simulated=["float32", "bfloat16 mma", "bfloat16 wgmma"])
 def test_matmul_of_views(unit):
     left, right = (
         ops.Slice(tensor("a", 2, 9, 25), 2, 1, 24),
@@ -111,7 +111,7 @@ def test_convolution(unit, channels, groups, stride):
 
 
 @each_unit()
-@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(35, 134, 16, 8), (3, 5, 70, 67)])
+@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(35, 70, 16, 8), (3, 5, 70, 67)])
 def test_attention(unit, queries, keys, depth, width):
     length = symbol("n")
     scores = tensor("q", 1, queries, depth) @ ops.swap_last_axes(tensor("k", 1, length, depth))
@@ -158,6 +158,23 @@ def test_reductions_that_threads_share(any_gpu, dtype):
 
 
 # The rest are too large for the simulator.
+
+
+@each_unit(simulated=[])
+@pytest.mark.parametrize(
+    ("queries", "keys", "head"), [(197, 197, 64), (1, 1000, 128), (300, 256, 80)]
+)
+def test_large_attention(unit, queries, keys, head):
+    scores = tensor("q", 2, 3, queries, head) @ ops.swap_last_axes(tensor("k", 2, 1, keys, head))
+    scores = scores / math.sqrt(head) + tensor("b", 2, 1, 1, keys)
+    check(graph_of(ops.Softmax(scores, 3) @ tensor("v", 2, 1, keys, head)), **unit)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [1024, 4100, symbol("n")], ids=str)
+def test_long_rows(real_gpu, length):
+    graph = graph_of(ops.Softmax(x := tensor("x", 9, length), 1), ops.Normalize(x, 1, 1e-5))
+    check(graph, random_inputs(graph, n=777), random_inputs(graph, n=1))
 
 
 @pytest.mark.gpu

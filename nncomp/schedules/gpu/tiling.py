@@ -1,42 +1,82 @@
-"""Chooses the tile of a product, by a model of its time."""
+"""Chooses how a product is cut into blocks, by a model of the cycles that each way takes."""
 
+import functools
 import itertools
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from nncomp.ir import dims
 from nncomp.ir.target import Target
 from nncomp.ir.types import bits
 from nncomp.ir.value import Value
-from nncomp.schedules.gpu.accumulators import accumulator_for
-from nncomp.schedules.gpu.tiles import per_copy
+from nncomp.schedules.gpu.accumulators import (
+    Accumulator,
+    FloatAccumulator,
+    WarpAccumulator,
+    WarpGroupAccumulator,
+    accumulator_for,
+)
+from nncomp.schedules.gpu.tiles import Tile
 
-Tiling = tuple[tuple[int, int, int], int, int]
-_MULTIPLY_ADDS_PER_CYCLE = {
-    "FloatAccumulator": 80,
-    "WarpAccumulator": 1000,
-    "WarpGroupAccumulator": 1600,
+
+class Tiling(NamedTuple):
+    tile: tuple[int, int, int]  # rows, columns and depth
+    splits: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class _Unit:
+    tiles: dict[tuple[int, int, int], int]  # with their stages
+    multiply_adds: int  # in a cycle of one multiprocessor
+
+
+# Only `wgmma` tiles, whose card is known, take more than the 99 kB that every card gives a block.
+_UNITS: dict[type[Accumulator], _Unit] = {
+    FloatAccumulator: _Unit(
+        {(128, 64, 16): 3, (64, 64, 32): 3, (32, 64, 32): 3, (32, 32, 32): 3}, 80
+    ),
+    WarpAccumulator: _Unit(
+        {(128, 128, 32): 4, (128, 64, 64): 3, (64, 64, 64): 4, (32, 64, 64): 5, (32, 32, 128): 4},
+        1000,
+    ),
+    WarpGroupAccumulator: _Unit(
+        {(128, 128, 64): 3, (128, 64, 64): 4, (64, 64, 64): 4, (64, 64, 128): 3}, 1700
+    ),
 }
+_SHARED_BYTES, _MOST_RESIDENT = 227 << 10, 4  # of one multiprocessor
+_BYTES_PER_CYCLE = 45  # between it and the cache
+_LATENCY, _STEP, _LAUNCH = 800, 120, 3000  # of a copy, a barrier, and the kernel that adds splits
 
 
 def choose(left: Value, right: Value, target: Target) -> Tiling:
     *_, rows, depth = (max(dims.typical(size), 1) for size in left.shape)
-    columns, width = max(dims.typical(right.shape[-1]), 1), bits(left.dtype)
+    columns = max(dims.typical(right.shape[-1]), 1)
     batch = max(dims.typical(dims.product(x.shape[:-2])) for x in (left, right))
+    time = functools.partial(cycles, (batch, rows, columns, depth), left.dtype, target)
+    return min(_candidates(left.dtype, target), key=time)
 
-    def cycles(choice) -> float:
-        (down, across, deep), splits = choice
-        kind = accumulator_for(target, left.dtype, choice[0])
-        blocks = splits * batch * math.ceil(rows / down) * math.ceil(columns / across)
-        busy = max(
-            down * across * deep / _MULTIPLY_ADDS_PER_CYCLE[kind.__name__],
-            (down + across) * deep * width / 8 / 45,
-        )
-        waves, steps = math.ceil(blocks / target.multiprocessors), math.ceil(depth / deep / splits)
-        stores = waves * down * across * 4 / 48
-        return steps * max(waves * busy, 200) + stores + (2500 + stores) * (splits > 1)
 
-    sides = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32))[width == 32 :]
-    big = "wgmma" in target.extensions and width == 16
-    tiles = [(*s, (4 if s[0] == 128 and not big else 8) * per_copy(left.dtype)) for s in sides]
-    tile, splits = min(itertools.product(tiles, (1, 2, 4, 8, 16)), key=cycles)
-    return tile, splits, min(3 if tile[0] == 128 else 5, math.ceil(depth / tile[2] / splits) + 1)
+def _candidates(dtype: str, target: Target) -> Iterator[Tiling]:
+    for kind, unit in _UNITS.items():
+        for (tile, stages), splits in itertools.product(unit.tiles.items(), (1, 2, 4, 8, 16)):
+            if accumulator_for(target, dtype, tile) is kind:
+                yield Tiling(tile, splits, stages)
+
+
+def cycles(sizes: tuple[int, int, int, int], dtype: str, target: Target, tiling: Tiling) -> float:
+    """Of the busiest multiprocessor: its blocks' work, or the waits that they cannot hide."""
+    (batch, rows, columns, depth), ((down, across, deep), splits, stages) = sizes, tiling
+    kind = accumulator_for(target, dtype, tiling.tile)
+    blocks = splits * batch * math.ceil(rows / down) * math.ceil(columns / across)
+    mine, steps = math.ceil(blocks / target.multiprocessors), math.ceil(depth / deep / splits)
+    size = sum(Tile.size(dtype, *x, kind.swizzled) for x in ((down, deep), (deep, across)))
+    fetched, stored = size * bits(dtype) / 8, down * across * 4
+    resident = min(_SHARED_BYTES // max(min(stages, steps) * fetched, stored), _MOST_RESIDENT)
+    math_step = down * across * deep / _UNITS[kind].multiply_adds
+    step, end = max(math_step, fetched / _BYTES_PER_CYCLE), stored / _BYTES_PER_CYCLE
+    alone = steps * max(step, math_step + _STEP, _LATENCY / (stages - 1)) + end + _LATENCY
+    time = max(mine * (steps * step + end) + _LATENCY, math.ceil(mine / resident) * alone)
+    return time + (splits > 1) * (_LAUNCH + 3 * blocks / target.multiprocessors * end)
