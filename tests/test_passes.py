@@ -110,15 +110,16 @@ def test_views_and_epilogues_fuse_into_a_matmul():
 
 
 @pytest.mark.parametrize("width", [16, 5])
-@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
-def test_heads_reach_attention_without_a_copy(target, width):
+@pytest.mark.parametrize(("target", "products"), [("cpu", 3), ("cuda:sm_80", 1)])
+def test_heads_reach_attention_without_a_copy(target, products, width):
     def heads(seed):
         split = ops.reshape(X @ weights(6, 3 * width, seed=seed), (2, 6, 3, width))
         return ops.Transpose(split, (0, 2, 1, 3))
 
     keys = ops.swap_last_axes(ops.reshape(heads(2), (6, 6, width)))  # as PyTorch's exporter has it
     scores = heads(1) @ ops.reshape(keys, (2, 3, width, 6))
-    assert len(program_of(graph_of(ops.Softmax(scores, 3) @ heads(3)), target).steps) == 4
+    graph = graph_of(ops.Softmax(scores, 3) @ heads(3))
+    assert len(program_of(graph, target).steps) == products + 1
 
 
 @pytest.mark.parametrize("transposed", [True, False])

@@ -26,8 +26,8 @@ def default_pipeline() -> Pipeline:
             recognize,
             fold_scales,
             # These do.
-            match_signs,
             merge_projections,
+            match_signs,
             lower_precision,
             select_schedules,
             Pass("simplify_scheduled", simplify),
