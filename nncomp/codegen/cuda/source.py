@@ -1,4 +1,4 @@
-"""Prints one phase of a kernel as a numba.cuda function. A vector becomes a value for each lane.
+"""Prints one phase of a kernel as a numba.cuda function.
 
 The functions that it calls are in `device` and `tensor_cores`, and again in `simulator`.
 """
@@ -9,23 +9,22 @@ from collections.abc import Iterator, Sequence
 
 from nncomp.codegen import scalars
 from nncomp.codegen.cuda.indices import Indices
-from nncomp.codegen.scalars import convert, storage_type
+from nncomp.codegen.cuda.tuples import Lanes, Tuples
+from nncomp.codegen.scalars import storage_type
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
 from nncomp.ir.kernel.statements import Kernel, Phase, Statement
 from nncomp.ir.ops.kinds import COMBINERS
-from nncomp.ir.types import FLOATS, HALVES, INTEGERS, bits, computed_as
+from nncomp.ir.types import FLOATS, INTEGERS, bits, computed_as
 
-Lanes = list[str]
 _WHOLE = ("mma", "wgmma", "await_product", "shuffle")  # primitives that take all lanes at once
 _OPERATORS = {
     "add": "operator.add", "sub": "operator.sub", "mul": "operator.mul", "neg": "operator.neg",
     "div": "operator.truediv", "equal": "operator.eq", "less": "operator.lt",
     "less_equal": "operator.le",
 }  # fmt: skip
-_LONGEST_TUPLE = 16  # Python builds a much longer one as a list, which numba cannot follow
 _SWIZZLE_PERIOD = 512  # elements
 
 
@@ -64,10 +63,8 @@ def _count_uses(expr: Expr, uses: collections.Counter[Expr]) -> None:
 
 class _Printer:
     def __init__(self, indices: Indices) -> None:
-        self._indices = indices
+        self._indices, self._tuples = indices, Tuples(indices)
         self._named: dict[Expr, Lanes] = {}
-        self._tuples: dict[str, Lanes] = {}
-        self._widened: dict[tuple[str, ...], Lanes] = {}  # so that narrowing them again is free
         self._shared: dict[Expr, Lanes] = {}  # within one statement
         self._bases: dict[Dim, str] = {}  # likewise
         self._uses: collections.Counter[Expr] = collections.Counter()
@@ -85,12 +82,12 @@ class _Printer:
             case statements.Define(Symbol() as symbol, value):
                 indices.define(symbol, self._root(value, symbol.lanes))
             case statements.Define(Expr() as variable, value, False):
-                self._named[variable] = self._simple(self._root(value, variable.lanes))
+                self._named[variable] = self._tuples.simple(self._root(value, variable.lanes))
             case statements.Define(expressions.Variable() as variable, value) | statements.Assign(
                 variable, value
             ):
-                line(f"{variable.name} = {self._packed(self._root(value, variable.lanes))}")
-                self._named[variable] = self._unpacked(variable.name, variable.lanes)
+                line(f"{variable.name} = {self._tuples.packed(self._root(value, variable.lanes))}")
+                self._named[variable] = self._tuples.unpacked(variable.name, variable.lanes)
             case statements.Allocate(buffer, _, int(start)):
                 line(f"{buffer.name} = shared_memory({start}, {storage_type(buffer.dtype)}(0))")
             case statements.Write(buffer, offset, value, mask):
@@ -122,29 +119,6 @@ class _Printer:
             case _:
                 raise AssertionError(f"{statement} is not for a GPU")
 
-    def _simple(self, lanes: Lanes) -> Lanes:
-        """Under names that will not change, with each distinct lane computed once."""
-        names = {
-            text: text if self._indices.is_temporary(text) else self._indices.temporary(text)
-            for text in dict.fromkeys(lanes)
-        }
-        return [names[text] for text in lanes]
-
-    def _packed(self, lanes: Lanes) -> str:
-        """As one tuple; if they are whole tuples end to end, from those."""
-        if len(lanes) == 1:
-            return lanes[0]
-        pieces = [text.removesuffix("[0]") for text in lanes if text.endswith("[0]")]
-        if [text for name in pieces for text in self._tuples.get(name, [])] != lanes:
-            starts = range(0, len(lanes), _LONGEST_TUPLE)
-            pieces = [f"({', '.join(lanes[at : at + _LONGEST_TUPLE])},)" for at in starts]
-        return " + ".join(pieces)
-
-    def _unpacked(self, name: str, count: int) -> Lanes:
-        lanes = [f"{name}[{number}]" for number in range(count)] if count > 1 else [name]
-        self._tuples[name] = lanes
-        return lanes
-
     def _root(self, expr: Expr, lanes: int) -> Lanes:
         _count_uses(expr, self._uses)
         return self._value(expr, lanes)
@@ -154,7 +128,7 @@ class _Printer:
             texts = self._emit(expr)
             plain = isinstance(expr, expressions.Literal | expressions.Variable)
             reused = not plain and (self._uses[expr] != 1 or lanes > len(texts))
-            self._shared[expr] = self._simple(texts) if reused else texts
+            self._shared[expr] = self._tuples.simple(texts) if reused else texts
         return self._shared[expr] * (lanes // len(self._shared[expr]))
 
     def _emit(self, expr: Expr) -> Lanes:
@@ -169,7 +143,7 @@ class _Printer:
             case expressions.LoadMatrices(_, lanes, buffer, offset, transposed):
                 function = "load_matrices_transposed" if transposed else "load_matrices"
                 call = f"{function}({buffer.name}, {indices.text(offset)})"
-                return self._call(call, lanes)
+                return self._tuples.call(call, lanes)
             case expressions.DescribeMatrices(_, lanes, buffer, offset, panel):
                 places = map(indices.text, indices.in_lanes(offset, lanes))
                 return [f"describe_matrix({buffer.name}, {place}, {panel})" for place in places]
@@ -189,48 +163,31 @@ class _Printer:
             return self._value(scalars.saturating(operands[0], expr.dtype), expr.lanes)
         if name.startswith("across."):
             parts: list[Expr] = []
-            for text in self._simple(self._value(operands[0], operands[0].lanes)):
+            for text in self._tuples.simple(self._value(operands[0], operands[0].lanes)):
                 parts.append(expressions.Variable(source, 1, text))
                 self._named[parts[-1]] = [text]
             while parts[1:]:  # as a tree, whose branches overlap
                 parts = [*parts[2:], COMBINERS[name.removeprefix("across.")](*parts[:2])]
             return self._value(parts[0], 1)
         if name.partition(".")[0] in _WHOLE:
-            whole = (self._packed(self._value(x, x.lanes)) for x in operands)
-            return self._call(f"{name.replace('.', '_')}({', '.join(whole)})", expr.lanes)
+            whole = (self._tuples.packed(self._value(x, x.lanes)) for x in operands)
+            return self._tuples.call(f"{name.replace('.', '_')}({', '.join(whole)})", expr.lanes)
         if name in ("cast", "truncate"):
-            return self._converted(self._value(operands[0], expr.lanes), source, expr.dtype)
+            return self._tuples.converted(self._value(operands[0], expr.lanes), source, expr.dtype)
         if expr.lanes > 1 and source in FLOATS and name != "bitcast":
             function = _OPERATORS.get(name) or _primitive(name, source, [""]).removesuffix("()")
-            return self._each(function, [self._value(x, x.lanes) for x in operands])
+            return self._tuples.each(function, [self._value(x, x.lanes) for x in operands])
         columns = zip(*(self._value(operand, expr.lanes) for operand in operands))
         if name == "bitcast":
             return [f"bitcast({text}, {expr.dtype}(0))" for (text,) in columns]
         return [_primitive(name, source, arguments) for arguments in columns]
-
-    def _call(self, text: str, count: int) -> Lanes:
-        return self._unpacked(self._indices.temporary(text), count)
-
-    def _each(self, function: str, operands: Sequence[Lanes]) -> Lanes:
-        listed = ", ".join(map(self._packed, operands))
-        return self._call(f"each({function}, ({listed},))", max(map(len, operands)))
-
-    def _converted(self, lanes: Lanes, source: str, target: str) -> Lanes:
-        if narrow := self._widened.get((target, *lanes)):
-            return narrow
-        if len(lanes) % 2 == 0 and source == "float32" and target in HALVES:
-            return self._call(f"pairs_to_{target}({self._packed(lanes)})", len(lanes))
-        if lanes[1:] and source in HALVES and target == "float32":
-            self._widened[source, *(wide := self._each(f"from_{source}", [lanes]))] = lanes
-            return wide
-        return [convert(text, source, target) for text in lanes]
 
     def _place(self, buffer: Buffer, offset: Dim) -> str:
         """What varies is computed once in a statement, and its accesses add constants to that."""
         if not buffer.swizzled:
             constant = sum(factor for monomial, factor in dims.terms(offset) if not monomial)
             if (varying := offset - constant) not in self._bases:
-                self._bases[varying] = self._simple([self._indices.text(varying)])[0]
+                self._bases[varying] = self._tuples.simple([self._indices.text(varying)])[0]
             return f"{self._bases[varying]} + {constant}".removesuffix(" + 0")
         # Whole periods stay outside, so that loops only add to one swizzled offset.
         whole = dims.from_terms(x for x in dims.terms(offset) if x[1] % _SWIZZLE_PERIOD == 0)
@@ -263,15 +220,15 @@ class _Printer:
         for span, place, flag in self._pieces(buffer, offset, lanes, mask):
             count = span.stop - span.start
             call = f"load{count}({buffer.name}, {place}, {flag or True})"
-            loaded += self._unpacked(once(call), count)
+            loaded += self._tuples.unpacked(once(call), count)
         stored = "uint8" if buffer.dtype == "bool" else buffer.dtype
-        return self._converted(loaded, stored, computed_as(buffer.dtype))
+        return self._tuples.converted(loaded, stored, computed_as(buffer.dtype))
 
     def _write(self, buffer: Buffer, offset: Dim, value: Expr, mask: Mask) -> None:
         # Along an axis of length 1, lanes may agree on the offset, and the mask picks one of them.
         lanes = max(dims.lanes(offset), 1 if mask is None else mask.lanes)
         stored = "uint8" if buffer.dtype == "bool" else buffer.dtype
-        texts = self._converted(self._root(value, lanes), value.dtype, stored)
+        texts = self._tuples.converted(self._root(value, lanes), value.dtype, stored)
         for span, place, flag in self._pieces(buffer, offset, lanes, mask):
-            arguments = buffer.name, place, self._packed(texts[span]), flag or "True"
+            arguments = buffer.name, place, self._tuples.packed(texts[span]), flag or "True"
             self._indices.lines.append(f"store({', '.join(arguments)})")
