@@ -33,8 +33,20 @@ def classifier(name, **options):
     return zoo.untrained(f"{name}ForImageClassification", f"{name}Config", IMAGE, **options)
 
 
+def resnet():
+    """With branches as strong as their shortcuts, a random ResNet is chaotic: rounding its weights
+    to float16, and nothing else, moves its result by 1.4e-2. So branches end in a small gain."""
+    model = classifier("ResNet", num_labels=1000)
+    for name, gain in model.named_parameters():
+        if name.endswith("layer.2.normalization.weight"):
+            gain.data *= 0.25
+    with torch.no_grad():
+        model.train()(torch.from_numpy(zoo.normal(4, *IMAGE.shape[1:])))  # fits batch norm again
+    return model
+
+
 MODELS = {
-    "resnet50": lambda: classifier("ResNet", num_labels=1000),
+    "resnet50": resnet,
     "mobilenet-v2": lambda: classifier("MobileNetV2", num_labels=1000, tf_padding=False),
     "bert-base": lambda: zoo.seeded("BertModel", "BertConfig"),
     "vit-base": lambda: classifier("ViT", num_labels=1000),
