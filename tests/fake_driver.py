@@ -129,7 +129,7 @@ class FakeDriver:
 
     def _FuncSetAttribute(self, function, attribute, value):
         assert attribute == 8
-        assert value <= (227 if self.capability == (9, 0) else 99) << 10
+        assert value <= 99 << 10
         self.objects[function]["shared_limit"] = value
 
     def _GraphCreate(self, result, flags):

@@ -47,23 +47,25 @@ def test_float32_is_float32_and_spills_nothing(compiled, tmp_path, make, target)
 
 
 @pytest.mark.parametrize(
-    ("precision", "target", "instruction", "kilobytes"),
+    ("precision", "target", "instructions"),
     [
-        ("float32", "cuda:sm_80", "fma.rn.f32", 99),
-        ("float16", "cuda:sm_80", "mma.sync", 99),
-        ("bfloat16", "cuda:sm_90a", "wgmma.mma_async", 227),
+        ("float32", "cuda:sm_80", ["fma.rn.f32"]),
+        ("float16", "cuda:sm_80", ["mma.sync", "ldmatrix"]),
+        ("bfloat16", "cuda:sm_80", ["mma.sync", "ldmatrix"]),
+        ("bfloat16", "cuda:sm_90a", ["wgmma.mma_async"]),
     ],
 )
-def test_the_largest_tiles(compiled, precision, target, instruction, kilobytes):
+def test_the_largest_tiles(compiled, precision, target, instructions):
     x, q = tensor("x", 4096, 1024), tensor("q", 2, 256, 128)
     attended = ops.Softmax(q @ ops.swap_last_axes(q), 2) @ q
     graph = graph_of(ops.Sigmoid(x @ weights(1024, 4096)), attended)
     nncomp.compile(graph, target, precision=precision)
     assert_in_registers(compiled)
-    assert sum("cp.async.cg" in x.ptx and instruction in x.ptx for x in compiled) == 2
+    wanted = ["cp.async.cg", *instructions]
+    assert sum(all(name in kernel.ptx for name in wanted) for kernel in compiled) == 2
     assert not any("Performance Loss" in kernel.report for kernel in compiled)
     steps = program_of(graph, target, precision).steps
-    assert max(step.kernel.phases[0].shared_bytes for step in steps) <= kilobytes << 10
+    assert max(step.kernel.phases[0].shared_bytes for step in steps) <= 99 << 10
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])

@@ -33,7 +33,7 @@ class _Unit:
     multiply_adds: int  # in a cycle of one multiprocessor
 
 
-# Only `wgmma` tiles, whose card is known, take more than the 99 kB that every card gives a block.
+# Each tile's stages fit in the 99 kB of shared memory that every supported card gives a block.
 _UNITS: dict[type[Accumulator], _Unit] = {
     FloatAccumulator: _Unit(
         {(128, 64, 16): 3, (64, 64, 32): 3, (32, 64, 32): 3, (32, 32, 32): 3}, 80
@@ -55,7 +55,7 @@ def choose(left: Value, right: Value, target: Target) -> Tiling:
     *_, rows, depth = (max(dims.typical(size), 1) for size in left.shape)
     columns = max(dims.typical(right.shape[-1]), 1)
     batch = max(dims.typical(dims.product(x.shape[:-2])) for x in (left, right))
-    time = functools.partial(cycles, (batch, rows, columns, depth), left.dtype, target)
+    time = functools.partial(_cycles, (batch, rows, columns, depth), left.dtype, target)
     return min(_candidates(left.dtype, target), key=time)
 
 
@@ -66,7 +66,7 @@ def _candidates(dtype: str, target: Target) -> Iterator[Tiling]:
                 yield Tiling(tile, splits, stages)
 
 
-def cycles(sizes: tuple[int, int, int, int], dtype: str, target: Target, tiling: Tiling) -> float:
+def _cycles(sizes: tuple[int, int, int, int], dtype: str, target: Target, tiling: Tiling) -> float:
     """Of the busiest multiprocessor: its blocks' work, or the waits that they cannot hide."""
     (batch, rows, columns, depth), ((down, across, deep), splits, stages) = sizes, tiling
     kind = accumulator_for(target, dtype, tiling.tile)
