@@ -1,4 +1,3 @@
-import functools
 import os
 import sys
 
@@ -9,7 +8,6 @@ from support import onnx_model
 
 from nncomp import runtime
 from nncomp.cli import main
-from nncomp.runtime.gpu import driver
 
 # Seeded by default. NNCOMP_EXAMPLES=1000 searches further, with new examples each time.
 examples = os.environ.get("NNCOMP_EXAMPLES")
@@ -32,27 +30,39 @@ def cache_folder(monkeypatch, tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def fake_driver(monkeypatch):
-    """A simulated card as cuda:0. Its attributes may be changed until its first use."""
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate",
+        type=int,
+        choices=[80, 90, 100],
+        help="run the PTX of the `gpu` tests in the emulator, as a card of this capability",
+    )
+
+
+def stand_in(**options):
     pytest.importorskip("numba_cuda", reason="needs nncomp's `cuda` extra")
-    import fake_driver
+    from fake_driver import installed
 
-    from nncomp.codegen.cuda import machine
-
-    fake = fake_driver.FakeDriver()
-    monkeypatch.setattr(driver, "_open_library", lambda: fake)
-    monkeypatch.setattr(driver, "driver", functools.cache(driver.Driver))
-    monkeypatch.setattr(driver, "card", functools.cache(driver.card.__wrapped__))
-    monkeypatch.setattr(machine, "compile_function", fake_driver.compile_function)
-    yield fake
-    if fake.faults:
-        raise fake.faults[0]
+    return installed(**options)
 
 
 @pytest.fixture
-def real_gpu():
-    if not runtime.cuda().exist:
+def fake_driver():
+    with stand_in(emulated=False) as fake:
+        yield fake
+
+
+@pytest.fixture
+def emulated_gpu():
+    with stand_in(emulated=True) as fake:
+        yield fake
+
+
+@pytest.fixture
+def real_gpu(request):
+    if number := request.config.getoption("emulate"):
+        request.getfixturevalue("emulated_gpu").capability = divmod(number, 10)
+    elif not runtime.cuda().exist:
         pytest.skip("needs an NVIDIA GPU")
 
 

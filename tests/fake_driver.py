@@ -1,24 +1,76 @@
-"""A stand-in for libcuda whose card is the simulator. Calls reach it through ctypes, as they would
-the real one. It checks contexts, handles and bounds, and keeps count of what is alive."""
+"""A stand-in for libcuda, which runs source in the simulator and PTX in the emulator. It is called
+through ctypes. It checks contexts, handles and bounds, and keeps count of what is alive."""
 
+import contextlib
 import ctypes
+import dataclasses
+import functools
 import itertools
 import json
 import threading
 
+import emulator
 import numpy as np
+import pytest
 
 from nncomp.codegen.cuda import machine, simulator
+from nncomp.runtime.gpu import driver
 from nncomp.runtime.gpu.driver import PROTOTYPES, KernelNode
 
 _NEED_NO_CONTEXT = ("cuInit", "cuGetErrorString", "cuDevice", "cuCtxPush")
 _ERROR_TEXT = ctypes.c_char_p(b"a fault in the simulated card")
 
 
-def compile_function(source, name, parameters, threads, target):
+@contextlib.contextmanager
+def installed(emulated, capability=(8, 0)):
+    """As cuda:0, for what is compiled meanwhile. Its attributes may change until its first use."""
+    fake = FakeDriver(capability=capability)
+    compiler = functools.partial(_to_ptx, machine.compile_function) if emulated else _to_source
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(driver, "_open_library", lambda: fake)
+        patch.setattr(driver, "driver", functools.cache(driver.Driver))
+        patch.setattr(driver, "card", functools.cache(driver.card.__wrapped__))
+        patch.setattr(machine, "compile_function", compiler)
+        try:
+            yield fake
+        finally:
+            if fake.faults:
+                raise fake.faults[0]
+
+
+def _to_source(source, name, parameters, threads, target):
     """In place of the real compiler: the "machine code" is the source."""
     text = json.dumps({"source": source, "types": list(parameters.values())})
     return machine.Compiled(text, text.encode(), "")
+
+
+def _to_ptx(compile_function, *arguments):
+    compiled = compile_function(*arguments)
+    return dataclasses.replace(compiled, cubin=compiled.ptx.encode())
+
+
+class _Simulated:
+    def __init__(self, image, name):
+        self._name, (self._source, self._types) = name, json.loads(image).values()
+        self.parameter_count = len(self._types)
+
+    def launch(self, sizes, words, card, early):
+        assert not early or "take_turn()" in self._source, "it would not wait for its operands"
+        arguments = [
+            card.bytes_at(word).view(kind[:-1]) if "*" in kind else word
+            for word, kind in zip(words, self._types)
+        ]
+        simulator.launch(self._source, self._name, *sizes, arguments)
+
+
+class _Emulated:
+    def __init__(self, image, name):
+        self._name, self._functions = name, emulator.parse(image.decode())
+        self.parameter_count = len(self._functions[name].parameters)
+
+    def launch(self, sizes, words, card, early):
+        memory = emulator.GlobalMemory(card.memory)
+        emulator.launch(self._functions, self._name, *sizes, words, memory, early)
 
 
 def _put(address, value, kind=ctypes.c_void_p):
@@ -26,7 +78,7 @@ def _put(address, value, kind=ctypes.c_void_p):
 
 
 class FakeDriver:
-    def __init__(self, devices=1, capability=(8, 0), capacity=1 << 28):
+    def __init__(self, devices=1, capability=(8, 0), capacity=1 << 32):
         self.devices, self.capability, self.capacity = devices, capability, capacity
         self.memory, self.objects, self.calls, self.faults = {}, {}, [], []
         self._handles, self._thread = itertools.count(100), threading.local()
@@ -54,7 +106,7 @@ class FakeDriver:
     def _destroy(self, handle):
         del self.objects[handle]
 
-    def _bytes(self, address, count=None):
+    def bytes_at(self, address, count=None):
         start = max(start for start in list(self.memory) if start <= address)
         rest = self.memory[start][address - start :]
         assert len(rest) >= (count or 1), "outside every allocation"
@@ -101,13 +153,13 @@ class FakeDriver:
         del self.memory[address]
 
     def _MemcpyHtoD(self, target, source, count):
-        ctypes.memmove(self._bytes(target, count).ctypes.data, source, count)
+        ctypes.memmove(self.bytes_at(target, count).ctypes.data, source, count)
 
     def _MemcpyDtoH(self, target, source, count):
-        ctypes.memmove(target, self._bytes(source, count).ctypes.data, count)
+        ctypes.memmove(target, self.bytes_at(source, count).ctypes.data, count)
 
     def _MemcpyDtoD(self, target, source, count):
-        self._bytes(target, count)[:] = self._bytes(source, count)
+        self.bytes_at(target, count)[:] = self.bytes_at(source, count)
 
     _MemAllocHost, _MemFreeHost = _MemAlloc, _MemFree
 
@@ -121,16 +173,18 @@ class FakeDriver:
             queue.pop(0)()
 
     def _ModuleLoadData(self, result, image):
-        self._create(result, json.loads(image))
+        self._create(result, image)
 
     def _ModuleGetFunction(self, result, module, name):
-        self.objects[module] |= {"name": name.decode(), "shared_limit": 48 << 10}
+        kind = _Simulated if self.objects[module].startswith(b"{") else _Emulated
+        self.objects[module] = function = kind(self.objects[module], name.decode())
+        function.shared_limit = 48 << 10
         _put(result, module)
 
     def _FuncSetAttribute(self, function, attribute, value):
         assert attribute == 8
         assert value <= 99 << 10
-        self.objects[function]["shared_limit"] = value
+        self.objects[function].shared_limit = value
 
     def _GraphCreate(self, result, flags):
         self._create(result, [])
@@ -143,28 +197,21 @@ class FakeDriver:
         first, second = (ctypes.c_void_p.from_address(x).value for x in (earlier, later))
         assert (second, count) == (first + 1, 1)
         work = self.objects[graph][second - 1]
-        work.follows = True
-        assert not edge or "take_turn()" in work.source, "it would not wait for its operands"
+        work.follows, work.early = True, bool(edge)
 
     def _GraphAddKernelNode(self, result, graph, earlier, count, address):
         node = KernelNode.from_address(address)
-        function, sizes = (
-            self.objects[node.function],
-            (node.grid[0], node.block[0], node.shared_bytes),
-        )
+        function = self.objects[node.function]
+        sizes = node.grid[0], node.block[0], node.shared_bytes
         assert node.grid[0] > 0
-        assert node.shared_bytes <= function["shared_limit"]
-        places = (ctypes.c_void_p * len(function["types"])).from_address(node.parameters)
+        assert node.shared_bytes <= function.shared_limit
+        places = (ctypes.c_void_p * function.parameter_count).from_address(node.parameters)
         words = [np.int64(ctypes.c_int64.from_address(place).value) for place in places]
 
         def work():
-            arguments = [
-                self._bytes(word).view(kind[:-1]) if "*" in kind else word
-                for word, kind in zip(words, function["types"])
-            ]
-            simulator.launch(function["source"], function["name"], *sizes, arguments)
+            function.launch(sizes, words, self, work.early)
 
-        work.source = function["source"]
+        work.early = False
         self._add_node(result, graph, work)
 
     def _GraphAddEventRecordNode(self, result, graph, earlier, count, event):

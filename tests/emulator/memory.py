@@ -1,0 +1,131 @@
+"""Global and shared memory, which check every access."""
+
+import numpy as np
+
+SHARED_START = 1024  # a card keeps the first kilobyte
+_NEVER, _IN_FLIGHT = -1, 2**15 - 1  # among times
+
+
+class Fault(AssertionError):
+    pass
+
+
+def _rows(offsets, size, length):
+    """Which rows of `size` bytes these are, in a memory of `length`."""
+    if (offsets & (size - 1)).any():
+        raise Fault(f"an access of {size} bytes is not aligned")
+    if offsets.min(initial=0) < 0 or offsets.max(initial=-size) + size > length:
+        raise Fault("an access is out of bounds")
+    return offsets // size
+
+
+def _in_rows(array, size):
+    """Each row is one element, which NumPy moves several times as fast."""
+    return array[: len(array) // size * size].view(f"V{size * array.itemsize}")
+
+
+def _take(array, rows, size):
+    return _in_rows(array, size).take(rows).view(array.dtype).reshape(-1, size)
+
+
+def _fill(array, rows, size, value):
+    _in_rows(array, size)[rows] = _in_rows(np.full(size, value, array.dtype), size)
+
+
+def _store(memory, rows, data):
+    size = data.shape[1]
+    _in_rows(memory, size)[rows] = _in_rows(data.ravel(), size)
+    if (_take(memory, rows, size) != data).any():
+        raise Fault("threads store different values at one address")
+
+
+class GlobalMemory:
+    """`allocations` are arrays of bytes, by their addresses."""
+
+    def __init__(self, allocations):
+        self._allocations = allocations
+
+    def load(self, addresses, size):
+        return _take(*self._find(addresses, size), size)
+
+    def store(self, addresses, data):
+        _store(*self._find(addresses, data.shape[1]), data)
+
+    def _find(self, addresses, size):
+        lowest = addresses.min(initial=2**62)
+        start = max((x for x in list(self._allocations) if x <= lowest), default=0)
+        memory = self._allocations.get(start, ())
+        return memory, _rows(addresses - start, size, len(memory))
+
+
+class SharedMemory:
+    """All threads run in step, which would hide a race. So each byte keeps the times of its last
+    read and write, and a barrier must lie between a write and any other use, even one thread's."""
+
+    def __init__(self, blocks, size):
+        self._size, self._stride, self._now = size, -(-size // 16) * 16, 1
+        self._bytes = np.zeros(blocks * self._stride, np.uint8)
+        self._read, self._written = np.full((2, len(self._bytes)), _NEVER, np.int16)
+        self._last = {event: np.zeros((blocks, 1), np.int16) for event in ("barrier", "fence")}
+
+    def record(self, event, blocks):
+        self._last[event][blocks] = self._now
+        self._now += 1
+
+    def load(self, blocks, addresses, size, later=None):
+        """`later` is given the read to finish, if the tensor cores do it."""
+        rows = self._rows(blocks, addresses, size)
+        written = _take(self._written, rows, size)
+        if written.min(initial=0) == _NEVER:
+            raise Fault("shared memory is read before anything is written")
+        if self._any_since("barrier", blocks, written):
+            raise Fault("a race: shared memory is read with no wait or barrier since its write")
+        if later and self._any_since("fence", blocks, written):
+            raise Fault("wgmma reads shared memory with no proxy fence since its write")
+        self._stamp(self._read, rows, size, later)
+        return _take(self._bytes, rows, size)
+
+    def store(self, blocks, addresses, data, later=None):
+        """`later` is given the write to finish, if it is a copy."""
+        rows = self._rows(blocks, addresses, size := data.shape[1])
+        for times in (self._read, self._written):
+            if self._any_since("barrier", blocks, _take(times, rows, size)):
+                raise Fault("a race: shared memory is written with no wait or barrier since a use")
+        self._stamp(self._written, rows, size, later)
+        _store(self._bytes, rows, data)
+
+    def _rows(self, blocks, addresses, size):
+        return _rows(addresses - SHARED_START, size, self._size) + blocks * (self._stride // size)
+
+    def _any_since(self, event, blocks, times):
+        last = self._last[event]
+        return times.max(initial=0) > last.min() and (times > last[blocks]).any()
+
+    def _stamp(self, times, rows, size, later):
+        _fill(times, rows, size, _IN_FLIGHT if later else self._now)
+        if later:
+            later(lambda done: _fill(times, rows[done], size, self._now))
+
+
+class Outstanding:
+    """Asynchronous accesses, in the groups that each thread commits."""
+
+    def __init__(self, threads):
+        self._committed, self._accesses = np.zeros(threads, int), []
+
+    def __bool__(self):
+        return bool(self._accesses)
+
+    def by(self, owners):
+        """What takes accesses that these threads start."""
+        groups, running = self._committed[owners], np.ones(len(owners), bool)
+        return lambda finish: self._accesses.append((owners, groups, running, finish))
+
+    def commit(self, active):
+        self._committed += active
+
+    def wait(self, active, left):
+        for owners, groups, running, finish in self._accesses:
+            finish(done := running & active[owners] & (groups < self._committed[owners] - left))
+            running &= ~done
+        self._accesses = [access for access in self._accesses if access[2].any()]

@@ -1,0 +1,100 @@
+"""`ldmatrix`, `mma` and `wgmma`, for 16-bit operands and float32 sums."""
+
+import numpy as np
+
+from emulator.memory import Fault
+from emulator.parser import TYPES
+
+_GROUP = 128  # threads
+_SWIZZLED_ROW_BYTES = np.array([0, 128, 64, 32])  # by a descriptor's top two bits
+
+
+def _squares(lanes, count):
+    """From [threads, 2 count] to [warps, count, 8, 8]: a thread has two neighbours of each."""
+    return lanes.reshape(-1, 8, 4, count, 2).transpose(0, 3, 1, 2, 4).reshape(-1, count, 8, 8)
+
+
+def _lanes(squares):
+    count = squares.shape[1]
+    return squares.reshape(-1, count, 8, 4, 2).transpose(0, 2, 3, 1, 4).reshape(-1, 2 * count)
+
+
+def _matrix(lanes):
+    """Each warp's 16 rows. Its squares go down and then across."""
+    squares = _squares(lanes, lanes.shape[1] // 2).reshape(len(lanes) // 32, -1, 16, 8)
+    return squares.swapaxes(1, 2).reshape(len(squares), 16, -1)
+
+
+def _lanes_of_matrix(matrix):
+    columns = matrix.reshape(len(matrix), 16, -1, 8).swapaxes(1, 2)
+    return _lanes(columns.reshape(len(matrix), -1, 8, 8))
+
+
+def load_matrices(frame, instruction):
+    assert {"m8n8", "x4", "shared", "b16"} <= set(instruction.modifiers)
+    (targets, place), threads, active = instruction.operands, frame.threads, frame.active
+    rows = threads.shared.load(threads.block[active], frame.address(place)[active], 16)
+    squares = frame.spread(rows).view(np.uint16).reshape(-1, 4, 8, 8)
+    squares = squares.swapaxes(2, 3) if "trans" in instruction.modifiers else squares
+    frame.write_each(targets, np.ascontiguousarray(_lanes(squares)).view(np.uint32))
+
+
+def multiply_in_warps(frame, instruction):
+    assert instruction.modifiers[2:5] == ["m16n8k16", "row", "col"]
+    (targets, *operands, sums), (wide, narrow, *_) = instruction.operands, instruction.types
+    left, right = (frame.read_each(x, TYPES["b32"]).view(narrow).astype(wide) for x in operands)
+    right = _squares(right, 2).swapaxes(2, 3).reshape(-1, 16, 8)
+    product = _lanes_of_matrix(_matrix(left) @ right)
+    frame.write_each(targets, frame.read_each(sums, wide) + product)
+
+
+def _described(frame, operand, dtype, side, transposed):
+    """The [side, 16] matrix of each active group. Its rows in memory run along the 16, or if it is
+    transposed along the side."""
+    threads, owners = frame.threads, np.flatnonzero(frame.active)[::_GROUP]
+    descriptors = frame.read_each([operand], TYPES["s64"])[frame.active].reshape(-1, _GROUP, 1)
+    if (descriptors != (descriptor := descriptors[:, :1])).any():
+        raise Fault("the threads of a group give different descriptors")
+    start, leading, stride = ((descriptor >> bit & 0x3FFF) * 16 for bit in (0, 16, 32))
+    width = _SWIZZLED_ROW_BYTES[descriptor >> 62 & 3]
+    assert width.all() and not (descriptor >> 49 & 7).any()
+    rows, length = (16, side) if transposed else (side, 16)
+    row, byte = np.arange(rows)[:, None], np.arange(0, 2 * length, 16)
+    places = start + row // 8 * stride + row % 8 * width + byte // width * leading + byte % width
+    places ^= (places >> 7) % (width // 16) << 4
+    owners = owners.repeat(places[0].size)
+    data = threads.shared.load(
+        threads.block[owners], places.ravel(), 16, threads.products.by(owners)
+    )
+    matrices = data.view(dtype).astype(np.float32).reshape(-1, rows, length)
+    return matrices.swapaxes(1, 2) if transposed else matrices
+
+
+def _start_product(frame, instruction):
+    (registers, left, right, *flags), (wide, narrow, _) = instruction.operands, instruction.types
+    assert instruction.modifiers[3] == f"m64n{2 * len(registers)}k16"
+    assert frame.read(flags[0], TYPES["pred"]).all() and flags[1:3] == ["1", "1"]
+    left = _described(frame, left, narrow, 64, flags[3] == "1")
+    right = _described(frame, right, narrow, 2 * len(registers), flags[4] == "1")
+    frame.busy -= set(registers)  # such products follow each other in order
+    sums = frame.read_each(registers, wide)
+    product = (left @ right.swapaxes(1, 2)).reshape(-1, 16, 2 * len(registers))
+    sums[frame.active] += _lanes_of_matrix(product)
+    frame.write_each(registers, sums)
+    frame.busy |= set(registers)
+
+
+def multiply_in_groups(frame, instruction):
+    products = frame.threads.products
+    match instruction.modifiers[0]:
+        case "mma_async":
+            _start_product(frame, instruction)
+        case "commit_group":
+            products.commit(frame.active)
+        case "wait_group":
+            products.wait(frame.active, int(instruction.operands[0]))
+            if not products:
+                frame.busy.clear()
+
+
+INSTRUCTIONS = {"ldmatrix": load_matrices, "mma": multiply_in_warps, "wgmma": multiply_in_groups}
