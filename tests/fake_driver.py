@@ -69,8 +69,7 @@ class _Emulated:
         self.parameter_count = len(self._functions[name].parameters)
 
     def launch(self, sizes, words, card, early):
-        memory = emulator.GlobalMemory(card.memory)
-        emulator.launch(self._functions, self._name, *sizes, words, memory, early)
+        emulator.launch(self._functions, self._name, *sizes, words, card.memory, early)
 
 
 def _put(address, value, kind=ctypes.c_void_p):

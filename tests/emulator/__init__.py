@@ -4,7 +4,7 @@ The simulator runs a kernel's source. This runs what numba and NVVM make of that
 """
 
 from emulator.execution import launch
-from emulator.memory import Fault, GlobalMemory
+from emulator.memory import Fault
 from emulator.parser import parse
 
-__all__ = ["Fault", "GlobalMemory", "launch", "parse"]
+__all__ = ["Fault", "launch", "parse"]

@@ -34,6 +34,7 @@ _INTEGERS = {
     "div": lambda a, b: (a - np.fmod(a, b)) // b,
     "rem": np.fmod,
     "cvta": lambda address: address,
+    "clz": np.vectorize(lambda x: 8 * x.itemsize - int(x).bit_length(), [int], signature="()->()"),
 }
 _UNDERSTOOD = {*TYPES, *_TO_INTEGER, "rn", "rz", "rm", "rp", "ftz", "approx", "full"}
 
@@ -101,6 +102,38 @@ def multiply(frame, instruction):
     frame.write(target, product + frame.read(*operands[2:] or ["0"], product.dtype))
 
 
+def with_carry(frame, instruction):
+    """The steps of arithmetic on numbers of several words."""
+    assert instruction.modifiers[-1] == "u32"
+    (target, *operands), name = instruction.operands, instruction.name
+    *terms, last = (frame.read(operand, TYPES["u32"]).astype(np.uint64) for operand in operands)
+    first = terms[0] * terms[1] >> 32 * ("hi" in instruction.modifiers) if terms[1:] else terms[0]
+    first, last = first & 0xFFFF_FFFF, last + frame.carry * name.endswith("c")
+    total = first - last if name.startswith("sub") else first + last
+    frame.write(target, total)
+    if "cc" in instruction.modifiers:
+        frame.carry = total >> 32 & 1
+
+
+def dot(frame, instruction):
+    """`dp4a`, and `dp2a`, whose first operand is two halves."""
+    (target, *operands, total), count = instruction.operands, int(instruction.name[2])
+    a, b = (
+        frame.read_each([operand], dtype).view(f"{dtype.kind}{size}").astype(np.int32)
+        for operand, dtype, size in zip(operands, instruction.types, (4 // count, 1))
+    )
+    b = b[:, -count:] if "hi" in instruction.modifiers else b[:, :count]
+    frame.write(target, (a * b).sum(1) + frame.read(total, TYPES["s32"]))
+
+
+def funnel_shift(frame, instruction):
+    assert instruction.modifiers[1:] == ["wrap", "b32"]
+    target, *halves, distance = instruction.operands
+    both = frame.read_each(halves, TYPES["u32"]).view(np.uint64)[:, 0]
+    distance = frame.read(distance, TYPES["u32"]) & 31
+    frame.write(target, both >> (32 - distance if "l" in instruction.modifiers else distance))
+
+
 def shift(frame, instruction):
     (target, operand, distance), (dtype,) = instruction.operands, instruction.types
     distance = np.minimum(frame.read(distance, TYPES["u32"]), 64).astype(dtype)
@@ -165,6 +198,10 @@ INSTRUCTIONS = dict.fromkeys(_FLOATS | _INTEGERS, compute) | {
     "cvt": convert,
     "mul": multiply,
     "mad": multiply,
+    **dict.fromkeys(("cc", "addc", "subc", "madc"), with_carry),
+    "dp2a": dot,
+    "dp4a": dot,
+    "shf": funnel_shift,
     "shl": shift,
     "shr": shift,
     "bfe": extract_bits,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from emulator import arithmetic, tensor_cores, transfers
-from emulator.memory import Fault
+from emulator.memory import Fault, GlobalMemory
 from emulator.parser import TYPES
 from emulator.threads import Frame, Threads
 
@@ -12,12 +12,13 @@ _TOGETHER = {"shfl": 32, "ldmatrix": 32, "mma": 32, "wgmma": 128}  # threads tha
 _THREADS_AT_ONCE = 8192
 
 
-def launch(functions, name, blocks, per_block, shared_bytes, words, memory, early=False):
+def launch(functions, name, blocks, per_block, shared_bytes, words, allocations, early=False):
     """With `early`, the kernel before this one runs until this one waits for it."""
     kernel, step = functions[name], _THREADS_AT_ONCE // per_block
     if per_block > kernel.most_threads or len(words) != len(kernel.parameters):
         raise Fault(f"{name} is not made for this launch")
-    parameters = dict(zip(kernel.parameters, np.array(words, np.int64)[:, None]))
+    parameters = {x: {"0": np.array([word], np.int64)} for x, word in zip(kernel.parameters, words)}
+    memory = GlobalMemory(allocations | kernel.tables)
     for first in range(0, blocks, step):
         threads = Threads(range(blocks)[first : first + step], per_block, shared_bytes, memory)
         threads.early[:] = early
@@ -65,7 +66,7 @@ def _execute(functions, frame, instruction):
         if instruction.name == "call":
             _call(functions, frame, *instruction.operands)
         else:
-            INSTRUCTIONS[instruction.name](frame, instruction)
+            INSTRUCTIONS["cc" if "cc" in instruction.modifiers else instruction.name](frame, instruction)
     except Exception as error:
         error.add_note(f"in {instruction.text}")
         raise
@@ -74,6 +75,7 @@ def _execute(functions, frame, instruction):
 def _call(functions, frame, results, name, arguments):
     function = functions[name]
     given = {inner: frame.parameters[outer] for inner, outer in zip(function.parameters, arguments)}
+    given |= {inner: {} for inner in function.results}
     callee = Frame(frame.threads, function, given)
     callee.active = frame.active
     _run(functions, callee)

@@ -1,8 +1,9 @@
-"""Global and shared memory, which check every access."""
+"""Global, local and shared memory, which check every access."""
 
 import numpy as np
 
-SHARED_START = 1024  # a card keeps the first kilobyte
+from emulator.parser import SHARED_START
+
 _NEVER, _IN_FLIGHT = -1, 2**15 - 1  # among times
 
 
@@ -53,9 +54,24 @@ class GlobalMemory:
 
     def _find(self, addresses, size):
         lowest = addresses.min(initial=2**62)
-        start = max((x for x in list(self._allocations) if x <= lowest), default=0)
+        start = max((x for x in self._allocations if x <= lowest), default=0)
         memory = self._allocations.get(start, ())
         return memory, _rows(addresses - start, size, len(memory))
+
+
+class LocalMemory:
+    def __init__(self, threads, size):
+        self._size, self._stride = size, -(-size // 16) * 16
+        self._bytes = np.full(threads * self._stride, 0xFF, np.uint8)
+
+    def load(self, threads, addresses, size):
+        return _take(self._bytes, self._rows(threads, addresses, size), size)
+
+    def store(self, threads, addresses, data):
+        _store(self._bytes, self._rows(threads, addresses, data.shape[1]), data)
+
+    def _rows(self, threads, addresses, size):
+        return _rows(addresses, size, self._size) + threads * (self._stride // size)
 
 
 class SharedMemory:

@@ -17,6 +17,7 @@ TYPES = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "pred": np.dtype(bool),
 }
+SHARED_START = 1024  # a card keeps the first kilobyte
 _FUNCTION = r"\.(?:entry|func)\s*(\([^)]*\))?\s*(\w+)\s*\(([^)]*)\)([^{;]*)\{(.*?)\n\}"
 _STATEMENT = r"((?:[\s{}]|[$\w]+:)*)(?:@(\S+)\s+)?([^\s;]*)([^;]*);"
 
@@ -41,6 +42,9 @@ class Function:
     parameters: list[str]
     results: list[str]
     most_threads: int
+    addresses: dict[str, int]  # of variables
+    tables: dict[int, np.ndarray]  # the module's initialised bytes, by their addresses
+    local_bytes: int = 0
     body: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
     registers: dict[str, np.dtype] = field(default_factory=dict)  # each as its bits
@@ -49,9 +53,14 @@ class Function:
 def parse(text):
     """The functions of a module, by name."""
     text, functions = re.sub(r"//.*|\.loc\b.*", "", text), {}
+    addresses, tables = dict.fromkeys(re.findall(r"\.shared .* (\w+)\[]", text), SHARED_START), {}
+    for name, size, given in re.findall(r"\.global .* (\w+)\[(\d+)] = \{(.*)}", text):
+        addresses[name] = (len(tables) + 1) << 16
+        data = np.array(given.split(","), np.uint8)
+        tables[addresses[name]] = np.pad(data, (0, int(size) - len(data)))
     for results, name, parameters, directives, body in re.findall(_FUNCTION, text, re.DOTALL):
-        limit = re.search(r"ntid (\d+)", directives)
-        function = Function(_names(parameters), _names(results), int(limit[1]) if limit else 1024)
+        limit = int(min(re.findall(r"ntid (\d+)", directives), default=1024))
+        function = Function(_names(parameters), _names(results), limit, dict(addresses), tables)
         for statement in re.findall(_STATEMENT, body):
             _add(function, *statement)
         functions[name] = function
@@ -59,16 +68,20 @@ def parse(text):
 
 
 def _names(declarations):
-    return re.findall(r"(\w+)\s*(?:[,)]|$)", declarations)
+    return re.findall(r"(\w+)(?:\[\d+])?\s*(?:[,)]|$)", declarations)
 
 
 def _add(function, labels, guard, opcode, rest):
     function.labels |= dict.fromkeys(re.findall(r"([$\w]+):", labels), len(function.body))
     if opcode == ".reg":
-        kind, name, count = re.match(r"\s*\.(\w+)\s+([%\w]+)(?:<(\d+)>)?", rest).groups()
-        names = [f"{name}{number}" for number in range(int(count))] if count else [name]
+        kind, names = rest.strip(" \t.").split(maxsplit=1)
         bits = TYPES[kind if kind == "pred" else f"b{kind[1:]}"]
-        function.registers |= dict.fromkeys(names, bits)
+        for name, count in re.findall(r"([%\w]+)(?:<(\d+)>)?", names):
+            numbers = range(int(count)) if count else [""]
+            function.registers |= {f"{name}{number}": bits for number in numbers}
+    elif opcode == ".local":
+        name, size = re.search(r"(\w+)\[(\d+)]", rest).groups()
+        function.addresses[name], function.local_bytes = 0, int(size)
     elif opcode not in (".param", ".pragma"):
         operands = [
             single or re.findall(r"[^\s,+]+", group)

@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
-from emulator.memory import SHARED_START, Fault, Outstanding, SharedMemory
+from emulator.memory import Fault, LocalMemory, Outstanding, SharedMemory
 
-_UNSET = 0xA5A5_A5A5_A5A5_A5A5
+_UNSET = "0xA5A5A5A5A5A5A5A5"
 
 
 class Threads:
@@ -20,12 +20,14 @@ class Threads:
 
 
 class Frame:
-    """One call of a function. `active` is the threads that run the current instruction."""
+    """One call of a function, whose `parameters` are by name and then by offset. `active` is the
+    threads that run the current instruction."""
 
     def __init__(self, threads, function, parameters):
         self.threads, self.function, self.parameters = threads, function, parameters
         self.active = np.ones(threads.count, bool)
         self.values = {}  # never changed in place; one element stands for all threads
+        self.local, self.carry = LocalMemory(threads.count, function.local_bytes), 0
         self.busy = set()  # registers that a wgmma is still writing
 
     def read(self, operand, dtype):
@@ -35,7 +37,9 @@ class Frame:
             return reinterpreted(bits, dtype)
         if operand in self.threads.special:
             return self.threads.special[operand].astype(dtype)
-        return _immediate(str(_UNSET) if operand in self.function.registers else operand, dtype)
+        if operand in self.function.registers:
+            return _immediate(_UNSET, dtype)
+        return _immediate(str(self.function.addresses.get(operand, operand)), dtype)
 
     def read_each(self, operands, dtype):
         """As [threads, operands]."""
@@ -75,9 +79,6 @@ def reinterpreted(value, dtype):
 
 @functools.cache
 def _immediate(text, dtype):
-    if text in ("shared", "global_smem"):
-        number = SHARED_START
-    else:
-        number = int(text[2:], 16) if text.startswith(("0f", "0d")) else int(text.rstrip("U"), 0)
+    number = int(text[2:], 16) if text.startswith(("0f", "0d")) else int(text.rstrip("U"), 0)
     bits = np.array([number % 2**64], np.uint64)
     return bits != 0 if dtype.kind == "b" else reinterpreted(bits, dtype)

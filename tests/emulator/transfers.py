@@ -20,12 +20,15 @@ def _global(frame):
 def load(frame, instruction):
     (targets, place), (dtype,) = instruction.operands, instruction.types
     if "param" in instruction.modifiers:
-        frame.write(targets, reinterpreted(frame.parameters[place[0]], dtype))
+        name, offset = [*place, "0"][:2]
+        frame.write(targets, reinterpreted(frame.parameters[name][offset], dtype))
         return
     threads, active = frame.threads, frame.active
     addresses, size = frame.address(place)[active], len(_listed(targets)) * dtype.itemsize
     if "shared" in instruction.modifiers:
         data = threads.shared.load(threads.block[active], addresses, size)
+    elif "local" in instruction.modifiers:
+        data = frame.local.load(np.flatnonzero(active), addresses, size)
     else:
         data = _global(frame).load(addresses, size)
     frame.write_each(_listed(targets), frame.spread(data.view(dtype)))
@@ -35,11 +38,15 @@ def store(frame, instruction):
     (place, sources), threads, active = instruction.operands, frame.threads, frame.active
     values = frame.read_each(_listed(sources), *instruction.types)
     if "param" in instruction.modifiers:
-        frame.parameters[place[0]] = values[:, 0]
+        name, offset = [*place, "0"][:2]
+        fields = frame.parameters.setdefault(name, {})
+        fields[offset] = np.where(active, values[:, 0], fields.get(offset, 0))
         return
     addresses, data = frame.address(place)[active], values[active].view(np.uint8)
     if "shared" in instruction.modifiers:
         threads.shared.store(threads.block[active], addresses, data)
+    elif "local" in instruction.modifiers:
+        frame.local.store(np.flatnonzero(active), addresses, data)
     else:
         _global(frame).store(addresses, data)
 
