@@ -91,10 +91,14 @@ def test_a_state_that_grows_is_refused():
         )
 
 
-def test_a_gpu_refuses_them():
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(MASKED, "on a GPU, no size may depend on data"), (WHILE, "a GPU cannot run")],
+)
+def test_a_gpu_refuses_them(text, cause):
     pytest.importorskip("numba_cuda")
-    with pytest.raises(nncomp.NncompError, match="a GPU cannot run"):
-        nncomp.compile(onnx_model(MASKED), "cuda:sm_80")
+    with pytest.raises(nncomp.NncompError, match=cause):
+        nncomp.compile(onnx_model(text), "cuda:sm_80")
 
 
 @given(st.sampled_from(["float32", "int64", "uint8"]), st.integers(0, 70), st.booleans())

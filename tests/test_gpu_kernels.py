@@ -157,6 +157,36 @@ def test_reductions_that_threads_share(any_gpu, dtype):
     )
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "kind", "dtype"),
+    [
+        ((2, symbol("n")), 1, "sum", "int64"),
+        ((3, 41, 5), 1, "sum", "float32"),
+        ((5, 29), 0, "product", "int8"),
+        ((1100,), 0, "max", "float16"),
+    ],
+)
+def test_running_totals(any_gpu, shape, axis, kind, dtype):
+    graph = graph_of(ops.Cumulate(-tensor("x", *shape, dtype=dtype), kind, axis))
+    check(graph, *(random_inputs(graph, n=n) for n in (37, 0) if graph.symbols))
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("float32", True), ("int8", False)])
+def test_top_positions(any_gpu, dtype, largest):
+    x = tensor("x", 2, length := symbol("n", 3, 40), dtype=dtype)
+    graph = graph_of(*(ops.TopPositions(x, count, largest) for count in (3, length)))
+    ties = np.resize(strategies.awkward_values(dtype, 1)[:25], (2, 37))
+    check(graph, {"x": ties}, random_inputs(graph, n=3))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("replace", "bool"), ("sum", "float32")])
+def test_scatter_with_repeated_and_missing_rows(any_gpu, kind, dtype):
+    count = symbol("n", 0, 32)
+    x, updates = tensor("x", 7, 5, dtype=dtype), tensor("updates", count, 5, dtype=dtype)
+    graph = graph_of(ops.ScatterRows(x, tensor("rows", count, dtype="int64"), updates, kind))
+    check(graph, random_inputs(graph, n=32), random_inputs(graph, n=0))
+
+
 # The rest are too large for the simulator.
 
 

@@ -187,11 +187,8 @@ def lower(graph: Graph, target: Target) -> Program:
     for root, values in groups.items():
         if 0 in root.shape:
             continue
-        serial = next((x for x in (*values, root) if isinstance(x, ops.Serial | ops.Bind)), None)
-        if serial and target.is_gpu:
-            raise ModelError(
-                f"{serial.describe()}: a GPU cannot run this op, or a size that depends on data"
-            )
+        if target.is_gpu:
+            _check_fit_for_gpu([*values, root])
         if (key := _structure(values, tensors[root])) not in built:
             builder = _FusedKernel(target, values, tensors[root])
             builder.build()
@@ -219,6 +216,14 @@ def lower(graph: Graph, target: Target) -> Program:
         memory.slot_segments,
         tuple(steps),
     )
+
+
+def _check_fit_for_gpu(values: list[Value]) -> None:
+    for value in values:
+        if isinstance(value, ops.Bind):
+            raise ModelError(f"{value.describe()}: on a GPU, no size may depend on data")
+        if isinstance(value, ops.Serial) and not value.is_for_gpu:
+            raise ModelError(f"{value.describe()}: a GPU cannot run this op")
 
 
 def _limits_of_indices(graph: Graph) -> tuple[Guard, ...]:

@@ -50,6 +50,8 @@ def match_signs(graph: Graph) -> Graph:
 
 def takes_schedule(node: Value, target: Target) -> bool:
     listed = type(node) in schedules.for_target(target).SCHEDULES
+    if isinstance(node, ops.Serial):  # it has no formula to fall back on
+        return listed
     if not listed or target.lanes == 1 or any(0 in x.shape for x in (node, *node.operands)):
         return False
     integer = isinstance(node, ops.MatMul | ops.Conv) and _has_matching_signs(node, target)

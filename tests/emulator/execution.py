@@ -66,7 +66,9 @@ def _execute(functions, frame, instruction):
         if instruction.name == "call":
             _call(functions, frame, *instruction.operands)
         else:
-            INSTRUCTIONS["cc" if "cc" in instruction.modifiers else instruction.name](frame, instruction)
+            INSTRUCTIONS["cc" if "cc" in instruction.modifiers else instruction.name](
+                frame, instruction
+            )
     except Exception as error:
         error.add_note(f"in {instruction.text}")
         raise

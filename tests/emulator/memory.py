@@ -44,19 +44,23 @@ class GlobalMemory:
     """`allocations` are arrays of bytes, by their addresses."""
 
     def __init__(self, allocations):
-        self._allocations = allocations
+        self._allocations, self._starts = allocations, np.sort([*allocations])
 
     def load(self, addresses, size):
-        return _take(*self._find(addresses, size), size)
+        data = np.empty((len(addresses), size), np.uint8)
+        for chosen, memory, rows in self._find(addresses, size):
+            data[chosen] = _take(memory, rows, size)
+        return data
 
     def store(self, addresses, data):
-        _store(*self._find(addresses, data.shape[1]), data)
+        for chosen, memory, rows in self._find(addresses, data.shape[1]):
+            _store(memory, rows, data[chosen])
 
     def _find(self, addresses, size):
-        lowest = addresses.min(initial=2**62)
-        start = max((x for x in self._allocations if x <= lowest), default=0)
-        memory = self._allocations.get(start, ())
-        return memory, _rows(addresses - start, size, len(memory))
+        numbers = np.maximum(np.searchsorted(self._starts, addresses, "right") - 1, 0)
+        for number in np.flatnonzero(np.bincount(numbers)):
+            chosen, memory = numbers == number, self._allocations[start := self._starts[number]]
+            yield chosen, memory, _rows(addresses[chosen] - start, size, len(memory))
 
 
 class LocalMemory:

@@ -186,9 +186,10 @@ class Scheduled(Value):
 
 
 class Serial(Scheduled):
-    """A loop program for CPUs, which may revisit its result. So nothing fuses after it."""
+    """A loop program, which may revisit its result. So nothing fuses after it."""
 
     rereads = False
+    is_for_gpu: ClassVar[bool] = False
 
     def contiguous_axes(self) -> Sequence[int | None]:
         return [None] * len(self.operands)

@@ -83,7 +83,8 @@ class Mean(Composite):
         total = Reduce(widened(self.x), "sum", self.axes)
         count = dims.product(total.extents)
         count = count if self.dtype in FLOATS else dims.maximum(count, 1)
-        return cast(total / cast(sizes([count]), total.dtype), self.dtype)
+        divisor = total.like(count) if isinstance(count, int) else cast(sizes([count]), total.dtype)
+        return cast(total / divisor, self.dtype)
 
 
 def reduce(x: Value, kind: str, axes: Iterable[int]) -> Value:

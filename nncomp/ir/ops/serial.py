@@ -98,7 +98,7 @@ class TopPositions(Serial):
     rereads = True
 
     def infer(self) -> TensorType:
-        common_dtype(self, self.operands, NUMBERS)
+        common_dtype(self, [self.x], NUMBERS)
         self.require(self.x.rank > 0, "a scalar has no axis")
         self.require_at_most(self.count, self.x.shape[-1], "more elements are wanted than exist")
         return TensorType("int64", replaced(self.x.shape, -1, self.count))
@@ -122,7 +122,7 @@ class TopPositions(Serial):
                 self._sink(kernel, row, kernel.stored((*row, place)), place, count)
             with kernel.when(below(0, count)), kernel.loop(length - count) as step:
                 candidate = expressions.index(count + step)
-                with kernel.when(self._beats(kernel, row, candidate, kernel.stored((*row, 0)))):
+                with kernel.when(self.beats(kernel, row, candidate, kernel.stored((*row, 0)))):
                     self._sink(kernel, row, candidate, 0, count)
             with kernel.loop(count - 1) as step:
                 end = count - 1 - step
@@ -130,7 +130,8 @@ class TopPositions(Serial):
                 kernel.store((*row, end), kernel.stored((*row, 0)))
                 self._sink(kernel, row, last, 0, end)
 
-    def _beats(self, kernel: KernelBuilder, row: Shape, first: Expr, second: Expr) -> Expr:
+    def beats(self, kernel: KernelBuilder, row: Shape, first: Expr, second: Expr) -> Expr:
+        """Whether the first position comes before the second in the result."""
         a, b = (
             kernel.load(self.x, (*row, kernel.bind(at, self.x.shape[-1]))) for at in (first, second)
         )
@@ -147,9 +148,9 @@ class TopPositions(Serial):
         with kernel.loop(64, sinking):
             places = [kernel.let(minimum(hole * 2 + child, end - 1)) for child in (1, 2)]
             left, right = (kernel.stored((*row, kernel.bind(at, self.count))) for at in places)
-            right_is_worse = self._beats(kernel, row, left, right)
+            right_is_worse = self.beats(kernel, row, left, right)
             worse = kernel.let(select(right_is_worse, right, left))
-            kernel.assign(sinking, self._beats(kernel, row, item, worse))
+            kernel.assign(sinking, self.beats(kernel, row, item, worse))
             with kernel.when(sinking):
                 kernel.store((*row, kernel.bind(hole, self.count)), worse)
                 kernel.assign(hole, select(right_is_worse, places[1], places[0]))

@@ -3,7 +3,7 @@
 from nncomp.ir import ops
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Schedule
-from nncomp.schedules.gpu import attention, loops, matmul, rows
+from nncomp.schedules.gpu import attention, loops, matmul, rows, scan, sorting
 from nncomp.schedules.gpu.loops import emit_formula, emit_reduction
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
@@ -12,6 +12,9 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.Attention: [attention.block_attention],
     ops.Softmax: [rows.warp_softmax],
     ops.Normalize: [rows.warp_normalize],
+    ops.Cumulate: [scan.block_cumulate],
+    ops.TopPositions: [sorting.merge_sort],
+    ops.ScatterRows: [sorting.sorted_scatter],
 }
 
 __all__ = ["SCHEDULES", "emit_formula", "emit_reduction"]

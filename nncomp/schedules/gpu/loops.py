@@ -1,7 +1,8 @@
 """The schedule of every op that has only a formula: neighbouring threads, neighbouring results."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
@@ -18,6 +19,15 @@ from nncomp.schedules.order import memory_order
 
 _RUN = 64  # terms that are summed apart before they join a total, so that float32 keeps its digits
 _BUSY_THREADS = 256  # for each multiprocessor
+
+
+@contextlib.contextmanager
+def each_thread(kernel: KernelBuilder, count: Dim) -> Iterator[Dim]:
+    """A thread for each number in `range(count)`."""
+    with kernel.blocks([dims.ceildiv(count, THREADS)], THREADS) as ((block,), thread):
+        number = block * THREADS + thread
+        with kernel.when(below(number, count)):
+            yield kernel.bind(number, count)
 
 
 def _index(shape: Shape, order: Sequence[int], flat: Dim) -> Shape:
@@ -39,11 +49,8 @@ def _lanes(kernel: KernelBuilder, shape: Shape, order: Sequence[int], body: Call
 def _emit_each(kernel: KernelBuilder, shape: Shape, body: Callable[[Shape], None]) -> None:
     order = memory_order(kernel, shape, body)
     lanes = _lanes(kernel, shape, order, body)
-    count = dims.product(shape) // lanes
-    with kernel.blocks([dims.ceildiv(count, THREADS)], THREADS) as ((block,), thread):
-        number = block * THREADS + thread
-        with kernel.when(below(number, count)):
-            body(_index(shape, order, kernel.bind(number, count) * lanes + lane(lanes)))
+    with each_thread(kernel, dims.product(shape) // lanes) as number:
+        body(_index(shape, order, number * lanes + lane(lanes)))
 
 
 def emit_formula(kernel: KernelBuilder, value: Value) -> None:
