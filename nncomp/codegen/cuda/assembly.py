@@ -53,7 +53,8 @@ def shared_address(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -
 
 
 def global_address(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> ir.Value:
-    generic = element_address(builder, pointer, offset)
+    """It may lie outside the tensor."""
+    generic = builder.gep(pointer, [offset])
     return builder.ptrtoint(
         builder.addrspacecast(generic, generic.type.pointee.as_pointer(1)), INT64
     )

@@ -215,7 +215,7 @@ def copy_async(_: Any, target: Any, at: Any, source: Any, source_at: Any, wanted
     """Start to copy 16 bytes to shared memory, or to write zeros there."""
 
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> None:
-        address = global_address(builder, args[2], builder.select(args[4], args[3], INT32(0)))
+        address = global_address(builder, args[2], args[3])  # not read, unless it is wanted
         size = builder.select(args[4], INT32(16), INT32(0))
         operands = shared_address(builder, *args[:2]), address, size
         text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"

@@ -86,7 +86,7 @@ class Indices:
             text = f"{atom.function}({left}, {right})"
         else:
             right = right if isinstance(atom.right, int) else f"max({right}, 1)"
-            short = dims.bounds(atom.left)[0] >= 0 and not self._is_size(dims.of(atom))
+            short = dims.at_most(0, atom.left) and not self._is_size(dims.of(atom))
             text = f"unsigned_quotient({left}, {right})" if short else f"{left} // {right}"
         symbols = dims.symbols(dims.of(atom))
         scope = next(s for s in reversed(self._scopes) if any(x in s.names for x in symbols))

@@ -54,6 +54,25 @@ def _primitive(name: str, dtype: str, arguments: Sequence[str]) -> str:
     return scalars.primitive(name, dtype, arguments, "libdevice")
 
 
+def _tested_for_sign(expr: Expr) -> Dim | None:
+    match expr:
+        case expressions.Apply(
+            _, _, "less", (expressions.Index(dim=dim), expressions.Literal(value=0))
+        ):
+            return dim
+    return None
+
+
+def _tested_for_range(expr: Expr) -> tuple[Dim, int] | None:
+    """The position and size in `0 <= position < size`, which is one comparison without sign."""
+    if not isinstance(expr, expressions.Apply) or expr.primitive != "and":
+        return None
+    first, second = map(_tested_for_sign, expr.arguments)
+    if first is None or second is None or not isinstance(size := -1 - first - second, int):
+        return None
+    return -1 - first, size
+
+
 def _count_uses(expr: Expr, uses: collections.Counter[Expr]) -> None:
     uses[expr] += 1
     if uses[expr] == 1 and isinstance(expr, expressions.Apply):
@@ -149,10 +168,11 @@ class _Printer:
                 return [f"describe_matrix({buffer.name}, {place}, {panel})" for place in places]
             case expressions.Pick(sources=sources):
                 return [self._value(x, x.lanes)[number] for x, number in sources]
-            case expressions.Apply(
-                _, lanes, "less", (expressions.Index(dim=dim), expressions.Literal(value=0))
-            ):
-                return [f"({indices.text(each)} < 0)" for each in indices.in_lanes(dim, lanes)]
+            case _ if (signed := _tested_for_sign(expr)) is not None:
+                return [f"({indices.text(x)} < 0)" for x in indices.in_lanes(signed, expr.lanes)]
+            case _ if tested := _tested_for_range(expr):
+                positions = map(indices.text, indices.in_lanes(tested[0], expr.lanes))
+                return [f"(uint32({position}) < {tested[1]})" for position in positions]
             case expressions.Apply():
                 return self._apply(expr)
         return self._named[expr]

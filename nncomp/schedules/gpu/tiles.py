@@ -99,6 +99,8 @@ class Tile:
         turns = -(-self.rows * across // threads)
         at_once = math.gcd(turns, most_at_once)
         lanes = lane(at_once * width)
+        if threads % across == 0:  # a column with known bounds drops out of a filter tap's formula
+            thread = thread // across * across + self.kernel.bind(thread % across, across)
         with self.kernel.loop(turns // at_once) as turn:
             number = (turn * at_once + lanes // width) * threads + thread
             with self.kernel.when(below(number, self.rows * across)):
