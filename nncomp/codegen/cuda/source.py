@@ -129,9 +129,12 @@ class _Printer:
                         numbers = ", ".join([*shown, "int64(0)", "int64(0)"][:2])
                         indices.lines.append(f"report(errors, first_check + {number}, {numbers})")
             case statements.Loop(counter, extent, body):
-                with indices.block(f"for {counter.name}_ in range(int32({indices.text(extent)}))"):
-                    indices.define(counter, [f"{counter.name}_"])
+                # Not `range`, whose state hides from LLVM how the counter moves.
+                line(f"{(count := f'{counter.name}_')} = int32(0)")
+                with indices.block(f"while {count} < int32({indices.text(extent)})"):
+                    indices.define(counter, [count])
                     self.statements(body)
+                    indices.lines.append(f"{count} = int32({count} + 1)")
             case statements.When(condition, body):
                 with indices.block(f"if {self._root(condition, 1)[0]}"):
                     self.statements(body)

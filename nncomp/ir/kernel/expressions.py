@@ -226,8 +226,13 @@ def _keeping_nan(a: Expr, b: Operand, loses: Callable[[Expr, Operand], Expr]) ->
     )
 
 
-def below(position: Dim, limit: Dim) -> Mask:
-    """The mask for `position < limit`: None if that is certain, and a scalar if lanes agree."""
+def below(position: Dim, limit: Dim, width: int = 1) -> Mask:
+    """The mask for `position < limit`: None if that is certain, and a scalar if lanes agree.
+
+    Where it can, it gives each aligned run of `width` lanes one answer.
+    """
+    if limit % width == 0:
+        position, limit = position // width, limit // width
     if dims.at_most(position + 1, limit):
         return None
     difference = position - limit

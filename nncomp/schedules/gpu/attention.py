@@ -30,7 +30,7 @@ from nncomp.schedules import attention
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.gpu.accumulators import Accumulator, accumulator_for
 from nncomp.schedules.gpu.rows import across_threads
-from nncomp.schedules.gpu.tiles import PANEL, THREADS, Tile, per_copy, vectors_below
+from nncomp.schedules.gpu.tiles import PANEL, THREADS, Tile, per_copy
 
 _LARGEST_HEAD = 128  # so that the tiles fit in the 99 kB of shared memory of every supported card
 
@@ -111,7 +111,7 @@ class _Block:
         """Turn one row's scores into weights. It gives what brings earlier sums to their scale."""
         kernel, node = self.kernel, self.node
         query, key = self.first_query + scores.rows[number], first_key + scores.columns
-        exists = vectors_below(key, node.keys.shape[-2], 2)
+        exists = below(key, node.keys.shape[-2], 2)
         real = both(exists, below(query, node.shape[-2]))
         score = node.masked_score(kernel, scores.row(number), (*self.head, query, key), real)
         score = kernel.let(masked(exists, score, -math.inf))
@@ -128,9 +128,7 @@ class _Block:
     def _finish(self, outputs: Accumulator, totals: Sequence[Expr]) -> None:
         kernel, node = self.kernel, self.node
         kernel.await_copies(0)  # with no keys, the first tiles are still on their way
-        kernel.barrier()
-        kernel.release_shared()
-        staged = Tile.allocate(kernel, "float32", node.side, self.values.columns)
+        staged = Tile.for_results(kernel, node.side, self.values.columns)
         for number, (row, total) in enumerate(zip(outputs.rows, totals)):
             total = across_threads(kernel, Expr.__add__, kernel.let(total), outputs.sharing)
             staged.write(row, outputs.columns, node.normalized(kernel, outputs.row(number), total))

@@ -72,9 +72,7 @@ class BlockMatMul(ops.Scheduled):
             corner = (*index, down * height, across * width)
             self._multiply(kernel, thread, corner, sums := kind(kernel, thread, (height, width)))
             # Through shared memory, so that stores are coalesced and the epilogue is there once.
-            kernel.barrier()
-            kernel.release_shared()
-            staged = Tile.allocate(kernel, "float32", height, width)
+            staged = Tile.for_results(kernel, height, width)
             for number, row in enumerate(sums.rows):
                 staged.write(row, sums.columns, sums.row(number))
             kernel.barrier()

@@ -22,22 +22,16 @@ def per_copy(dtype: str) -> int:
     return 128 // bits(dtype)
 
 
-def vectors_below(position: Dim, limit: Dim, width: int) -> Mask:
-    """`below`, for aligned vectors: where it can, it gives all lanes of one the same answer."""
-    if limit % width == 0:
-        return below(position // width, limit // width)
-    return below(position, limit)
-
-
 @dataclass(frozen=True)
 class Tile:
-    """Row-major, and such that a column spans the banks: either each row is 16 bytes longer than it
-    need be, or the tile is a run of swizzled panels."""
+    """Row-major, and such that a column spans the banks: either each row is longer than it need be,
+    or the tile is a run of swizzled panels."""
 
     kernel: KernelBuilder
     buffer: Buffer
     rows: int
     columns: int
+    pitch: int  # from one row to the next, unless it is swizzled
     start: Dim = 0
 
     @staticmethod
@@ -54,12 +48,22 @@ class Tile:
         swizzled: bool = False,
     ) -> Tile:
         size = stages * Tile.size(dtype, rows, columns, swizzled)
-        return Tile(kernel, kernel.allocate_shared(size, dtype, swizzled), rows, columns)
+        buffer = kernel.allocate_shared(size, dtype, swizzled)
+        return Tile(kernel, buffer, rows, columns, columns + per_copy(dtype))
+
+    @staticmethod
+    def for_results(kernel: KernelBuilder, rows: int, columns: int) -> Tile:
+        """It takes the place of all tiles so far. Tensor cores give 8 sums of each of 4 rows at a
+        time, so rows lie 8 banks apart."""
+        kernel.barrier()
+        kernel.release_shared()
+        pitch = columns + 8
+        return Tile(kernel, kernel.allocate_shared(rows * pitch, "float32"), rows, columns, pitch)
 
     def offset(self, row: Dim, column: Dim) -> Dim:
         if self.buffer.swizzled:
             return self.start + (column // PANEL * self.rows + row) * PANEL + column % PANEL
-        return self.start + row * (self.columns + per_copy(self.buffer.dtype)) + column
+        return self.start + row * self.pitch + column
 
     def stage(self, number: Dim) -> Tile:
         size = Tile.size(self.buffer.dtype, self.rows, self.columns, self.buffer.swizzled)
@@ -86,9 +90,7 @@ class Tile:
         """
         (*outer, top, left_edge), width = corner, per_copy(self.buffer.dtype)
         for row, column in self._vectors(thread, _DRAINED_AT_ONCE):
-            inside = both(
-                below(top + row, shape[-2]), vectors_below(left_edge + column, shape[-1], width)
-            )
+            inside = both(below(top + row, shape[-2]), below(left_edge + column, shape[-1], width))
             mask = None if inside is None else self.kernel.let(inside)
             self.kernel.store((*outer, top + row, left_edge + column), self.read(row, column), mask)
 
