@@ -34,7 +34,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate",
         type=int,
-        choices=[80, 90, 100],
+        choices=[80, 90],
         help="run the PTX of the `gpu` tests in the emulator, as a card of this capability",
     )
 
@@ -59,11 +59,18 @@ def emulated_gpu():
 
 
 @pytest.fixture
+def hardware():
+    """For what no emulator can stand in for."""
+    if not runtime.cuda().exist:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
 def real_gpu(request):
     if number := request.config.getoption("emulate"):
         request.getfixturevalue("emulated_gpu").capability = divmod(number, 10)
-    elif not runtime.cuda().exist:
-        pytest.skip("needs an NVIDIA GPU")
+    else:
+        request.getfixturevalue("hardware")
 
 
 @pytest.fixture(params=["fake_driver", pytest.param("real_gpu", marks=pytest.mark.gpu)])

@@ -27,8 +27,8 @@ def assert_each_element(graph, inputs, target="cpu"):
         )
 
 
-def every_op_in(dtype, length=None):
-    left, right = awkward_values(dtype, 1)[:length], awkward_values(dtype, 2)[:length]
+def every_op_in(dtype):
+    left, right = awkward_values(dtype, 1), awkward_values(dtype, 2)
     if "int" in dtype:  # a zero divisor is an error; the lowest integer over -1 is not
         right[(right == 0) | (left == np.iinfo(dtype).min)] = np.array(-1).astype(dtype)
     a, b = (tensor(name, len(left), dtype=dtype) for name in "ab")

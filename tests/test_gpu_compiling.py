@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 from support import graph_of, program_of, run_python, tensor, weights
-from test_elementwise import every_op_in
+from test_elementwise import assert_each_element, every_op_in
 
 import nncomp
 from nncomp.examples import small_cnn, small_transformer
@@ -69,10 +69,8 @@ def test_the_largest_tiles(compiled, precision, target, instructions):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])
-def test_every_elementwise_op_compiles(compiled, dtype):
-    graph, _ = every_op_in(dtype, length=1)
-    nncomp.compile(graph, "cuda:sm_90")
-    assert len(compiled) > 15
+def test_every_elementwise_op(emulated_gpu, dtype):
+    assert_each_element(*every_op_in(dtype), "cuda")
 
 
 def test_a_tensor_too_large_for_32_bit_indices():

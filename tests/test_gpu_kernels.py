@@ -224,9 +224,10 @@ def test_large_matmul(unit, rows, depth, columns):
 
 @each_unit(simulated=[])
 @pytest.mark.parametrize("make", [small_cnn, small_transformer])
-def test_whole_models(unit, make):
+def test_whole_models(unit, make, pytestconfig):
     graph = make()
     feeds = [random_inputs(graph, batch=batch, length=n) for batch, n in ((1, 7), (9, 200))]
     module = check(graph, *feeds, **unit)
-    first, *others = (next(iter(module.run(feeds[1]).values())).numpy() for _ in range(20))
-    assert all(np.array_equal(first, other) for other in others)  # a race would move the result
+    if not pytestconfig.getoption("emulate"):  # which finds a race in one run
+        first, *others = (next(iter(module.run(feeds[1]).values())).numpy() for _ in range(20))
+        assert all(np.array_equal(first, other) for other in others)

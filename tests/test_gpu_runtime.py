@@ -170,7 +170,7 @@ def test_no_driver(fake_driver, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_torch_on_a_side_stream(real_gpu):
+def test_torch_on_a_side_stream(hardware):
     torch, module = pytest.importorskip("torch"), doubler().load()
     with torch.cuda.stream(torch.cuda.Stream()):
         x = torch.zeros(500, device="cuda")
@@ -182,7 +182,7 @@ def test_torch_on_a_side_stream(real_gpu):
 
 
 @pytest.mark.gpu
-def test_cupy(real_gpu):
+def test_cupy(hardware):
     cupy = pytest.importorskip("cupy")
     x, y = cupy.asarray(X), cupy.empty(8, "float32")
     doubler().load().dispatch({"x": x}, {"y0": runtime.from_dlpack(y)})

@@ -1,0 +1,100 @@
+"""What the real compiler emits, run in the emulator; and that the emulator can be trusted."""
+
+import functools
+import re
+
+import emulator
+import numpy as np
+import pytest
+from support import assert_close, graph_of, random_array, random_inputs, tensor, weights
+from test_gpu_kernels import check
+
+import nncomp
+from nncomp.ir import ops, symbol
+
+
+def layers():
+    q, k, v = (tensor(name, symbol("n"), 64) for name in "qkv")
+    image, filters = tensor("image", 2, 96, 9, 8), weights(72, 96, 3, 3, scale=0.1)
+    return graph_of(
+        ops.Softmax(q @ ops.swap_last_axes(k) / 8, 1) @ v,
+        ops.Gelu(ops.Normalize(q, 1, 1e-5) @ weights(64, 200)),
+        ops.Conv(image, filters, (1, 1), (1, 1), (1, 1), (1, 1), 1),
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "precision"),
+    [("cuda:sm_90", "float32"), ("cuda:sm_80", "bfloat16"), ("cuda:sm_90a", "float16")],
+)
+def test_products_attention_and_norms(emulated_gpu, target, precision):
+    emulated_gpu.capability = (9, 0)
+    check(graph := layers(), random_inputs(graph, n=150), target=target, precision=precision)
+
+
+@functools.cache
+def wide_product():
+    graph = graph_of(tensor("x", 4096, 384) @ weights(384, 256))
+    return nncomp.compile(graph, "cuda:sm_90a", precision="float16")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "fault"),
+    [
+        (r"bar\.sync\s+0;", "", "a race"),
+        (r"cp\.async\.wait_group \d", "cp.async.wait_group 7", "a race"),
+        (r"fence\.proxy\S+;", "", "no proxy fence"),
+        (r"wgmma\.wait_group\S+ 0;", "", "race|awaited"),
+        (r"griddepcontrol\.wait;", "", "before the wait"),
+        (r"(st\.global\S+\s+\[%\w+)]", r"\1+4]", "not aligned"),
+        (r"(st\.global\S+\s+\[%\w+)]", r"\1+1048576]", "out of bounds"),
+    ],
+)
+def test_a_damaged_kernel_is_caught(emulated_gpu, monkeypatch, pattern, replacement, fault):
+    emulated_gpu.capability, parse = (9, 0), emulator.parse
+    monkeypatch.setattr(emulator, "parse", lambda text: parse(re.sub(pattern, replacement, text)))
+    with pytest.raises(nncomp.NncompError):
+        wide_product().load()(random_array((4096, 384)))
+    assert re.search(fault, str(emulated_gpu.faults.pop()))
+
+
+@pytest.mark.filterwarnings("ignore:TRITON_")
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("capability", "instruction"), [(80, "mma.sync"), (90, "wgmma")])
+def test_the_emulator_agrees_with_triton(
+    monkeypatch, tmp_path, capability, instruction, transposed
+):
+    """Triton's kernels are known to be right on cards. So these instructions, their layouts and
+    their descriptors mean in the emulator what they mean there."""
+    triton = pytest.importorskip("triton")
+    from triton import language
+    from triton.backends.compiler import GPUTarget
+
+    @triton.jit
+    def product(left, right, result, depth, transposed: language.constexpr):
+        side, part = language.arange(0, 128), language.arange(0, 64)
+        sums = language.zeros((128, 128), language.float32)
+        for start in range(0, depth, 64):
+            rows = language.load(left + side[:, None] * depth + part[None, :] + start)
+            if transposed:
+                columns = language.load(right + side[None, :] * depth + part[:, None] + start)
+            else:
+                columns = language.load(right + (part[:, None] + start) * 128 + side[None, :])
+            sums = language.dot(rows, columns, sums)
+        language.store(result + side[:, None] * 128 + side[None, :], sums)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    types = dict(zip(product.arg_names, ["*fp16", "*fp16", "*fp32", "i32", "constexpr"]))
+    aligned = {(number,): [["tt.divisibility", 16]] for number in range(4)}
+    source = triton.compiler.ASTSource(product, types, {"transposed": transposed}, aligned)
+    kernel = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 8})
+    assert instruction in kernel.asm["ptx"]
+
+    left, right = random_array((128, 320), "float16", 1), random_array((320, 128), "float16", 2)
+    tensors = left, right.T.copy() if transposed else right, np.zeros((128, 128), np.float32)
+    memory = {number << 32: x.view(np.uint8).ravel() for number, x in enumerate(tensors, 1)}
+    functions = emulator.parse(kernel.asm["ptx"])
+    emulator.launch(
+        functions, "product", 1, 256, kernel.metadata.shared, [*memory, 320, 0, 0], memory
+    )
+    assert_close(tensors[2], left.astype(np.float32) @ right.astype(np.float32))
