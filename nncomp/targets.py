@@ -24,22 +24,23 @@ TARGETS = (
 )
 
 
-def _gpu(name: str, multiprocessors: int, *extensions: str) -> Target:
-    """`multiprocessors` is of a large card of its kind, and guides the choice of tiles."""
-    return Target(f"cuda:{name}", "cuda", (), 128, 0, 0, ("mma", *extensions), "", multiprocessors)
+def _gpu(name: str, multiprocessors: int, shared_kilobytes: int, *extensions: str) -> Target:
+    """`multiprocessors` is of a large card of its kind. Both numbers guide the choice of tiles."""
+    sizes = multiprocessors, shared_kilobytes << 10
+    return Target(f"cuda:{name}", "cuda", (), 128, 0, 0, ("mma", *extensions), "", *sizes)
 
 
 GPUS = {
     target.name: target
     for target in (
-        _gpu("sm_80", 108),
-        _gpu("sm_86", 82),
-        _gpu("sm_87", 16),
-        _gpu("sm_89", 128),
-        _gpu("sm_90", 132, "griddepcontrol"),
-        _gpu("sm_90a", 132, "griddepcontrol", "wgmma"),
-        _gpu("sm_100", 148, "griddepcontrol"),
-        _gpu("sm_120", 170, "griddepcontrol"),
+        _gpu("sm_80", 108, 163),
+        _gpu("sm_86", 82, 99),
+        _gpu("sm_87", 16, 163),
+        _gpu("sm_89", 128, 99),
+        _gpu("sm_90", 132, 227, "griddepcontrol"),
+        _gpu("sm_90a", 132, 227, "griddepcontrol", "wgmma"),
+        _gpu("sm_100", 148, 227, "griddepcontrol"),
+        _gpu("sm_120", 170, 99, "griddepcontrol"),
     )
 }
 _LEVEL2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")

@@ -23,6 +23,7 @@ class Target:
     extensions: tuple[str, ...] = ()  # features that an artifact needs only if it uses them
     tune_for: str = "generic"  # LLVM's scheduling model; it adds no instructions
     multiprocessors: int = 0  # of a GPU
+    shared_bytes: int = 0  # that the blocks on one of them can have
 
     @property
     def is_gpu(self) -> bool:

@@ -20,7 +20,6 @@ from nncomp.ir.value import Value
 from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values
 from nncomp.passes.memory import plan_memory
 from nncomp.runtime.errors import ModelError
-from nncomp.schedules.gpu.turns import take_turn
 
 
 def _needs_buffer(value: Value) -> bool:
@@ -112,7 +111,7 @@ class _FusedKernel(KernelBuilder):
             if "griddepcontrol" in self.target.extensions:
                 sparse = any(isinstance(x, ops.Lookup) for x in self._values)
                 weights = {b: x for x, b in self.buffers.items() if isinstance(x, ops.Constant)}
-                take_turn(self, thread, {} if sparse else weights)
+                schedules.for_target(self.target).take_turn(self, thread, {} if sparse else weights)
             yield index, thread
 
     def prefetch(self, value: Value, index: Sequence[Dim]) -> None:

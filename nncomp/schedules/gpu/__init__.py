@@ -5,6 +5,7 @@ from nncomp.ir.value import Value
 from nncomp.schedules.choices import Schedule
 from nncomp.schedules.gpu import attention, loops, matmul, rows, scan, sorting
 from nncomp.schedules.gpu.loops import emit_formula, emit_reduction
+from nncomp.schedules.gpu.turns import take_turn
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [matmul.block_matmul],
@@ -17,4 +18,4 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.ScatterRows: [sorting.sorted_scatter],
 }
 
-__all__ = ["SCHEDULES", "emit_formula", "emit_reduction"]
+__all__ = ["SCHEDULES", "emit_formula", "emit_reduction", "take_turn"]

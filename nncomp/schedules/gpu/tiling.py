@@ -46,7 +46,7 @@ _UNITS: dict[type[Accumulator], _Unit] = {
         {(128, 128, 64): 3, (128, 64, 64): 4, (64, 64, 64): 4, (64, 64, 128): 3}, 1700
     ),
 }
-_SHARED_BYTES, _MOST_RESIDENT = 227 << 10, 4  # of one multiprocessor
+_MOST_RESIDENT = 4  # blocks on one multiprocessor
 _BYTES_PER_CYCLE = 45  # between it and the cache
 _LATENCY, _STEP, _LAUNCH = 800, 120, 3000  # of a copy, a barrier, and the kernel that adds splits
 
@@ -74,7 +74,7 @@ def _cycles(sizes: tuple[int, int, int, int], dtype: str, target: Target, tiling
     mine, steps = math.ceil(blocks / target.multiprocessors), math.ceil(depth / deep / splits)
     size = sum(Tile.size(dtype, *x, kind.swizzled) for x in ((down, deep), (deep, across)))
     fetched, stored = size * bits(dtype) / 8, down * across * 4
-    resident = min(_SHARED_BYTES // max(min(stages, steps) * fetched, stored), _MOST_RESIDENT)
+    resident = min(target.shared_bytes // max(min(stages, steps) * fetched, stored), _MOST_RESIDENT)
     math_step = down * across * deep / _UNITS[kind].multiply_adds
     step, end = max(math_step, fetched / _BYTES_PER_CYCLE), stored / _BYTES_PER_CYCLE
     alone = steps * max(step, math_step + _STEP, _LATENCY / (stages - 1)) + end + _LATENCY
