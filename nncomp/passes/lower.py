@@ -222,7 +222,10 @@ def _check_fit_for_gpu(values: list[Value]) -> None:
         if isinstance(value, ops.Bind):
             raise ModelError(f"{value.describe()}: on a GPU, no size may depend on data")
         if isinstance(value, ops.Serial) and not value.is_for_gpu:
-            raise ModelError(f"{value.describe()}: a GPU cannot run this op")
+            raise ModelError(
+                f"{value.describe()}: a GPU cannot run this op. Control flow, recurrent layers, "
+                "non-maximum suppression and custom ops need a CPU target"
+            )
 
 
 def _limits_of_indices(graph: Graph) -> tuple[Guard, ...]:
