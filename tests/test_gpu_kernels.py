@@ -6,12 +6,23 @@ import numpy as np
 import pytest
 import strategies
 from hypothesis import given, settings
-from support import assert_compiles, graph_of, program_of, random_inputs, tensor, weights
+from support import (
+    assert_close,
+    assert_compiles,
+    graph_of,
+    program_of,
+    random_inputs,
+    tensor,
+    weights,
+)
 from test_elementwise import assert_each_element, every_op_in
 from test_onnx_semantics import TRAPS, assert_passes_trap
 
 from nncomp.examples import small_cnn, small_transformer
-from nncomp.ir import ops, symbol
+from nncomp.ir import evaluate, ops, symbol
+from nncomp.passes.pipeline import run_passes
+from nncomp.passes.select import select_schedules
+from nncomp.passes.settings import Settings
 from nncomp.runtime.dtypes import DTYPE_NAMES
 from nncomp.runtime.gpu import driver
 from nncomp.schedules.gpu import tiling
@@ -177,6 +188,8 @@ def test_top_positions(any_gpu, dtype, largest):
     graph = graph_of(*(ops.TopPositions(x, count, largest) for count in (3, length)))
     ties = np.resize(strategies.awkward_values(dtype, 1)[:25], (2, 37))
     check(graph, {"x": ties}, random_inputs(graph, n=3))
+    merges = run_passes([select_schedules], graph, Settings(resolve_target("cuda")))
+    assert_close(evaluate(merges, {"x": ties})["y1"], evaluate(graph, {"x": ties})["y1"])
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("replace", "bool"), ("sum", "float32")])
