@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gpu
 import numpy as np
+import pytest
 import torch
 import zoo
 
@@ -27,7 +28,8 @@ def error(name, target, precision):
         expected = zoo.first_output(model, list(feeds))(*map(torch.from_numpy, feeds.values()))
     with (
         tempfile.TemporaryDirectory() as folder,
-        fake_driver.installed(emulated=True, capability=resolve_target(target).capability),
+        pytest.MonkeyPatch.context() as patch,
+        fake_driver.installed(patch, emulated=True, capability=resolve_target(target).capability),
     ):
         zoo.export(Path(folder), model, feeds)
         module = nncomp.compile(Path(folder, "model.onnx"), target, precision=precision).load()

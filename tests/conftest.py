@@ -39,22 +39,22 @@ def pytest_addoption(parser):
     )
 
 
-def stand_in(**options):
+def stand_in(patch, emulated):
     pytest.importorskip("numba_cuda", reason="needs nncomp's `cuda` extra")
     from fake_driver import installed
 
-    return installed(**options)
+    return installed(patch, emulated)
 
 
 @pytest.fixture
-def fake_driver():
-    with stand_in(emulated=False) as fake:
+def fake_driver(monkeypatch):
+    with stand_in(monkeypatch, emulated=False) as fake:
         yield fake
 
 
 @pytest.fixture
-def emulated_gpu():
-    with stand_in(emulated=True) as fake:
+def emulated_gpu(monkeypatch):
+    with stand_in(monkeypatch, emulated=True) as fake:
         yield fake
 
 

@@ -11,7 +11,6 @@ import threading
 
 import emulator
 import numpy as np
-import pytest
 
 from nncomp.codegen.cuda import machine, simulator
 from nncomp.runtime.gpu import driver
@@ -22,20 +21,20 @@ _ERROR_TEXT = ctypes.c_char_p(b"a fault in the simulated card")
 
 
 @contextlib.contextmanager
-def installed(emulated, capability=(8, 0)):
-    """As cuda:0, for what is compiled meanwhile. Its attributes may change until its first use."""
+def installed(patch, emulated, capability=(8, 0)):
+    """As cuda:0, for what is compiled meanwhile. Its attributes may change until its first use.
+    `patch` is the test's own, so that what the test patches on top is undone first."""
     fake = FakeDriver(capability=capability)
     compiler = functools.partial(_to_ptx, machine.compile_function) if emulated else _to_source
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(driver, "_open_library", lambda: fake)
-        patch.setattr(driver, "driver", functools.cache(driver.Driver))
-        patch.setattr(driver, "card", functools.cache(driver.card.__wrapped__))
-        patch.setattr(machine, "compile_function", compiler)
-        try:
-            yield fake
-        finally:
-            if fake.faults:
-                raise fake.faults[0]
+    patch.setattr(driver, "_open_library", lambda: fake)
+    patch.setattr(driver, "driver", functools.cache(driver.Driver))
+    patch.setattr(driver, "card", functools.cache(driver.card.__wrapped__))
+    patch.setattr(machine, "compile_function", compiler)
+    try:
+        yield fake
+    finally:
+        if fake.faults:
+            raise fake.faults[0]
 
 
 def _to_source(source, name, parameters, threads, target):
