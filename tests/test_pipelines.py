@@ -88,7 +88,8 @@ def test_each_pass_matters_alone_and_text_reads_back_after_it():
     nncomp.compile(graph, hooks=[runs.append])
     assert [run.name for run in runs] == [*NAMES, "legalize"]
     assert {run.name for run in runs if not run.changed} <= {
-        *("match_signs", "merge_projections", "lower_precision", "assign_layouts", "legalize")
+        *("unroll_loops", "merge_projections", "match_signs", "lower_precision"),
+        *("assign_layouts", "legalize"),
     }
     assert not runs[-1].changed
     for at, run in enumerate(runs):

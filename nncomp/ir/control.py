@@ -44,6 +44,13 @@ class Loop(ops.Serial):
     def offsets(self) -> list[Dim]:
         return part_offsets(self.parts)
 
+    @property
+    def may_stop_early(self) -> bool:
+        kept = next(iter(self.body.outputs.values()))
+        return not (
+            ops.scalar(self.states[0]) and (kept is self.body.inputs[1] or ops.scalar(kept))
+        )
+
     def infer(self) -> TensorType:
         self.require(self.count.type == COUNTER, "the count must be an int64 scalar")
         self.require(

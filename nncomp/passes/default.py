@@ -11,15 +11,17 @@ from nncomp.passes.recognize import recognize
 from nncomp.passes.select import match_signs, select_schedules
 from nncomp.passes.simplify import simplify
 from nncomp.passes.tables import share_tied_tables
+from nncomp.passes.unroll import unroll_loops
 from nncomp.passes.weights import fold_scales, pack_weights
 
 
 def default_pipeline() -> Pipeline:
     return Pipeline(
         [
-            # These know no target.
+            # These know no target, but for the unrolling, whose result needs the rest of them.
             unify_symbols,
             fold_constants,
+            unroll_loops,
             find_integer_products,
             simplify,
             merge_duplicates,

@@ -223,8 +223,9 @@ def _check_fit_for_gpu(values: list[Value]) -> None:
             raise ModelError(f"{value.describe()}: on a GPU, no size may depend on data")
         if isinstance(value, ops.Serial) and not value.is_for_gpu:
             raise ModelError(
-                f"{value.describe()}: a GPU cannot run this op. Control flow, recurrent layers, "
-                "non-maximum suppression and custom ops need a CPU target"
+                f"{value.describe()}: a GPU cannot run this op. A loop or recurrent layer needs a "
+                "fixed number of steps, which `shapes` can give; branches, non-maximum suppression "
+                "and custom ops need a CPU target"
             )
 
 

@@ -102,7 +102,7 @@ class Pipeline(list[Pass]):
 
     def extended(self, *additions: Any) -> Pipeline:
         """Each in its usual place. A rule or pass runs once attention and the norms are whole,
-        and before anything depends on the target."""
+        and before any op is fitted to the target."""
         result = Pipeline(self)
         for addition in additions:
             if isinstance(addition, Extension):

@@ -60,8 +60,9 @@ def loop(
             counting = body_graph(inner.inputs, [still_going, *results[: len(states)]], inner)
             known = Loop(limit, (going, *states), captured, counting, 0).results()[0]
         limit = ops.sizes([capacity := node.bound(known)])
-    done, finals, stacks = Loop(limit, (going, *states), captured, body, capacity).results()
-    if stacks and condition:
+    whole = Loop(limit, (going, *states), captured, body, capacity)
+    done, finals, stacks = whole.results()
+    if stacks and whole.may_stop_early:
         length = node.bound(done)
         stacks = [ops.Slice(stack, 0, 0, length) for stack in stacks]
     return [*finals[1:], *stacks]

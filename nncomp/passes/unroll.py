@@ -1,0 +1,82 @@
+"""Writes out the iterations of loops, for a GPU, whose model is a fixed list of launches."""
+
+from collections.abc import Sequence
+
+from nncomp.ir import ops
+from nncomp.ir.control import Loop
+from nncomp.ir.dims import Dim
+from nncomp.ir.graph import Graph
+from nncomp.ir.guards import Guard
+from nncomp.ir.limits import MAX_UNROLLED_NODES
+from nncomp.ir.ops.memory import Part
+from nncomp.ir.types import TensorType
+from nncomp.ir.value import Value
+from nncomp.passes.cleanup import fold_constants
+from nncomp.passes.settings import current_target
+from nncomp.runtime.errors import ModelError
+
+_JOINED_AT_ONCE = 8  # rows, since a Concat's kernel has code for each piece
+
+
+def unroll_loops(graph: Graph) -> Graph:
+    """On a GPU, where the number of iterations is known. Lowering refuses the other loops."""
+    if not current_target().is_gpu:
+        return graph
+    parts: dict[Value, dict[tuple[Dim, TensorType], Value]] = {}
+    guards: list[Guard] = []
+
+    def change(_: Value, value: Value) -> Value:
+        if isinstance(value, Part):
+            return parts.get(value.whole, {}).get((value.offset, value.type), value)
+        if isinstance(value, Loop) and (count := _known_count(value)) is not None:
+            results = _unrolled(value, count, guards)
+            parts[value] = dict(zip(zip(value.offsets, value.parts), results))
+        return value
+
+    graph = graph.map(change)
+    return Graph(graph.inputs, graph.outputs, [*graph.guards, *guards], graph.binds)
+
+
+def _known_count(loop: Loop) -> int | None:
+    count = ops.scalar(loop.count)
+    if count is None or loop.may_stop_early or loop.body.binds:
+        return None
+    has_rows = len(loop.body.outputs) > len(loop.states)
+    return None if has_rows and loop.capacity != count else max(int(count), 0)
+
+
+def _unrolled(loop: Loop, count: int, guards: list[Guard]) -> list[Value]:
+    """A value for each of the loop's parts. What they assume is added to `guards`."""
+    body = unroll_loops(fold_constants(loop.body))  # folded first, so iterations share weights
+    if count * len(body.values) > MAX_UNROLLED_NODES:
+        raise ModelError(
+            f"a GPU runs a loop unrolled, and {count:,} iterations of {len(body.values):,} nodes "
+            f"are too many; the limit is {MAX_UNROLLED_NODES:,} nodes"
+        )
+    states, rows = list(loop.states), []
+    for number in range(count):
+        # A bare index would be a literal, and so give each iteration its own kernels.
+        iteration = ops.Maximum(ops.sizes([number]), ops.sizes([0]))
+        results = _applied(body, [iteration, *states, *loop.captured])
+        states = [ops.reshape(new, old.shape) for new, old in zip(results, loop.states)]
+        rows.append([ops.Reshape(row, (1, *row.shape)) for row in results[len(states) :]])
+    guards += body.guards if count else ()
+    before = [ops.sizes([count]), *states, *loop.captured, *states]
+    empty = (ops.broadcast(ops.constant(0, x.dtype), x.shape) for x in loop.parts[len(before) :])
+    return [*before, *(map(_joined, zip(*rows)) if rows else empty)]
+
+
+def _applied(body: Graph, operands: Sequence[Value]) -> list[Value]:
+    """Not `substitute`, whose graph would walk all earlier iterations again."""
+    new: dict[Value, Value] = dict(zip(body.inputs, operands))
+    for value in body.values:
+        if value not in new:
+            new[value] = value.rebuilt([new[operand] for operand in value.operands])
+    return [new[value] for value in body.outputs.values()]
+
+
+def _joined(rows: Sequence[Value]) -> Value:
+    if len(rows) <= _JOINED_AT_ONCE:
+        return ops.Concat(tuple(rows), 0)
+    starts = range(0, len(rows), _JOINED_AT_ONCE)
+    return _joined([ops.Store(_joined(rows[at : at + _JOINED_AT_ONCE])) for at in starts])

@@ -1,0 +1,92 @@
+"""Loops on a GPU, which are unrolled, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from support import assert_close, onnx_model, onnxruntime_outputs, program_of, random_array
+
+import nncomp
+from nncomp.ir import evaluate
+from nncomp.ir.control import Loop
+from nncomp.passes import default_pipeline
+
+# A Scan that runs backwards, inside a Loop that has a condition but never stops early.
+NESTED = """g (float[3, n] x, float[n] start) => (float[n] last, float[steps, 3, n] trail)
+    <int64 count = {COUNT}, bool yes = {1}> {
+    last, trail = Loop(count, yes, start) <body = outer
+        (int64 i, bool c, float[n] v) => (bool more, float[n] w, float[3, n] rows) {
+        more = Identity(c)
+        number = Cast <to = 1> (i)
+        w, rows = Scan(v, x) <num_scan_inputs = 1, scan_input_directions = [1], body = inner
+            (float[n] total, float[n] item) => (float[n] next, float[n] row) {
+            row = Mul(item, number)
+            bent = Tanh(total)
+            next = Add(bent, row)
+        }>
+    }>
+}"""
+
+
+def nested(count):
+    return onnx_model(NESTED.replace("COUNT", str(count)))
+
+
+def recurrent(op_type, steps, lengths=""):
+    width = 8 * {"LSTM": 4, "GRU": 3, "RNN": 1}[op_type]
+    model = onnx_model(f"""g (float[{steps}, n, 4] x, int32[n] lengths, float[2, {width}, 4] w,
+        float[2, {width}, 8] r) => (float[{steps}, 2, n, 8] y, float[2, n, 8] h) {{
+        y, h = {op_type} <hidden_size = 8, direction = "bidirectional"> (x, w, r, "", "{lengths}")
+    }}""")
+    return model, {"w": random_array((2, width, 4)) / 2, "r": random_array((2, width, 8)) / 3}
+
+
+@pytest.mark.parametrize("count", [0, 1, 8, 9, 70])
+def test_the_pass_keeps_results(count):
+    graph = default_pipeline()[:"simplify"].run(nncomp.load(nested(count)), "cuda:sm_80")
+    assert not any(isinstance(value, Loop) for value in graph.values)
+    inputs = {"x": random_array((3, 5)), "start": random_array(5)}
+    expected = onnxruntime_outputs(nested(count), inputs)
+    expected["trail"] = expected["trail"].reshape(count, 3, 5)  # with no rows, it guesses
+    for results in (evaluate(graph, inputs), nncomp.compile(nested(count)).load().run(inputs)):
+        for name in expected:
+            assert_close(results[name], expected[name])
+
+
+@pytest.mark.parametrize(("op_type", "lengths"), [("LSTM", ""), ("GRU", "lengths")])
+def test_recurrent_layers(any_gpu, op_type, lengths):
+    model, constants = recurrent(op_type, 3, lengths)
+    inputs = {"x": random_array((3, 2, 4)), "lengths": np.int32([2, 3])}
+    results = nncomp.compile(model, "cuda", constants=constants).load().run(inputs)
+    for name, expected in onnxruntime_outputs(model, inputs | constants).items():
+        assert_close(results[name], expected)
+
+
+def test_steps_share_their_kernels_and_weights():
+    def sizes(steps):
+        model, constants = recurrent("LSTM", steps)
+        program = program_of(nncomp.load(model, constants=constants), "cuda:sm_80", "float16")
+        kernels = {step.kernel.name for step in program.steps}
+        return len(kernels), sum(x.nbytes for x in program.weights if x.size > 1)
+
+    assert sizes(16) == sizes(40)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (recurrent("RNN", "steps")[0], "fixed number of steps"),
+        (onnx_model(NESTED.replace("COUNT", "3").replace("Identity", "Not")), "a GPU cannot run"),
+        (nested(10**9), "the limit is 100,000 nodes"),
+    ],
+)
+def test_refusals(model, cause):
+    with pytest.raises(nncomp.NncompError, match=cause):
+        program_of(nncomp.load(model), "cuda:sm_80")
+
+
+def test_the_guards_of_a_body_outlive_it():
+    text = NESTED.replace("COUNT", "2").replace("float[n] start", "float[n] start, float[m] bias")
+    unread = "sum = Add(total, bias) shape = Shape(sum) bent = Reshape(total, shape)"
+    graph = nncomp.load(onnx_model(text.replace("bent = Tanh(total)", unread)))
+    graph = default_pipeline()[:"simplify"].run(graph, "cuda:sm_80")
+    with pytest.raises(nncomp.NncompError, match="broadcast"):
+        evaluate(graph, {"x": random_array((3, 5)), "start": random_array(5), "bias": [1.0, 2.0]})
