@@ -69,8 +69,10 @@ def test_the_largest_tiles(compiled, precision, target, instructions):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])
-def test_every_elementwise_op(emulated_gpu, dtype):
-    assert_each_element(*every_op_in(dtype), "cuda")
+def test_every_elementwise_op(emulated_gpu, compiled, dtype):
+    emulated_gpu.capability = (9, 0)
+    assert_each_element(*every_op_in(dtype), "cuda:sm_90")
+    assert len(compiled) > 15
 
 
 def test_a_tensor_too_large_for_32_bit_indices():

@@ -20,9 +20,8 @@ from test_onnx_semantics import TRAPS, assert_passes_trap
 
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import evaluate, ops, symbol
-from nncomp.passes.pipeline import run_passes
+from nncomp.passes import Pipeline
 from nncomp.passes.select import select_schedules
-from nncomp.passes.settings import Settings
 from nncomp.runtime.dtypes import DTYPE_NAMES
 from nncomp.runtime.gpu import driver
 from nncomp.schedules.gpu import tiling
@@ -188,7 +187,7 @@ def test_top_positions(any_gpu, dtype, largest):
     graph = graph_of(*(ops.TopPositions(x, count, largest) for count in (3, length)))
     ties = np.resize(strategies.awkward_values(dtype, 1)[:25], (2, 37))
     check(graph, {"x": ties}, random_inputs(graph, n=3))
-    merges = run_passes([select_schedules], graph, Settings(resolve_target("cuda")))
+    merges = Pipeline([select_schedules]).run(graph, "cuda")
     assert_close(evaluate(merges, {"x": ties})["y1"], evaluate(graph, {"x": ties})["y1"])
 
 
@@ -241,6 +240,7 @@ def test_whole_models(unit, make, pytestconfig):
     graph = make()
     feeds = [random_inputs(graph, batch=batch, length=n) for batch, n in ((1, 7), (9, 200))]
     module = check(graph, *feeds, **unit)
-    if not pytestconfig.getoption("emulate"):  # which finds a race in one run
+    # A race would move the result. The emulator's threads always run in one order.
+    if not pytestconfig.getoption("emulate"):
         first, *others = (next(iter(module.run(feeds[1]).values())).numpy() for _ in range(20))
         assert all(np.array_equal(first, other) for other in others)

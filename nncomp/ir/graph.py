@@ -31,6 +31,20 @@ def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
     return order
 
 
+def substituted(
+    values: Iterable[Value], sizes: Mapping[Symbol, Dim], given: Mapping[Value, Value]
+) -> dict[Value, Value]:
+    """What each of `values`, operands first, becomes with `sizes` and `given` put in."""
+    new = dict(given)
+    for value in values:
+        if value not in new:
+            try:
+                new[value] = value.rebuilt([new[operand] for operand in value.operands], sizes)
+            except ModelError as error:
+                raise ModelError(f"{value.describe()}: {error}") from None
+    return new
+
+
 class Graph:
     """Immutable: a pass builds a new graph, which shares the values that did not change.
 
@@ -120,13 +134,7 @@ class Graph:
         self, sizes: Mapping[Symbol, Dim], values: Mapping[Value, Value] | None = None
     ) -> Graph:
         """Put `sizes` for symbols and `values` for inputs, and infer every type again."""
-        new = dict(values or {})
-        for value in self.values:
-            if value not in new:
-                try:
-                    new[value] = value.rebuilt([new[operand] for operand in value.operands], sizes)
-                except ModelError as error:
-                    raise ModelError(f"{value.describe()}: {error}") from None
+        new = substituted(self.values, sizes, values or {})
         guards = [guard.substitute(sizes) for guard in self.guards]
         for symbol, size in sizes.items():  # what was proved from the old bounds must still hold
             size, reason = dims.substitute(size, sizes), f"the model limits {symbol.name}"

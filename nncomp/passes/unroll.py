@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nncomp.ir import ops
 from nncomp.ir.control import Loop
 from nncomp.ir.dims import Dim
-from nncomp.ir.graph import Graph
+from nncomp.ir.graph import Graph, substituted
 from nncomp.ir.guards import Guard
 from nncomp.ir.limits import MAX_UNROLLED_NODES
 from nncomp.ir.ops.memory import Part
@@ -57,22 +57,16 @@ def _unrolled(loop: Loop, count: int, guards: list[Guard]) -> list[Value]:
     for number in range(count):
         # A bare index would be a literal, and so give each iteration its own kernels.
         iteration = ops.Maximum(ops.sizes([number]), ops.sizes([0]))
-        results = _applied(body, [iteration, *states, *loop.captured])
+        operands = [iteration, *states, *loop.captured]
+        # No Graph for each iteration: it would walk all the earlier ones again.
+        step = substituted(body.values, {}, dict(zip(body.inputs, operands)))
+        results = [step[value] for value in body.outputs.values()]
         states = [ops.reshape(new, old.shape) for new, old in zip(results, loop.states)]
         rows.append([ops.Reshape(row, (1, *row.shape)) for row in results[len(states) :]])
     guards += body.guards if count else ()
     before = [ops.sizes([count]), *states, *loop.captured, *states]
     empty = (ops.broadcast(ops.constant(0, x.dtype), x.shape) for x in loop.parts[len(before) :])
     return [*before, *(map(_joined, zip(*rows)) if rows else empty)]
-
-
-def _applied(body: Graph, operands: Sequence[Value]) -> list[Value]:
-    """Not `substitute`, whose graph would walk all earlier iterations again."""
-    new: dict[Value, Value] = dict(zip(body.inputs, operands))
-    for value in body.values:
-        if value not in new:
-            new[value] = value.rebuilt([new[operand] for operand in value.operands])
-    return [new[value] for value in body.outputs.values()]
 
 
 def _joined(rows: Sequence[Value]) -> Value:

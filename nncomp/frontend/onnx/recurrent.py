@@ -143,9 +143,10 @@ def _run(
     ) -> list[Value]:
         """The next states, and this step's output."""
         step = getattr(_Cell(node, activations, *parameters), node.op_type.lower())
-        after, active = step(ops.Gather(projected, time, 0), *before), time < lengths
+        after = step(ops.Gather(projected, time, 0), *before)
         if lengths.rank == 0:  # none were given, so every sequence is whole
             return [*after, after[0]]
+        active = time < lengths
         kept = [ops.Where(active, new, old) for new, old in zip(after, before)]
         return [*kept, ops.Where(active, after[0], after[0].like(0))]
 

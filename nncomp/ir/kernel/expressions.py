@@ -231,7 +231,7 @@ def below(position: Dim, limit: Dim, width: int = 1) -> Mask:
 
     Where it can, it gives each aligned run of `width` lanes one answer.
     """
-    if limit % width == 0:
+    if width > 1 and limit % width == 0:
         position, limit = position // width, limit // width
     if dims.at_most(position + 1, limit):
         return None

@@ -83,8 +83,7 @@ class Mean(Composite):
         total = Reduce(widened(self.x), "sum", self.axes)
         count = dims.product(total.extents)
         count = count if self.dtype in FLOATS else dims.maximum(count, 1)
-        divisor = total.like(count) if isinstance(count, int) else cast(sizes([count]), total.dtype)
-        return cast(total / divisor, self.dtype)
+        return cast(total / sizes([count], dtype=total.dtype), self.dtype)
 
 
 def reduce(x: Value, kind: str, axes: Iterable[int]) -> Value:
