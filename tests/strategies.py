@@ -10,8 +10,8 @@ from support import RUNNABLE_TARGETS, graph_of, random_array, tensor, weights
 from nncomp.ir import ops, symbol
 
 targets = st.sampled_from(RUNNABLE_TARGETS)
-# 0, 1, primes, and one past a vector or a tile.
-sizes = st.sampled_from([3, 1, 2, 5, 7, 9, 13, 16, 17, 33, 49, 65, 0])
+# 0, 1, primes, whole vectors, and one past a vector or a tile.
+sizes = st.sampled_from([3, 1, 2, 4, 5, 7, 9, 13, 16, 17, 32, 33, 49, 65, 0])
 small_sizes = st.sampled_from([3, 1, 2, 5, 7, 9])
 positive_sizes = st.sampled_from([3, 1, 2, 5, 7, 8, 9, 13, 16, 17, 31, 33, 48, 49, 65, 97, 129])
 
@@ -59,7 +59,9 @@ def _concat(draw, x, earlier):
 
 def _pad(draw, x, _):
     amounts = st.tuples(*[st.integers(0, 2)] * x.rank)
-    return ops.Pad(x, x.like(0.5), draw(amounts), draw(amounts))
+    before, (*after, last) = draw(amounts), draw(amounts)
+    last += -(before[-1] + x.shape[-1] + last) % draw(st.sampled_from([1, 16]))
+    return ops.Pad(x, x.like(0.5), before, (*after, last))
 
 
 def _gather(draw, x, _):

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import maybe_symbolic, positive_sizes, sizes, small_sizes, targets
 from support import (
+    RUNNABLE_TARGETS,
     assert_close,
     assert_compiles,
     graph_of,
@@ -19,6 +20,7 @@ from support import (
     weights,
 )
 
+import nncomp
 from nncomp.ir import dims, evaluate, format_graph, ops, parse_graph, symbol
 from nncomp.passes.pipeline import run_passes
 from nncomp.passes.select import select_schedules
@@ -149,3 +151,16 @@ def test_softmax_and_norms(data, rows, length, target):
     offset = {"x": random_array((rows, length)) + np.float32(1000)}
     feeds = offset, random_inputs(graph, n=1), random_inputs(graph, n=0)
     assert_compiles(graph, *feeds, target=target, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize(
+    ("dtype", "width", "before", "after"),
+    [("float32", 4, 0, 12), ("float32", 20, 0, 12), ("int32", 8, 8, 0), ("int64", 2, 4, 2)],
+)
+def test_padding_of_rows_that_span_registers(target, dtype, width, before, after):
+    """Left to itself, LLVM loses the mask of one register's load."""
+    data = 1 + np.arange(9 * width, dtype=dtype).reshape(3, 3, width)
+    graph = graph_of(ops.pad(tensor("x", *data.shape, dtype=dtype), (1, before), (1, after)))
+    expected = np.pad(data, [(0, 0), (1, 1), (before, after)])
+    assert_close(nncomp.compile(graph, target).load()(data), expected)

@@ -12,6 +12,11 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Atom, Dim, Monomial, Symbol
 
 
+def _hidden(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The same int64, of which LLVM knows nothing."""
+    return builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [value], False)
+
+
 @dataclass
 class _Scope:
     builder: ir.IRBuilder
@@ -83,6 +88,13 @@ class Indices:
             pointer = scope.known[key]
         return pointer
 
+    def hidden_false(self) -> ir.Value:
+        """A false that LLVM cannot see through."""
+        builder, known = self._scopes[0].builder, self._scopes[0].known
+        if _hidden not in known:
+            known[_hidden] = builder.trunc(_hidden(builder, INT64(0)), BIT)
+        return known[_hidden]
+
     def _level(self, dim: Dim) -> int:
         return max(
             (self._symbols[s][0] for s in dims.symbols(dim) if s in self._symbols), default=0
@@ -139,7 +151,7 @@ class Indices:
         result = getattr(builder, function)(a, b)
         if function == "udiv" and lanes == 1 and not isinstance(b, ir.Constant):
             # If LLVM sees a division in an address, it recomputes that address in the inner loop.
-            return builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [result], False)
+            return _hidden(builder, result)
         return result
 
 

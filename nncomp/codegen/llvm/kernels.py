@@ -219,10 +219,8 @@ class _Body:
             case expressions.Index(dim=dim):
                 return self._indices.value(dim)
             case expressions.Load(_, _, buffer, offset, mask):
-                base = self._buffers[buffer.name]
-                return memory.load(
-                    self._indices, base, buffer.dtype, offset, self._mask(mask, shared)
-                )
+                base, chosen = self._buffers[buffer.name], self._mask(mask, shared)
+                return memory.load(self._indices, base, buffer.dtype, offset, chosen, self._target)
             case expressions.Apply(dtype, lanes, name, operands):
                 arguments = [self._value(operand, shared) for operand in operands]
                 if name == "cast":

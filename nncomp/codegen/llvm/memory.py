@@ -19,6 +19,7 @@ from nncomp.codegen.llvm.indices import Indices
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.expressions import is_contiguous, lane
+from nncomp.ir.target import Target
 from nncomp.ir.types import bits, computed_as
 
 _ZERO_BYTES = 512  # the widest vector
@@ -33,13 +34,17 @@ def any_lane(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
 
 
 def load(
-    indices: Indices, base: ir.Value, dtype: str, offset: Dim, mask: ir.Value | None
+    indices: Indices, base: ir.Value, dtype: str, offset: Dim, mask: ir.Value | None, target: Target
 ) -> ir.Value:
     builder, lanes, size = indices.builder, dims.lanes(offset), bits(dtype) // 8
     element, kind = memory_type(dtype), memory_type(dtype, lanes)
     if lanes == 1 or is_contiguous(offset):
         pointer = indices.address(base, element, offset - lane(lanes))
         if mask is not None and lanes_of(mask) == lanes > 1:
+            if size >= 4 and target.vector_bits == 256 < lanes * bits(dtype):
+                # LLVM 22 splits this into AVX loads. If it can then work out the mask of one, it
+                # may load the wrong lanes, or abort. So it must know nothing of the mask.
+                mask = builder.xor(mask, splat(builder, indices.hidden_false(), lanes))
             arguments = [pointer, INT32(size), mask, kind(None)]
             value = call(builder, "llvm.masked.load", kind, arguments, kind, POINTER)
         else:
