@@ -1,6 +1,7 @@
 """Every elementwise op in every type that it takes, at the extremes of that type."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from strategies import awkward_values
 from support import RUNNABLE_TARGETS, graph_of, tensor
 
 import nncomp
-from nncomp.ir import Value, evaluate, ops
+from nncomp.ir import Value, evaluate, ops, symbol
 from nncomp.runtime.dtypes import DTYPE_NAMES
 
 CONCRETE = [op for op in Value.ops.values() if hasattr(op, "numpy")]
@@ -70,3 +71,16 @@ def test_vector_maths_over_the_whole_range(target):
 def test_a_long_sum_keeps_its_digits():
     module = nncomp.compile(graph_of(ops.reduce(tensor("x", 1 << 22), "mean", [0]))).load()
     assert module(np.full(1 << 22, 0.1, np.float32)).numpy() == pytest.approx([0.1], rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
+def test_a_mean_of_integers_is_exact(dtype):
+    limits = np.iinfo(dtype)
+    rows = [[100] + [0] * 299, [limits.max] * 300, [limits.min] * 299 + [limits.max]]
+    rows += [np.resize(awkward_values(dtype, seed)[seed:], 300).tolist() for seed in range(9)]
+    rows += [[600 * sign // 5] * 5 + [-sign] + [0] * 294 for sign in (1, -1) if limits.min]
+    expected = [int(Fraction(sum(row), 300)) for row in rows]
+    graph = graph_of(ops.reduce(tensor("x", len(rows), symbol("n"), dtype=dtype), "mean", [1]))
+    inputs = {"x": np.array(rows, dtype)}
+    assert evaluate(graph, inputs)["y0"].ravel().tolist() == expected
+    assert nncomp.compile(graph).load()(**inputs).numpy().ravel().tolist() == expected

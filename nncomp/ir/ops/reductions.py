@@ -9,7 +9,7 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask
-from nncomp.ir.ops.elementwise import Equal, IsNaN, Where, cast, widened
+from nncomp.ir.ops.elementwise import Equal, Fmod, IsNaN, Where, cast, widened
 from nncomp.ir.ops.kinds import (
     COMBINERS,
     Composite,
@@ -66,6 +66,8 @@ class Reduce(Reduction):
 
 
 class Mean(Composite):
+    """Of integers, it is exact and then truncated, even where their sum does not fit the type."""
+
     x: Value
     axes: tuple[int, ...]
 
@@ -74,16 +76,23 @@ class Mean(Composite):
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         count = math.prod(operands[0].shape[axis] for axis in self.axes)
-        total = reduce_array(operands[0], "sum", self.axes)
         if self.dtype in FLOATS:
-            return total / count
-        return (total - np.fmod(total, count or 1)) // (count or 1)
+            return reduce_array(operands[0], "sum", self.axes) / count
+        total = np.array(operands[0].astype(object).sum(self.axes, keepdims=True), object, ndmin=1)
+        return (np.sign(total) * (abs(total) // (count or 1))).reshape(dims.static(self.shape))
 
     def decompose(self) -> Value:
-        total = Reduce(widened(self.x), "sum", self.axes)
-        count = dims.product(total.extents)
-        count = count if self.dtype in FLOATS else dims.maximum(count, 1)
-        return cast(total / sizes([count], dtype=total.dtype), self.dtype)
+        count = dims.product(self.x.shape[axis] for axis in self.axes)
+        if self.dtype in FLOATS:
+            total = Reduce(widened(self.x), "sum", self.axes)
+            return cast(total / sizes([count], dtype=total.dtype), self.dtype)
+        # No type holds the sum of 64-bit integers, so quotients and remainders are added apart.
+        x = cast(self.x, "uint64" if self.dtype == "uint64" else "int64")
+        divisor = sizes([dims.maximum(count, 1)], dtype=x.dtype)
+        rests = Reduce(Fmod(x, divisor), "sum", self.axes)
+        whole, rest = Reduce(x / divisor, "sum", self.axes) + rests / divisor, Fmod(rests, divisor)
+        up, down = (whole < 0) & (rest > 0), (whole > 0) & (rest < 0)  # toward zero
+        return cast(whole + cast(up, x.dtype) - cast(down, x.dtype), self.dtype)
 
 
 def reduce(x: Value, kind: str, axes: Iterable[int]) -> Value:
