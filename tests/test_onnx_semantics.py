@@ -102,6 +102,21 @@ def test_recurrent_layers_with_ragged_lengths(op_type, direction):
     assert_matches_onnxruntime(op_type, inputs, [*constants, np.int32([6, 4])], **options)
 
 
+@pytest.mark.parametrize(
+    ("op_type", "inputs"),
+    [
+        ("ReduceMean", [np.int32([2**31 - 5] * 4)]),
+        ("Mean", [np.float16([4e4, 1])] * 2),
+        ("Pow", [np.float16([-1, 1.001]), np.int32([2049, 99])]),
+        ("Pow", [np.float16([-2, 3]), np.float32([2.0004, 2])]),
+        ("Pow", [np.float32([-1, 2]), np.int64([2**24 + 1, 3])]),
+        ("Pow", [np.int32([0, -1]), np.int64([2**32, 2**32 + 1])]),
+    ],
+)
+def test_no_step_is_narrower_than_its_operands_need(op_type, inputs):
+    assert_matches_onnxruntime(op_type, inputs)
+
+
 bounds = st.integers(-9, 9) | st.sampled_from([-(2**62), 2**62])
 
 

@@ -107,6 +107,10 @@ LAYERS = {
     "integers": lambda o, x: [
         f(whole(o, x), np.int32(n)) for f in (o.divide, o.mod, o.floor_mod) for n in (3, -4)
     ],
+    "integers near their limits": lambda o, x: [
+        o.divide(o.select(o.less(x, np.float32(0)), *np.int32([-7, 7]) << 28), np.int32(3 << 29)),
+        o.avg_pool(o.convert(whole(o, o.add(x, np.float32(9))), "i8"), ONES, ONES, ONES, [3, 3], 1),
+    ],
     "rounding": lambda o, x: [
         o.round(o.divide(o.convert(whole(o, x), "f32"), np.float32(2)), mode)
         for mode in ("half_to_even", "half_away_from_zero")

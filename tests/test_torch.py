@@ -86,7 +86,16 @@ def windows(x):
     )
 
 
-@pytest.mark.parametrize("function", [arithmetic, indexing, windows])
+def extremes(x):
+    small, huge = (x * 99).clamp(-128, 127).to(torch.int8), x.masked_fill(x > 1.5, torch.inf)
+    return (
+        *(small // 100, small // -3, x // huge, x // (x * 0), x // 0.3),
+        *(small.abs().to(torch.uint8).any(1), x.any(()), (x > 0).add(x < 1, alpha=False)),
+        *(F.adaptive_avg_pool1d(huge, 4), F.adaptive_avg_pool2d(huge, (7, 5))),
+    )
+
+
+@pytest.mark.parametrize("function", [arithmetic, indexing, windows, extremes])
 def test_ops(function):
     x = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0))
     results = nncomp.compile(module_of(function), example_inputs=x).load()(x)
@@ -144,6 +153,7 @@ def test_a_bfloat16_checkpoint_is_widened():
             {"dynamic_shapes": [{0: Dim.AUTO}]},
             "axis 0 of input 'x' was to be",
         ),
+        (module_of(lambda x: F.max_pool1d_with_indices(x, 2)), {}, "only the first result of"),
         (module_of(lambda x: x.add_(1)), {}, "changes 'x' in place"),
     ],
 )

@@ -10,7 +10,7 @@ import numpy as np
 from nncomp.frontend.onnx.files import dtype_name
 from nncomp.frontend.onnx.node import CONVERTERS, Node, converts
 from nncomp.ir import ops
-from nncomp.ir.types import FLOATS, INTEGERS
+from nncomp.ir.types import FLOATS, HALVES, INTEGERS
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -32,7 +32,6 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Value]] = {
     "Max": lambda *xs: functools.reduce(ops.Maximum, xs),
     "Min": lambda *xs: functools.reduce(ops.Minimum, xs),
     "Sum": lambda *xs: functools.reduce(ops.Add, xs),
-    "Mean": lambda *xs: functools.reduce(ops.Add, xs) / len(xs),
     "Reciprocal": lambda x: 1 / x,
     "CastLike": lambda x, other: ops.cast(x, other.dtype),
     "Relu": lambda x: ops.clip(x, 0, None),
@@ -50,6 +49,11 @@ for _name, _make in _WITHOUT_ATTRIBUTES.items():
 def _softplus(x: Value) -> Value:
     """log(1 + exp(x)), arranged so that a large x cannot overflow."""
     return ops.clip(x, 0, None) + ops.Log1p(ops.Exp(-ops.Abs(x)))
+
+
+@converts("Mean")
+def mean(node: Node, *xs: Value) -> Value:
+    return ops.cast(functools.reduce(ops.Add, map(ops.widened, xs)) / len(xs), xs[0].dtype)
 
 
 @converts("Clip")
@@ -109,7 +113,15 @@ def bit_cast(node: Node, x: Value) -> Value:
 
 @converts("Pow")
 def power(node: Node, base: Value, exponent: Value) -> Value:
-    dtype = "float64" if base.dtype in INTEGERS and exponent.dtype in FLOATS else base.dtype
+    """In a type that holds both operands, since the last bit of an exponent decides a sign."""
+    number, types = ops.scalar(node.fold(exponent)), {base.dtype, exponent.dtype}
+    fits = number is not None and base.dtype in FLOATS and ops.scalar(base.like(number)) == number
+    if fits or len(types) == 1:
+        dtype = base.dtype
+    elif types.issubset(INTEGERS):
+        dtype = "int64"
+    else:
+        dtype = "float32" if types.issubset((*HALVES, "float32")) else "float64"
     return ops.cast(ops.Pow(ops.cast(base, dtype), ops.cast(exponent, dtype)), base.dtype)
 
 

@@ -16,8 +16,8 @@ from nncomp.runtime.errors import ModelError
 _MOST_TAPS = 256  # along one axis, which antialiasing reaches when it shrinks 64 times
 
 
-def _real(size: Dim) -> Value:
-    return ops.cast(ops.sizes([size]), "float64")
+def real(size: Dim, dtype: str = "float64") -> Value:
+    return ops.cast(ops.sizes([size]), dtype)
 
 
 def _scaled(size: Dim, scale: float) -> Dim:
@@ -54,7 +54,7 @@ def resize(node: Node, x: Value, *inputs: Value | None) -> Value:
         if size != x.shape[axis] or scale not in (None, 1) or crop != (0, 1):
             positions = _source_positions(node, x.shape[axis], size, scale, crop)
             y = _interpolate(node, y, axis, positions, scale)
-            beyond = (positions < 0) | (positions > _real(x.shape[axis] - 1))
+            beyond = (positions < 0) | (positions > real(x.shape[axis] - 1))
             outside.append(ops.along(beyond, axis, x.rank))
     if outside and node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         y = ops.Where(
@@ -67,11 +67,11 @@ def _source_positions(
     node: Node, old: Dim, new: Dim, scale: float | None, crop: tuple[float, float]
 ) -> Value:
     """For each position of the result, where it lies in the source."""
-    index, last = ops.cast(ops.Iota(new), "float64"), _real(old - 1)
-    spanned = index * last / _real(dims.maximum(new - 1, 1))
+    index, last = ops.cast(ops.Iota(new), "float64"), real(old - 1)
+    spanned = index * last / real(dims.maximum(new - 1, 1))
 
     def shrunk(position: Value) -> Value:
-        return position / scale if scale else position * _real(old) / _real(new)
+        return position / scale if scale else position * real(old) / real(new)
 
     match node.get(
         "coordinate_transformation_mode", "half_pixel" if node.opset > 10 else "asymmetric"
@@ -85,11 +85,11 @@ def _source_positions(
         case "tf_half_pixel_for_nn":
             return shrunk(index + 0.5)
         case "pytorch_half_pixel":
-            return ops.Where(_real(new) > 1, shrunk(index + 0.5) - 0.5, index.like(0))
+            return ops.Where(real(new) > 1, shrunk(index + 0.5) - 0.5, index.like(0))
         case "half_pixel_symmetric":
-            return shrunk(index + 0.5) - 0.5 + (_real(old) - shrunk(_real(new))) / 2
+            return shrunk(index + 0.5) - 0.5 + (real(old) - shrunk(real(new))) / 2
         case "tf_crop_and_resize":
-            inside = ops.Where(_real(new) > 1, spanned, last / 2)
+            inside = ops.Where(real(new) > 1, spanned, last / 2)
             return inside * (crop[1] - crop[0]) + last * crop[0]
         case other:
             raise ModelError(f"there is no coordinate transformation {other!r}")
@@ -134,7 +134,7 @@ def _interpolate(node: Node, x: Value, axis: int, positions: Value, scale: float
             cubic_weight(distance, node.get("cubic_coeff_a", -0.75)) if mode == "cubic" else weight
         )
         if node.get("exclude_outside"):
-            weight = ops.Where((tap >= 0) & (tap < _real(size)), weight, tap.like(0))
+            weight = ops.Where((tap >= 0) & (tap < real(size)), weight, tap.like(0))
         weights.append(weight)
     total = functools.reduce(ops.Add, weights)
     terms = (

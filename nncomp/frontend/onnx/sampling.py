@@ -5,17 +5,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from nncomp.frontend.onnx.node import Node, converts
-from nncomp.frontend.onnx.resizing import clamped, cubic_weight
+from nncomp.frontend.onnx.resizing import clamped, cubic_weight, real
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
 Tap = tuple[Value, Value]  # positions along one axis, and their weights
-
-
-def _real(size: Dim, like: Value) -> Value:
-    return ops.cast(ops.sizes([size]), like.dtype)
 
 
 def _weighted_corners(x: Value, image: Value, taps: Sequence[Sequence[Tap]]) -> Iterator[Value]:
@@ -33,7 +29,7 @@ def _weighted_corners(x: Value, image: Value, taps: Sequence[Sequence[Tap]]) -> 
 
 def _grid_taps(node: Node, coordinate: Value, size: Dim) -> list[Tap]:
     mode, padding = node.get("mode", "linear").removeprefix("bi"), node.get("padding_mode", "zeros")
-    last, margin = _real(size - 1, coordinate), 0 if node.get("align_corners") else 0.5
+    last, margin = real(size - 1, coordinate.dtype), 0 if node.get("align_corners") else 0.5
     span = last + 2 * margin
 
     def bordered(position: Value) -> Value:
@@ -94,8 +90,8 @@ def align_regions(node: Node, x: Value, regions: Value, images: Value) -> Value:
         )
         position = start + cell * step + (sample + 0.5) * step / counts[-1]
         used.append(sample < counts[-1])
-        inside = ops.cast((position >= -1) & (position <= _real(size, start)), start.dtype)
-        position = ops.clip(position, 0, _real(size - 1, start))
+        inside = ops.cast((position >= -1) & (position <= real(size, start.dtype)), start.dtype)
+        position = ops.clip(position, 0, real(size - 1, start.dtype))
         low = ops.Floor(position)
         taps.append(
             [

@@ -6,6 +6,7 @@ from dataclasses import replace
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.types import INTEGERS
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -91,6 +92,8 @@ def max_pool(node: Node, x: Value) -> Value:
 
 @converts("AveragePool")
 def average_pool(node: Node, x: Value) -> Value:
+    if x.dtype in INTEGERS:  # only OpenVINO allows these, and it rounds
+        return ops.cast(ops.Round(average_pool(node, ops.cast(x, "float64"))), x.dtype)
     window, wide = _window(node, x, node.attributes["kernel_shape"]), ops.widened(x)
     sums = _pool(node, wide, "sum", window)
     assert isinstance(sums, ops.Pool)

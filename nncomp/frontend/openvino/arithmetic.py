@@ -61,7 +61,7 @@ def convert(layer: Layer, x: Value) -> Value:
 @converts("Divide")
 def divide(layer: Layer, a: Value, b: Value) -> Value:
     floors = a.dtype not in FLOATS and layer.flag("m_pythondiv", True)
-    return (a - ops.Mod(a, b)) / b if floors else a / b
+    return ops.floor_divide(a, b) if floors else a / b
 
 
 @converts("Mod")

@@ -25,22 +25,7 @@ def _truncated(x: Value) -> Value:
 _SAME_NAME = "Abs Erf Exp Fmod Log Log1p Neg Pow Sigmoid Sqrt Tanh"
 _LOGIC = {"and": ops.And, "or": ops.Or, "xor": ops.Xor, "not": ops.Not}
 _IN_THE_RESULTS_TYPE: dict[str, Callable[..., Value]] = {
-    **{
-        x.lower(): getattr(ops, x)
-        for x in [
-            "Abs",
-            "Erf",
-            "Exp",
-            "Fmod",
-            "Log",
-            "Log1p",
-            "Neg",
-            "Pow",
-            "Sigmoid",
-            "Sqrt",
-            "Tanh",
-        ]
-    },
+    **{x.lower(): getattr(ops, x) for x in _SAME_NAME.split()},
     **{x.lower(): _whole(getattr(ops, x)) for x in ("Floor", "Ceil")},
     **{
         x: functools.partial(ops.LibraryFunction, function=x) for x in ops.LibraryFunction.functions
@@ -50,7 +35,7 @@ _IN_THE_RESULTS_TYPE: dict[str, Callable[..., Value]] = {
     "round.default": _whole(ops.Round),
     "trunc": _truncated,
     "mul": lambda a, b: a & b if a.dtype == "bool" else a * b,
-    "add": lambda a, b, factor: a | b if a.dtype == "bool" else a + b * factor,
+    "add": lambda a, b, factor: a | b & factor if a.dtype == "bool" else a + b * factor,
     "sub": lambda a, b, factor: a - b * factor,
     "maximum": ops.Maximum,
     "minimum": ops.Minimum,
@@ -100,8 +85,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 def divide(call: Call, a: Any, b: Any, rounding: str | None = None) -> Value:
     a, b = call.value(a), call.value(b)
     if rounding == "floor":
-        exact = (a - ops.Mod(a, b)) / b
-        return ops.Round(exact) if call.dtype in FLOATS else exact
+        return ops.floor_divide(a, b)
     return _truncated(a / b) if rounding else a / b
 
 
@@ -134,7 +118,7 @@ def _axes(x: Value, axes: Any) -> list[int]:
 
 
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "product", "amax": "max", "amin": "min"}
-_REDUCTIONS |= {"any": "max", "max.default": "max", "min.default": "min"}
+_REDUCTIONS |= {"max.default": "max", "min.default": "min"}
 
 
 def _reduce(kind: str, call: Call, x: Value, axes: Any = None, *_: Any) -> Value:
@@ -156,6 +140,12 @@ CONVERTERS.update({name: functools.partial(_reduce, kind) for name, kind in _RED
 for _kind in ("max", "min"):
     CONVERTERS[f"arg{_kind}"] = functools.partial(_position, _kind)
     CONVERTERS[f"{_kind}.dim"] = functools.partial(_extreme, _kind)
+
+
+@converts("any")
+def any_true(call: Call, x: Value, axes: Any = None, *_: Any) -> Value:
+    """Only here does an empty list mean no axes, rather than all."""
+    return ops.reduce(ops.cast(x, "bool"), "max", [] if axes == [] else _axes(x, axes))
 
 
 @converts("var.correction")

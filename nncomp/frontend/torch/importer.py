@@ -194,7 +194,11 @@ class _Importer:
         first = example[0] if isinstance(example, tuple | list) else example
         call = Call(computed_as(dtype_name(first.dtype)), self.shape(first))
         if node.target is operator.getitem:
-            result = given[0][given[1]]
+            results, position = given
+            if position >= len(results):
+                source = node.all_input_nodes[0].target
+                raise ModelError(f"only the first result of {source} is supported")
+            result = results[position]
         else:
             rest = node.target._schema.arguments[len(given) :]
             converter = _converter(node.target)

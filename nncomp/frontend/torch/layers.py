@@ -9,6 +9,7 @@ import numpy as np
 
 from nncomp.frontend.torch.call import Call, converts
 from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -86,17 +87,20 @@ def average_pool(call: Call, x: Value, *options: Any) -> Value:
 def adaptive_pool(call: Call, x: Value, sizes: Sequence[Any]) -> Value:
     if all(count == 1 for count in sizes):
         return ops.reduce(x, "mean", range(-len(sizes), 0))
-    for count in reversed(sizes):  # a product with the weights of each bin, on one axis at a time
-        size, bins = ops.sizes([x.shape[-1]]), ops.Iota(count)
-        first, end = (
-            bins * size / ops.sizes([count]),
-            ((bins + 1) * size - 1) / ops.sizes([count]) + 1,
-        )
-        position = ops.along(ops.Iota(x.shape[-1]), 0, 2)
-        x = ops.swap_last_axes(
-            x @ (call.value((position >= first) & (position < end)) / call.value(end - first))
-        )
-    return x if len(sizes) == 2 else ops.swap_last_axes(x)
+    for axis, count in enumerate(sizes, x.rank - len(sizes)):
+        x = ops.move_axis(_means_of_bins(ops.move_axis(x, axis, -1), count), -1, axis)
+    return x
+
+
+def _means_of_bins(x: Value, count: Dim) -> Value:
+    """Along the last axis. Bins may overlap, and differ in length."""
+    size, parts = ops.sizes([x.shape[-1]]), ops.sizes([count])
+    bins = ops.along(ops.Iota(count), 0, 2)
+    first, end = bins * size / parts, ((bins + 1) * size - 1) / parts + 1
+    positions = first + ops.Iota(dims.ceildiv(x.shape[-1], count) + 1)
+    seen = ops.Gather(x, ops.Minimum(positions, end - 1), x.rank - 1)
+    totals = ops.reduce(ops.Where(positions < end, seen, x.like(0)), "sum", [-1])
+    return ops.pick(totals / ops.cast(end - first, x.dtype), -1, 0)
 
 
 def _affine(y: Value, scale: Value | None, bias: Value | None, per_channel: bool = False) -> Value:

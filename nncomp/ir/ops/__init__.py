@@ -58,6 +58,7 @@ from nncomp.ir.ops.elementwise import (
     Xor,
     cast,
     clip,
+    floor_divide,
     widened,
 )
 from nncomp.ir.ops.indexing import Concat, Gather, GatherElements, GatherND, Lookup, Pad, pad

@@ -234,6 +234,14 @@ def clip(x: Value, low: Value | float | None, high: Value | float | None) -> Val
     return x if high is None else Minimum(x, x.like(high))
 
 
+def floor_divide(left: Value, right: Value) -> Value:
+    """Python's `//`, with no step that can overflow."""
+    rest, quotient = Fmod(left, right), left / right
+    if left.dtype in FLOATS:
+        quotient = Where(Equal(right, right.like(0)), quotient, Round((left - rest) / right))
+    return quotient - cast(Where(right < 0, rest > 0, rest < 0), left.dtype)
+
+
 def widened(x: Value) -> Value:
     """16-bit floats as float32, for sums that would overflow or lose their digits."""
     return Cast(x, "float32") if x.dtype in HALVES else x
