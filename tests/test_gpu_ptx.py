@@ -48,6 +48,8 @@ def wide_product():
         (r"griddepcontrol\.wait;", "", "before the wait"),
         (r"(st\.global\S+\s+\[%\w+)]", r"\1+4]", "not aligned"),
         (r"(st\.global\S+\s+\[%\w+)]", r"\1+1048576]", "out of bounds"),
+        (r"%ctaid\.x", "0", "global memory is written by a launch that has used it"),
+        (r"st\.global\S+\s+(\[%\w+])[^;]*;", r"\g<0> ld.global.u32 %r1, \1;", "is read by"),
     ],
 )
 def test_a_damaged_kernel_is_caught(emulated_gpu, monkeypatch, pattern, replacement, fault):

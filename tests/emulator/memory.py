@@ -5,6 +5,7 @@ import numpy as np
 from emulator.parser import SHARED_START
 
 _NEVER, _IN_FLIGHT = -1, 2**15 - 1  # among times
+_READ, _WRITTEN = 1, 2  # among uses
 
 
 class Fault(AssertionError):
@@ -41,26 +42,39 @@ def _store(memory, rows, data):
 
 
 class GlobalMemory:
-    """`allocations` are arrays of bytes, by their addresses."""
+    """As one launch sees it. `allocations` are arrays of bytes, by their addresses.
+
+    Nothing orders a launch's blocks. So a byte is either only read, or written once."""
 
     def __init__(self, allocations):
         self._allocations, self._starts = allocations, np.sort([*allocations])
+        self._uses = {start: np.zeros(len(x), np.uint8) for start, x in allocations.items()}
 
-    def load(self, addresses, size):
+    def load(self, addresses, size, ordered=False):
+        """An `ordered` access cannot race: it is atomic, or only a prefetch."""
         data = np.empty((len(addresses), size), np.uint8)
-        for chosen, memory, rows in self._find(addresses, size):
+        for chosen, memory, uses, rows in self._find(addresses, size):
             data[chosen] = _take(memory, rows, size)
+            if not ordered:
+                if _take(uses, rows, size).max(initial=0) == _WRITTEN:
+                    raise Fault("a race: global memory is read by the launch that writes it")
+                _fill(uses, rows, size, _READ)
         return data
 
-    def store(self, addresses, data):
-        for chosen, memory, rows in self._find(addresses, data.shape[1]):
+    def store(self, addresses, data, ordered=False):
+        for chosen, memory, uses, rows in self._find(addresses, size := data.shape[1]):
+            if not ordered:
+                if _take(uses, rows, size).any() or len(np.unique(rows)) < len(rows):
+                    raise Fault("a race: global memory is written by a launch that has used it")
+                _fill(uses, rows, size, _WRITTEN)
             _store(memory, rows, data[chosen])
 
     def _find(self, addresses, size):
         numbers = np.maximum(np.searchsorted(self._starts, addresses, "right") - 1, 0)
         for number in np.flatnonzero(np.bincount(numbers)):
             chosen, memory = numbers == number, self._allocations[start := self._starts[number]]
-            yield chosen, memory, _rows(addresses[chosen] - start, size, len(memory))
+            rows = _rows(addresses[chosen] - start, size, len(memory))
+            yield chosen, memory, self._uses[start], rows
 
 
 class LocalMemory:

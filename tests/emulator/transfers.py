@@ -57,9 +57,10 @@ def compare_and_swap(frame, instruction):
     addresses, values = frame.address(place), frame.read_each(operands, TYPES["b64"])
     found = np.zeros(frame.threads.count, np.uint64)
     for thread in np.flatnonzero(frame.active):
-        found[thread] = memory.load(addresses[thread, None], 8).view(np.uint64).item()
+        address = addresses[thread, None]
+        found[thread] = memory.load(address, 8, ordered=True).view(np.uint64).item()
         if found[thread] == values[thread, 0]:
-            memory.store(addresses[thread, None], values[thread, None, 1:].view(np.uint8))
+            memory.store(address, values[thread, None, 1:].view(np.uint8), ordered=True)
     frame.write(target, found)
 
 
@@ -81,7 +82,7 @@ def copy(frame, instruction):
         case ["async", "bulk", "prefetch", "L2", "global"]:
             starts = frame.address(operands[0])[frame.active]
             sizes = frame.read_each(operands[1:], TYPES["u32"])[frame.active, 0]
-            threads.memory.load(np.concatenate([starts, starts + sizes - 16]), 16)
+            threads.memory.load(np.concatenate([starts, starts + sizes - 16]), 16, ordered=True)
         case _:
             raise NotImplementedError(instruction.text)
 
