@@ -89,6 +89,11 @@ def test_constants_fold_and_duplicates_merge():
     assert ops_after([fold_constants, merge_duplicates], value) == ["Tanh", "Mul", "Add"]
 
 
+def test_a_broadcast_mask_that_hides_nothing_is_dropped():
+    shown = ops.broadcast(ops.constant([True] * 6, "bool"), X.shape)
+    assert ops_after([simplify], -(X + ops.Where(shown, X.like(0), -math.inf))) == ["Neg"]
+
+
 def test_two_names_for_one_size_become_one():
     graph = unify_symbols(graph_of(tensor("a", symbol("first")) + tensor("b", symbol("second"))))
     assert [str(x.type) for x in graph.inputs] == ["float32[first]"] * 2

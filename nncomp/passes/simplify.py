@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from nncomp.ir import dims, ops
+from nncomp.ir.folding import Folder
 from nncomp.ir.graph import Graph
 from nncomp.ir.ops import Add, Broadcast, Constant, Div, Mul, Reshape, Sub, Transpose, scalar
 from nncomp.ir.types import FLOATS, HALVES
@@ -49,7 +50,7 @@ def delay_broadcast(node: Value) -> Value | None:
     if not any(isinstance(x, Broadcast) for x in node.operands):
         return None
     small = [x.x if isinstance(x, Broadcast) else x for x in node.operands]
-    return ops.broadcast(node.rebuilt(small), node.shape)
+    return ops.broadcast(Folder(()).fold(node.rebuilt(small)), node.shape)
 
 
 @rule(Add, Mul)
