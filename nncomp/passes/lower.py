@@ -243,8 +243,9 @@ def _flops(anchor: Value) -> Dim:
 
 
 def _bytes_moved(root: ops.Store, values: list[Value]) -> Dim:
-    """Each tensor once. Of a table, only what is looked up."""
-    looked_up = {x.x: x.type.bytes for x in values if isinstance(x, ops.Lookup | ops.Slice)}
-    return root.type.bytes + sum(
-        looked_up.get(x, x.type.bytes) for x in filter(_needs_buffer, values)
-    )
+    """Each tensor once. Of one that is looked up or sliced, only those parts."""
+    parts: dict[Value, Dim] = {}
+    for x in values:
+        if isinstance(x, ops.Lookup | ops.Slice):
+            parts[x.x] = parts.get(x.x, 0) + x.type.bytes
+    return root.type.bytes + sum(parts.get(x, x.type.bytes) for x in filter(_needs_buffer, values))
