@@ -10,6 +10,7 @@ from test_elementwise import assert_each_element, every_op_in
 import nncomp
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import ops
+from nncomp.schedules.gpu import tiling
 
 pytest.importorskip("numba_cuda", reason="needs nncomp's `cuda` extra")
 from nncomp.codegen.cuda import machine
@@ -32,6 +33,7 @@ def assert_in_registers(compiled):
     for kernel in compiled:
         assert kernel.cubin.startswith(b"\x7fELF")
         assert ".f64" not in kernel.ptx
+        assert ".global.nc" not in kernel.ptx  # it could move above the wait for the kernel before
         assert re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.report) == ["0"] * 3
 
 
@@ -66,6 +68,13 @@ def test_the_largest_tiles(compiled, precision, target, instructions):
     assert not any("Performance Loss" in kernel.report for kernel in compiled)
     steps = program_of(graph, target, precision).steps
     assert max(step.kernel.phases[0].shared_bytes for step in steps) <= 99 << 10
+
+
+def test_a_norm_of_the_most_splits(compiled, monkeypatch):
+    monkeypatch.setattr(tiling, "choose", lambda *_: ((64, 64, 64), 16, 3))
+    graph = graph_of(ops.Normalize(tensor("x", 8, 4096) @ weights(4096, 1024), 1, 1e-5))
+    nncomp.compile(graph, "cuda:sm_90a", precision="float16")
+    assert_in_registers(compiled)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])

@@ -95,6 +95,16 @@ def test_matmul(unit, monkeypatch, sides, splits, stages, rows, depth, columns):
     assert unit["precision"] in {step.arithmetic for step in program_of(graph, **unit).steps}
 
 
+def test_a_norm_adds_the_splits_if_it_reads_each_row_once(any_gpu, monkeypatch):
+    def layer(width):
+        y = tensor("x", 3, 70) @ weights(70, width) + tensor("shortcut", 3, width)
+        return graph_of(ops.Normalize(y, 1, 1e-5))
+
+    monkeypatch.setattr(tiling, "choose", lambda *_: ((32, 32, 32), 3, 2))
+    check(layer(24))
+    assert [len(program_of(layer(n), "cuda").steps) for n in (24, 1024, 1028)] == [2, 2, 3]
+
+
 def test_products_of_one_element(any_gpu):
     check(graph_of(ops.Reshape(tensor("a", 2, 1, 3) @ tensor("b", 2, 3, 1), (2,))))
 
@@ -118,6 +128,40 @@ def test_convolution(unit, channels, groups, stride):
     graph = graph_of(ops.Conv(x, w, (stride, 1), (1, stride), (1, 2), (1, 0), groups) + 1)
     module = check(graph, random_inputs(graph, w=6), **unit)
     assert ["Pad"] not in [step["ops"] for step in module._variant["steps"]][1:]  # no im2col
+
+
+@each_unit(simulated=["float16 mma"])
+@pytest.mark.parametrize(
+    ("sizes", "taps", "strides", "dilations", "depth"),
+    [
+        ((3, 6, symbol("w", 4)), (2, 7), (1, 2), (2, 1), 2 * 24),
+        ((1, 40), (19,), (5,), (2,), 24),
+        ((2, 3, 4, 8), (2, 2, 4), (1, 2, 4), (1, 1, 1), 4 * 8),
+    ],
+)
+def test_a_convolution_of_few_channels(unit, sizes, taps, strides, dilations, depth):
+    x, ones = tensor("x", 2, *sizes), (1,) * len(taps)
+    y = ops.Conv(x, weights(5, sizes[0], *taps), strides, dilations, ones, (2,) * len(taps))
+    feeds = random_inputs(graph := graph_of(y), w=13)
+    feeds["x"].flat[6] = np.nan  # it spoils only the results whose taps see it
+    check(graph, feeds, **unit)
+    if unit["precision"] != "float32":
+        _, product, *_ = program_of(graph, **unit).steps
+        assert product.flops == 2 * y.type.size * depth
+
+
+@pytest.mark.parametrize("pool", ["max", "sum"])
+def test_images_between_convolutions_are_stored_narrow(any_gpu, pool):
+    def conv(x, seed):
+        filters = weights(16, 16, 1, 1, seed=seed, scale=0.25)
+        return ops.Conv(x, filters, (1, 1), (1, 1), (0, 0), (0, 0)) + weights(16, 1, 1, seed=seed)
+
+    x = ops.Pool(conv(tensor("x", 1, 16, 4, 5), 1), pool, (2, 2), (2, 2), (1, 1), (0, 1), (0, 0))
+    graph = graph_of(conv(ops.Maximum(conv(x, 2) + conv(x, 3), 0), 4))
+    check(graph, precision="float16")
+    steps = program_of(graph, "cuda", "float16").steps
+    wide = [number for number, x in enumerate(steps) if x.kernel.buffers[-1].dtype == "float32"]
+    assert wide == ([5] if pool == "max" else [1, 5])
 
 
 @each_unit()

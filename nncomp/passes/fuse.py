@@ -13,6 +13,7 @@ from collections.abc import Collection, Hashable, Mapping
 
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph, walk
+from nncomp.ir.types import bits
 from nncomp.ir.value import Value
 from nncomp.passes.extensions import Extension, first_answer
 
@@ -130,11 +131,25 @@ def _longest_epilogue(
             fits = not waiting and length == len(members)
         else:
             fits = isinstance(user, ops.Elementwise) and user.shape == members[-1].shape
-        if not fits or user in taken:
+        if not fits or user in taken or _widens_for(user, graph, outputs, taken):
             break
         members.append(user)
         length = length if waiting else len(members)
     return members[:length]
+
+
+def _widens_for(
+    value: Value, graph: Graph, outputs: Collection[Value], taken: Collection[Value]
+) -> bool:
+    """Whether it only widens an operand of another epilogue, which had better read it narrow."""
+    widens = isinstance(value, ops.Cast) and bits(value.dtype) > bits(value.x.dtype)
+    if not widens or value in outputs or len(users := graph.users[value]) != 1:
+        return False
+    return (
+        users[0] in taken
+        and isinstance(users[0], ops.Elementwise)
+        and users[0].shape == value.shape
+    )
 
 
 def _is_outer_product(root: Value) -> bool:

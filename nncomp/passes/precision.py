@@ -4,6 +4,8 @@ A rounded operand is written `Cast(Cast(x, narrow), "float32")`, so the evaluato
 Schedules look through the outer cast.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from nncomp.ir import dims, ops
@@ -28,6 +30,30 @@ def _overflows(data: np.ndarray, precision: str) -> bool:
     return precision == "float16" and np.abs(data).max(initial=0) > np.finfo(np.float16).max
 
 
+def _is_max_pool_of_its_own_copy(value: Value, graph: Graph) -> bool:
+    """Rounding keeps the order of numbers, so it gives the same result before such a pool."""
+    if not isinstance(value, ops.Pool) or value.kind != "max" or value in graph.outputs.values():
+        return False
+    readers = all(_is_large_product(x) or isinstance(x, ops.Add) for x in graph.users[value])
+    return readers and bool(value.x.operands) and len(graph.users[value.x]) == 1
+
+
+def _is_convolved(value: Value) -> bool:
+    biased = isinstance(value, ops.Add) and isinstance(value.right, ops.Constant)
+    source = value.operands[0] if biased else value
+    return isinstance(source, ops.Conv) and _is_large_product(source)
+
+
+def _projected_shortcuts(graph: Graph, narrowed: set[Value]) -> Iterator[Value]:
+    """Of two convolutions whose sum is to be rounded, the one that waits in memory."""
+    positions = {value: position for position, value in enumerate(graph.values)}
+    for value in graph.values:
+        if isinstance(value, ops.Add) and all(map(_is_convolved, value.operands)):
+            first = min(value.operands, key=positions.__getitem__)
+            if len(graph.users[first]) == 1 and narrowed & {value, *graph.users[value]}:
+                yield first
+
+
 def lower_precision(graph: Graph) -> Graph:
     """Without instructions for the type, only weights are rounded, which halves their memory."""
     precision, target = current_settings().precision, current_target()
@@ -37,6 +63,10 @@ def lower_precision(graph: Graph) -> Graph:
     # A second copy costs a CPU much only if it is an image, and costs a GPU a launch.
     sharing = (x for x in graph.values if target.is_gpu or isinstance(x, ops.Conv))
     narrowed = {x.operands[0] for x in sharing if _is_large_product(x)}
+    pools: set[Value] = set()
+    if target.is_gpu:  # where a float32 image costs more time than its arithmetic
+        pools = {x for x in narrowed if _is_max_pool_of_its_own_copy(x, graph)}
+        narrowed.update(list(_projected_shortcuts(graph, narrowed)))
 
     def positions(old: Value) -> list[int]:
         if _is_large_product(old):
@@ -64,6 +94,8 @@ def lower_precision(graph: Graph) -> Graph:
         return source
 
     def change(old: Value, value: Value) -> Value:
+        if old in pools:
+            return ops.widened(value.rebuilt([rounded(value.operands[0])]))
         chosen = positions(old)
         return value.rebuilt(
             [ops.widened(rounded(x)) if at in chosen else x for at, x in enumerate(value.operands)]

@@ -3,13 +3,13 @@
 from nncomp.ir import ops
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Schedule
-from nncomp.schedules.gpu import attention, loops, matmul, rows, scan, sorting
+from nncomp.schedules.gpu import attention, conv, loops, matmul, rows, scan, sorting
 from nncomp.schedules.gpu.loops import emit_formula, emit_reduction
 from nncomp.schedules.gpu.turns import take_turn
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [matmul.block_matmul],
-    ops.Conv: [loops.depthwise_conv, matmul.implicit_gemm_conv],
+    ops.Conv: [loops.depthwise_conv, conv.implicit_gemm_conv],
     ops.Attention: [attention.block_attention],
     ops.Softmax: [rows.warp_softmax],
     ops.Normalize: [rows.warp_normalize],

@@ -1,4 +1,4 @@
-"""The matrix product through a pipeline of shared-memory tiles, and convolution as one."""
+"""The matrix product through a pipeline of shared-memory tiles."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ class BlockMatMul(ops.Scheduled):
     """[batch..., rows, depth...] times [batch..., depth, columns or more].
 
     The result is [splits, batch..., rows, columns]. Splitting the depth gives a small product
-    enough blocks to fill the card; a reduction then adds the parts, and runs the epilogue.
+    enough blocks to fill the card; a later kernel then adds the parts, and runs the epilogue.
     """
 
     left: Value
@@ -116,19 +116,25 @@ def _flattened(left: Value, right: Value) -> Value:
     return ops.reshape(left, (*left.shape[: right.rank - 1], right.shape[-2]))
 
 
-def _product(left: Value, right: Value, target: Target) -> Value:
+def product(left: Value, right: Value, target: Target) -> Value:
     columns, vector = right.shape[-1], per_copy(right.dtype)
     if all(isinstance(x, ops.Constant) for x in walk([right]) if not x.operands):
         right = ops.Store(ops.pad(right, [0], [-columns % vector]))  # rows of whole copies
     parts = BlockMatMul(
         left, right, columns, *tiling.choose(_flattened(left, right), right, target)
     )
-    return ops.reshape(
-        ops.reduce(parts, "sum", [0]) if parts.splits > 1 else parts, parts.shape[1:]
-    )
+    return ops.reshape(_total(parts, 0, parts.splits), parts.shape[1:])
 
 
-def _operands(node: Value, target: Target) -> tuple[Value, Value]:
+def _total(parts: Value, first: int, count: int) -> Value:
+    """A formula and not a reduction, so that it can fuse into the kernel that reads it."""
+    if count == 1:
+        return ops.Slice(parts, 0, first, 1)
+    half = count // 2
+    return _total(parts, first, half) + _total(parts, first + half, count - half)
+
+
+def operands_of(node: Value, target: Target) -> tuple[Value, Value]:
     left, right = products.operands_for(node.operands[0], node.operands[1], target)
     return left, right if right.dtype == left.dtype else node.operands[1]
 
@@ -137,16 +143,5 @@ def block_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | 
     if node.dtype != "float32":
         return None
     return ops.reshape(
-        _product(*products.with_equal_rank(*_operands(node, target)), target), node.shape
+        product(*products.with_equal_rank(*operands_of(node, target)), target), node.shape
     )
-
-
-def implicit_gemm_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
-    """The rows are read through a view of the image, whose padding is never stored."""
-    if node.dtype != "float32":
-        return None
-    given, weights = _operands(node, target)
-    x, weights = products.with_whole_channels(given, weights, node.groups, per_copy(given.dtype))
-    x = x if x is given else ops.Store(x)
-    patches, weights = products.conv_as_product(node, ops.pad(x, node.before, node.after), weights)
-    return products.as_image(node, _product(patches, weights, target))

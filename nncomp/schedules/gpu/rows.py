@@ -22,7 +22,7 @@ from nncomp.ir.types import unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules import rows
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.gpu.tiles import THREADS, WARP
+from nncomp.schedules.gpu.tiles import THREADS, WARP, per_copy
 
 _MOST_AT_ONCE = 8  # vectors that a thread takes as one, so that their loads overlap
 
@@ -36,12 +36,17 @@ def across_threads(
     return value
 
 
+def _vectors(length: Dim) -> tuple[int, int]:
+    """The most vectors that one thread takes of a row, and their width."""
+    width = per_copy("float32") if length % per_copy("float32") == 0 else 1
+    return dims.bounds(dims.ceildiv(length, WARP * width))[1], width
+
+
 class _WarpRow(rows.Row):
     def __init__(self, kernel: KernelBuilder, x: Value, index: Shape, thread: Dim) -> None:
         super().__init__(kernel, x, index)
         self._thread, length = thread, x.shape[-1]
-        self._width = kernel.target.lanes if length % kernel.target.lanes == 0 else 1
-        vectors = dims.bounds(dims.ceildiv(length, WARP * self._width))[1]
+        vectors, self._width = _vectors(length)
         self._at_once = math.ceil(vectors / math.ceil(vectors / _MOST_AT_ONCE))
         self._turns = dims.ceildiv(length, self._at_once * WARP * self._width)
         self._kept: tuple[Dim, Mask, Expr] | None = None  # a short row stays in registers
@@ -75,21 +80,29 @@ class _WarpRow(rows.Row):
 
 
 def _each_row(kernel: KernelBuilder, x: Value) -> Iterator[rows.Row]:
-    count, per_block = dims.product(x.shape[:-1]), THREADS // WARP
-    with kernel.blocks([dims.ceildiv(count, per_block)], THREADS) as ((block,), thread):
+    count = dims.product(x.shape[:-1])
+    # Few rows go in small blocks, which reach more multiprocessors.
+    per_block = min(max(dims.typical(count) // kernel.target.multiprocessors, 1), THREADS // WARP)
+    with kernel.blocks([dims.ceildiv(count, per_block)], per_block * WARP) as ((block,), thread):
         number = block * per_block + thread // WARP
         with kernel.when(below(number, count)):  # a whole warp takes the branch, or none of it
             index = unflatten(kernel.bind(number, count), x.shape[:-1])
             yield _WarpRow(kernel, x, index, thread % WARP)
 
 
-class WarpSoftmax(ops.Scheduled, ops.Softmax):
+class _OverRows(ops.Scheduled):
+    @property
+    def rereads(self) -> bool:  # type: ignore[override]
+        return _vectors(self.shape[-1])[0] > _MOST_AT_ONCE
+
+
+class WarpSoftmax(_OverRows, ops.Softmax):
     def emit(self, kernel: KernelBuilder) -> None:
         for row in _each_row(kernel, self.x):
             rows.emit_softmax(row)
 
 
-class WarpNormalize(ops.Scheduled, ops.Normalize):
+class WarpNormalize(_OverRows, ops.Normalize):
     def emit(self, kernel: KernelBuilder) -> None:
         for row in _each_row(kernel, self.x):
             rows.emit_normalize(row, self)
