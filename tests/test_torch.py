@@ -95,7 +95,16 @@ def extremes(x):
     )
 
 
-@pytest.mark.parametrize("function", [arithmetic, indexing, windows, extremes])
+def axes_of_a_scalar(x):
+    x, zero = x[0, 0, 0], torch.tensor(0)
+    return (
+        *(x.cumsum(0), x.softmax(-1), x.argmax(0), *x.max(0), *x.sort(0), *x.topk(1), x.flip(0)),
+        *(x.sum(0), x.amax(-1, keepdim=True), x.any(0), x.var(0, correction=0), x.norm(1, 0)),
+        *(x.gather(0, zero), x.index_select(0, zero), x.scatter(0, zero, 3), x.unsqueeze(0)),
+    )
+
+
+@pytest.mark.parametrize("function", [arithmetic, indexing, windows, extremes, axes_of_a_scalar])
 def test_ops(function):
     x = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0))
     results = nncomp.compile(module_of(function), example_inputs=x).load()(x)

@@ -114,7 +114,7 @@ def gelu(call: Call, x: Value, approximate: str) -> Value:
 
 def _axes(x: Value, axes: Any) -> list[int]:
     listed = [axes] if isinstance(axes, int) else axes or range(x.rank)
-    return [axis % x.rank for axis in listed if x.rank]
+    return [axis % x.rank for axis in listed]
 
 
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "product", "amax": "max", "amin": "min"}

@@ -145,6 +145,10 @@ def _constant(tensor: torch.Tensor) -> Value:
     return ops.Constant(np.asarray(tensor.detach().to("cpu", dtype, copy=True).numpy()))
 
 
+def _with_an_axis(x: Any) -> Any:
+    return ops.Reshape(x, (1,)) if isinstance(x, Value) and not x.rank else x
+
+
 class _Importer:
     def __init__(self, program: ExportedProgram, symbol_names: Mapping[str, str]) -> None:
         self.values: dict[Any, Any] = {}
@@ -200,7 +204,10 @@ class _Importer:
                 raise ModelError(f"only the first result of {source} is supported")
             result = results[position]
         else:
-            rest = node.target._schema.arguments[len(given) :]
+            arguments = node.target._schema.arguments
+            if any(x.name == "dim" for x in arguments):  # which PyTorch lets a scalar have too
+                given = [_with_an_axis(x) for x in given]
+            rest = arguments[len(given) :]
             converter = _converter(node.target)
             assert converter
             result = converter(call, *given, *(keywords.get(x.name, x.default_value) for x in rest))

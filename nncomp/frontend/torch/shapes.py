@@ -119,7 +119,7 @@ def repeat(call: Call, x: Value, counts: Sequence[Dim]) -> Value:
 
 @converts("flip")
 def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
-    for axis in axes:
+    for axis in axes if x.rank else ():
         x = ops.flip(x, axis % x.rank)
     return x
 
