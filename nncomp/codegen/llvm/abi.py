@@ -10,6 +10,8 @@ from nncomp.runtime.executable import ContextHeader
 VOID, POINTER = ir.VoidType(), ir.PointerType()
 BIT, BYTE, INT32, INT64 = map(ir.IntType, (1, 8, 32, 64))
 
+MAIN = "model"  # the function behind the entry point; others are the bodies of loops
+
 TASK = ir.FunctionType(VOID, [POINTER, INT64, INT64, INT64])
 KERNEL = ir.FunctionType(VOID, [POINTER])
 CALLBACKS = {
@@ -49,6 +51,13 @@ def opaque(pointer: ir.Value) -> ir.Value:
     """llvmlite gives allocations and globals typed pointers, which LLVM itself no longer has."""
     pointer.type = POINTER
     return pointer
+
+
+def table(module: ir.Module, name: str, items: Sequence[object], kind: ir.Type = INT64) -> ir.Value:
+    array = ir.GlobalVariable(module, ir.ArrayType(kind, len(items)), module.get_unique_name(name))
+    array.initializer = array.value_type(list(items))
+    array.linkage, array.global_constant = "internal", True
+    return opaque(array)
 
 
 def type_suffix(kind: ir.Type) -> str:

@@ -8,8 +8,9 @@ from llvmlite import ir
 
 from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact, Listing
+from nncomp.codegen.llvm.abi import MAIN
 from nncomp.codegen.llvm.dots import extensions_used
-from nncomp.codegen.llvm.entry import ENTRY_NAME, MAIN, Numbering, emit_entry, export_entry
+from nncomp.codegen.llvm.entry import ENTRY_NAME, Numbering, emit_entry, export_entry
 from nncomp.codegen.llvm.kernels import Setting, emit_kernel
 from nncomp.codegen.llvm.machine import optimize
 from nncomp.codegen.manifest import folder_of, manifest, weights_member

@@ -1,7 +1,4 @@
-"""Emits the entry point: it binds the symbols, checks the guards, gets memory and runs the steps.
-
-The steps are a table that one loop walks, so a long model costs LLVM no more than a short one.
-"""
+"""Emits the entry point, which binds symbols, checks guards, gets memory and runs the steps."""
 
 import bisect
 import collections
@@ -14,8 +11,9 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from nncomp.codegen.llvm import abi
-from nncomp.codegen.llvm.abi import BYTE, INT32, INT64, POINTER, Closure, field, word
+from nncomp.codegen.llvm.abi import BYTE, INT32, INT64, MAIN, POINTER, Closure, field, word
 from nncomp.codegen.llvm.indices import CheckedIndices
+from nncomp.codegen.llvm.steps import StepTable, trace
 from nncomp.codegen.requirements import Axis, guards_on, requirements, size_message, symbol_sources
 from nncomp.ir import dims
 from nncomp.ir.dims import Symbol
@@ -24,7 +22,6 @@ from nncomp.ir.program import ALIGNMENT, Message, Place, Program, Step
 from nncomp.runtime.executable import Status
 
 ENTRY_NAME = "nncomp_run"
-MAIN = "model"  # the function behind it; others are the bodies of loops
 
 
 @dataclass
@@ -83,6 +80,8 @@ class _Entry:
             for size in (len(places) + 1, len(program.symbols), Closure.BUFFERS + most_buffers)
         )
         builder.store(weights, self._bases)
+        builder.store(self._context, word(builder, self._closure, Closure.CONTEXT))
+        builder.store(self._symbols, word(builder, self._closure, Closure.SYMBOLS))
         builder.store(INT64(Status.OK.value), field(builder, self._context, "code"))
         builder.store(INT64(-1), field(builder, self._context, "step"))
 
@@ -134,7 +133,10 @@ class _Entry:
         return pointer
 
     def run_segments(self, kernels: Mapping[Kernel, ir.Function]) -> None:
-        steps, tables = self._program.steps, self._tables(kernels)
+        steps = self._program.steps
+        table = StepTable(
+            self._builder.module, self._program, kernels, self._base_numbers, self.messages
+        )
         ends = [number + 1 for number, step in enumerate(steps) if step.binds is not None]
         written = {step.places[-1]: bisect.bisect(ends, at) for at, step in enumerate(steps)}
         for segment, (begin, end) in enumerate(itertools.pairwise([0, *ends, len(steps)])):
@@ -143,10 +145,10 @@ class _Entry:
                 segment,
                 [written.get(Place("output", n), len(ends)) == segment for n in range(count)],
             )
-            self._run_steps(begin, end, tables)
+            table.run(self._indices, range(begin, end), self._context, self._closure, self._bases)
             if segment < len(ends):
                 self._bind(steps[end - 1])
-        self._trace(INT64(len(steps)))
+        trace(self._indices, self._context, INT64(len(steps)))
         self._builder.ret(INT32(Status.OK.value))
 
     def _bind(self, step: Step) -> None:
@@ -233,7 +235,7 @@ class _Entry:
         self, arena: ir.Value, first: int, kinds: Sequence[int], sizes: Sequence[ir.Value]
     ) -> None:
         """End to end. Each slot's kind says which of the sizes it has."""
-        builder, table = self._builder, self._table("slot.kinds", INT64, kinds)
+        builder, table = self._builder, abi.table(self._builder.module, "slot.kinds", kinds)
         words = abi.opaque(builder.alloca(ir.ArrayType(INT64, len(sizes) + 1)))
         for position, item in enumerate([*sizes, arena]):
             builder.store(item, word(builder, words, position))
@@ -243,68 +245,3 @@ class _Entry:
             inner.store(start, word(inner, bases, slot))
             end = inner.gep(start, [self._read(words, self._read(table, slot))], source_etype=BYTE)
             inner.store(end, word(inner, words, len(sizes)))
-
-    def _table(self, name: str, kind: ir.Type, items: Sequence[object]) -> ir.Value:
-        table = ir.GlobalVariable(
-            self._builder.module,
-            ir.ArrayType(kind, len(items)),
-            self._builder.module.get_unique_name(name),
-        )
-        table.initializer = table.value_type(list(items))
-        table.linkage, table.global_constant = "internal", True
-        return abi.opaque(table)
-
-    def _trace(self, step: ir.Value) -> None:
-        if (builder := self._indices.builder).function.name != MAIN:
-            return
-        hook = builder.load(field(builder, self._context, "trace"), typ=POINTER)
-        with self._indices.when(builder.icmp_unsigned("!=", hook, POINTER(None))):
-            abi.call_back(self._indices.builder, self._context, "trace", step)
-
-    def _tables(self, kernels: Mapping[Kernel, ir.Function]) -> Sequence[ir.Value]:
-        steps, weight_offsets = self._program.steps, self._program.weight_offsets
-        starts, checks = [0], []
-        bases: list[int] = []
-        offsets: list[int] = []
-        for step in steps:
-            checks.append(len(self.messages))
-            self.messages += step.checks
-            bases += (self._base_numbers.get(place, 0) for place in step.places)
-            offsets += (weight_offsets[p.number] if p.space == "weight" else 0 for p in step.places)
-            starts.append(len(bases))
-        launch = ir.PointerType(abi.KERNEL)
-        functions = self._table("step.kernels", launch, [kernels[step.kernel] for step in steps])
-        start_table, check_table = (
-            self._table("step.starts", INT64, starts),
-            self._table("step.checks", INT64, checks),
-        )
-        base_table, offset_table = (
-            self._table("buffer.bases", INT64, bases),
-            self._table("buffer.offsets", INT64, offsets),
-        )
-        return functions, start_table, check_table, base_table, offset_table
-
-    def _run_steps(self, first: int, end: int, tables: Sequence[ir.Value]) -> None:
-        functions, start_table, check_table, base_table, offset_table = tables
-        indices, closure, launch = self._indices, self._closure, ir.PointerType(abi.KERNEL)
-        self._builder.store(self._context, word(self._builder, closure, Closure.CONTEXT))
-        self._builder.store(self._symbols, word(self._builder, closure, Closure.SYMBOLS))
-        with indices.loop(INT64(first), INT64(end)) as step:
-            builder = indices.builder
-            builder.store(
-                self._read(check_table, step), word(builder, closure, Closure.FIRST_CHECK)
-            )
-            begin, buffers = self._read(start_table, step), word(builder, closure, Closure.BUFFERS)
-            with indices.loop(begin, self._read(start_table, builder.add(step, INT64(1)))) as entry:
-                inner, base = (
-                    indices.builder,
-                    self._read(self._bases, self._read(base_table, entry), POINTER),
-                )
-                pointer = inner.gep(base, [self._read(offset_table, entry)], source_etype=BYTE)
-                inner.store(pointer, word(inner, buffers, inner.sub(entry, begin)))
-            self._trace(step)
-            builder.call(self._read(functions, step, launch), [closure])
-            code = builder.load(field(builder, self._context, "code"), typ=INT64)
-            with indices.when(builder.icmp_signed("!=", code, INT64(Status.OK.value))):
-                indices.builder.store(step, field(indices.builder, self._context, "step"))
-                indices.builder.ret(indices.builder.trunc(code, INT32))

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from nncomp.codegen.llvm import abi, arithmetic, dots, memory
-from nncomp.codegen.llvm.abi import INT64, POINTER, VOID, Closure, splat, word
-from nncomp.codegen.llvm.entry import MAIN
+from nncomp.codegen.llvm.abi import INT64, MAIN, POINTER, VOID, Closure, splat, word
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.codegen.numba.source import Source, phase_source
 from nncomp.ir.dims import Symbol

@@ -11,6 +11,7 @@ import onnx
 
 from nncomp.frontend.onnx import survey
 from nncomp.frontend.onnx.files import dtype_name, read_model, read_tensor
+from nncomp.frontend.onnx.functions import standard_body, with_attributes, without_inputs
 from nncomp.frontend.onnx.node import CONVERTERS, Node
 from nncomp.frontend.translation import Translation
 from nncomp.ir import dims, ops
@@ -19,7 +20,6 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.inputs import Shapes, specialize_inputs
 from nncomp.ir.limits import MAX_NESTING
 from nncomp.ir.value import Value, named
-from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import ModelError, NncompError, unknown_name
 
 
@@ -116,7 +116,8 @@ class _Importer(Translation):
             name = f"{scope.prefix}{survey.label(node)}"
             try:
                 with named(name):
-                    results = self._translate_node(_resolve_attributes(node, scope), name, scope)
+                    resolved = with_attributes(node, scope.attributes)
+                    results = self._translate_node(resolved, name, scope)
             except (NncompError, onnx.checker.ValidationError) as error:
                 cause = str(error).split("\n\n==>")[0]
                 raise ModelError(f"node {name!r} ({node.op_type}): {cause}") from None
@@ -147,7 +148,7 @@ class _Importer(Translation):
             functools.partial(self._region, inner),
         )
         if op not in CONVERTERS:
-            return self._call(_standard_body(node, inputs, scope.opset), node, inputs, inner)
+            return self._call(standard_body(node, inputs, scope.opset), node, inputs, inner)
         results = CONVERTERS[op](view, *inputs)
         return [results] if isinstance(results, Value) else results
 
@@ -163,7 +164,8 @@ class _Importer(Translation):
         opset = survey.standard_opset(function.opset_import, scope.opset)
         wanted = [inner for inner, outer in zip(function.output, node.output) if outer]
         absent = set(function.input) - set(tensors)
-        nodes = [_without(x, absent) for x in survey.needed_nodes(function.node, wanted, tensors)]
+        needed = survey.needed_nodes(function.node, wanted, tensors)
+        nodes = [without_inputs(x, absent) for x in needed]
         self.translate(
             nodes, wanted, replace(scope, tensors=tensors, opset=opset, attributes=attributes)
         )
@@ -219,63 +221,3 @@ def _checker_context(opset: int) -> Any:
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
     return context
-
-
-def _copy(node: onnx.NodeProto) -> onnx.NodeProto:
-    copy = onnx.NodeProto()
-    copy.CopyFrom(node)
-    return copy
-
-
-def _without(node: onnx.NodeProto, absent: set[str]) -> onnx.NodeProto:
-    """The node, leaving empty the optional inputs that the function's caller left empty."""
-    if absent.isdisjoint(node.input):
-        return node
-    copy = _copy(node)
-    copy.input[:] = ["" if name in absent else name for name in node.input]
-    return copy
-
-
-def _resolve_attributes(node: onnx.NodeProto, scope: _Scope) -> onnx.NodeProto:
-    """The node, with the caller's attributes in place of references to them."""
-    if not any(attribute.ref_attr_name for attribute in node.attribute):
-        return node
-    copy = _copy(node)
-    del copy.attribute[:]
-    for attribute in node.attribute:
-        reference = attribute.ref_attr_name
-        if source := scope.attributes.get(reference) if reference else attribute:
-            copy.attribute.append(source)
-            copy.attribute[-1].name = attribute.name
-    return copy
-
-
-def _standard_body(
-    node: onnx.NodeProto, inputs: Sequence[Value | None], opset: int
-) -> onnx.FunctionProto:
-    """The standard's own definition of an op in terms of others."""
-    schema: Any = onnx.defs.get_schema(node.op_type, opset)
-    types = [
-        onnx.helper.make_tensor_type_proto(
-            onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(x.dtype)),
-            [size if isinstance(size, int) else None for size in x.shape],
-        )
-        if x
-        else onnx.TypeProto()
-        for x in inputs
-    ]
-    if schema.has_context_dependent_function:
-        version = min(schema.context_dependent_function_opset_versions)
-        body = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), [entry.SerializeToString() for entry in types]
-        )
-    elif schema.has_function:
-        body = schema.get_function_with_opset_version(min(schema.function_opset_versions))
-    else:
-        body = b""
-    if not body:
-        raise ModelError("this op, or this use of it, is not supported")
-    function = onnx.FunctionProto.FromString(body)
-    defaults = (entry.default_value for entry in schema.attributes.values())
-    function.attribute_proto.extend(default for default in defaults if default.name)
-    return function
