@@ -136,6 +136,14 @@ def test_a_tied_table_is_stored_once(transposed):
     assert_compiles(graph)
 
 
+@pytest.mark.parametrize(("length", "read"), [(2, 4), (5, 6)])
+def test_the_bytes_of_slices_add_up_to_at_most_the_whole(length, read):
+    (step,) = program_of(
+        graph_of(ops.Slice(X, 2, 0, length) + ops.Slice(X, 2, 6 - length, length))
+    ).steps
+    assert step.bytes == 2 * 6 * (read + length) * 4
+
+
 def test_more_layers_need_no_more_kernels_or_slots():
     short, long = (program_of(small_transformer(layers)) for layers in (3, 9))
     assert len(long.steps) > 2 * len(short.steps)

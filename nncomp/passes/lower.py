@@ -247,5 +247,5 @@ def _bytes_moved(root: ops.Store, values: list[Value]) -> Dim:
     parts: dict[Value, Dim] = {}
     for x in values:
         if isinstance(x, ops.Lookup | ops.Slice):
-            parts[x.x] = parts.get(x.x, 0) + x.type.bytes
+            parts[x.x] = dims.minimum(parts.get(x.x, 0) + x.type.bytes, x.x.type.bytes)
     return root.type.bytes + sum(parts.get(x, x.type.bytes) for x in filter(_needs_buffer, values))
