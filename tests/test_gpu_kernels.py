@@ -192,6 +192,15 @@ def test_queries_keys_and_values_are_one_product(unit):
     assert len(module._variant["steps"]) == 3 + (unit["precision"] != "float32")  # rounding x
 
 
+def test_keys_that_heads_share_are_rounded_once(any_gpu):
+    shared = ops.reshape(ops.broadcast(-tensor("k", 2, 1, 5, 16), (2, 2, 5, 16)), (4, 5, 16))
+    graph = graph_of(
+        ops.Softmax(tensor("q", 4, 3, 16) @ ops.swap_last_axes(shared) / 4, 2) @ shared
+    )
+    steps = check(graph, precision="float16")._variant["steps"]
+    assert sorted(step["ops"][0] for step in steps) == ["BlockAttention", "Cast", "Neg"]
+
+
 @pytest.mark.parametrize("length", [5, 132, 301])
 def test_softmax_and_norms(any_gpu, length):
     x = tensor("x", 5, length)

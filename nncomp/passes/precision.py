@@ -81,12 +81,12 @@ def lower_precision(graph: Graph) -> Graph:
         return []
 
     def rounded(x: Value) -> Value:
-        """On a GPU, before any slice, so that the producer makes one copy for all slices."""
+        """On a GPU, before any slice or repetition, so that the producer makes the one copy."""
         views: list[Value] = []
         source = x
         while target.is_gpu and isinstance(source, ops.View):
             views, source = [source, *views], source.x
-        if not any(isinstance(view, ops.Slice) for view in views) or not source.operands:
+        if not source.operands or all(isinstance(view, ops.Rearrangement) for view in views):
             return ops.Cast(x, precision)
         source = ops.Cast(source, precision)
         for view in views:
