@@ -123,6 +123,17 @@ def test_an_index_out_of_range(any_gpu):
     assert_close(module([-1, 2]), X[[-1, 2]])
 
 
+def test_a_warp_that_reads_a_bad_index_still_finishes_its_norm(any_gpu):
+    table = random_array((3, 12))
+    rows = ops.Gather(ops.constant(table), tensor("at", 2, dtype="int64"), 0)
+    module = nncomp.compile(graph_of(ops.Normalize(rows, 1, 0.0)), "cuda").load()
+    assert len(module._variant["steps"]) == 1
+    with pytest.raises(NncompError, match="index 3 is out of range"):
+        module([1, 3])
+    centered = table - table.mean(1, keepdims=True)
+    assert_close(module([2, 0]), (centered / table.std(1, keepdims=True))[[2, 0]])
+
+
 def test_timing_and_profiling(any_gpu):
     module = doubler().load()
     assert module.time_evaluator("main", runtime.cuda(), number=1)(X).min > 0
