@@ -33,6 +33,7 @@ def assert_in_registers(compiled):
     for kernel in compiled:
         assert kernel.cubin.startswith(b"\x7fELF")
         assert ".f64" not in kernel.ptx
+        assert "mul.f32" not in kernel.ptx  # it could round in the emulator, and not on a card
         assert ".global.nc" not in kernel.ptx  # it could move above the wait for the kernel before
         assert re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.report) == ["0"] * 3
 

@@ -209,6 +209,12 @@ def test_softmax_and_norms(any_gpu, length):
     )
 
 
+def test_a_softmax_of_huge_products(any_gpu):
+    """The peak must cancel exactly, so the product must not fuse into the subtraction."""
+    graph = graph_of(ops.Softmax(tensor("x", 2, 128) * 0.3, 1))
+    check(graph, {"x": random_inputs(graph)["x"] * np.float32(1e20)})
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int64", "bool"])
 def test_reductions_that_threads_share(any_gpu, dtype):
     x, kind = tensor("x", 70, 67, dtype=dtype), "max" if dtype == "bool" else "sum"

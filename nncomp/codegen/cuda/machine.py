@@ -47,6 +47,8 @@ def compile_function(
     ptx = re.sub(r"\.version \S+", f".version {_PTX_VERSION}", ptx, count=1)
     # So that the assembler leaves registers for all of a block's threads.
     ptx = re.sub(r"\.entry [^)]*\)", rf"\g<0>\n.maxntid {threads}", ptx, count=1)
+    # With no rounding named, the assembler may fuse a product into some of its sums and not others.
+    ptx = re.sub(r"\bmul\.(f32|f64)\b", r"mul.rn.\1", ptx)
     return Compiled(ptx, *_assemble(ptx, architecture))
 
 
