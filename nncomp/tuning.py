@@ -15,6 +15,7 @@ from nncomp.codegen.llvm.build import build_artifact
 from nncomp.ir import Graph, Value, dims, ops
 from nncomp.ir.graph import walk
 from nncomp.ir.target import Target
+from nncomp.ir.types import BYTES
 from nncomp.ir.value import named
 from nncomp.passes.default import default_pipeline
 from nncomp.passes.legalize import make_program
@@ -163,7 +164,9 @@ def _stand_in(node: Value) -> Value:
     def operand(position: int, x: Value) -> Value:
         shape, dtype = tuple(map(dims.typical, x.shape)), products.narrowest(x).dtype
         source: Value = ops.Input("", dtype, shape)
-        if _is_constant(x):
+        if isinstance(x, ops.Constant) and dtype in BYTES:  # their range decides the kernel
+            source = ops.Constant(x.data.copy())
+        elif _is_constant(x):
             source = ops.Constant(np.ones(shape, numpy_dtype(dtype)))
         elif isinstance(node, ops.Conv) and not position and shape[1] > 4:
             source = ops.Input(f"{source.name}.x", dtype, (shape[0], *shape[2:], shape[1]))

@@ -27,6 +27,12 @@ from support import (
 import nncomp
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import evaluate, ops
+from nncomp.passes.pipeline import run_passes
+from nncomp.passes.select import select_schedules
+from nncomp.passes.settings import Settings
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu.winograd_matrices import matrices
 from nncomp.targets import resolve_target
 
 byte_types = st.sampled_from(["uint8", "int8"])
@@ -73,6 +79,65 @@ def test_integer_convolution(data, groups, channels, filters, left_type, right_t
     conv = ops.Conv(x, w, window.strides, window.dilations, window.before, window.after, groups)
     reference = conv.rebuilt([centered(x, x_zero), centered(w, w_zero)])
     assert_exact(ops.integer_product(conv, x_zero, w_zero), reference, x, target)
+
+
+@pytest.fixture(scope="module")
+def without_vnni():
+    found = [x for x in RUNNABLE_TARGETS if tiles.saturates("uint8", resolve_target(x))]
+    return found or pytest.skip("only x86 without VNNI multiplies bytes in 16 bits")
+
+
+def scheduled_with(side, y, target):
+    chosen = Settings(resolve_target(target), choose=lambda _: Choices(winograd=side))
+    return run_passes([select_schedules], graph_of(y), chosen)
+
+
+def winograd_sides(graph):
+    return [value.side for value in graph.values if value.op == "WinogradInput"]
+
+
+@given(st.data(), st.sampled_from([4, 2]), st.sampled_from([1, 2]), positive_sizes, positive_sizes)
+def test_integer_winograd_is_exact(without_vnni, data, side, groups, channels, filters):
+    before, after = (data.draw(st.tuples(*[st.integers(0, 2)] * 2)) for _ in range(2))
+    height, width = maybe_symbolic(data.draw, "n", 5), data.draw(st.sampled_from([3, 6, 13]))
+    x = tensor("x", 2, groups * channels, height, width, dtype="uint8")
+    w = ops.constant(any_bytes((groups * filters, channels, 3, 3), "int8", 1))
+    conv = ops.Conv(x, w, (1, 1), (1, 1), before, after, groups)
+    scheduled = scheduled_with(side, conv, target := data.draw(st.sampled_from(without_vnni)))
+    assert winograd_sides(scheduled) == [side]
+    inputs = {"x": any_bytes((2, groups * channels, 5, width), "uint8")}
+    expected = evaluate(graph_of(conv), inputs)["y0"]
+    np.testing.assert_array_equal(evaluate(scheduled, inputs)["y0"], expected)
+    np.testing.assert_array_equal(nncomp.compile(scheduled, target).load()(**inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "fits"),
+    [(4, 114, True), (4, 115, False), (2, 1827, True), (2, 1828, False)],
+)
+def test_integer_winograd_at_the_limits_of_its_sums(without_vnni, side, channels, fits):
+    """All weights are extreme, and the images hold the patterns that the transform grows most."""
+    lines = matrices(side, whole=True).inputs
+    patterns = [np.outer(a, b) * sign > 0 for a in lines for b in lines for sign in (1, -1)]
+    images = 255 * np.array([*patterns, np.ones_like(patterns[0])], np.uint8)[:, None]
+    inputs = {"x": np.repeat(images, channels, 1)}
+    taps = np.array([np.full((3, 3), -128), np.full((3, 3), 127)], np.int8)
+    w = ops.constant(np.repeat(taps[:, None], channels, 1))
+    x = tensor("x", *inputs["x"].shape, dtype="uint8")
+    conv = ops.Conv(x, w, (1, 1), (1, 1), (0, 0), (0, 0))
+    scheduled = scheduled_with(side, conv, without_vnni[0])
+    assert winograd_sides(scheduled) == [side] * fits
+    actual = nncomp.compile(scheduled, without_vnni[0]).load()(**inputs).numpy()
+    np.testing.assert_array_equal(actual, evaluate(graph_of(conv), inputs)["y0"])
+    assert actual.min() == -128 * 255 * 9 * channels
+
+
+def test_only_bytes_that_could_saturate_are_widened():
+    def arithmetic(largest):
+        y = tensor("x", 8, 16, dtype="uint8") @ ops.constant(np.full((16, 8), largest, np.int8))
+        return program_of(graph_of(y), "cpu:x86-64-v3").steps[-1].arithmetic
+
+    assert [arithmetic(64), arithmetic(65)] == ["uint8", "int16"]
 
 
 def rounded(x):
@@ -185,4 +250,4 @@ def test_models_from_onnxruntimes_quantiser(float_model, tmp_path, form, activat
     expected = onnxruntime_outputs(onnx.load(path), inputs)["y"]
     assert_close(nncomp.compile(path).load()(**inputs), expected, 2e-2)
     steps = program_of(nncomp.load(path)).steps
-    assert {step.arithmetic for step in steps if "TiledMatMul" in step.ops} <= {"uint8", "int8"}
+    assert all("int" in step.arithmetic for step in steps if "TiledMatMul" in step.ops)

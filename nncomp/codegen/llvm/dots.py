@@ -49,7 +49,7 @@ def dot(
     right: ir.Value,
     total: ir.Value,
 ) -> ir.Value:
-    """Only uint8 on the left works on a target that has no instruction for it."""
+    """With no extension for the type, uint8 on the left works anywhere, and int16 on x86."""
     lanes = lanes_of(total)
     words = [splat(builder, word, lanes) for word in (left, right)]
     if dtype == SMALL_WEIGHTS:
@@ -57,6 +57,9 @@ def dot(
         operands = [builder.bitcast(word, ir.VectorType(BYTE, 4 * lanes)) for word in words]
         sums = call(builder, _BYTE_PAIR_SUMS[lanes], pairs, operands)
         return builder.add(total, call(builder, _PAIR_SUMS[lanes], total.type, [sums, ones]))
+    if dtype == "int16":
+        operands = [builder.bitcast(word, ir.VectorType(_INT16, 2 * lanes)) for word in words]
+        return builder.add(total, call(builder, _PAIR_SUMS[lanes], total.type, operands))
     if not (extension := target.dot_extension(dtype)):
         assert dtype == "uint8"
         return _dot_by_halves(builder, target, *words, total=total)

@@ -12,7 +12,7 @@ _FEW_CHANNELS = 4  # as in an image, which is not worth moving to channels-last
 
 
 def direct_conv(node: ops.Conv, target: Target, choices: Choices) -> Value:
-    x, weights = products.operands_for(node.x, node.weights, target)
+    x, weights = tiles.operands_for(node.x, node.weights, target)
     x, pack = ops.pad(x, node.before, node.after), tiles.packing(x.dtype)
     channels, *_, last_taps = dims.static(weights.shape[1:])
     # The innermost axis of the depth is contiguous in `x`, and is filled up to whole words.

@@ -8,7 +8,7 @@ from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, below, is_contiguous, lane
-from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes, multiply_arrays
+from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType, bits, flatten
 from nncomp.ir.value import Value
@@ -59,7 +59,9 @@ class TiledMatMul(ops.Scheduled):
         )
         right = right.reshape(*batch, steps * pack, count * self.width)
         left = left.reshape(*left.shape[: self.batch_rank + 1], steps * pack)
-        return multiply_arrays(left, right[..., : self.columns])
+        if self.dtype == "int32":  # exact, and fast; sums that are too large wrap
+            return (left.astype(np.float64) @ right[..., : self.columns]).astype(np.int64)
+        return left @ right[..., : self.columns]
 
     def arithmetic(self) -> str:
         return self.left.dtype
@@ -162,7 +164,8 @@ class TiledMatMul(ops.Scheduled):
 
     @property
     def _right_type(self) -> str:
-        return "float32" if self.left.dtype == "float32" else self.panels.dtype
+        """What narrower weights are widened to, as they are loaded."""
+        return self.left.dtype if bits(self.left.dtype) > 8 else self.panels.dtype
 
     def _prefetches_per_pass(self) -> int:
         rows = self.shape[-2]
@@ -205,7 +208,7 @@ def packed_product(left: Value, right: Value, target: Target, choices: Choices) 
 
 
 def tiled_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
-    left, right = products.operands_for(node.left, node.right, target)
+    left, right = tiles.operands_for(node.left, node.right, target)
     pack, depth = tiles.packing(left.dtype), left.shape[-1]
     extra = dims.ceildiv(depth, pack) * pack - depth
     left, right = ops.pad(left, [0], [extra]), ops.pad(right, [0, 0], [extra, 0])

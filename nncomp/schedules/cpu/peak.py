@@ -3,7 +3,7 @@
 from nncomp.ir import ops
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import lane, literal
+from nncomp.ir.kernel.expressions import SMALL_WEIGHTS, lane, literal
 from nncomp.ir.types import TensorType
 from nncomp.schedules.cpu import tiles
 
@@ -26,6 +26,8 @@ class PeakLoop(ops.Scheduled):
 
     def emit(self, kernel: KernelBuilder) -> None:
         word = "float32" if self.operand_type == "float32" else "int32"
+        small = tiles.saturates(self.operand_type, kernel.target)  # other bytes count as int16
+        kind = SMALL_WEIGHTS if small else self.operand_type
         with kernel.parallel([self.tasks], self.flops()) as (task,):
             operand = kernel.let(expressions.index(task + lane(self.lanes)).cast(word))
             sums = [kernel.variable(literal(n, self.dtype), self.lanes) for n in range(_CHAINS)]
@@ -33,8 +35,6 @@ class PeakLoop(ops.Scheduled):
                 for total in sums:
                     # Each product reads its own sum, so that no two can be merged or hoisted.
                     right = operand if self.dtype == "float32" else total
-                    kernel.assign(
-                        total, tiles.multiply_add(self.operand_type, operand, right, total)
-                    )
+                    kernel.assign(total, tiles.multiply_add(kind, operand, right, total))
             for chain, total in enumerate(sums):
                 kernel.store((task, chain, lane(self.lanes)), total)

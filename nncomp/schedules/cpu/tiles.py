@@ -20,6 +20,7 @@ from nncomp.ir.kernel.statements import Fence
 from nncomp.ir.target import Target
 from nncomp.ir.types import BYTES, bits
 from nncomp.ir.value import Value
+from nncomp.schedules import products
 
 UNROLL = 4
 MOST_VECTORS = 4
@@ -36,17 +37,28 @@ def sum_type(dtype: str) -> str:
     return "int32" if "int" in dtype else "float32"
 
 
+def saturates(dtype: str, target: Target) -> bool:
+    """Whether the target's only product of such elements adds up its pairs in 16 bits."""
+    return dtype == "uint8" and target.architecture == "x86_64" and not target.dot_extension(dtype)
+
+
 def dot_kind(left: Value, right: Value, target: Target) -> str:
     """How the tile multiplies these operands. The functions below take this as `dtype`."""
-    if left.dtype != "uint8" or target.dot_extension("uint8") or target.architecture != "x86_64":
-        return left.dtype
 
     def is_small(x: Value) -> bool:
         if isinstance(x, ops.Constant):
             return bool(((x.data >= -64) & (x.data <= 64)).all())
         return isinstance(x, ops.View | ops.Pad)
 
-    return SMALL_WEIGHTS if all(map(is_small, walk([right]))) else left.dtype
+    small = saturates(left.dtype, target) and all(map(is_small, walk([right])))
+    return SMALL_WEIGHTS if small else left.dtype
+
+
+def operands_for(left: Value, right: Value, target: Target) -> tuple[Value, Value]:
+    """Bytes that could saturate are stored in 16 bits once, rather than split for every panel."""
+    left, right = products.operands_for(left, right, target)
+    widen = saturates(dot_kind(left, right, target), target)
+    return ops.Cast(left, "int16") if widen else left, right
 
 
 def as_words(elements: Expr, dtype: str) -> Expr:
@@ -63,7 +75,9 @@ def tallest_tile(target: Target, vectors: int, dtype: str = "float32") -> int:
     if dtype in BYTES and not target.dot_extension(dtype):
         spare = 2 * spare + 2  # each is split into its even and odd bytes
     elif dtype == SMALL_WEIGHTS:
-        spare += 2
+        spare += 2  # a product on its way to the sum, and the ones that add up its pairs
+    elif dtype == "int16":
+        spare += 1
     return max(1, min(_MOST_ROWS, (target.vector_registers - spare) // vectors))
 
 

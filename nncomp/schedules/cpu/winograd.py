@@ -10,6 +10,7 @@ rather than 144.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,29 +22,19 @@ from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask, both, fma, lane, masked
 from nncomp.ir.ops.indexing import within
 from nncomp.ir.target import Target
-from nncomp.ir.types import TensorType, flatten
+from nncomp.ir.types import FLOATS, TensorType, flatten
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import packed_product
+from nncomp.schedules.cpu.winograd_matrices import SIDES, Matrices, matrices
 
-# Infinity is the last point. These lose a third as many digits as the usual 0, ±1, ±2.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _CHANNELS_PER_TASK = 128
 # In multiply-adds, of which a core does about 20 in the time that it streams a weight from memory,
 # and 14 in the time that it passes an element through a transform and the shared cache.
 _WEIGHT_COST, _TRANSFORM_COST = 20, 14
-
-
-def _matrices(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The transforms of inputs, of weights and to outputs, along one axis."""
-    points = np.array(_POINTS[side], float)
-    others = [np.delete(points, at) for at in range(len(points))]
-    inputs = [[*np.poly(roots)[::-1], 0] for roots in others] + [[*np.poly(points)[::-1]]]
-    weights = [p ** np.arange(3) / np.prod(p - roots) for p, roots in zip(points, others)]
-    outputs = np.column_stack([np.vander(points, side, increasing=True).T, np.eye(side)[-1]])
-    return np.array(inputs), np.array([*weights, [0, 0, 1]]), outputs
+_Sums = TypeVar("_Sums", np.ndarray, Expr)
 
 
 def _transform(
@@ -56,9 +47,10 @@ def _transform(
         (first, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
         total = total if first == 1 else total * first
         for factor, x in rest:
-            total = (
-                total + x if factor == 1 else total - x if factor == -1 else fma(x, factor, total)
-            )
+            if abs(factor) == 1:
+                total = total + x if factor == 1 else total - x
+            else:
+                total = fma(x, factor, total) if x.dtype in FLOATS else total + x * int(factor)
         return kernel.let(total)
 
     half = [[combine(coefficients, row) for coefficients in matrix] for row in square]
@@ -71,13 +63,22 @@ class _Transform(ops.Scheduled):
     image: Shape  # batch, height and width of the convolution's result
 
     @property
+    def is_whole(self) -> bool:
+        return self.x.dtype not in FLOATS
+
+    @property
+    def matrices(self) -> Matrices:
+        return matrices(self.side, self.is_whole)
+
+    @property
     def grid(self) -> Shape:
         batch, *sizes = self.image
         return batch, *(dims.ceildiv(size, self.side) for size in sizes)
 
     def _tasks(self, kernel: KernelBuilder, channels: Dim) -> Iterator[tuple[Shape, Dim, Mask]]:
         """Each tile and vector of channels."""
-        lanes, parts = kernel.target.lanes, dims.ceildiv(channels, _CHANNELS_PER_TASK)
+        lanes = kernel.target.lanes * tiles.packing(self.dtype)
+        parts = dims.ceildiv(channels, _CHANNELS_PER_TASK)
         cycles = 6 * (self.side + 2) ** 2 * dims.product(self.grid) * channels // lanes
         with kernel.parallel((*self.grid, parts), cycles) as (*tile, part):
             first = part * _CHANNELS_PER_TASK
@@ -94,9 +95,8 @@ class WinogradInput(_Transform):
     before: Shape
 
     def infer(self) -> TensorType:
-        return TensorType(
-            "float32", ((self.side + 2) ** 2, dims.product(self.grid), self.x.shape[1])
-        )
+        shape = ((self.side + 2) ** 2, dims.product(self.grid), self.x.shape[1])
+        return TensorType("int16" if self.is_whole else "float32", shape)
 
     def contiguous_axes(self) -> Sequence[int | None]:
         return [1]
@@ -108,7 +108,7 @@ class WinogradInput(_Transform):
         windows = np.lib.stride_tricks.sliding_window_view(
             padded[..., :height, :width], (span, span), (2, 3)
         )[:, :, :: self.side, :: self.side]
-        matrix = _matrices(self.side)[0]
+        matrix = self.matrices.inputs
         return (
             (matrix @ windows @ matrix.T)
             .transpose(5, 4, 0, 2, 3, 1)
@@ -118,7 +118,7 @@ class WinogradInput(_Transform):
     def emit(self, kernel: KernelBuilder) -> None:
         for tile, channel, mask in self._tasks(kernel, self.x.shape[1]):
             square = self._load_square(kernel, tile, channel, mask)
-            for point, element in enumerate(_transform(kernel, _matrices(self.side)[0], square)):
+            for point, element in enumerate(_transform(kernel, self.matrices.inputs, square)):
                 kernel.store((point, flatten(tile, self.grid), channel), element, mask)
 
     def _load_square(
@@ -133,7 +133,7 @@ class WinogradInput(_Transform):
             for x, x_inside in axes[1]:
                 inside = _named(kernel, both(y_inside, x_inside))
                 element = kernel.load(self.x, (tile[0], channel, y, x), both(mask, inside))
-                row.append(kernel.let(masked(inside, element, 0)))
+                row.append(kernel.let(masked(inside, element.cast(self.dtype), 0)))
             yield row
 
 
@@ -143,31 +143,36 @@ def _named(kernel: KernelBuilder, mask: Mask) -> Mask:
 
 class WinogradOutput(_Transform):
     def infer(self) -> TensorType:
-        return TensorType("float32", (self.image[0], self.x.shape[2], *self.image[1:]))
+        return TensorType(self.x.dtype, (self.image[0], self.x.shape[2], *self.image[1:]))
 
     def vector_axis(self) -> int:
         return 1
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        (batch, down, across), matrix = dims.static(self.grid), _matrices(self.side)[2]
+        (batch, down, across), matrix = dims.static(self.grid), self.matrices.outputs
         squares = operands[0].reshape(
             self.side + 2, self.side + 2, batch, down, across, operands[0].shape[2]
         )
-        whole = (matrix @ squares.transpose(2, 5, 3, 4, 1, 0) @ matrix.T).swapaxes(3, 4)
-        whole = whole.reshape(*whole.shape[:2], down * self.side, across * self.side)
-        return whole[..., : self.image[1], : self.image[2]]
+        y = (matrix @ squares.transpose(2, 5, 3, 4, 1, 0) @ matrix.T).swapaxes(3, 4)
+        y = y.reshape(*y.shape[:2], down * self.side, across * self.side)
+        y = y[..., : self.image[1], : self.image[2]]
+        return self._unscaled(y.astype(np.int64).astype(np.int32) if self.is_whole else y)
+
+    def _unscaled(self, y: _Sums) -> _Sums:
+        return (y * self.matrices.inverse) >> self.matrices.lost_bits if self.is_whole else y
 
     def emit(self, kernel: KernelBuilder) -> None:
         side, span, lanes = self.side, self.side + 2, kernel.target.lanes
         for tile, channel, mask in self._tasks(kernel, self.shape[1]):
-            number, staged = flatten(tile, self.grid), kernel.allocate(side * side * lanes)
+            number = flatten(tile, self.grid)
+            staged = kernel.allocate(side * side * lanes, self.dtype)
             square = (
                 [kernel.load(self.x, (x * span + y, number, channel), mask) for x in range(span)]
                 for y in range(span)
             )
             places = itertools.product(range(side), repeat=2)
             for (column, row), element in zip(
-                places, _transform(kernel, _matrices(side)[2], square)
+                places, _transform(kernel, self.matrices.outputs, square)
             ):
                 kernel.write(staged, (row * side + column) * lanes + lane(lanes), element)
             top, left = (position * side for position in tile[1:])
@@ -176,7 +181,7 @@ class WinogradOutput(_Transform):
             )
             with kernel.loops(extents) as (y, x):
                 element = kernel.read(staged, (y * side + x) * lanes + lane(lanes))
-                kernel.store((tile[0], channel, top + y, left + x), element, mask)
+                kernel.store((tile[0], channel, top + y, left + x), self._unscaled(element), mask)
 
 
 def _cost(node: ops.Conv, side: int, target: Target) -> float:
@@ -186,32 +191,52 @@ def _cost(node: ops.Conv, side: int, target: Target) -> float:
     weight_cost = _WEIGHT_COST * target.lanes / 16  # memory is no slower beside narrow vectors
     if not side:
         rate = tiles.packing(products.operands_for(node.x, node.weights, target)[0].dtype)
+        rate = rate if node.dtype == "float32" else 1  # bytes multiply no faster than their points
         return 9 * channels * filters * max(batch * math.prod(sizes), weight_cost) / rate
     count = batch * math.prod(-(-size // side) for size in sizes)
     multiplying = channels * filters * math.hypot(count, weight_cost)
     return (side + 2) ** 2 * (multiplying + _TRANSFORM_COST * count * (channels + filters))
 
 
+def _fits(weights: np.ndarray, side: int) -> bool:
+    """Whether the transforms keep every bit of every result that these weights can give."""
+    if weights.dtype != np.int8:
+        return True
+    by_sign = weights.clip(0), weights.clip(None, 0)
+    largest = 255 * max(np.abs(x.sum((1, 2, 3), np.int64)).max() for x in by_sign)
+    return bool(largest < 1 << (31 - matrices(side, True).lost_bits))
+
+
 def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
     window, (batch, filters, *sizes), groups = node.window, node.shape, node.groups
     if (window.taps, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
+    whole = tiles.saturates(node.x.dtype, target)  # so it multiplies in 16 bits anyway
     sources = (value for value in walk([node.weights]) if not value.operands)
-    if node.dtype != "float32" or not all(isinstance(x, ops.Constant) for x in sources):
+    if not (whole or node.dtype == "float32"):
         return None
-    side = choices.winograd
-    if side is None:
-        side = min((0, *_POINTS), key=lambda side: _cost(node, side, target))
-    if side not in _POINTS:
+    if not all(isinstance(x, ops.Constant) for x in sources):
         return None
-    matrix, image = _matrices(side)[1], (batch, *sizes)
-    taps = evaluate(Graph([], {"taps": node.weights}), {})["taps"].T
-    transformed = np.kron(matrix, matrix).astype(np.float32) @ taps.reshape(9, -1)
-    weights = transformed.reshape(len(transformed), taps.shape[2], groups, -1).swapaxes(1, 2)
-    points: Value = WinogradInput(products.narrowest(node.x), side, image, node.before)
+    dtype = "int16" if whole else "float32"
+    x, weights = products.with_whole_channels(
+        products.narrowest(node.x), node.weights, groups, tiles.packing(dtype)
+    )
+    ranked = sorted((0, *SIDES), key=lambda side: _cost(node, side, target))
+    sides = ranked[: ranked.index(0)] if choices.winograd is None else {choices.winograd} & {*SIDES}
+    if not sides:
+        return None
+    taps = evaluate(Graph([], {"taps": weights}), {})["taps"]
+    if (side := next((side for side in sides if _fits(taps, side)), None)) is None:
+        return None
+    matrix, image, channels = matrices(side, whole).weights, (batch, *sizes), taps.shape[1]
+    transformed = np.kron(matrix, matrix).astype(np.float32) @ taps.T.reshape(9, -1)
+    transformed = transformed.astype(dtype, copy=False).reshape(
+        -1, channels, groups, filters // groups
+    )
+    points: Value = WinogradInput(x, side, image, node.before)
     outer = points.shape[:2]
-    points = ops.Transpose(ops.Reshape(points, (*outer, groups, taps.shape[2])), (0, 2, 1, 3))
-    sums = packed_product(points, ops.Constant(weights), target, choices)
+    points = ops.Transpose(ops.Reshape(points, (*outer, groups, channels)), (0, 2, 1, 3))
+    sums = packed_product(points, ops.Constant(transformed.swapaxes(1, 2)), target, choices)
     return WinogradOutput(
         ops.Reshape(ops.Transpose(sums, (0, 2, 1, 3)), (*outer, filters)), side, image
     )
