@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import strategies
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from strategies import maybe_symbolic, positive_sizes, sizes, small_sizes, targets
 from support import (
@@ -80,6 +80,7 @@ def test_convolution(data, rank, target):
 
 @given(st.data(), st.sampled_from([4, 2]), positive_sizes, positive_sizes, targets)
 def test_winograd(data, side, channels, filters, target):
+    assume(channels * filters > 1)  # or it is depthwise
     before, after = (data.draw(st.tuples(*[st.integers(0, 2)] * 2)) for _ in range(2))
     height, width = data.draw(st.tuples(*[st.sampled_from([3, 4, 6, 7, 13])] * 2))
     x = tensor(

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import strategies
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from onnxruntime import quantization
 from strategies import maybe_symbolic, positive_sizes, small_sizes, targets
@@ -51,7 +51,7 @@ def centered(x, zero):
 def assert_exact(product, reference, x, target):
     inputs = {"x": any_bytes([5 if str(size) == "n" else size for size in x.shape], x.dtype)}
     actual = nncomp.compile(graph_of(product), target).load()(**inputs)
-    assert_close(actual, evaluate(graph_of(reference), inputs)["y0"])
+    assert_close(actual.numpy(), evaluate(graph_of(reference), inputs)["y0"])
 
 
 @given(st.data(), positive_sizes, positive_sizes, byte_types, byte_types, targets)
@@ -81,6 +81,31 @@ def test_integer_convolution(data, groups, channels, filters, left_type, right_t
     assert_exact(ops.integer_product(conv, x_zero, w_zero), reference, x, target)
 
 
+def assert_exact_depthwise(data, channels, target):
+    window, shape = data.draw(strategies.windows(2))
+    x = tensor("x", 1, channels, *shape, dtype=data.draw(byte_types))
+    w = ops.constant(any_bytes((channels, 1, *window.taps), data.draw(byte_types), 1))
+    x_zero, w_zero = x.like(100), ops.constant(any_bytes((channels, 1, 1, 1), w.dtype))
+    conv = ops.Conv(x, w, window.strides, window.dilations, window.before, window.after, channels)
+    product = ops.integer_product(conv, x_zero, w_zero)
+    assert_exact(product, conv.rebuilt([centered(x, x_zero), centered(w, w_zero)]), x, target)
+    return {op for step in program_of(graph_of(product), target).steps for op in step.ops}
+
+
+@given(st.data(), positive_sizes, targets)
+def test_integer_depthwise_convolution(data, channels, target):
+    assert "TiledMatMul" not in assert_exact_depthwise(data, channels, target)
+
+
+@given(st.data(), st.sampled_from([3, 4]))
+def test_integer_products_on_a_gpu(any_gpu, data, channels):
+    assert_exact_depthwise(data, channels, "cuda")
+    x = tensor("x", 3, channels, dtype=data.draw(byte_types))
+    w, zero = ops.constant(any_bytes((channels, 5), "int8", 1)), x.like(100)
+    product = ops.integer_product(x @ w, zero, w.like(0))
+    assert_exact(product, centered(x, zero) @ ops.cast(w, "int32"), x, "cuda")
+
+
 @pytest.fixture(scope="module")
 def without_vnni():
     found = [x for x in RUNNABLE_TARGETS if tiles.saturates("uint8", resolve_target(x))]
@@ -98,6 +123,7 @@ def winograd_sides(graph):
 
 @given(st.data(), st.sampled_from([4, 2]), st.sampled_from([1, 2]), positive_sizes, positive_sizes)
 def test_integer_winograd_is_exact(without_vnni, data, side, groups, channels, filters):
+    assume(channels * filters > 1)  # or it is depthwise
     before, after = (data.draw(st.tuples(*[st.integers(0, 2)] * 2)) for _ in range(2))
     height, width = maybe_symbolic(data.draw, "n", 5), data.draw(st.sampled_from([3, 6, 13]))
     x = tensor("x", 2, groups * channels, height, width, dtype="uint8")

@@ -18,4 +18,4 @@ class ScheduledDepthwise(ops.Scheduled, ops.Conv):
 
 
 def is_depthwise(node: ops.Conv) -> bool:
-    return node.weights.shape[:2] == (node.groups, 1) and node.dtype == "float32"
+    return node.weights.shape[:2] == (node.groups, 1)

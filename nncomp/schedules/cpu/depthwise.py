@@ -7,7 +7,7 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask, below, both, fma, literal, masked
+from nncomp.ir.kernel.expressions import Expr, Mask, Variable, below, both, fma, literal, masked
 from nncomp.ir.ops.indexing import within
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
@@ -70,12 +70,12 @@ class DepthwiseConv(ScheduledDepthwise):
     ) -> Sequence[Expr]:
         (image, channel, *position), window = first, self.window
         stride, dilation, taps = window.strides[-1], window.dilations[-1], window.taps[-1]
-        sums = [kernel.variable(literal(0.0), kernel.target.lanes) for _ in range(count)]
+        sums = [kernel.variable(literal(0, self.dtype), kernel.target.lanes) for _ in range(count)]
         with kernel.loops(window.taps[:-1]) as tap:
             *row, start = window.source(position, (*tap, 0))
             with kernel.when(window.inside(row, self.x.shape[2:-1])):
                 weights = [
-                    kernel.load(self.weights, (channel, 0, *tap, last), mask)
+                    kernel.load(self.weights, (channel, 0, *tap, last), mask).cast(self.dtype)
                     for last in range(taps)
                 ]
                 uses: dict[int, list[tuple[int, int]]] = {}
@@ -84,12 +84,15 @@ class DepthwiseConv(ScheduledDepthwise):
                 for offset in sorted(uses):
                     inside = None if interior else within([start + offset], self.x.shape[-1:])
                     index = (image, channel, *row, start + offset)
-                    seen = kernel.let(
-                        masked(inside, kernel.load(self.x, index, both(mask, inside)), 0)
-                    )
+                    element = kernel.load(self.x, index, both(mask, inside)).cast(self.dtype)
+                    seen = kernel.let(masked(inside, element, 0))
                     for output, last in uses[offset]:
-                        kernel.assign(sums[output], fma(seen, weights[last], sums[output]))
+                        _add_product(kernel, sums[output], seen, weights[last])
         return sums
+
+
+def _add_product(kernel: KernelBuilder, total: Variable, a: Expr, b: Expr) -> None:
+    kernel.assign(total, fma(a, b, total) if total.dtype == "float32" else total + a * b)
 
 
 def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
