@@ -1,19 +1,46 @@
-"""Finds how a kernel's result lies in memory, which only its fused epilogue knows."""
+"""Finds how a kernel's tensors lie in memory, which only what was fused into it knows."""
 
 from collections.abc import Callable
 
-from nncomp.ir import dims
-from nncomp.ir.dims import Shape
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, Mask
 
 
 def memory_order(kernel: KernelBuilder, shape: Shape, store: Callable[[Shape], None]) -> list[int]:
-    """The axes that are not 1, from the outermost to the innermost."""
+    """The result's axes that are not 1, from the outermost to the innermost."""
     probes = [dims.Symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)]
     offset = kernel.accesses_of(lambda: store(tuple(map(dims.of, probes))))[-1].offset
+    return _by_distance(offset, probes, shape)
 
+
+def _by_distance(offset: Dim, probes: list[dims.Symbol], shape: Shape) -> list[int]:
     def distance(axis: int) -> int:
         return dims.typical(dims.substitute(offset, {p: int(p is probes[axis]) for p in probes}))
 
     axes = (axis for axis, size in enumerate(shape) if size != 1)
     return sorted(axes, key=distance, reverse=True)
+
+
+class Terms:
+    """A reduction's terms. If each is read only once, they come in the order of their memory."""
+
+    def __init__(self, kernel: KernelBuilder, node: ops.Reduction) -> None:
+        self.node, self._kernel, extents = node, kernel, node.extents
+        self._order = list(range(len(extents)))
+        if not node.rereads and len(extents) > 1 and 0 not in (*node.shape, *extents):
+            probes = [dims.Symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(extents)]
+            first, inner = (0,) * node.rank, tuple(map(dims.of, probes))
+            loads = kernel.accesses_of(lambda: node.term(kernel, first, inner, None))
+            # The operand that is broadcast along the fewest of these axes is the largest.
+            offsets = (load.offset for load in loads)
+            offset = max(offsets, key=lambda x: len({*probes} & {*dims.symbols(x)}), default=0)
+            self._order = _by_distance(offset, probes, extents)
+        self.extents = tuple(extents[axis] for axis in self._order)
+
+    def load(self, index: Shape, position: Shape, mask: Mask = None) -> Expr:
+        """The term at a `position` within `extents`, for the result at `index`."""
+        moved = dict(zip(self._order, position))
+        inner = tuple(moved.get(axis, 0) for axis in range(len(self.node.extents)))
+        return self.node.term(self._kernel, index, inner, mask)

@@ -2,6 +2,7 @@
 
 from nncomp.ir import ops
 from nncomp.ir.value import Value
+from nncomp.schedules import reductions
 from nncomp.schedules.choices import Schedule
 from nncomp.schedules.cpu import attention, conv, depthwise, loops, matmul, rows, winograd
 from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
@@ -10,6 +11,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [matmul.tiled_matmul],
     ops.Conv: [depthwise.depthwise_conv, winograd.winograd_conv, conv.direct_conv],
     ops.Attention: [attention.tiled_attention],
+    ops.Reduce: [reductions.in_two_stages],
     ops.Softmax: [rows.row_softmax],
     ops.Normalize: [rows.row_normalize],
     ops.Concat: [loops.concat_by_piece],

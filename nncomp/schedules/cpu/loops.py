@@ -27,7 +27,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as, replaced, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.order import memory_order
+from nncomp.schedules.order import Terms, memory_order
 
 _TASK_CYCLES = 2048
 _STRIP = 32
@@ -55,10 +55,12 @@ def emit_formula(kernel: KernelBuilder, value: Value) -> None:
 
 
 def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
-    def body(index: Shape, mask: Mask, plan: _Plan) -> None:
-        kernel.store(index, _reduce(kernel, node, index, mask, plan), mask)
+    terms = Terms(kernel, node)
 
-    _emit_loops(kernel, node.shape, node.extents, body)
+    def body(index: Shape, mask: Mask, plan: _Plan) -> None:
+        kernel.store(index, _reduce(kernel, terms, index, mask, plan), mask)
+
+    _emit_loops(kernel, node.shape, terms.extents, body)
 
 
 class ConcatByPiece(ops.Scheduled, ops.Concat):
@@ -101,8 +103,10 @@ def _choose_plan(
     length = _vector_extent(shape, reduced, plan)
     for longer in (replace(plan, lanes=factor * lanes) for factor in (4, 2)):
         fits = length % longer.lanes == 0 or dims.typical(length) >= 8 * longer.lanes
-        if fits and plan.lanes > 1 and _is_streaming(kernel, shape, body, longer):
-            return longer
+        if fits and plan.lanes > 1:
+            accesses = _trial(kernel, shape, body, longer)
+            if all(is_contiguous(x.offset) and not _vector_divisions(x) for x in accesses):
+                return longer
     return plan
 
 
@@ -160,6 +164,18 @@ def _is_streaming(kernel: KernelBuilder, shape: Shape, body: Body, plan: _Plan) 
     return all(is_contiguous(access.offset) for access in _trial(kernel, shape, body, plan))
 
 
+def _vector_divisions(access: Load | Write) -> int:
+    """In its offset or its mask, as when a vector may straddle two pixels of a padded image."""
+
+    def indices(x: Mask) -> list[Dim]:
+        if isinstance(x, expressions.Apply):
+            return [dim for argument in x.arguments for dim in indices(argument)]
+        return [x.dim] if isinstance(x, expressions.Index) else []
+
+    atoms = {x for dim in (access.offset, *indices(access.mask)) for x in dims.atoms(dim)}
+    return sum(isinstance(x, dims.Call) and dims.lanes(dims.of(x)) > 1 for x in atoms)
+
+
 def _vector_extent(shape: Shape, reduced: Shape, plan: _Plan) -> Dim:
     return dims.product(reduced[-plan.across :] if plan.across else (shape[a] for a in plan.inner))
 
@@ -170,16 +186,14 @@ def _cycles_per_term(
     terms, lanes, per_vector = max(dims.typical(dims.product(reduced)), 1), plan.lanes, 1.0
     for access in _trial(kernel, shape, body, plan):
         cost = -(-lanes // kernel.target.lanes) if is_contiguous(access.offset) else 1.5 * lanes
-        divisions = (x for x in dims.atoms(access.offset) if isinstance(x, dims.Call))
-        cost += 4 * lanes * sum(dims.lanes(dims.of(x)) > 1 for x in divisions)
+        cost += 4 * lanes * _vector_divisions(access)
         per_vector += cost / (terms if isinstance(access, Write) else 1)
     length = max(dims.typical(_vector_extent(shape, reduced, plan)), 1)
     return (per_vector * -(-length // lanes) + (8 if lanes > 1 else 1)) / length
 
 
-def _reduce(
-    kernel: KernelBuilder, node: ops.Reduction, index: Shape, mask: Mask, plan: _Plan
-) -> Expr:
+def _reduce(kernel: KernelBuilder, terms: Terms, index: Shape, mask: Mask, plan: _Plan) -> Expr:
+    node = terms.node
     dtype = wide = computed_as(node.dtype)
     count = dims.product(node.extents)
     if (dtype, node.combiner) == ("float32", "sum") and not dims.at_most(count, _LONG_SUM):
@@ -187,13 +201,13 @@ def _reduce(
     wide = "uint8" if dtype == "bool" else wide
     start = identity(node.combiner, dtype)
     total = kernel.variable(literal(start, wide), plan.lanes)
-    for inner, tail in _terms(kernel, node.extents, plan.across, plan.lanes):
-        term = node.term(kernel, index, inner, expressions.both(mask, tail)).cast(wide)
+    for inner, tail in _positions(kernel, terms.extents, plan.across, plan.lanes):
+        term = terms.load(index, inner, expressions.both(mask, tail)).cast(wide)
         kernel.assign(total, COMBINERS[node.combiner](total, kernel.let(masked(tail, term, start))))
     return (across_lanes(node.combiner, total) if plan.across else total).cast(dtype)
 
 
-def _terms(
+def _positions(
     kernel: KernelBuilder, extents: Shape, across: int, lanes: int
 ) -> Iterator[tuple[Shape, Mask]]:
     if not extents:

@@ -2,6 +2,7 @@
 
 from nncomp.ir import ops
 from nncomp.ir.value import Value
+from nncomp.schedules import reductions
 from nncomp.schedules.choices import Schedule
 from nncomp.schedules.gpu import attention, conv, loops, matmul, rows, scan, sorting
 from nncomp.schedules.gpu.loops import emit_formula, emit_reduction
@@ -11,6 +12,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [matmul.block_matmul],
     ops.Conv: [loops.depthwise_conv, conv.implicit_gemm_conv],
     ops.Attention: [attention.block_attention],
+    ops.Reduce: [reductions.in_two_stages],
     ops.Softmax: [rows.warp_softmax],
     ops.Normalize: [rows.warp_normalize],
     ops.Cumulate: [scan.block_cumulate],

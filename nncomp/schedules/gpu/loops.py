@@ -15,7 +15,7 @@ from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
 from nncomp.schedules.gpu.tiles import THREADS, WARP
-from nncomp.schedules.order import memory_order
+from nncomp.schedules.order import Terms, memory_order
 
 _RUN = 64  # terms that are summed apart before they join a total, so that float32 keeps its digits
 _BUSY_THREADS = 256  # for each multiprocessor
@@ -59,14 +59,15 @@ def emit_formula(kernel: KernelBuilder, value: Value) -> None:
 
 def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
     """A thread for each result; or several, if results are few or their terms lie side by side."""
+    terms = Terms(kernel, node)
 
     def alone(index: Shape) -> None:
-        kernel.store(index, _reduce(kernel, node, index, 0, 1).cast(computed_as(node.dtype)))
+        kernel.store(index, _reduce(kernel, terms, index, 0, 1).cast(computed_as(node.dtype)))
 
-    results, terms = (dims.typical(dims.product(sizes)) for sizes in (node.shape, node.extents))
-    side_by_side = terms >= WARP and _terms_are_contiguous(kernel, node)
+    results, length = (dims.typical(dims.product(sizes)) for sizes in (node.shape, node.extents))
+    side_by_side = length >= WARP and _are_contiguous(kernel, terms)
     wanted = kernel.target.multiprocessors * _BUSY_THREADS // max(results, 1)
-    parts = min(max(wanted, WARP * side_by_side), THREADS, terms // 8)
+    parts = min(max(wanted, WARP * side_by_side), THREADS, length // 8)
     if parts < 4:
         _emit_each(kernel, node.shape, alone)
         return
@@ -84,7 +85,7 @@ def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
         )
         number = block * per_block + result
         index = _index(node.shape, order, kernel.bind(dims.minimum(number, count - 1), count))
-        partial = _reduce(kernel, node, index, part, parts)
+        partial = _reduce(kernel, terms, index, part, parts)
         partials = kernel.allocate_shared(THREADS, partial.dtype)
         kernel.write(partials, part * per_block + result, partial)
         kernel.barrier()
@@ -96,29 +97,28 @@ def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
             kernel.store(index, total.cast(computed_as(node.dtype)))
 
 
-def _terms_are_contiguous(kernel: KernelBuilder, node: ops.Reduction) -> bool:
-    index = tuple(dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(node.shape))
-    inner = unflatten(lane(2), node.extents)
-    accesses = kernel.accesses_of(lambda: node.term(kernel, index, inner, None))
+def _are_contiguous(kernel: KernelBuilder, terms: Terms) -> bool:
+    shape = terms.node.shape
+    index = tuple(dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape))
+    accesses = kernel.accesses_of(lambda: terms.load(index, unflatten(lane(2), terms.extents)))
     return all(is_contiguous(access.offset) for access in accesses)
 
 
-def _reduce(
-    kernel: KernelBuilder, node: ops.Reduction, index: Shape, part: Dim, parts: int
-) -> Expr:
+def _reduce(kernel: KernelBuilder, terms: Terms, index: Shape, part: Dim, parts: int) -> Expr:
     """Every `parts`-th term, from `part` on."""
+    node = terms.node
     dtype = "uint8" if node.dtype == "bool" else computed_as(node.dtype)
     start, combine = identity(node.combiner, computed_as(node.dtype)), COMBINERS[node.combiner]
     fresh = functools.partial(
         kernel.variable, literal(start, dtype), max(map(dims.lanes, (0, *index)))
     )
-    terms = dims.product(node.extents)
-    mine, total = dims.ceildiv(terms - part, parts), fresh()
+    count = dims.product(node.extents)
+    mine, total = dims.ceildiv(count - part, parts), fresh()
     with kernel.loop(dims.ceildiv(mine, _RUN)) as run:
         subtotal = fresh()
         with kernel.loop(dims.minimum(_RUN, mine - run * _RUN)) as step:
-            inner = unflatten(kernel.bind((run * _RUN + step) * parts + part, terms), node.extents)
-            term = kernel.let(node.term(kernel, index, inner, None).cast(dtype))
+            inner = unflatten(kernel.bind((run * _RUN + step) * parts + part, count), terms.extents)
+            term = kernel.let(terms.load(index, inner).cast(dtype))
             kernel.assign(subtotal, combine(subtotal, term))
         kernel.assign(total, combine(total, subtotal))
     return total

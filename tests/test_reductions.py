@@ -1,0 +1,77 @@
+"""Reductions that are long, or that read a tensor against the order of its axes."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from strategies import maybe_symbolic, targets
+from support import assert_close, graph_of, program_of, random_array, tensor
+
+import nncomp
+from nncomp.ir import dims, format_graph, ops, parse_graph, symbol
+from nncomp.ir.kernel.expressions import Load, is_contiguous
+from nncomp.ir.kernel.statements import memory_accesses
+from nncomp.passes.pipeline import run_passes
+from nncomp.passes.select import select_schedules
+from nncomp.passes.settings import Settings
+from nncomp.schedules import reductions
+from nncomp.targets import resolve_target
+
+NUMPY = {"sum": np.sum, "max": np.max, "min": np.min, "mean": np.mean}
+
+
+def assert_reduces(data, sizes, target):
+    order = tuple(data.draw(st.permutations(range(len(sizes)))))
+    axes = tuple(sorted(data.draw(st.sets(st.sampled_from(order), min_size=len(sizes) - 1))))
+    kind, declared = (
+        data.draw(st.sampled_from(list(NUMPY))),
+        maybe_symbolic(data.draw, "n", sizes[0]),
+    )
+    y = ops.reduce(ops.Transpose(tensor("x", declared, *sizes[1:]), order) + 1, kind, axes)
+    x = random_array(sizes)
+    expected = NUMPY[kind](x.transpose(order).astype(float) + 1, axes, keepdims=True)
+    assert_close(nncomp.compile(graph_of(y), target).load()(x).numpy(), expected.astype("float32"))
+
+
+@given(
+    st.data(), st.sampled_from([(37, 61, 48), (2, 24, 41, 40), (3, 40_000), (1, 9, 8191)]), targets
+)
+def test_long_reductions_in_any_order(data, sizes, target):
+    assert_reduces(data, sizes, target)
+
+
+@given(st.data(), st.sampled_from([(9, 5, 12), (2, 3, 8, 10), (3, 96)]))
+def test_two_stages_on_a_gpu(any_gpu, monkeypatch, data, sizes):
+    for limit in ("_LEAST_TERMS", "_LEAST_ELEMENTS", "_TERMS_IN_A_PART"):  # the simulator is slow
+        monkeypatch.setattr(reductions, limit, 4)
+    assert_reduces(data, sizes, "cuda")
+
+
+def test_two_stages_keep_a_nan_and_take_an_empty_tensor():
+    rows = tensor("x", symbol("n"), 4096)
+    graph = graph_of(*(ops.reduce(rows, kind, [0, 1]) for kind in ("sum", "max")))
+    scheduled = run_passes([select_schedules], graph, Settings(resolve_target("cpu")))
+    assert [x.op for x in scheduled.values].count("PartialReduce") == 2
+    module = nncomp.compile(parse_graph(format_graph(scheduled))).load()
+    x = random_array((5, 4096))
+    assert [y.numpy().item() for y in module(x[:0])] == [0, -np.inf]
+    x[3, 77] = np.nan
+    assert np.isnan(module(x)).all()
+
+
+@pytest.mark.parametrize("target", ["cpu:x86-64-v3", "cuda:sm_90"])
+def test_a_whole_image_is_shared_out(target):
+    y = ops.reduce(tensor("x", 1, 96, 112, 112), "max", range(4))
+    first, _ = program_of(graph_of(y), target).steps
+    assert first.kernel.phases[0].tasks.extent >= 100
+
+
+@pytest.mark.parametrize(("kind", "channels"), [("max", 32), ("pad", 144)])
+def test_a_channels_last_image_is_read_in_plain_vectors(kind, channels):
+    x = ops.Transpose(tensor("x", 1, 12, 12, channels), (0, 3, 1, 2))
+    padded = ops.Transpose(ops.pad(x, [1, 1], [1, 1]), (0, 2, 3, 1))
+    y = ops.reduce(x, kind, range(4)) if kind == "max" else padded
+    (step,) = program_of(graph_of(y), "cpu:x86-64-v3").steps
+    loads = [x for x in memory_accesses(step.kernel.phases[0].tasks.body) if isinstance(x, Load)]
+    assert all(is_contiguous(x.offset) and dims.lanes(x.offset) > 1 for x in loads)
+    assert loads[0].mask is None or loads[0].mask.lanes == 1
