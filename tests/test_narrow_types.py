@@ -27,6 +27,7 @@ from support import (
 import nncomp
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import evaluate, ops
+from nncomp.passes.integers import find_integer_products
 from nncomp.passes.pipeline import run_passes
 from nncomp.passes.select import select_schedules
 from nncomp.passes.settings import Settings
@@ -164,6 +165,23 @@ def test_only_bytes_that_could_saturate_are_widened():
         return program_of(graph_of(y), "cpu:x86-64-v3").steps[-1].arithmetic
 
     assert [arithmetic(64), arithmetic(65)] == ["uint8", "int16"]
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("uint8", 0), ("uint8", 77), ("int8", -9)])
+def test_a_round_trip_makes_no_bytes_and_keeps_every_bit(dtype, zero):
+    data = np.array([*np.arange(-300, 600) / 8, -0.0, 1e30, np.inf, -np.inf], np.float32)
+    data = np.append(data, np.float32([np.nan] * (dtype == "uint8")))
+    x = tensor("x", len(data))
+    parameters = x.like(0.25), ops.constant(zero, dtype)
+    stored = ops.Quantize(x, *parameters)
+    alone = graph_of(y := ops.Dequantize(stored, *parameters))
+    assert not any(value.dtype == "uint8" for value in find_integer_products(alone).values)
+    expected = evaluate(alone, {"x": data})["y0"]
+    for graph in (alone, graph_of(y, stored)):
+        assert (
+            nncomp.compile(graph).load().run({"x": data})["y0"].numpy().tobytes()
+            == expected.tobytes()
+        )
 
 
 def rounded(x):

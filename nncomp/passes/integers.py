@@ -6,7 +6,7 @@ from nncomp.ir.ops import Constant, Conv, Dequantize, MatMul, Quantize, scalar
 from nncomp.ir.types import BYTES
 from nncomp.ir.value import Value
 from nncomp.passes.cleanup import fold_constants
-from nncomp.passes.engine import rewrite, rule
+from nncomp.passes.engine import has_one_user, rewrite, rule
 
 _DEEPEST_PRODUCT = 1 << 15  # 255 * 255 times this still fits in int32
 
@@ -89,6 +89,19 @@ def multiply_integers(node: MatMul | Conv) -> Value | None:
     return ops.cast(ops.cast(total, scale.dtype) * scale, node.dtype)
 
 
+@rule(Dequantize)
+def round_in_floats(node: Dequantize) -> Value | None:
+    """Bytes that nothing else reads need not be made. As in their cast, a NaN becomes 0."""
+    match node:
+        case Dequantize(Quantize(x, scale, zero) as q) if q.dtype == "uint8" and has_one_user(q):
+            if x.dtype == node.dtype == "float32":
+                steps = ops.Round(x / scale) + ops.cast(zero, x.dtype)
+                steps = ops.Where(steps > 0, steps, x.like(0))
+                steps = ops.Where(steps < 255, steps, x.like(255))
+                return (steps - ops.cast(node.zero, x.dtype)) * node.scale
+    return None
+
+
 @rule(Quantize, Dequantize)
 def expand_quantization(node: Quantize | Dequantize) -> Value:
     return node.decompose()
@@ -99,4 +112,6 @@ def find_integer_products(graph: Graph) -> Graph:
     if not any(isinstance(value, Quantize | Dequantize) for value in graph.values):
         return graph
     graph = rewrite(graph, [store_unsigned, move_integers, drop_round_trip])
-    return fold_constants(rewrite(rewrite(graph, [multiply_integers]), [expand_quantization]))
+    for each in (multiply_integers, round_in_floats, expand_quantization):
+        graph = rewrite(graph, [each])
+    return fold_constants(graph)

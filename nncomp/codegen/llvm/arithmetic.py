@@ -149,9 +149,9 @@ def _saturate(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) 
         name = "llvm.fptosi.sat" if target.startswith("int") else "llvm.fptoui.sat"
         return call(builder, name, kind, [value], kind, value.type)
     # x86 does that one lane at a time, which is too slow for quantising.
-    zero, low, high = (
-        splat(builder, constant(n, source), lanes) for n in (0, *integer_range(target))
-    )
+    least, most = integer_range(target)
+    # The half is truncated. Against an exact 0, LLVM would use two instructions rather than one.
+    zero, low, high = (splat(builder, constant(n, source), lanes) for n in (0, least - 0.5, most))
     if target.startswith("int"):
         value = builder.select(builder.fcmp_ordered("==", value, value), value, zero)
     value = builder.select(builder.fcmp_ordered(">", value, low), value, low)
