@@ -63,6 +63,17 @@ def test_integer_products_on_arm(tmp_path, extensions):
     assert_runs_on_arm(tmp_path, graph_of(product), inputs, extensions)
 
 
+@pytest.mark.parametrize("extensions", ["", "+dotprod"])
+def test_integer_depthwise_convolution_on_arm(tmp_path, extensions):
+    random, x = np.random.default_rng(0), tensor("x", 1, 7, 5, 9, dtype="uint8")
+    w = ops.constant(random.integers(-128, 128, (7, 1, 3, 3)), "int8")
+    conv = ops.Conv(x, w, (1, 1), (1, 1), (1, 1), (1, 1), 7)
+    dense = x @ ops.constant(np.eye(9), "int8")  # without it, the artifact needs no extension
+    graph = graph_of(ops.integer_product(conv, x.like(3), w.like(0)) + dense)
+    inputs = {"x": random.integers(0, 256, x.shape).astype(np.uint8)}
+    assert_runs_on_arm(tmp_path, graph, inputs, extensions)
+
+
 @pytest.mark.parametrize(("cpu", "chosen"), [("cortex-a53", ""), ("cortex-a76", "+dotprod")])
 def test_an_arm_library_picks_by_features(tmp_path, cpu, chosen):
     (product, inputs), under = integer_product(), emulator("aarch64", cpu)

@@ -190,8 +190,8 @@ def _cost(node: ops.Conv, side: int, target: Target) -> float:
     filters = all_filters // node.groups
     weight_cost = _WEIGHT_COST * target.lanes / 16  # memory is no slower beside narrow vectors
     if not side:
-        rate = tiles.packing(products.operands_for(node.x, node.weights, target)[0].dtype)
-        rate = rate if node.dtype == "float32" else 1  # bytes multiply no faster than their points
+        dtype = products.operands_for(node.x, node.weights, target)[0].dtype
+        rate = tiles.packing(dtype) if dtype in FLOATS else 1  # bytes are as slow as their points
         return 9 * channels * filters * max(batch * math.prod(sizes), weight_cost) / rate
     count = batch * math.prod(-(-size // side) for size in sizes)
     multiplying = channels * filters * math.hypot(count, weight_cost)
@@ -212,9 +212,9 @@ def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | N
     if (window.taps, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
     whole = tiles.saturates(node.x.dtype, target)  # so it multiplies in 16 bits anyway
-    sources = (value for value in walk([node.weights]) if not value.operands)
     if not (whole or node.dtype == "float32"):
         return None
+    sources = (value for value in walk([node.weights]) if not value.operands)
     if not all(isinstance(x, ops.Constant) for x in sources):
         return None
     dtype = "int16" if whole else "float32"
