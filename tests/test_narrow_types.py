@@ -294,4 +294,5 @@ def test_models_from_onnxruntimes_quantiser(float_model, tmp_path, form, activat
     expected = onnxruntime_outputs(onnx.load(path), inputs)["y"]
     assert_close(nncomp.compile(path).load()(**inputs), expected, 2e-2)
     steps = program_of(nncomp.load(path)).steps
-    assert all("int" in step.arithmetic for step in steps if "TiledMatMul" in step.ops)
+    kinds = {step.arithmetic for step in steps if "TiledMatMul" in step.ops}
+    assert kinds <= {"uint8", "int8", "int16"}
