@@ -166,6 +166,8 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
 
 def fma(a: Operand, b: Operand, c: Operand) -> Expr:
     """a * b + c, in one instruction where the target has it."""
+    if isinstance(c, Expr) and "int" in c.dtype:
+        return c + apply("mul", a, b)
     return apply("fma", a, b, c)
 
 

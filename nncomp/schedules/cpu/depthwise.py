@@ -7,7 +7,7 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask, Variable, below, both, fma, literal, masked
+from nncomp.ir.kernel.expressions import Expr, Mask, below, both, fma, literal, masked
 from nncomp.ir.ops.indexing import within
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
@@ -87,12 +87,8 @@ class DepthwiseConv(ScheduledDepthwise):
                     element = kernel.load(self.x, index, both(mask, inside)).cast(self.dtype)
                     seen = kernel.let(masked(inside, element, 0))
                     for output, last in uses[offset]:
-                        _add_product(kernel, sums[output], seen, weights[last])
+                        kernel.assign(sums[output], fma(seen, weights[last], sums[output]))
         return sums
-
-
-def _add_product(kernel: KernelBuilder, total: Variable, a: Expr, b: Expr) -> None:
-    kernel.assign(total, fma(a, b, total) if total.dtype == "float32" else total + a * b)
 
 
 def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:

@@ -50,7 +50,7 @@ def _transform(
             if abs(factor) == 1:
                 total = total + x if factor == 1 else total - x
             else:
-                total = fma(x, factor, total) if x.dtype in FLOATS else total + x * int(factor)
+                total = fma(x, factor, total)
         return kernel.let(total)
 
     half = [[combine(coefficients, row) for coefficients in matrix] for row in square]
