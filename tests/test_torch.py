@@ -1,5 +1,7 @@
 """The PyTorch front end and the torch.compile back end, against PyTorch itself."""
 
+import itertools
+
 import pytest
 from support import assert_close, run_python
 
@@ -15,6 +17,14 @@ def module_of(function):
             return function(x)
 
     return Function().eval()
+
+
+def exported(model, examples, shapes, folder=None, **options):
+    program = torch.export.export(model, examples, dynamic_shapes=shapes, **options)
+    if not folder:
+        return program
+    torch.export.save(program, folder / "model.pt2")
+    return folder / "model.pt2"
 
 
 def arithmetic(x):
@@ -134,15 +144,91 @@ def test_names_symbols_and_files(tmp_path):
         ("logits", ("batch", 8)),
         ("states_0", ("batch", "length", 8)),
     ]
-    torch.export.save(
-        torch.export.export(model, (example,), dynamic_shapes=shapes), tmp_path / "m.pt2"
-    )
-    for compiled in (module, nncomp.compile(tmp_path / "m.pt2").load()):
+    for compiled in (module, nncomp.compile(exported(model, (example,), shapes, tmp_path)).load()):
         tokens = torch.arange(7)[None]
         assert_close(compiled(tokens=tokens)[0], model(tokens)["logits"].detach())
     for tokens, cause in (([[0] * 41], "length must be at most 40"), ([[-1]], "out of range")):
         with pytest.raises(nncomp.NncompError, match=cause):
             module(tokens)
+
+
+@pytest.mark.parametrize("form", ["program", "file", "strict file", "assertions"])
+def test_sizes_that_take_another_branch_are_refused(form, tmp_path):
+    def tests(rows, columns):
+        either = (rows < 5) | (abs(rows - columns) == 2)
+        return rows % 2 == 0, rows * columns < 100, columns != 9, either, -(columns // -8) > 1
+
+    class Branches(nn.Module):
+        def forward(self, x, *rest):
+            for test in tests(rest[0]["named"].shape[0], rest[1].shape[0]):
+                x = x + 1 if test else 2 * x
+            return x + rest[1].sum()
+
+    def inputs(rows, columns):
+        return torch.ones(1, 3), {"named": torch.ones(rows)}, torch.ones(columns)
+
+    options = {
+        "strict": form == "strict file",
+        "prefer_deferred_runtime_asserts_over_guards": form == "assertions",
+    }
+    model, shapes = Branches(), (None, ({"named": [Dim.AUTO]}, [Dim.AUTO]))
+    program = exported(model, inputs(8, 10), shapes, "file" in form and tmp_path, **options)
+    module = nncomp.compile(program).load()
+    for sizes in itertools.product(range(2, 14), repeat=2):
+        x, nested, last = inputs(*sizes)
+        if tests(*sizes) == tests(8, 10):
+            assert_close(module(x, nested["named"], last), model(x, nested, last))
+        else:
+            with pytest.raises(nncomp.NncompError, match=r"exported for sizes where|at least 9"):
+                module(x, nested["named"], last)
+
+
+def test_a_refusal_names_the_branch():
+    model = module_of(lambda x: x if x.shape[0] * x.shape[1] < 30 else -x)
+    shapes = [[Dim("rows"), Dim("columns")]]
+    module = nncomp.compile(model, example_inputs=torch.ones(2, 3), dynamic_shapes=shapes).load()
+    with pytest.raises(nncomp.NncompError, match=r"where \w+\*\w+ < 30 \(test_torch\.py:\d+\)"):
+        module(torch.ones(5, 6))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_branch_on_a_ratio_of_sizes_is_refused(saved, tmp_path):
+    model = module_of(lambda x: x if x.shape[0] / x.shape[1] < 0.75 else -x)
+    program = exported(model, (torch.ones(2, 3),), [[Dim.AUTO] * 2], saved and tmp_path)
+    with pytest.raises(nncomp.NncompError, match=r"< 0\.75.*cannot check"):
+        nncomp.compile(program)
+
+
+@pytest.mark.parametrize("split", [torch.chunk, torch.tensor_split])
+def test_pieces_that_fall_otherwise_are_refused(split):
+    model = module_of(lambda x: split(x, 4)[-1] + 1)
+    module = nncomp.compile(
+        model, example_inputs=torch.ones(12), dynamic_shapes=[[Dim.AUTO]]
+    ).load()
+    assert_close(module(x := torch.arange(20.0)), model(x))
+    with pytest.raises(nncomp.NncompError, match="exported for sizes where"):
+        module(torch.arange(9.0))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_conditions_on_strides_refuse_nothing(saved, tmp_path):
+    layers = nn.Conv2d(2, 4, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    model = nn.Sequential(*layers, module_of(lambda x: x.reshape(-1, 4))).eval()
+    program = exported(model, (torch.ones(2, 2, 16, 24),), [[Dim.AUTO] * 4], saved and tmp_path)
+    module = nncomp.compile(program).load()
+    for shape in ((1, 2, 4, 4), (4, 2, 1, 9)):
+        assert_close(module(x := torch.randn(shape)), model(x).detach())
+
+
+def test_sizes_with_a_negative_divisor():
+    def function(x):
+        rows, columns = x.shape
+        return F.pad(x[: -(rows // -4)], (0, -(columns % -5))) + (rows - 9) // (2 * columns - 7)
+
+    options = {"example_inputs": torch.ones(9, 6), "dynamic_shapes": [[Dim.AUTO] * 2]}
+    module = nncomp.compile(module_of(function), **options).load()
+    for shape in itertools.product((5, 8, 13), (2, 5, 7)):
+        assert_close(module(x := torch.randn(shape)), function(x))
 
 
 def test_a_bfloat16_checkpoint_is_widened():

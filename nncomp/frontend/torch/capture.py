@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from nncomp.runtime.errors import InputError, ModelError
 
-_TORCH = Path(torch.__file__).parent
+TORCH_FOLDER = Path(torch.__file__).parent
 
 
 def exported_program(
@@ -55,7 +55,7 @@ def _read(path: Path) -> ExportedProgram:
 
 def _place(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [x for x in frames if not Path(x.filename).is_relative_to(_TORCH) and x.line]
+    own = [x for x in frames if not Path(x.filename).is_relative_to(TORCH_FOLDER) and x.line]
     return f", at {own[-1].filename}:{own[-1].lineno} ({own[-1].line})" if own else ""
 
 

@@ -1,6 +1,6 @@
 """Walks an exported graph, and calls a converter for each node."""
 
-import functools
+import copy
 import operator
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,8 +12,9 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from nncomp.frontend.torch.call import CONVERTERS, Call, dtype_name
-from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim
+from nncomp.frontend.torch.guards import guards_of
+from nncomp.frontend.torch.sizes import Sizes
+from nncomp.ir import ops
 from nncomp.ir.graph import Graph, walk
 from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value, named
@@ -28,18 +29,6 @@ _ALSO_DECOMPOSED = (
     *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
     "grid_sampler_2d",
 )
-_FORMULAS: dict[str, Callable[[Any, Any], Dim]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Pow": lambda base, power: dims.product([base] * power),
-    "FloorDiv": dims.floordiv,
-    "CleanDiv": dims.floordiv,
-    "CeilDiv": dims.ceildiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "Min": dims.minimum,
-    "Max": dims.maximum,
-}
 
 
 def _converter(target: Any) -> Callable[..., Any] | None:
@@ -55,6 +44,8 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
         *torch._decomp.get_decompositions(resampling).items(),
     ]
     table = {op: rule for op, rule in rules if not _converter(op)}
+    program = copy.copy(program)
+    program._guards_code = []  # torch would run this text, and hide who raises each condition
     try:
         with warnings.catch_warnings(action="ignore"):
             return program.run_decompositions(table)
@@ -105,15 +96,16 @@ def _output_names(program: ExportedProgram) -> list[str]:
     ]
 
 
-def import_program(program: ExportedProgram, symbol_names: Mapping[str, str]) -> Graph:
-    program = _decomposed(program)
+def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -> Graph:
+    program = _decomposed(exported)
     signature, nodes = program.graph_signature, _needed(program.graph)
     if changed := [
         spec.target for spec in signature.output_specs if spec.kind.name != "USER_OUTPUT"
     ]:
         raise ModelError(f"the model changes {changed[0]!r} in place; return the new value instead")
     _check_supported(nodes)
-    importer, inputs = _Importer(program, symbol_names), []
+    sizes = Sizes(program, symbol_names)
+    importer, inputs = _Importer(sizes), []
     tensors = {**program.state_dict, **program.constants}
     constants: dict[Any, Value] = {}
     for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder")):
@@ -123,7 +115,7 @@ def import_program(program: ExportedProgram, symbol_names: Mapping[str, str]) ->
             key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
             importer.values[node] = constants[key] = constants.get(key) or _constant(tensor)
         elif isinstance(example, torch.Tensor):
-            inputs.append(ops.Input(node.name, dtype_name(example.dtype), importer.shape(example)))
+            inputs.append(ops.Input(node.name, dtype_name(example.dtype), sizes.shape(example)))
             importer.values[node] = ops.widened(inputs[-1])
         else:
             importer.values[node] = example
@@ -136,7 +128,8 @@ def import_program(program: ExportedProgram, symbol_names: Mapping[str, str]) ->
         if isinstance(value := importer.values.get(node), Value)
     }
     made = (x for x in importer.values.values() if isinstance(x, Value))
-    return Graph(inputs, outputs, [guard for value in walk(made) for guard in value.guards])
+    of_ops = [guard for value in walk(made) for guard in value.guards]
+    return Graph(inputs, outputs, [*of_ops, *guards_of(exported, program, sizes)])
 
 
 def _constant(tensor: torch.Tensor) -> Value:
@@ -150,30 +143,9 @@ def _with_an_axis(x: Any) -> Any:
 
 
 class _Importer:
-    def __init__(self, program: ExportedProgram, symbol_names: Mapping[str, str]) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         self.values: dict[Any, Any] = {}
-        self._symbols = {
-            symbol: dims.symbol(
-                symbol_names.get(symbol.name, symbol.name),
-                1 if limits.lower == 2 else int(max(limits.lower, 0)),  # torch writes 2 for "any"
-                int(min(limits.upper, dims.MAX_SYMBOLIC_SIZE)),
-            )
-            for symbol, limits in program.range_constraints.items()
-            if symbol.is_Symbol and not symbol.name.startswith("u")
-        }
-
-    def shape(self, tensor: torch.Tensor) -> dims.Shape:
-        return tuple(map(self._size, tensor.shape))
-
-    def _size(self, size: Any) -> Dim:
-        formula = size.node.expr if isinstance(size, torch.SymInt) else size
-        if isinstance(formula, int) or formula.is_Integer:
-            return int(formula)
-        if formula in self._symbols:
-            return self._symbols[formula]
-        if type(formula).__name__ not in _FORMULAS:
-            raise ModelError(f"the size {formula} depends on data, or is not a formula of integers")
-        return functools.reduce(_FORMULAS[type(formula).__name__], map(self._size, formula.args))
+        self._sizes = sizes
 
     def translate(self, node: torch.fx.Node) -> None:
         modules = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
@@ -193,10 +165,10 @@ class _Importer:
     def _convert(self, node: torch.fx.Node) -> Any:
         example = node.meta["val"]
         if isinstance(example, int | torch.SymInt):
-            return self._size(example)
+            return self._sizes.size(example)
         given, keywords = torch.fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
         first = example[0] if isinstance(example, tuple | list) else example
-        call = Call(computed_as(dtype_name(first.dtype)), self.shape(first))
+        call = Call(computed_as(dtype_name(first.dtype)), self._sizes.shape(first))
         if node.target is operator.getitem:
             results, position = given
             if position >= len(results):

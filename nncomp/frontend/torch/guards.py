@@ -1,0 +1,116 @@
+"""The conditions on sizes under which an exported graph is the module that it came from.
+
+Tracing follows one side of `if length % 2`, and records the condition. It records far more while it
+works out strides, such as that no image shrinks to one pixel. nncomp lays tensors out for itself,
+so those would only refuse sizes that it gets right, and they are told apart by who raised them.
+"""
+
+import functools
+from pathlib import Path
+from traceback import FrameSummary
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.exported_program import _get_shape_env
+
+from nncomp.frontend.torch.capture import TORCH_FOLDER
+from nncomp.frontend.torch.saved_conditions import saved_conditions
+from nncomp.frontend.torch.sizes import Sizes
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim
+from nncomp.ir.guards import Guard
+from nncomp.runtime.errors import ModelError
+
+# Prefixes of "file:function" in torch.
+_STRIDES = ("_prims/", "_prims_common/", "_refs/__init__.py:_reshape_view_helper")
+_CALLS_TO_NATIVE_CODE = (
+    "_ops.py:",
+    "_export/",
+    "_subclasses/functional_tensor.py:",
+    "fx/experimental/proxy_tensor.py:",
+)
+
+
+def guards_of(exported: ExportedProgram, decomposed: ExportedProgram, sizes: Sizes) -> list[Guard]:
+    if not sizes.symbols:
+        return []
+    traced = _get_shape_env(decomposed.graph_module)
+    raised = [(traced.replace(guard.expr), guard.sloc.framework_loc) for guard in traced.guards]
+    frames = {
+        condition: frame for condition, frame in raised if not _is_about_strides(condition, frame)
+    }
+    # A file does not say who raised a condition, but decomposing raised those on strides again.
+    stated, placed = [*saved_conditions(exported), *_asserted(decomposed)], dict(raised)
+    frames |= {condition: None for condition in stated if condition not in placed}
+    guards = [
+        _guard(condition, frame, sizes)
+        for condition, frame in frames.items()
+        if condition.free_symbols and condition.free_symbols <= sizes.symbols.keys()
+    ]
+    # Tracing takes every symbol to be 2 or more, and says so only when it decomposes a file.
+    as_traced = {
+        symbol: dims.symbol(symbol.name, max(symbol.lower, 2), symbol.upper)
+        for symbol in dims.symbols(*sizes.symbols.values())
+    }
+    return [guard for guard in guards if not guard.substitute(as_traced).is_proved()]
+
+
+def _in_torch(frame: FrameSummary) -> bool:
+    return Path(frame.filename).is_relative_to(TORCH_FOLDER)
+
+
+def _is_about_strides(condition: Any, frame: FrameSummary) -> bool:
+    if not _in_torch(frame):
+        return False
+    place = f"{Path(frame.filename).relative_to(TORCH_FOLDER).as_posix()}:{frame.name}"
+    if type(condition).__name__ == "Unequality":
+        return place.startswith(_STRIDES + _CALLS_TO_NATIVE_CODE) or 1 in condition.args
+    return place.startswith(_STRIDES)
+
+
+def _asserted(program: ExportedProgram) -> list[Any]:
+    checks = program.graph.find_nodes(
+        op="call_function", target=torch.ops.aten._assert_scalar.default
+    )
+    values = (node.meta["val"] for check in checks for node in check.all_input_nodes)
+    return [value.node.expr for value in values if isinstance(value, torch.SymBool)]
+
+
+def _guard(condition: Any, frame: FrameSummary | None, sizes: Sizes) -> Guard:
+    place = (
+        ""
+        if frame is None or _in_torch(frame)
+        else f" ({Path(frame.filename).name}:{frame.lineno})"
+    )
+    reason = f"the module was exported for sizes where {sizes.text(condition)}{place}"
+    try:
+        if type(condition).__name__ == "Equality":
+            return Guard(sizes.size(condition.lhs), "==", sizes.size(condition.rhs), reason)
+        return Guard(_excess(condition, sizes), "<=", 0, reason)
+    except ModelError as error:
+        raise ModelError(
+            f"{reason}, which nncomp cannot check. Compare integers, or make these axes static"
+        ) from error
+
+
+def _excess(condition: Any, sizes: Sizes) -> Dim:
+    """A formula that is above zero exactly where the condition fails."""
+    kind = type(condition).__name__
+    if kind in ("And", "Or"):
+        parts = (_excess(part, sizes) for part in condition.args)
+        return functools.reduce(dims.maximum if kind == "And" else dims.minimum, parts)
+    if kind == "Not":
+        return 1 - _excess(condition.args[0], sizes)
+    if not condition.is_Relational:
+        raise ModelError(f"{condition} is not a comparison")
+    difference = sizes.size(condition.lhs) - sizes.size(condition.rhs)
+    distance = dims.maximum(difference, -difference)
+    return {
+        "<=": difference,
+        "<": difference + 1,
+        ">=": -difference,
+        ">": 1 - difference,
+        "==": distance,
+        "!=": 1 - distance,
+    }[condition.rel_op]

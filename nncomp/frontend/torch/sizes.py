@@ -1,0 +1,75 @@
+"""Turns PyTorch's formulas of sizes, which are SymPy expressions, into Dims."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils._sympy.printers import PythonPrinter
+
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim
+from nncomp.runtime.errors import ModelError
+
+
+def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
+    """Python's `//`. A Dim's own divisor is never negative."""
+    if dims.at_most(0, divisor):
+        return dims.floordiv(dividend, divisor)
+    sign = 1 - 2 * dims.is_negative(divisor)
+    return dims.floordiv(dividend * sign, dims.maximum(divisor, -divisor))
+
+
+def _remainder(dividend: Dim, divisor: Dim) -> Dim:
+    return dividend - _floor_divide(dividend, divisor) * divisor
+
+
+_FORMULAS: dict[str, Callable[[Any, Any], Dim]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": lambda base, power: dims.product([base] * power),
+    "FloorDiv": _floor_divide,
+    "CleanDiv": _floor_divide,
+    "Mod": _remainder,
+    "PythonMod": _remainder,
+    "Min": dims.minimum,
+    "Max": dims.maximum,
+}
+
+
+class Sizes:
+    """The symbols of one program, under the user's names, and the formulas over them."""
+
+    def __init__(self, program: ExportedProgram, symbol_names: Mapping[str, str]) -> None:
+        self.symbols = {
+            symbol: dims.symbol(
+                symbol_names.get(symbol.name, symbol.name),
+                1 if limits.lower == 2 else int(max(limits.lower, 0)),  # torch writes 2 for "any"
+                int(min(limits.upper, dims.MAX_SYMBOLIC_SIZE)),
+            )
+            for symbol, limits in program.range_constraints.items()
+            if symbol.is_Symbol and not symbol.name.startswith("u")
+        }
+
+    def shape(self, tensor: torch.Tensor) -> dims.Shape:
+        return tuple(map(self.size, tensor.shape))
+
+    def size(self, size: Any) -> Dim:
+        formula = size.node.expr if isinstance(size, torch.SymInt) else size
+        if isinstance(formula, int) or formula.is_Integer:
+            return int(formula)
+        if formula in self.symbols:
+            return self.symbols[formula]
+        if type(formula).__name__ == "Abs":
+            inner = self.size(formula.args[0])
+            return dims.maximum(inner, -inner)
+        if type(formula).__name__ not in _FORMULAS:
+            raise ModelError(f"the size {formula} depends on data, or is not a formula of integers")
+        return functools.reduce(_FORMULAS[type(formula).__name__], map(self.size, formula.args))
+
+    def text(self, formula: Any) -> str:
+        """In Python's syntax, for messages."""
+        names = {symbol: type(symbol)(str(dim)) for symbol, dim in self.symbols.items()}
+        return PythonPrinter().doprint(formula.xreplace(names))
