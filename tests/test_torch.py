@@ -1,6 +1,7 @@
 """The PyTorch front end and the torch.compile back end, against PyTorch itself."""
 
 import itertools
+import math
 
 import pytest
 from support import assert_close, run_python
@@ -55,6 +56,8 @@ def arithmetic(x):
             x.masked_fill(x < 0, 7),
             *x.topk(2),
             *x.sort(1),
+            *(whole // 9).sort(stable=True, descending=True),
+            x.cumprod(-1),
         ),
     )
 
@@ -73,6 +76,8 @@ def indexing(x):
             x.gather(2, x.argsort(2)),
             x.scatter(2, x.argsort(2)[..., :2], 9),
         ),
+        *(x.diagonal(), x.diagonal(3, 1, 2), x.diagonal(-1, -1, 0), x.diagonal(9)),
+        *(x.unfold(1, 2, 1), x.unfold(-1, 3, 2), x.masked_scatter(x[0, :, :1] > 0, -x)),
     )
 
 
@@ -229,6 +234,42 @@ def test_sizes_with_a_negative_divisor():
     module = nncomp.compile(module_of(function), **options).load()
     for shape in itertools.product((5, 8, 13), (2, 5, 7)):
         assert_close(module(x := torch.randn(shape)), function(x))
+
+
+def test_floats_that_come_from_sizes():
+    def function(x):
+        height, width = x.shape[2:]
+        small = F.interpolate(x, scale_factor=0.5)
+        return (
+            F.interpolate(small, size=(height, width), mode="bilinear", align_corners=True),
+            F.interpolate(x, size=(5, 7), mode="bilinear"),
+            F.interpolate(x, size=(9, 3)),
+            F.interpolate(x, scale_factor=(1.5, 0.75), mode="bicubic"),
+            F.pad(x, (0, math.ceil(width / 7) * 7 - width, 0, math.floor(height * 0.25 + 0.5))),
+            x / height**0.5 + 1 / width + math.trunc((5 - height) / 2),
+        )
+
+    shapes = [{2: Dim.AUTO, 3: Dim.AUTO}]
+    options = {"example_inputs": torch.ones(1, 2, 12, 16), "dynamic_shapes": shapes}
+    module = nncomp.compile(module_of(function), **options).load()
+    for shape in itertools.product((4, 8, 13), (5, 14, 23)):
+        x = torch.randn(1, 2, *shape, generator=torch.Generator().manual_seed(0))
+        for actual, expected in zip(module(x), function(x), strict=True):
+            assert_close(actual, expected)
+
+
+def test_a_resize_to_one_pixel():
+    line = torch.arange(5.0)[None, None] + 2
+    model = module_of(lambda x: x * F.interpolate(line, x.shape, mode="linear", align_corners=True))
+    module = nncomp.compile(model, example_inputs=torch.ones(3), dynamic_shapes=[[Dim.AUTO]]).load()
+    for length in (1, 7):
+        assert_close(module(x := torch.ones(length)), model(x))
+
+
+def test_a_size_that_rounds_is_refused():
+    model = module_of(lambda x: F.interpolate(x, scale_factor=0.7))
+    with pytest.raises(nncomp.NncompError, match=r"scaled by 0\.7, which rounds"):
+        nncomp.compile(model, example_inputs=torch.ones(1, 1, 9), dynamic_shapes=[{2: Dim.AUTO}])
 
 
 def test_a_bfloat16_checkpoint_is_widened():

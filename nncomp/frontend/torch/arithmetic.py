@@ -168,9 +168,12 @@ def norm(call: Call, x: Value, order: float, axes: Any, *_: Any) -> Value:
     return ops.Pow(total, total.like(1 / order))
 
 
-@converts("cumsum")
-def cumulate(call: Call, x: Value, axis: int, *_: Any) -> Value:
-    return ops.cumulate(call.value(x), "sum", axis % x.rank)
+def _cumulate(kind: str, call: Call, x: Value, axis: int, *_: Any) -> Value:
+    return ops.cumulate(call.value(x), kind, axis % x.rank)
+
+
+CONVERTERS["cumsum"] = functools.partial(_cumulate, "sum")
+CONVERTERS["cumprod"] = functools.partial(_cumulate, "product")
 
 
 @converts("topk")
@@ -181,3 +184,9 @@ def top(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) -> 
 @converts("sort.default")
 def sort(call: Call, x: Value, axis: int, descending: bool) -> tuple[Value, Value]:
     return ops.top(x, x.shape[axis], axis % x.rank, descending)
+
+
+@converts("sort.stable")
+def stable_sort(call: Call, x: Value, _: Any, axis: int, descending: bool) -> tuple[Value, Value]:
+    """Ties always keep their order."""
+    return sort(call, x, axis, descending)

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from nncomp.frontend.torch.call import CONVERTERS, Call, dtype_name
+from nncomp.frontend.torch.floats import float_of_sizes
 from nncomp.frontend.torch.guards import guards_of
 from nncomp.frontend.torch.sizes import Sizes
 from nncomp.ir import ops
@@ -61,11 +62,15 @@ def _source(node: torch.fx.Node) -> str:
     return ", ".join([f"module {name!r}" for name in modules[-1:]] + lines[-1:]) or node.name
 
 
+def _is_formula(node: torch.fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), int | torch.SymInt | torch.SymFloat)
+
+
 def _needed(graph: torch.fx.Graph) -> list[torch.fx.Node]:
     """The nodes that outputs depend on. A size is read from its formula, not computed."""
     wanted = set(graph.output_node().all_input_nodes)
     for node in reversed(graph.nodes):
-        if node in wanted and not isinstance(node.meta.get("val"), int | torch.SymInt):
+        if node in wanted and not _is_formula(node):
             wanted.update(node.all_input_nodes)
     return [node for node in graph.nodes if node in wanted]
 
@@ -75,7 +80,7 @@ def _check_supported(nodes: list[torch.fx.Node]) -> None:
         str(node.target): _source(node)
         for node in nodes
         if node.op == "call_function" and node.target is not operator.getitem
-        if not isinstance(node.meta.get("val"), int | torch.SymInt) and not _converter(node.target)
+        if not _is_formula(node) and not _converter(node.target)
     }
     if unsupported:
         lines = (f"  {op}: {where}" for op, where in sorted(unsupported.items()))
@@ -125,7 +130,7 @@ def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -
     outputs = {
         name: ops.cast(value, dtype_name(node.meta["val"].dtype))
         for name, node in zip(_output_names(program), program.graph.output_node().args[0])
-        if isinstance(value := importer.values.get(node), Value)
+        if isinstance(value := importer.values.get(node), Value) and not _is_formula(node)
     }
     made = (x for x in importer.values.values() if isinstance(x, Value))
     of_ops = [guard for value in walk(made) for guard in value.guards]
@@ -166,6 +171,8 @@ class _Importer:
         example = node.meta["val"]
         if isinstance(example, int | torch.SymInt):
             return self._sizes.size(example)
+        if isinstance(example, torch.SymFloat):
+            return float_of_sizes(example.node.expr, self._sizes)
         given, keywords = torch.fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
         first = example[0] if isinstance(example, tuple | list) else example
         call = Call(computed_as(dtype_name(first.dtype)), self._sizes.shape(first))

@@ -96,6 +96,25 @@ def replace_row(call: Call, x: Value, row: Value, axis: int, position: Dim) -> V
     )
 
 
+@converts("diagonal")
+def diagonal(call: Call, x: Value, offset: Dim, first: int, second: int) -> Value:
+    first, second = first % x.rank, second % x.rank
+    others = [axis for axis in range(x.rank) if axis not in (first, second)]
+    rows, columns = x.shape[first], x.shape[second]
+    x = ops.Reshape(ops.Transpose(x, (*others, first, second)), (*call.shape[:-1], rows * columns))
+    start = dims.maximum(offset, 0) + dims.maximum(-offset, 0) * columns
+    steps = ops.Iota(call.shape[-1]) * ops.sizes([columns + 1])
+    return ops.Gather(x, steps + ops.sizes([start]), x.rank - 1)
+
+
+@converts("unfold")
+def sliding_windows(call: Call, x: Value, axis: int, size: Dim, step: Dim) -> Value:
+    axis %= x.rank
+    starts = ops.along(ops.Iota(call.shape[axis]), 0, 2)
+    windows = ops.Gather(x, starts * ops.sizes([step]) + ops.Iota(size), axis)
+    return ops.move_axis(windows, axis + 1, -1)
+
+
 @converts("split_with_sizes")
 def split(call: Call, x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:
     starts = itertools.accumulate(sizes, initial=0)
@@ -169,6 +188,16 @@ def scatter(
 @converts("scatter_add")
 def scatter_add(call: Call, x: Value, axis: int, indices: Value, source: Value) -> Value:
     return scatter(call, x, axis, indices, source, "sum")
+
+
+@converts("masked_scatter")
+def fill_in_order(call: Call, x: Value, mask: Value, source: Value) -> Value:
+    """How a vision-language model puts an image's tokens among the text's."""
+    flags = ops.reshape(ops.broadcast(mask, call.shape), (dims.product(call.shape),))
+    turns = ops.cumulate(ops.cast(flags, "int64"), "sum", 0)
+    # The turns count from 1, so an element is added in front for those before the first.
+    stock = ops.Pad(ops.reshape(source, (source.type.size,)), source.like(0), (1,), (0,))
+    return ops.Where(mask, ops.reshape(ops.Gather(stock, turns, 0), call.shape), x)
 
 
 def _indexed_axes_first(

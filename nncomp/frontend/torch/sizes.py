@@ -37,6 +37,12 @@ _FORMULAS: dict[str, Callable[[Any, Any], Dim]] = {
     "Min": dims.minimum,
     "Max": dims.maximum,
 }
+_ROUNDINGS: dict[str, Callable[[Dim, Dim], Dim]] = {  # from the floor and the ceiling
+    "FloorToInt": lambda floor, ceiling: floor,
+    "CeilToInt": lambda floor, ceiling: ceiling,
+    "TruncToInt": lambda floor, ceiling: dims.maximum(floor, 0) + dims.minimum(ceiling, 0),
+}
+_LONGEST_FRACTION = 1 << 10  # sizes times such fractions are exact in float64
 
 
 class Sizes:
@@ -62,12 +68,39 @@ class Sizes:
             return int(formula)
         if formula in self.symbols:
             return self.symbols[formula]
-        if type(formula).__name__ == "Abs":
+        kind = type(formula).__name__
+        if kind in _ROUNDINGS:
+            above, below = self._quotient(formula.args[0])
+            return _ROUNDINGS[kind](_floor_divide(above, below), -_floor_divide(-above, below))
+        if kind == "Abs":
             inner = self.size(formula.args[0])
             return dims.maximum(inner, -inner)
-        if type(formula).__name__ not in _FORMULAS:
+        if kind not in _FORMULAS:
             raise ModelError(f"the size {formula} depends on data, or is not a formula of integers")
-        return functools.reduce(_FORMULAS[type(formula).__name__], map(self.size, formula.args))
+        return functools.reduce(_FORMULAS[kind], map(self.size, formula.args))
+
+    def _quotient(self, formula: Any) -> tuple[Dim, Dim]:
+        """A last division may round: one rounding never carries a quotient past an integer."""
+        if not type(formula).__name__.endswith("TrueDiv"):
+            return self._fraction(formula)
+        (a, b), (c, d) = map(self._fraction, formula.args)
+        return a * d, b * c
+
+    def _fraction(self, formula: Any) -> tuple[Dim, Dim]:
+        """The numerator and denominator of a float that was computed without rounding."""
+        if formula.is_Float:
+            above, below = float(formula).as_integer_ratio()
+            if below > _LONGEST_FRACTION:
+                raise ModelError(
+                    f"a dynamic size is scaled by {float(formula)}, which rounds; use integers"
+                )
+            return above, below
+        if not (formula.is_Add or formula.is_Mul):
+            return self.size(formula.args[0] if type(formula).__name__ == "ToFloat" else formula), 1
+        (a, b), *others = map(self._fraction, formula.args)
+        for c, d in others:
+            a, b = a * c if formula.is_Mul else a * d + c * b, b * d
+        return a, b
 
     def text(self, formula: Any) -> str:
         """In Python's syntax, for messages."""
