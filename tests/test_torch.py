@@ -116,6 +116,7 @@ def axes_of_a_scalar(x):
         *(x.cumsum(0), x.softmax(-1), x.argmax(0), *x.max(0), *x.sort(0), *x.topk(1), x.flip(0)),
         *(x.sum(0), x.amax(-1, keepdim=True), x.any(0), x.var(0, correction=0), x.norm(1, 0)),
         *(x.gather(0, zero), x.index_select(0, zero), x.scatter(0, zero, 3), x.unsqueeze(0)),
+        x.unfold(0, 1, 1),
     )
 
 
@@ -213,6 +214,20 @@ def test_pieces_that_fall_otherwise_are_refused(split):
     assert_close(module(x := torch.arange(20.0)), model(x))
     with pytest.raises(nncomp.NncompError, match="exported for sizes where"):
         module(torch.arange(9.0))
+
+
+@pytest.mark.filterwarnings("ignore:Using torch.cross")
+@pytest.mark.parametrize("axis", [None, 1])
+def test_a_cross_product_that_would_take_another_axis_is_refused(axis):
+    model = module_of(lambda x: torch.cross(x, x.flip(0, 1), dim=axis))
+    program = exported(model, (torch.ones(5, 3, 4),), [[Dim.AUTO] * 3])
+    module = nncomp.compile(program).load()
+    assert_close(module(x := torch.randn(2, 3, 3)), model(x))
+    if axis:
+        assert_close(module(x := torch.randn(3, 3, 2)), model(x))
+    else:
+        with pytest.raises(nncomp.NncompError, match=r"exported for sizes where \w+ != 3"):
+            module(torch.ones(3, 3, 2))
 
 
 @pytest.mark.parametrize("saved", [False, True])

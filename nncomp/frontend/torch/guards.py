@@ -6,6 +6,7 @@ so those would only refuse sizes that it gets right, and they are told apart by 
 """
 
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.exported_program import _get_shape_env
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nncomp.frontend.torch.capture import TORCH_FOLDER
 from nncomp.frontend.torch.saved_conditions import saved_conditions
@@ -40,6 +42,7 @@ def guards_of(exported: ExportedProgram, decomposed: ExportedProgram, sizes: Siz
     frames = {
         condition: frame for condition, frame in raised if not _is_about_strides(condition, frame)
     }
+    frames |= dict.fromkeys(_axes_that_cross_passed(exported))
     # A file does not say who raised a condition, but decomposing raised those on strides again.
     stated, placed = [*saved_conditions(exported), *_asserted(decomposed)], dict(raised)
     frames |= {condition: None for condition in stated if condition not in placed}
@@ -67,6 +70,17 @@ def _is_about_strides(condition: Any, frame: FrameSummary) -> bool:
     if type(condition).__name__ == "Unequality":
         return place.startswith(_STRIDES + _CALLS_TO_NATIVE_CODE) or 1 in condition.args
     return place.startswith(_STRIDES)
+
+
+def _axes_that_cross_passed(program: ExportedProgram) -> Iterator[Any]:
+    """Without `dim`, it takes the first axis of size 3. Its tests look like those on strides."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.cross.default):
+        if node.args[2:] in ((), (None,)):
+            for size in node.all_input_nodes[0].meta["val"].shape:
+                if statically_known_true(size == 3):
+                    break
+                if isinstance(size, torch.SymInt):
+                    yield (size != 3).node.expr
 
 
 def _asserted(program: ExportedProgram) -> list[Any]:

@@ -184,7 +184,7 @@ class _Importer:
             result = results[position]
         else:
             arguments = node.target._schema.arguments
-            if any(x.name == "dim" for x in arguments):  # which PyTorch lets a scalar have too
+            if any(x.name in ("dim", "dimension") for x in arguments):  # a scalar may have one too
                 given = [_with_an_axis(x) for x in given]
             rest = arguments[len(given) :]
             converter = _converter(node.target)
