@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.cache_utils import DynamicLayer
+
+from nncomp.runtime.errors import ModelError
 
 __all__ = ["export_with_cache"]
 
@@ -22,6 +25,20 @@ class _WithCache(torch.nn.Module):
         return {"logits": logits[:, -1], "present": present}
 
 
+def _example_cache(model: Any) -> list[torch.Tensor]:
+    with torch.no_grad():
+        result = model(torch.zeros(1, 3, dtype=torch.long), use_cache=True)
+    cache = getattr(result, "past_key_values", result)
+    layers = getattr(cache, "layers", [cache])
+    for layer in layers:
+        if not isinstance(layer, DynamicLayer) or layer.keys is None:
+            raise ModelError(
+                "export_with_cache needs keys and values for each layer, "
+                f"and {type(model).__name__} keeps none in its {type(layer).__name__}"
+            )
+    return [x.contiguous() for layer in layers for x in (layer.keys, layer.values)]
+
+
 def export_with_cache(model: Any) -> dict[str, Any]:
     """Arguments for `nncomp.compile`, whose one artifact both reads a prompt and decodes.
 
@@ -29,9 +46,7 @@ def export_with_cache(model: Any) -> dict[str, Any]:
     values, [1, heads, past, width], with `past` 0 at first. Its outputs are the last position's
     `logits`, and `present_0` and so on, which are the next call's `past`.
     """
-    with torch.no_grad():
-        cache = model(torch.zeros(1, 3, dtype=torch.long), use_cache=True).past_key_values
-    examples = [x.contiguous() for layer in cache.layers for x in (layer.keys, layer.values)]
+    examples = _example_cache(model)
     limit = getattr(model.config, "max_position_embeddings", None)
     length, past = (
         torch.export.Dim("length", min=1, max=limit),
