@@ -198,10 +198,31 @@ def test_a_refusal_names_the_branch():
 
 
 @pytest.mark.parametrize("saved", [False, True])
-def test_a_branch_on_a_ratio_of_sizes_is_refused(saved, tmp_path):
-    model = module_of(lambda x: x if x.shape[0] / x.shape[1] < 0.75 else -x)
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda height, width: height / width < 0.9,
+        lambda height, width: height / width == 2 / 3,
+        lambda height, width: (height + 0.5) / (width - 9.5) <= width / 3,
+    ],
+)
+def test_a_branch_on_a_ratio_of_sizes_is_checked(test, saved, tmp_path):
+    model = module_of(lambda x: x + 1 if test(*x.shape) else -x)
+    program = exported(model, (torch.ones(6, 9),), [[Dim.AUTO] * 2], saved and tmp_path)
+    module = nncomp.compile(program).load()
+    for sizes in itertools.product(range(2, 21), repeat=2):
+        if test(*sizes) == test(6, 9):
+            assert_close(module(x := torch.ones(sizes)), model(x))
+        else:
+            with pytest.raises(nncomp.NncompError, match="exported for sizes where"):
+                module(torch.ones(sizes))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_branch_on_floats_that_round_is_refused(saved, tmp_path):
+    model = module_of(lambda x: x if 0.7 * x.shape[0] < x.shape[1] else -x)
     program = exported(model, (torch.ones(2, 3),), [[Dim.AUTO] * 2], saved and tmp_path)
-    with pytest.raises(nncomp.NncompError, match=r"< 0\.75.*cannot check"):
+    with pytest.raises(nncomp.NncompError, match=r"where 0\.7.*cannot check"):
         nncomp.compile(program)
 
 

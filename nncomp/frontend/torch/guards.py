@@ -99,7 +99,7 @@ def _guard(condition: Any, frame: FrameSummary | None, sizes: Sizes) -> Guard:
     )
     reason = f"the module was exported for sizes where {sizes.text(condition)}{place}"
     try:
-        if type(condition).__name__ == "Equality":
+        if type(condition).__name__ == "Equality" and all(x.is_integer for x in condition.args):
             return Guard(sizes.size(condition.lhs), "==", sizes.size(condition.rhs), reason)
         return Guard(_excess(condition, sizes), "<=", 0, reason)
     except ModelError as error:
@@ -118,7 +118,7 @@ def _excess(condition: Any, sizes: Sizes) -> Dim:
         return 1 - _excess(condition.args[0], sizes)
     if not condition.is_Relational:
         raise ModelError(f"{condition} is not a comparison")
-    difference = sizes.size(condition.lhs) - sizes.size(condition.rhs)
+    difference = sizes.difference(condition.lhs, condition.rhs)
     distance = dims.maximum(difference, -difference)
     return {
         "<=": difference,

@@ -18,6 +18,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
     ast.Eq: operator.eq,
@@ -74,7 +75,7 @@ def _read(node: ast.expr, sources: Mapping[str, Any]) -> Any:
         return functools.reduce(function, (_read(part, sources) for part in parts))
 
     match node:
-        case ast.Constant(int(number)):
+        case ast.Constant(int(number) | float(number)):
             return number
         case ast.Subscript() if ast.unparse(node) in sources:
             return sources[ast.unparse(node)]
@@ -90,6 +91,8 @@ def _read(node: ast.expr, sources: Mapping[str, Any]) -> Any:
             return fold(_OPERATORS[type(connective)], *parts)
         case ast.Call(ast.Name("abs"), [operand]):
             return abs(_read(operand, sources))
+        case ast.Call(ast.Attribute(ast.Name("torch"), "sym_float"), [operand]):
+            return torch.sym_float(_read(operand, sources))
         case ast.Call(ast.Name("min" | "max" as name), parts):
             return fold(torch.sym_min if name == "min" else torch.sym_max, *parts)
-    raise ValueError(f"{ast.unparse(node)} is not a formula of integers")
+    raise ValueError(f"{ast.unparse(node)} is not arithmetic on sizes")

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -14,12 +15,15 @@ from nncomp.ir.dims import Dim
 from nncomp.runtime.errors import ModelError
 
 
+def _sign(divisor: Dim) -> Dim:
+    return 1 if dims.at_most(0, divisor) else 1 - 2 * dims.is_negative(divisor)
+
+
 def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     """Python's `//`. A Dim's own divisor is never negative."""
     if dims.at_most(0, divisor):
         return dims.floordiv(dividend, divisor)
-    sign = 1 - 2 * dims.is_negative(divisor)
-    return dims.floordiv(dividend * sign, dims.maximum(divisor, -divisor))
+    return dims.floordiv(dividend * _sign(divisor), dims.maximum(divisor, -divisor))
 
 
 def _remainder(dividend: Dim, divisor: Dim) -> Dim:
@@ -43,6 +47,11 @@ _ROUNDINGS: dict[str, Callable[[Dim, Dim], Dim]] = {  # from the floor and the c
     "TruncToInt": lambda floor, ceiling: dims.maximum(floor, 0) + dims.minimum(ceiling, 0),
 }
 _LONGEST_FRACTION = 1 << 10  # sizes times such fractions are exact in float64
+
+
+class _Printer(PythonPrinter):
+    def _print_Float(self, number: Any) -> str:
+        return repr(float(number))  # as it was typed, not in 17 digits
 
 
 class Sizes:
@@ -79,8 +88,17 @@ class Sizes:
             raise ModelError(f"the size {formula} depends on data, or is not a formula of integers")
         return functools.reduce(_FORMULAS[kind], map(self.size, formula.args))
 
+    def difference(self, left: Any, right: Any) -> Dim:
+        """An integer with the sign of `left - right`, either of which may be a float."""
+        (a, b), (c, d) = self._quotient(left), self._quotient(right)
+        return (a * d - c * b) * _sign(b) * _sign(d)
+
     def _quotient(self, formula: Any) -> tuple[Dim, Dim]:
-        """A last division may round: one rounding never carries a quotient past an integer."""
+        """A last division may round: one rounding never carries it past another short fraction."""
+        if formula.is_Float:  # such as 0.9, which is what 9 / 10 rounds to
+            nearest = Fraction(float(formula)).limit_denominator(_LONGEST_FRACTION)
+            if float(nearest) == float(formula):
+                return nearest.as_integer_ratio()
         if not type(formula).__name__.endswith("TrueDiv"):
             return self._fraction(formula)
         (a, b), (c, d) = map(self._fraction, formula.args)
@@ -105,4 +123,4 @@ class Sizes:
     def text(self, formula: Any) -> str:
         """In Python's syntax, for messages."""
         names = {symbol: type(symbol)(str(dim)) for symbol, dim in self.symbols.items()}
-        return PythonPrinter().doprint(formula.xreplace(names))
+        return _Printer().doprint(formula.xreplace(names))
