@@ -24,7 +24,8 @@ def need(program):
 
 def emulator(architecture, cpu="max"):
     libraries = [] if architecture == NATIVE else ["-L", f"/usr/{architecture}-linux-gnu"]
-    return [need(f"qemu-{architecture}"), "-cpu", cpu, *libraries]
+    # A choice of kernels that was made for the real CPU would crash NumPy on an older one.
+    return [need(f"qemu-{architecture}"), "-cpu", cpu, "-U", "OPENBLAS_CORETYPE", *libraries]
 
 
 def build(folder, source, *libraries, architecture=NATIVE, options=()):
