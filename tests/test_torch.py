@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import pytest
 from support import assert_close, run_python
@@ -219,10 +220,30 @@ def test_a_branch_on_a_ratio_of_sizes_is_checked(test, saved, tmp_path):
 
 
 @pytest.mark.parametrize("saved", [False, True])
-def test_a_branch_on_floats_that_round_is_refused(saved, tmp_path):
-    model = module_of(lambda x: x if 0.7 * x.shape[0] < x.shape[1] else -x)
-    program = exported(model, (torch.ones(2, 3),), [[Dim.AUTO] * 2], saved and tmp_path)
-    with pytest.raises(nncomp.NncompError, match=r"where 0\.7.*cannot check"):
+@pytest.mark.parametrize(
+    "margin",
+    [
+        lambda height, width, tenth: tenth * (7 * width) - height,
+        lambda height, width, tenth: 4 * tenth - abs(height / width - 1),
+    ],
+)
+def test_a_branch_on_floats_that_round_runs_except_at_ties(margin, saved, tmp_path):
+    model = module_of(lambda x: x + 1 if margin(*x.shape, 0.1) >= 0 else -x)
+    program = exported(model, (torch.ones(6, 9),), [[Dim.AUTO] * 2], saved and tmp_path)
+    module = nncomp.compile(program).load()
+    for sizes in itertools.product(range(2, 21), repeat=2):
+        if margin(*map(Fraction, sizes), Fraction(1, 10)) > 0:
+            assert_close(module(x := torch.ones(sizes)), model(x))
+        else:
+            with pytest.raises(nncomp.NncompError, match="not in a tie"):
+                module(torch.ones(sizes))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_branch_on_equal_floats_that_round_is_refused(saved, tmp_path):
+    model = module_of(lambda x: x if 0.7 * x.shape[0] == x.shape[1] else -x)
+    program = exported(model, (torch.ones(10, 7),), [[Dim.AUTO] * 2], saved and tmp_path)
+    with pytest.raises(nncomp.NncompError, match=r"where \(0\.7.* == .*cannot check"):
         nncomp.compile(program)
 
 

@@ -5,6 +5,7 @@ works out strides, such as that no image shrinks to one pixel. nncomp lays tenso
 so those would only refuse sizes that it gets right, and they are told apart by who raised them.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -101,29 +102,33 @@ def _guard(condition: Any, frame: FrameSummary | None, sizes: Sizes) -> Guard:
     try:
         if type(condition).__name__ == "Equality" and all(x.is_integer for x in condition.args):
             return Guard(sizes.size(condition.lhs), "==", sizes.size(condition.rhs), reason)
-        return Guard(_excess(condition, sizes), "<=", 0, reason)
+        with contextlib.suppress(ModelError):
+            return Guard(_excess(condition, sizes, exact=True), "<=", 0, reason)
+        excess = _excess(condition, sizes, exact=False)
+        return Guard(excess, "<=", 0, f"{reason}, and not in a tie, which rounding decides")
     except ModelError as error:
         raise ModelError(
             f"{reason}, which nncomp cannot check. Compare integers, or make these axes static"
         ) from error
 
 
-def _excess(condition: Any, sizes: Sizes) -> Dim:
-    """A formula that is above zero exactly where the condition fails."""
+def _excess(condition: Any, sizes: Sizes, exact: bool) -> Dim:
+    """A formula that is above zero where the condition fails and, unless `exact`, at a tie."""
     kind = type(condition).__name__
     if kind in ("And", "Or"):
-        parts = (_excess(part, sizes) for part in condition.args)
+        parts = (_excess(part, sizes, exact) for part in condition.args)
         return functools.reduce(dims.maximum if kind == "And" else dims.minimum, parts)
-    if kind == "Not":
-        return 1 - _excess(condition.args[0], sizes)
-    if not condition.is_Relational:
-        raise ModelError(f"{condition} is not a comparison")
-    difference = sizes.difference(condition.lhs, condition.rhs)
+    if kind == "Not" and exact:
+        return 1 - _excess(condition.args[0], sizes, exact)
+    if not condition.is_Relational or (kind == "Equality" and not exact):
+        raise ModelError(f"{condition} is not a comparison that can be checked")
+    difference = sizes.difference(condition.lhs, condition.rhs, exact)
     distance = dims.maximum(difference, -difference)
+    tie = 0 if exact else 1
     return {
-        "<=": difference,
+        "<=": difference + tie,
         "<": difference + 1,
-        ">=": -difference,
+        ">=": tie - difference,
         ">": 1 - difference,
         "==": distance,
         "!=": 1 - distance,

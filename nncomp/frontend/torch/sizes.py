@@ -46,7 +46,15 @@ _ROUNDINGS: dict[str, Callable[[Dim, Dim], Dim]] = {  # from the floor and the c
     "CeilToInt": lambda floor, ceiling: ceiling,
     "TruncToInt": lambda floor, ceiling: dims.maximum(floor, 0) + dims.minimum(ceiling, 0),
 }
-_LONGEST_FRACTION = 1 << 10  # sizes times such fractions are exact in float64
+_LONGEST_FRACTION = 10_000  # sizes times such fractions stay far below float64's 53 bits
+
+
+def _as_fraction(number: float, exact: bool) -> tuple[int, int]:
+    """The short fraction that is this number or, unless `exact`, rounds to it as 9 / 10 to 0.9."""
+    nearest = Fraction(number).limit_denominator(_LONGEST_FRACTION)
+    if (nearest if exact else float(nearest)) != number:
+        raise ModelError(f"a dynamic size is scaled by {number}, which rounds; use integers")
+    return nearest.as_integer_ratio()
 
 
 class _Printer(PythonPrinter):
@@ -88,34 +96,36 @@ class Sizes:
             raise ModelError(f"the size {formula} depends on data, or is not a formula of integers")
         return functools.reduce(_FORMULAS[kind], map(self.size, formula.args))
 
-    def difference(self, left: Any, right: Any) -> Dim:
-        """An integer with the sign of `left - right`, either of which may be a float."""
-        (a, b), (c, d) = self._quotient(left), self._quotient(right)
+    def difference(self, left: Any, right: Any, exact: bool) -> Dim:
+        """An integer with the sign of `left - right`, either of which may be a float.
+
+        Unless `exact`, the floats may round, and then a zero leaves the sign open.
+        """
+        (a, b), (c, d) = self._quotient(left, exact), self._quotient(right, exact)
         return (a * d - c * b) * _sign(b) * _sign(d)
 
-    def _quotient(self, formula: Any) -> tuple[Dim, Dim]:
+    def _quotient(self, formula: Any, exact: bool = True) -> tuple[Dim, Dim]:
         """A last division may round: one rounding never carries it past another short fraction."""
-        if formula.is_Float:  # such as 0.9, which is what 9 / 10 rounds to
-            nearest = Fraction(float(formula)).limit_denominator(_LONGEST_FRACTION)
-            if float(nearest) == float(formula):
-                return nearest.as_integer_ratio()
+        if formula.is_Float:
+            return _as_fraction(float(formula), exact=False)
         if not type(formula).__name__.endswith("TrueDiv"):
-            return self._fraction(formula)
-        (a, b), (c, d) = map(self._fraction, formula.args)
+            return self._fraction(formula, exact)
+        (a, b), (c, d) = (self._fraction(part, exact) for part in formula.args)
         return a * d, b * c
 
-    def _fraction(self, formula: Any) -> tuple[Dim, Dim]:
-        """The numerator and denominator of a float that was computed without rounding."""
+    def _fraction(self, formula: Any, exact: bool) -> tuple[Dim, Dim]:
+        """The numerator and denominator of a float. If `exact`, no step of it may round."""
+        kind = type(formula).__name__
         if formula.is_Float:
-            above, below = float(formula).as_integer_ratio()
-            if below > _LONGEST_FRACTION:
-                raise ModelError(
-                    f"a dynamic size is scaled by {float(formula)}, which rounds; use integers"
-                )
-            return above, below
+            return _as_fraction(float(formula), exact)
+        if kind.endswith("TrueDiv") and not exact:
+            return self._quotient(formula, exact)
+        if kind == "Abs":
+            a, b = self._fraction(formula.args[0], exact)
+            return dims.maximum(a, -a), dims.maximum(b, -b)
         if not (formula.is_Add or formula.is_Mul):
-            return self.size(formula.args[0] if type(formula).__name__ == "ToFloat" else formula), 1
-        (a, b), *others = map(self._fraction, formula.args)
+            return self.size(formula.args[0] if kind == "ToFloat" else formula), 1
+        (a, b), *others = (self._fraction(part, exact) for part in formula.args)
         for c, d in others:
             a, b = a * c if formula.is_Mul else a * d + c * b, b * d
         return a, b
