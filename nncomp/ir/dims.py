@@ -204,6 +204,10 @@ def maximum(left: Dim, right: Dim) -> Dim:
     return left if at_most(right, left) else of(Call("max", *sorted((left, right), key=_key)))
 
 
+def absolute(dim: Dim) -> Dim:
+    return maximum(dim, -dim)
+
+
 def is_negative(dim: Dim) -> Dim:
     """1 where `dim` is below zero, and otherwise 0."""
     return minimum(maximum(-dim, 0), 1)

@@ -79,7 +79,7 @@ _ARITHMETIC: dict[type[Value], Callable[..., Dim | None]] = {
     ops.Div: _truncated_quotient,
     ops.Mod: lambda a, b: a % b if b != 0 and dims.at_most(0, b) else None,
     ops.Neg: lambda a: -a,
-    ops.Abs: lambda a: dims.maximum(a, -a),
+    ops.Abs: dims.absolute,
     ops.Minimum: dims.minimum,
     ops.Maximum: dims.maximum,
     ops.Less: lambda a, b: dims.is_negative(a - b),

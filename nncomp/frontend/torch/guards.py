@@ -123,7 +123,7 @@ def _excess(condition: Any, sizes: Sizes, exact: bool) -> Dim:
     if not condition.is_Relational or (kind == "Equality" and not exact):
         raise ModelError(f"{condition} is not a comparison that can be checked")
     difference = sizes.difference(condition.lhs, condition.rhs, exact)
-    distance = dims.maximum(difference, -difference)
+    distance = dims.absolute(difference)
     tie = 0 if exact else 1
     return {
         "<=": difference + tie,

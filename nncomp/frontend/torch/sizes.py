@@ -16,14 +16,14 @@ from nncomp.runtime.errors import ModelError
 
 
 def _sign(divisor: Dim) -> Dim:
-    return 1 if dims.at_most(0, divisor) else 1 - 2 * dims.is_negative(divisor)
+    return 1 - 2 * dims.is_negative(divisor)
 
 
 def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     """Python's `//`. A Dim's own divisor is never negative."""
     if dims.at_most(0, divisor):
         return dims.floordiv(dividend, divisor)
-    return dims.floordiv(dividend * _sign(divisor), dims.maximum(divisor, -divisor))
+    return dims.floordiv(dividend * _sign(divisor), dims.absolute(divisor))
 
 
 def _remainder(dividend: Dim, divisor: Dim) -> Dim:
@@ -90,8 +90,7 @@ class Sizes:
             above, below = self._quotient(formula.args[0])
             return _ROUNDINGS[kind](_floor_divide(above, below), -_floor_divide(-above, below))
         if kind == "Abs":
-            inner = self.size(formula.args[0])
-            return dims.maximum(inner, -inner)
+            return dims.absolute(self.size(formula.args[0]))
         if kind not in _FORMULAS:
             raise ModelError(f"the size {formula} depends on data, or is not a formula of integers")
         return functools.reduce(_FORMULAS[kind], map(self.size, formula.args))
@@ -122,7 +121,7 @@ class Sizes:
             return self._quotient(formula, exact)
         if kind == "Abs":
             a, b = self._fraction(formula.args[0], exact)
-            return dims.maximum(a, -a), dims.maximum(b, -b)
+            return dims.absolute(a), dims.absolute(b)
         if not (formula.is_Add or formula.is_Mul):
             return self.size(formula.args[0] if kind == "ToFloat" else formula), 1
         (a, b), *others = (self._fraction(part, exact) for part in formula.args)
