@@ -18,7 +18,7 @@ from nncomp.runtime.errors import InputError
 from nncomp.runtime.formulas import compute
 from nncomp.runtime.loading import load_module
 from nncomp.runtime.module import Module
-from nncomp.schedules.cpu.peak import PeakLoop
+from nncomp.schedules.cpu.peak import peak_loop
 from nncomp.targets import resolve_target
 
 
@@ -32,7 +32,7 @@ class StepProfile:
     seconds: float
     flops: int
     bytes: int
-    peak_flops_per_second: float  # measured, for the instructions that this kernel multiplies with
+    peak_flops_per_second: float  # measured, for the artifact's best instructions on this type
 
     @property
     def share_of_peak(self) -> float:
@@ -106,6 +106,6 @@ def _measure_peak(variant: Mapping[str, Any], arithmetic: str, threads: int) -> 
     if variant["kind"] != "cpu":
         return math.nan
     target = variant["target"]
-    loop = PeakLoop(16 * threads, resolve_target(target).lanes, arithmetic)
+    loop = peak_loop(16 * threads, resolve_target(target), arithmetic)
     module = driver.compile(Graph([], {"sums": loop}), target).load(threads)
     return loop.flops() / module.time_evaluator(number=1, repeat=40)().min

@@ -1,12 +1,13 @@
 """The targets that can be named, and the one that describes this machine."""
 
+import ctypes
 import dataclasses
 import platform
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from nncomp.ir.target import Target
+from nncomp.ir.target import DOT_EXTENSIONS, MATRIX_EXTENSIONS, Target
 from nncomp.runtime.errors import DeviceError, NncompError, unknown_name
 from nncomp.runtime.gpu import driver
 from nncomp.runtime.gpu.executable import runs_on
@@ -14,10 +15,11 @@ from nncomp.runtime.gpu.executable import runs_on
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_V4_EXTENSIONS = ("amx-bf16", "amx-int8", "avx512bf16", "avx512vnni")
 
 # For each architecture, the most capable first, with every extension that it may be given.
 TARGETS = (
-    Target("cpu:x86-64-v4", "x86_64", _V4, 512, 32, 1 << 20, ("avx512bf16", "avx512vnni")),
+    Target("cpu:x86-64-v4", "x86_64", _V4, 512, 32, 1 << 20, _V4_EXTENSIONS),
     Target("cpu:x86-64-v3", "x86_64", _V3, 256, 16, 512 << 10, ("avxvnni",)),
     Target("cpu:x86-64-v2", "x86_64", _V2, 128, 16, 256 << 10),
     Target("cpu:aarch64", "aarch64", ("neon",), 128, 32, 1 << 20, ("bf16", "dotprod", "i8mm")),
@@ -63,6 +65,7 @@ def resolve_target(name: str) -> Target:
     for extension in extensions:
         if extension not in by_name[base].extensions:
             raise unknown_name(f"{base} extension", extension, by_name[base].extensions)
+    extensions += [DOT_EXTENSIONS[t][0] for t, x in MATRIX_EXTENSIONS.items() if x in extensions]
     return dataclasses.replace(by_name[base], extensions=tuple(sorted(set(extensions))))
 
 
@@ -77,8 +80,17 @@ def _host_gpu() -> Target:
     return usable[-1]
 
 
+def _linux_offers_amx() -> bool:
+    """By arch_prctl(ARCH_GET_XCOMP_SUPP). A sandbox may show the CPU's features and lack that."""
+    states = ctypes.c_uint64()
+    ctypes.CDLL(None).arch_prctl(0x1021, ctypes.byref(states))
+    return bool(states.value >> 18 & 1)
+
+
 def _host() -> Target:
     present = {name for name, has in llvm.get_host_cpu_features().items() if has} | {"neon"}
+    if "amx-tile" in present and not _linux_offers_amx():
+        present -= set(MATRIX_EXTENSIONS.values())
     for target in TARGETS:
         if target.architecture == platform.machine() and present.issuperset(target.features):
             cache = target.level2_cache_bytes

@@ -95,7 +95,7 @@ def assert_exact_depthwise(data, channels, target):
 
 @given(st.data(), positive_sizes, targets)
 def test_integer_depthwise_convolution(data, channels, target):
-    assert "TiledMatMul" not in assert_exact_depthwise(data, channels, target)
+    assert not any("MatMul" in op for op in assert_exact_depthwise(data, channels, target))
 
 
 @given(st.data(), st.sampled_from([3, 4]))
@@ -231,7 +231,8 @@ def test_an_artifact_needs_only_the_extensions_that_it_uses():
 
     host = resolve_target("cpu")
     assert features("float32") == set()
-    assert features("bfloat16") == {host.dot_extension("bfloat16")} - {None}
+    best = host.matrix_extension("bfloat16") or host.dot_extension("bfloat16")
+    assert features("bfloat16") == {best} - {None}
 
 
 @pytest.fixture(scope="module")
@@ -294,5 +295,5 @@ def test_models_from_onnxruntimes_quantiser(float_model, tmp_path, form, activat
     expected = onnxruntime_outputs(onnx.load(path), inputs)["y"]
     assert_close(nncomp.compile(path).load()(**inputs), expected, 2e-2)
     steps = program_of(nncomp.load(path)).steps
-    kinds = {step.arithmetic for step in steps if "TiledMatMul" in step.ops}
+    kinds = {step.arithmetic for step in steps if {"TiledMatMul", "MatrixMatMul"} & {*step.ops}}
     assert kinds <= {"uint8", "int8", "int16"}

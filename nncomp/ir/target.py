@@ -10,6 +10,8 @@ DOT_EXTENSIONS = {
     "uint8": ("avx512vnni", "avxvnni", "i8mm"),
     "int8": ("dotprod",),
 }
+# The extensions that multiply whole matrices of such words. Each comes with its type's first above.
+MATRIX_EXTENSIONS = {"bfloat16": "amx-bf16", "uint8": "amx-int8"}
 
 
 @dataclass(frozen=True)
@@ -40,3 +42,6 @@ class Target:
 
     def dot_extension(self, dtype: str) -> str | None:
         return next((x for x in DOT_EXTENSIONS.get(dtype, ()) if x in self.extensions), None)
+
+    def matrix_extension(self, dtype: str) -> str | None:
+        return x if (x := MATRIX_EXTENSIONS.get(dtype)) in self.extensions else None

@@ -84,6 +84,11 @@ class _FusedKernel(KernelBuilder):
     def memory_of(self, value: Value | None, dtype: str) -> Buffer:
         return Buffer(self.buffers[value or self._root].name, dtype)
 
+    def locate(self, value: Value, index: Sequence[Dim]) -> tuple[Buffer, Dim] | None:
+        while isinstance(value, ops.View):
+            index, value = value.source_index(tuple(index)), value.x
+        return (self.buffers[value], value.type.offset(index)) if _needs_buffer(value) else None
+
     def copy(
         self, buffer: Buffer, offset: Dim, value: Value, index: Sequence[Dim], mask: Mask
     ) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _XCR0 = (-1, 0, 0)  # which register files the kernel saves
-_AVX_STATE, _AVX512_STATE = 0x06, 0xE6
+_AVX_STATE, _AVX512_STATE, _AMX_STATE = 0x06, 0xE6, 0x60000
 _HWCAP, _HWCAP2 = (16, 0, 0), (26, 0, 0)
 
 # (arguments of nncomp_cpu_word, bits of XCR0 that the features need, bit of each feature)
@@ -27,6 +27,7 @@ _TABLES: dict[str, _Table] = {
         ((7, 0, _EBX), _AVX512_STATE, {"avx512f": 16, "avx512dq": 17, "avx512cd": 28}),
         ((7, 0, _EBX), _AVX512_STATE, {"avx512bw": 30, "avx512vl": 31}),
         ((7, 0, _ECX), _AVX512_STATE, {"avx512vnni": 11}),
+        ((7, 0, _EDX), _AMX_STATE, {"amx-bf16": 22, "amx-int8": 25}),
         ((7, 1, _EAX), _AVX_STATE, {"avxvnni": 4}),
         ((7, 1, _EAX), _AVX512_STATE, {"avx512bf16": 5}),
     ],

@@ -2,9 +2,10 @@
 
 from llvmlite import ir
 
+from nncomp.codegen.llvm import amx
 from nncomp.codegen.llvm.abi import BYTE, INT32, call, lanes_of, splat
 from nncomp.ir.kernel.expressions import SMALL_WEIGHTS
-from nncomp.ir.target import Target
+from nncomp.ir.target import MATRIX_EXTENSIONS, Target
 
 _INT16 = ir.IntType(16)
 
@@ -38,7 +39,10 @@ _PAIR_SUMS = {
 
 
 def extensions_used(module: ir.Module) -> tuple[str, ...]:
-    return tuple(name for name, function in _INSTRUCTIONS.items() if function in module.globals)
+    functions = {
+        name: amx.INSTRUCTIONS[name] for name in MATRIX_EXTENSIONS.values()
+    } | _INSTRUCTIONS
+    return tuple(name for name, function in functions.items() if function in module.globals)
 
 
 def dot(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from nncomp.codegen.llvm import abi
+from nncomp.codegen.llvm import abi, amx
 from nncomp.codegen.llvm.abi import BYTE, INT32, INT64, MAIN, POINTER, Closure, field, word
 from nncomp.codegen.llvm.indices import CheckedIndices
 from nncomp.codegen.llvm.steps import StepTable, trace
@@ -44,6 +44,8 @@ def emit_entry(
     function.attributes.add("noinline")
     entry = _Entry(function, program, numbering)
     entry.check_inputs()
+    if name == MAIN and amx.is_used(module):
+        entry.ask_for_amx()
     entry.run_segments(kernels)
     return function
 
@@ -123,6 +125,9 @@ class _Entry:
                 given[each.left] if isinstance(each.left, Axis) else self._indices.value(each.left)
             )
             self._require(left, each.relation, self._indices.value(each.right), *each.message)
+
+    def ask_for_amx(self) -> None:
+        self._require(amx.ask_permission(self._builder), "==", INT64(0), amx.REFUSAL)
 
     def _allocate(self, slot: int, size: ir.Value) -> ir.Value:
         builder = self._indices.builder

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from nncomp.codegen.llvm import abi, arithmetic, dots, memory
+from nncomp.codegen.llvm import abi, amx, arithmetic, dots, memory
 from nncomp.codegen.llvm.abi import INT64, MAIN, POINTER, VOID, Closure, splat, word
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.codegen.numba.source import Source, phase_source
 from nncomp.ir.dims import Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
-from nncomp.ir.kernel.statements import Kernel, Loop, Statement
+from nncomp.ir.kernel.statements import Kernel, Loop, Phase, Statement
 from nncomp.ir.program import Program
 from nncomp.ir.target import Target
 from nncomp.runtime.executable import Status
@@ -35,7 +35,7 @@ def emit_kernel(module: ir.Module, name: str, kernel: Kernel, setting: Setting) 
     (closure,) = launch.args
     indices = _begin(launch, closure, setting.symbols)
     for number, phase in enumerate(kernel.phases):
-        task = _emit_task(module, f"{name}.phase{number}", kernel, phase.tasks, setting)
+        task = _emit_task(module, f"{name}.phase{number}", kernel, phase, setting)
         builder, count = indices.builder, indices.value(phase.tasks.extent)
         shared = builder.icmp_signed(">=", indices.value(phase.cycles), INT64(_PARALLEL_CYCLES))
         with indices.when(shared):
@@ -66,18 +66,18 @@ def _begin(function: ir.Function, closure: ir.Value, symbols: Sequence[Symbol]) 
 
 
 def _emit_task(
-    module: ir.Module, name: str, kernel: Kernel, tasks: Loop, setting: Setting
+    module: ir.Module, name: str, kernel: Kernel, phase: Phase, setting: Setting
 ) -> ir.Function:
-    kinds = {type(statement) for statement in statements.flattened(tasks.body)}
+    kinds = {type(statement) for statement in statements.flattened(phase.tasks.body)}
     in_python = setting.backend == "numba" and statements.CallRegion not in kinds
     if in_python or statements.CallFunction in kinds:
-        return _emit_python_task(module, name, kernel, tasks, setting)
+        return _emit_python_task(module, name, kernel, phase.tasks, setting)
     # Only parameters can be `noalias`, so the loops get a function of their own.
     kind = ir.FunctionType(VOID, [POINTER, INT64, INT64, *[POINTER] * len(kernel.buffers)])
     body = _function(module, kind, f"{name}.loops")
     for argument in body.args[3:]:
         argument.add_attribute("noalias")
-    _Body(body, kernel.buffers, setting).emit(tasks)
+    _Body(body, kernel.buffers, setting).emit(phase)
 
     task, builder, buffers = _start_task(module, name, kernel)
     builder.call(body, [*task.args[:3], *buffers])
@@ -130,8 +130,12 @@ class _Body:
         self._named: dict[Expr, ir.Value] = {}
         self._cells: dict[Expr, ir.Value] = {}  # of mutable variables; LLVM makes them registers
 
-    def emit(self, tasks: Loop) -> None:
-        self._loop(tasks, self._begin, self._end)
+    def emit(self, phase: Phase) -> None:
+        if phase.matrix_shapes:
+            amx.configure(self._indices, self._stack, phase.matrix_shapes)
+        self._loop(phase.tasks, self._begin, self._end)
+        if phase.matrix_shapes:
+            amx.release(self._indices.builder)
         self._indices.builder.ret_void()
 
     def _loop(self, loop: Loop, begin: ir.Value, end: ir.Value) -> None:
@@ -172,6 +176,8 @@ class _Body:
                 register = "v" if self._target.architecture == "x86_64" else "w"
                 kind = ir.FunctionType(VOID, [value.type for value in values])
                 builder.asm(kind, "", ",".join(register * len(values)), values, side_effect=True)
+            case statements.MatrixInstruction():
+                amx.emit(indices, statement, self._buffers)
             case statements.CallRegion():
                 self._call_region(statement)
             case statements.Check():
@@ -220,6 +226,11 @@ class _Body:
             case expressions.Load(_, _, buffer, offset, mask):
                 base, chosen = self._buffers[buffer.name], self._mask(mask, shared)
                 return memory.load(self._indices, base, buffer.dtype, offset, chosen, self._target)
+            case expressions.Pick(_, lanes, sources):
+                first, second = dict.fromkeys(vector for vector, _ in sources)
+                picks = [number + first.lanes * (vector is second) for vector, number in sources]
+                vectors = (self._value(vector, shared) for vector in (first, second))
+                return builder.shuffle_vector(*vectors, ir.VectorType(abi.INT32, lanes)(picks))
             case expressions.Apply(dtype, lanes, name, operands):
                 arguments = [self._value(operand, shared) for operand in operands]
                 if name == "cast":

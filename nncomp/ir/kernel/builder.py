@@ -49,6 +49,10 @@ class KernelBuilder:
         """The memory of a stored operand, or of the result, as elements of any type."""
         raise NotImplementedError
 
+    def locate(self, value: Value, index: Sequence[Dim]) -> tuple[Buffer, Dim] | None:
+        """Where an element of an operand lies in memory, unless it is computed."""
+        raise NotImplementedError
+
     def copy(
         self, buffer: Buffer, offset: Dim, value: Value, index: Sequence[Dim], mask: Mask
     ) -> None:

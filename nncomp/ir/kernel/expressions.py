@@ -128,7 +128,7 @@ class DescribeMatrices(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Pick(Expr):
-    """On a GPU, a vector made of one lane of each source."""
+    """A vector made of one lane of each source. On a CPU, they are two vectors of one length."""
 
     sources: tuple[tuple[Expr, int], ...]
 

@@ -95,6 +95,29 @@ class Fence:
 
 
 @dataclass
+class Rows:
+    """A matrix in memory, whose rows start `pitch` elements apart."""
+
+    buffer: Buffer
+    offset: Dim
+    pitch: Dim
+
+
+@dataclass
+class MatrixInstruction:
+    """On a CPU's numbered matrix registers, one of these.
+
+    clear, load, store: one register.
+    stream: load it, past the first-level cache.
+    the name of a matrix extension: add the product of the last two registers to the first.
+    """
+
+    what: str
+    registers: tuple[int, ...]
+    rows: Rows | None = None
+
+
+@dataclass
 class Check:
     """If `failed` holds in any lane, record the kernel's check `number` with that lane's values.
     The kernel goes on, and the model stops after it."""
@@ -158,6 +181,7 @@ Statement: TypeAlias = (
     | Prefetch
     | PrefetchSpan
     | Fence
+    | MatrixInstruction
     | Check
     | Loop
     | When
@@ -188,6 +212,7 @@ class Phase:
 
     tasks: Loop
     cycles: Dim  # a rough cost of all tasks, which decides whether other threads are worth waking
+    matrix_shapes: tuple[tuple[Dim, int], ...] = ()  # the rows and words of each matrix register
     # On a GPU a task is a block, and each of its threads runs the body.
     thread: Symbol | None = None
     threads: int = 1

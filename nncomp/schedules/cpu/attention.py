@@ -13,12 +13,14 @@ neighbouring keys for the second.
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import expressions, maths
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask, below, both, lane, literal, masked, select
+from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
@@ -27,42 +29,19 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import decoding, tiles
 from nncomp.schedules.cpu.tiles import Partition
 
-_KEYS_PER_BLOCK = 72
 _LARGEST_HEAD = 512  # a task keeps its queries and outputs on the stack
 _HIDDEN = -1e30  # a mask at or below this leaves no weight beside any ordinary score
 
 
-class TiledAttention(attention.ScheduledAttention):
-    def contiguous_axes(self) -> Sequence[int | None]:
-        masks = [mask.rank - 2 if mask.rank > 1 else None for mask in (self.bias, self.visible)]
-        return [x.rank - 1 for x in self.operands[:3]] + masks
-
-    def emit(self, kernel: KernelBuilder) -> None:
-        *batch, queries, _ = self.shape
-        lanes = kernel.target.lanes
-        width = tiles.choose_vectors(kernel.target, self.keys.shape[-2], queries) * lanes
-        # More queries in a task share each block of values, as long as there are tasks enough.
-        per_task = 128 if dims.typical(dims.product(self.shape[:-1])) >= 128 * 64 else 64
-        groups = Partition(dims.ceildiv(queries, width), max(per_task // width, 1))
-        cycles = self.flops() // (2 * lanes) + self.values.type.size // 4
-        # With a symbolic number of queries there are two phases, and one of them has no tasks.
-        few = dims.is_negative(queries - max(width // 4, 3) - 1)
-        if few != 0:
-            with kernel.parallel((few * queries, *batch), few * 4 * cycles) as (query, *head):
-                decoding.emit_query(kernel, self, tuple(head), query)
-        if few != 1:
-            extents = (1 - few, *batch, groups.count)
-            with kernel.parallel(extents, (1 - few) * cycles) as (_, *head, group):
-                first, count = groups.locate(group)
-                _Task(self, kernel, tuple(head), first * width, count, groups.largest, width).emit()
-
-
-class _Task:
+class Task:
     """Some panels of queries, each `width` wide, against all the keys of one head."""
+
+    keys_per_block = 72
+    step_unit = 1  # the words of the depth are filled up to a multiple of this
 
     def __init__(
         self,
-        node: TiledAttention,
+        node: attention.ScheduledAttention,
         kernel: KernelBuilder,
         head: Shape,
         first_query: Dim,
@@ -75,30 +54,31 @@ class _Task:
         self.first_query, self.panels = first_query, kernel.bind(panels, most_panels + 1)
         self.dtype, self.pack = node.arithmetic(), tiles.packing(node.arithmetic())
         depth, self.columns = dims.static((node.keys.shape[-1], node.shape[-1]))
-        self.steps, self.pitch = depth // self.pack, -(-self.columns // self.lanes) * self.lanes
+        self.steps = -(-depth // self.pack // self.step_unit) * self.step_unit
+        self.pitch = -(-self.columns // self.lanes) * self.lanes
         word = "float32" if self.pack == 1 else "int32"
         self.transposed = kernel.allocate(most_panels * self.steps * width, word)
-        self.values = kernel.allocate(_KEYS_PER_BLOCK // self.pack * self.pitch, word)
+        self.values = kernel.allocate(self.keys_per_block // self.pack * self.pitch, word)
         self.outputs = kernel.allocate(most_panels * width * self.pitch)
         self.peaks, self.totals = (kernel.allocate(most_panels * width) for _ in range(2))
-        self.scores = kernel.allocate((_KEYS_PER_BLOCK + 1) * width)
+        self.scores = kernel.allocate((self.keys_per_block + 1) * width)
         self.corrections = kernel.allocate(width)
 
     def emit(self) -> None:
-        kernel, blocks = self.kernel, Partition(self.node.keys.shape[-2], _KEYS_PER_BLOCK)
+        kernel, blocks = self.kernel, Partition(self.node.keys.shape[-2], self.keys_per_block)
         with kernel.loop(self.panels) as panel:
             self._start(panel)
         with kernel.loop(blocks.count) as block:
             first_key, keys = blocks.locate(block)
             first_key = kernel.bind(first_key, blocks.total)
-            keys = kernel.bind(keys, _KEYS_PER_BLOCK + 1)
+            keys = kernel.bind(keys, self.keys_per_block + 1)
             copied = kernel.variable(literal(False, "bool"))
             with (
                 kernel.loop(self.panels) as panel,
                 kernel.when(self._matters(panel, first_key, keys)),
             ):
                 with kernel.when(~copied):
-                    self._copy_values(first_key, keys)
+                    self._copy_block(first_key, keys)
                     kernel.assign(copied, literal(True, "bool"))
                 self._score(panel, first_key, keys)
                 self._weigh(panel, keys, self._mask(panel, first_key, keys))
@@ -128,14 +108,21 @@ class _Task:
             return self.width
         return dims.minimum(self.width, self.query_count - self.first_query - panel * self.width)
 
-    def _start(self, panel: Dim) -> None:
-        kernel, base = self.kernel, panel * self.width
+    def _query(self, panel: Dim, row: Dim) -> Dim:
+        """Lanes past the end repeat the last query, and are never stored."""
+        return dims.minimum(self.first_query + panel * self.width + row, self.query_count - 1)
+
+    def _copy_queries(self, panel: Dim) -> None:
+        kernel = self.kernel
         with kernel.loop(self.width) as row:
-            # Lanes past the end repeat the last query, and are never stored.
-            query = dims.minimum(self.first_query + base + row, self.query_count - 1)
+            query = self._query(panel, row)
             for step in kernel.unrolled(self.steps, 8):
                 offset = (panel * self.steps + step) * self.width + row
                 kernel.write(self.transposed, offset, self._word(self.node.queries, query, step))
+
+    def _start(self, panel: Dim) -> None:
+        kernel, base = self.kernel, panel * self.width
+        self._copy_queries(panel)
         for position, _ in kernel.vectors(self.width * self.pitch, self.lanes, 2):
             kernel.write(self.outputs, base * self.pitch + position, literal(0.0), None)
         for query in self._vectors():
@@ -151,7 +138,7 @@ class _Task:
         """False if the mask hides the whole block, from queries that have each seen some key."""
         kernel, node, zero = self.kernel, self.node, literal(0.0)
         unmasked = ops.scalar(node.bias) is not None and ops.scalar(node.visible) is not None
-        if unmasked or dims.at_most(node.keys.shape[-2], _KEYS_PER_BLOCK):
+        if unmasked or dims.at_most(node.keys.shape[-2], self.keys_per_block):
             return None
         last_query = self._real_queries(panel) - 1
         matters = kernel.variable(~(self._masked(zero, panel, first_key, last_query) <= _HIDDEN))
@@ -167,18 +154,23 @@ class _Task:
             kernel.assign(matters, expressions.across_lanes("sum", seen) > 0.0)
         return matters
 
-    def _copy_values(self, first_key: Dim, keys: Dim) -> None:
-        """Side by side they stay in the first-level cache, which a stride of 4 kB would not."""
+    def _value_words(self, first_key: Dim, keys: Dim, step: Dim, column: Dim) -> Expr:
+        """Zeros, past the block's last key and past the last column."""
+        rows: list[Expr] = []
+        for key in (step * self.pack + part for part in range(self.pack)):
+            real = both(below(key, keys), below(column, self.columns))
+            element = self._load(self.node.values, first_key + key, column, real)
+            rows.append(masked(real, element, 0))
+        return self._paired(rows)
+
+    def _copy_block(self, first_key: Dim, keys: Dim) -> None:
+        """Side by side, values stay in the first-level cache, which a stride of 4 kB would not."""
         kernel = self.kernel
         with kernel.loop(dims.ceildiv(keys, self.pack)) as step:
             for start in range(0, self.pitch, self.lanes):
                 column = start + lane(self.lanes)
-                rows: list[Expr] = []
-                for key in (step * self.pack + part for part in range(self.pack)):
-                    real = both(below(key, keys) if rows else None, below(column, self.columns))
-                    element = self._load(self.node.values, first_key + key, column, real)
-                    rows.append(masked(real, element, 0))
-                kernel.write(self.values, step * self.pitch + column, self._paired(rows))
+                words = self._value_words(first_key, keys, step, column)
+                kernel.write(self.values, step * self.pitch + column, words)
 
     def _tiles(self, total: Dim, vectors: int) -> Iterator[tuple[Dim, int]]:
         parts = Partition(total, tiles.tallest_tile(self.kernel.target, vectors))
@@ -282,15 +274,49 @@ class _Task:
                 for vector, total in enumerate(totals):
                     kernel.write(self.outputs, place(first + row, vector), total)
 
+    def _weighted_sums(self, panel: Dim) -> Rows:
+        """A row for each query."""
+        return Rows(self.outputs, panel * self.width * self.pitch, self.pitch)
+
     def _finish(self, panel: Dim) -> None:
-        kernel = self.kernel
+        kernel, sums = self.kernel, self._weighted_sums(panel)
         with kernel.loop(self._real_queries(panel)) as row:
             query = panel * self.width + row
             total = kernel.let(kernel.read(self.totals, query))
             for column, mask in kernel.vectors(self.columns, self.lanes):
-                weighted = kernel.read(self.outputs, query * self.pitch + column)
+                weighted = kernel.read(sums.buffer, sums.offset + row * sums.pitch + column)
                 index = (*self.head, self.first_query + query, column)
                 kernel.store(index, self.node.normalized(kernel, weighted, total), mask)
+
+
+class TiledAttention(attention.ScheduledAttention):
+    task: ClassVar[type[Task]] = Task
+
+    def panel_width(self, target: Target) -> int:
+        return tiles.choose_vectors(target, self.keys.shape[-2], self.shape[-2]) * target.lanes
+
+    def contiguous_axes(self) -> Sequence[int | None]:
+        masks = [mask.rank - 2 if mask.rank > 1 else None for mask in (self.bias, self.visible)]
+        return [x.rank - 1 for x in self.operands[:3]] + masks
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        *batch, queries, _ = self.shape
+        lanes, width = kernel.target.lanes, self.panel_width(kernel.target)
+        # More queries in a task share each block of values, as long as there are tasks enough.
+        per_task = 128 if dims.typical(dims.product(self.shape[:-1])) >= 128 * 64 else 64
+        groups = Partition(dims.ceildiv(queries, width), max(per_task // width, 1))
+        cycles = self.flops() // (2 * lanes) + self.values.type.size // 4
+        # With a symbolic number of queries there are two phases, and one of them has no tasks.
+        few = dims.is_negative(queries - max(width // 4, 3) - 1)
+        if few != 0:
+            with kernel.parallel((few * queries, *batch), few * 4 * cycles) as (query, *head):
+                decoding.emit_query(kernel, self, tuple(head), query)
+        if few != 1:
+            extents = (1 - few, *batch, groups.count)
+            with kernel.parallel(extents, (1 - few) * cycles) as (_, *head, group):
+                first, count = groups.locate(group)
+                panels = first * width, count, groups.largest, width
+                self.task(self, kernel, tuple(head), *panels).emit()
 
 
 def tiled_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:

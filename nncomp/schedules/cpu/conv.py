@@ -1,5 +1,7 @@
 """Direct convolution: the tiled matrix product, reading its rows through a view of the image."""
 
+from collections.abc import Callable
+
 from nncomp.ir import dims, ops
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
@@ -11,15 +13,23 @@ from nncomp.schedules.cpu.matmul import packed_product
 _FEW_CHANNELS = 4  # as in an image, which is not worth moving to channels-last
 
 
-def direct_conv(node: ops.Conv, target: Target, choices: Choices) -> Value:
-    x, weights = tiles.operands_for(node.x, node.weights, target)
-    x, pack = ops.pad(x, node.before, node.after), tiles.packing(x.dtype)
+def as_product(
+    node: ops.Conv, x: Value, weights: Value, unit: Callable[[int], int]
+) -> tuple[Value, Value]:
+    """The innermost axis of the depth is contiguous in `x`, and is filled up to a multiple of the
+    `unit` for its size."""
+    x = ops.pad(x, node.before, node.after)
     channels, *_, last_taps = dims.static(weights.shape[1:])
-    # The innermost axis of the depth is contiguous in `x`, and is filled up to whole words.
     few_channels = channels * node.groups <= _FEW_CHANNELS
     if taps_innermost := few_channels and last_taps > 1 == node.dilations[-1]:
-        x, weights = (products.lengthened(v, v.rank - 1, -last_taps % pack) for v in (x, weights))
+        extra = -last_taps % unit(last_taps)
+        x, weights = (products.lengthened(v, v.rank - 1, extra) for v in (x, weights))
     else:
-        x, weights = products.with_whole_channels(x, weights, node.groups, pack)
-    patches, weights = products.conv_as_product(node, x, weights, taps_innermost)
+        x, weights = products.with_whole_channels(x, weights, node.groups, unit(channels))
+    return products.conv_as_product(node, x, weights, taps_innermost)
+
+
+def direct_conv(node: ops.Conv, target: Target, choices: Choices) -> Value:
+    x, weights = tiles.operands_for(node.x, node.weights, target)
+    patches, weights = as_product(node, x, weights, lambda _: tiles.packing(x.dtype))
     return products.as_image(node, packed_product(patches, weights, target, choices))

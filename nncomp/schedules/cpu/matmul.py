@@ -99,11 +99,13 @@ class TiledMatMul(ops.Scheduled):
         *outer, first_row, panel = corner
         return *outer, first_row + row, panel * self.width + column
 
-    def _store(self, kernel: KernelBuilder, corner: Shape, height: Dim, staged: Buffer) -> None:
+    def _store(
+        self, kernel: KernelBuilder, corner: Shape, height: Dim, staged: Buffer, first: Dim = 0
+    ) -> None:
         """Going through memory keeps one copy of the epilogue, with every register free."""
 
         def store(row: Dim, column: Dim, mask: Mask = None) -> None:
-            element = kernel.read(staged, row * self.width + column)
+            element = kernel.read(staged, (first + row) * self.width + column)
             kernel.store(self._index(corner, row, column), element, mask)
 
         lanes = kernel.target.lanes
@@ -186,31 +188,38 @@ def _block_rows(panels: Value, target: Target) -> int:
     return min(max(rows, 256), 512)
 
 
+def pack_panels(right: Value, pack: int, width: int) -> Value:
+    (*batch, depth, columns), rank = right.shape, right.rank - 2
+    count = dims.ceildiv(columns, width)
+    padded = ops.pad(right, [0], [count * width - columns])
+    split = ops.Reshape(padded, (*batch, depth // pack, pack, count, width))
+    moved = ops.Transpose(split, (*range(rank), rank + 2, rank, rank + 3, rank + 1))
+    return ops.Store(ops.Reshape(moved, (*batch, count, depth // pack, width * pack)))
+
+
 def packed_product(left: Value, right: Value, target: Target, choices: Choices) -> Value:
     """[batch..., rows, depth...] times [batch..., depth, columns], with equally many batch axes.
 
     The last axis of `left` is a whole number of words.
     """
-    (*batch, depth, columns), kind = right.shape, tiles.dot_kind(left, right, target)
-    rank, pack = len(batch), tiles.packing(left.dtype)
+    rank, columns, kind = right.rank - 2, right.shape[-1], tiles.dot_kind(left, right, target)
     vectors = choices.vectors or tiles.choose_vectors(target, left.shape[rank], columns, kind)
     rows = tiles.tallest_tile(target, vectors, kind)
-    rows, width = min(rows, choices.rows or rows), vectors * target.lanes
-    count = dims.ceildiv(columns, width)
-    padded = ops.pad(right, [0], [count * width - columns])
-    split = ops.Reshape(padded, (*batch, depth // pack, pack, count, width))
-    moved = ops.Transpose(split, (*range(rank), rank + 2, rank, rank + 3, rank + 1))
-    panels = ops.Store(ops.Reshape(moved, (*batch, count, depth // pack, width * pack)))
+    rows = min(rows, choices.rows or rows)
+    panels = pack_panels(right, tiles.packing(left.dtype), vectors * target.lanes)
     block_rows = choices.block_rows or _block_rows(panels, target)
     if isinstance(height := left.shape[rank], int):
         block_rows = min(block_rows, -(-height // rows) * rows)
     return TiledMatMul(left, panels, columns, rows, max(block_rows // rows, 1), kind)
 
 
+def with_whole_depth(left: Value, right: Value, unit: int) -> tuple[Value, Value]:
+    """A matmul's operands at one rank, with the depth filled up to a multiple of `unit`."""
+    extra = dims.ceildiv(left.shape[-1], unit) * unit - left.shape[-1]
+    return products.with_equal_rank(ops.pad(left, [0], [extra]), ops.pad(right, [0, 0], [extra, 0]))
+
+
 def tiled_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
     left, right = tiles.operands_for(node.left, node.right, target)
-    pack, depth = tiles.packing(left.dtype), left.shape[-1]
-    extra = dims.ceildiv(depth, pack) * pack - depth
-    left, right = ops.pad(left, [0], [extra]), ops.pad(right, [0, 0], [extra, 0])
-    left, right = products.with_equal_rank(left, right)
+    left, right = with_whole_depth(left, right, tiles.packing(left.dtype))
     return ops.reshape(packed_product(left, right, target, choices), node.shape)

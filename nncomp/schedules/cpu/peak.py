@@ -4,10 +4,13 @@ from nncomp.ir import ops
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import SMALL_WEIGHTS, lane, literal
+from nncomp.ir.kernel.statements import MatrixInstruction
+from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType
-from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu import matrices, tiles
+from nncomp.schedules.cpu.matrices import SIDE
 
-_STEPS, _CHAINS = 10_000, 12
+_STEPS, _CHAINS, _MATRIX_STEPS = 10_000, 12, 1000
 
 
 class PeakLoop(ops.Scheduled):
@@ -38,3 +41,27 @@ class PeakLoop(ops.Scheduled):
                     kernel.assign(total, tiles.multiply_add(kind, operand, right, total))
             for chain, total in enumerate(sums):
                 kernel.store((task, chain, lane(self.lanes)), total)
+
+
+class MatrixPeakLoop(PeakLoop):
+    """The same in matrix registers. Its result is one row of zeros."""
+
+    def infer(self) -> TensorType:
+        return TensorType(tiles.sum_type(self.operand_type), (self.tasks, SIDE))
+
+    def flops(self) -> int:
+        return 2 * self.tasks * _MATRIX_STEPS * 4 * SIDE**3 * tiles.packing(self.operand_type)
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        with kernel.parallel([self.tasks], self.flops()) as (task,):
+            matrices.shape_registers(kernel)
+            extension = str(kernel.target.matrix_extension(self.operand_type))
+            with kernel.loop(_MATRIX_STEPS):
+                for total in range(4):
+                    kernel.append(MatrixInstruction(extension, (total, 4, 6)))
+            kernel.store((task, lane(SIDE)), literal(0, self.dtype))
+
+
+def peak_loop(tasks: int, target: Target, operand_type: str) -> PeakLoop:
+    kind = MatrixPeakLoop if target.matrix_extension(operand_type) else PeakLoop
+    return kind(tasks, target.lanes, operand_type)
