@@ -64,7 +64,8 @@ def lower_precision(graph: Graph) -> Graph:
     sharing = (x for x in graph.values if target.is_gpu or isinstance(x, ops.Conv))
     narrowed = {x.operands[0] for x in sharing if _is_large_product(x)}
     pools: set[Value] = set()
-    if target.is_gpu:  # where a float32 image costs more time than its arithmetic
+    if target.is_gpu or target.matrix_extension(precision):
+        # There a float32 image costs more time than its arithmetic.
         pools = {x for x in narrowed if _is_max_pool_of_its_own_copy(x, graph)}
         narrowed.update(list(_projected_shortcuts(graph, narrowed)))
 

@@ -76,11 +76,11 @@ def multiply(
     for place, total in sums.items():
         emit("load" if adds else "clear", total, rows=result(*place) if adds else None)
     with kernel.loops(depth) as step:
+        for row in range(blocks[0]):
+            emit(loads[0], _LEFT + row, rows=left(row, step))
+        for column in range(blocks[1]):
+            emit(loads[1], _RIGHT + column, rows=right(step, column))
         for (row, column), total in sums.items():
-            if not column:
-                emit(loads[0], _LEFT + row, rows=left(row, step))
-            if not row:
-                emit(loads[1], _RIGHT + column, rows=right(step, column))
             emit(extension, total, _LEFT + row, _RIGHT + column)
     for place, total in sums.items():
         emit("store", total, rows=result(*place))

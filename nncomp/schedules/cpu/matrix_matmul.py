@@ -5,6 +5,8 @@ is cut into strips of one height, and a tile is two strips. A strip that is a ro
 the full height, from inside its line, and stores only its own rows.
 """
 
+import math
+
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
@@ -174,11 +176,28 @@ def matrix_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value |
     return product and ops.reshape(product, node.shape)
 
 
+def _with_neighbours(node: ops.Conv, x: Value, weights: Value) -> tuple[Value, Value]:
+    """In a channels-last image, a line of taps is one contiguous run. Few channels fill no step."""
+    padded, pack = ops.pad(x, node.before, node.after), tiles.packing(x.dtype)
+    operands = products.with_whole_channels(padded, weights, 1, pack)
+    patches, weights = products.conv_as_product(node, *operands)
+    return ops.Reshape(patches, (*patches.shape[:-2], dims.product(patches.shape[-2:]))), weights
+
+
+def _steps(patches: Value) -> float:
+    *outer, depth = dims.static(patches.shape[2:])
+    count, rest = divmod(depth, _step(depth, patches.dtype))
+    return math.inf if rest else math.prod(outer) * count
+
+
 def matrix_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
     x, weights = products.operands_for(node.x, node.weights, target)
     if not target.matrix_extension(x.dtype):
         return None
-    patches, weights = conv.as_product(node, x, weights, lambda size: _step(size, x.dtype))
+    forms = [conv.as_product(node, x, weights, lambda size: _step(size, x.dtype))]
+    if node.groups == node.dilations[-1] == 1:
+        forms.append(_with_neighbours(node, x, weights))
+    patches, weights = min(forms, key=lambda form: _steps(form[0]))
     pointwise = {*node.window.taps, *node.strides} == {1}  # then all rows are evenly spaced
     last = next((size for size in reversed(node.shape[2:]) if size != 1), node.shape[0])
     product = _product(patches, weights, patches.shape[1] if pointwise else last, target, choices)
