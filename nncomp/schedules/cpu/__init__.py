@@ -4,28 +4,13 @@ from nncomp.ir import ops
 from nncomp.ir.value import Value
 from nncomp.schedules import reductions
 from nncomp.schedules.choices import Schedule
-from nncomp.schedules.cpu import (
-    attention,
-    conv,
-    depthwise,
-    loops,
-    matmul,
-    matrix_attention,
-    matrix_matmul,
-    rows,
-    winograd,
-)
+from nncomp.schedules.cpu import amx, attention, conv, depthwise, loops, matmul, rows, winograd
 from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
-    ops.MatMul: [matrix_matmul.matrix_matmul, matmul.tiled_matmul],
-    ops.Conv: [
-        depthwise.depthwise_conv,
-        matrix_matmul.matrix_conv,
-        winograd.winograd_conv,
-        conv.direct_conv,
-    ],
-    ops.Attention: [matrix_attention.matrix_attention, attention.tiled_attention],
+    ops.MatMul: [amx.matrix_matmul, matmul.tiled_matmul],
+    ops.Conv: [depthwise.depthwise_conv, amx.matrix_conv, winograd.winograd_conv, conv.direct_conv],
+    ops.Attention: [amx.matrix_attention, attention.tiled_attention],
     ops.Reduce: [reductions.in_two_stages],
     ops.Softmax: [rows.row_softmax],
     ops.Normalize: [rows.row_normalize],

@@ -86,9 +86,7 @@ class TiledMatMul(ops.Scheduled):
                 first_row, height = row_tiles.locate(first_tile + tile)
                 corner = (*outer, kernel.bind(first_row, rows), panel)
                 if dims.typical(steps) <= _MOST_STEPS_AHEAD:
-                    with kernel.loop(height) as row:
-                        for column in range(0, self.width, 16):
-                            kernel.prefetch_result(self._index(corner, row, column))
+                    self._prefetch_results(kernel, corner, height)
                 for case in kernel.cases(height, row_tiles.sizes):
                     sums = self._multiply(kernel, corner, case, tile, tile_count)
                     for number, total in enumerate(total for row in sums for total in row):
@@ -98,6 +96,11 @@ class TiledMatMul(ops.Scheduled):
     def _index(self, corner: Shape, row: Dim, column: Dim) -> Shape:
         *outer, first_row, panel = corner
         return *outer, first_row + row, panel * self.width + column
+
+    def _prefetch_results(self, kernel: KernelBuilder, corner: Shape, height: Dim) -> None:
+        with kernel.loop(height) as row:
+            for column in range(0, self.width, 16):
+                kernel.prefetch_result(self._index(corner, row, column))
 
     def _store(
         self, kernel: KernelBuilder, corner: Shape, height: Dim, staged: Buffer, first: Dim = 0
@@ -178,7 +181,7 @@ class TiledMatMul(ops.Scheduled):
         return min(int(-(-lines // tile_count)), 2 * UNROLL)
 
 
-def _block_rows(panels: Value, target: Target) -> int:
+def cached_rows(panels: Value, target: Target) -> int:
     """A block's rows stay in the cache while the panels pass, and are worth a panel's fetch."""
     if dims.typical(dims.product(panels.shape[-3:])) * bits(panels.dtype) // 8 <= (
         target.level2_cache_bytes // 4
@@ -207,7 +210,7 @@ def packed_product(left: Value, right: Value, target: Target, choices: Choices) 
     rows = tiles.tallest_tile(target, vectors, kind)
     rows = min(rows, choices.rows or rows)
     panels = pack_panels(right, tiles.packing(left.dtype), vectors * target.lanes)
-    block_rows = choices.block_rows or _block_rows(panels, target)
+    block_rows = choices.block_rows or cached_rows(panels, target)
     if isinstance(height := left.shape[rank], int):
         block_rows = min(block_rows, -(-height // rows) * rows)
     return TiledMatMul(left, panels, columns, rows, max(block_rows // rows, 1), kind)

@@ -7,8 +7,8 @@ from nncomp.ir.kernel.expressions import SMALL_WEIGHTS, lane, literal
 from nncomp.ir.kernel.statements import MatrixInstruction
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType
-from nncomp.schedules.cpu import matrices, tiles
-from nncomp.schedules.cpu.matrices import SIDE
+from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu.amx.registers import SIDE, set_shapes
 
 _STEPS, _CHAINS, _MATRIX_STEPS = 10_000, 12, 1000
 
@@ -54,7 +54,7 @@ class MatrixPeakLoop(PeakLoop):
 
     def emit(self, kernel: KernelBuilder) -> None:
         with kernel.parallel([self.tasks], self.flops()) as (task,):
-            matrices.shape_registers(kernel)
+            set_shapes(kernel)
             extension = str(kernel.target.matrix_extension(self.operand_type))
             with kernel.loop(_MATRIX_STEPS):
                 for total in range(4):

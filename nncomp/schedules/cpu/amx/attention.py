@@ -17,13 +17,9 @@ from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import attention, matrices, tiles
-from nncomp.schedules.cpu.matrices import SIDE
-
-
-def _square(matrix: Rows, row: Dim, column: Dim) -> Rows:
-    """The part that one register holds. Every element here is one word."""
-    return Rows(matrix.buffer, matrix.offset + (row * matrix.pitch + column) * SIDE, matrix.pitch)
+from nncomp.schedules.cpu import attention, tiles
+from nncomp.schedules.cpu.amx import registers
+from nncomp.schedules.cpu.amx.registers import SIDE, square
 
 
 def _transpose(kernel: KernelBuilder, source: Callable[[int], Expr], result: Rows) -> None:
@@ -43,7 +39,7 @@ class _MatrixTask(attention.Task):
     keys_per_block, step_unit = 128, SIDE
 
     def emit(self) -> None:
-        matrices.shape_registers(self.kernel)
+        registers.set_shapes(self.kernel)
         self.keys = self.kernel.allocate(self.keys_per_block * self.steps, "int32")
         super().emit()
 
@@ -59,7 +55,7 @@ class _MatrixTask(attention.Task):
                 lambda n: self._words(
                     self.node.queries, self._query(panel, group * SIDE + n), part
                 ),
-                _square(self._queries(panel), part, group),
+                square(self._queries(panel), part, group),
             )
 
     def _copy_block(self, first_key: Dim, keys: Dim) -> None:
@@ -72,7 +68,7 @@ class _MatrixTask(attention.Task):
             _transpose(
                 kernel,
                 lambda n: self._value_words(first_key, keys, step * SIDE + n, column),
-                _square(self._values, part, step),
+                square(self._values, part, step),
             )
 
     def _score(self, panel: Dim, first_key: Dim, keys: Dim) -> None:
@@ -98,14 +94,14 @@ class _MatrixTask(attention.Task):
         kernel, (left, right, result) = self.kernel, matrix
 
         def some_rows(first: Dim, count: int) -> None:
-            matrices.multiply(
+            registers.multiply(
                 kernel,
                 self.dtype,
                 (count, self.width // SIDE),
                 (depth,),
-                lambda row, step: _square(left, first + row, *step),
-                lambda step, column: _square(right, step[0], column),
-                lambda row, column: _square(result, first + row, column),
+                lambda row, step: square(left, first + row, *step),
+                lambda step, column: square(right, step[0], column),
+                lambda row, column: square(result, first + row, column),
                 adds=adds,
             )
 
@@ -118,11 +114,11 @@ class _MatrixTask(attention.Task):
         kernel = self.kernel
         by_query = Rows(kernel.allocate(self.width * self.pitch), 0, self.pitch)
         with kernel.loops((self.width // SIDE, self.pitch // SIDE)) as (group, part):
-            start = _square(self._outputs(panel), part, group).offset + lane(SIDE)
+            start = square(self._outputs(panel), part, group).offset + lane(SIDE)
             _transpose(
                 kernel,
                 lambda n: kernel.read(self.outputs, start + n * self.width),
-                _square(by_query, group, part),
+                square(by_query, group, part),
             )
         return by_query
 

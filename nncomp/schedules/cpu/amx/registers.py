@@ -22,10 +22,15 @@ SIDE = 16
 _LEFT, _RIGHT = 4, 6
 
 
-def shape_registers(kernel: KernelBuilder, rows: Dim = SIDE, words: int = SIDE) -> None:
+def set_shapes(kernel: KernelBuilder, rows: Dim = SIDE, words: int = SIDE) -> None:
     """For this phase, the rows of a left operand, and the words of the depth in one step."""
     shapes = [(rows, SIDE)] * 4 + [(rows, words)] * 2 + [(words, SIDE)] * 2
     kernel.phases[-1].matrix_shapes = tuple(shapes)
+
+
+def square(matrix: Rows, row: Dim, column: Dim) -> Rows:
+    """Of a matrix of words, a part that one register holds."""
+    return Rows(matrix.buffer, matrix.offset + (row * matrix.pitch + column) * SIDE, matrix.pitch)
 
 
 def rows_of(
@@ -55,7 +60,7 @@ def rows_of(
 def multiply(
     kernel: KernelBuilder,
     dtype: str,
-    blocks: tuple[int, int],
+    counts: tuple[int, int],
     depth: Shape,
     left: Callable[[int, Shape], Rows],
     right: Callable[[Shape, int], Rows],
@@ -64,21 +69,21 @@ def multiply(
     adds: bool = False,
     loads: tuple[str, str] = ("load", "load"),
 ) -> None:
-    """For one or two `blocks` each way, the sum of `left(row, step) @ right(step, column)` over
-    `depth` replaces `result(row, column)`, or `adds` to it."""
+    """For `counts` of one or two registers each way, the sum over `depth` of
+    `left(row, step) @ right(step, column)` replaces `result(row, column)`, or `adds` to it."""
 
     def emit(what: str, *registers: int, rows: Rows | None = None) -> None:
         kernel.append(MatrixInstruction(what, registers, rows))
 
     extension = kernel.target.matrix_extension(dtype)
     assert extension
-    sums = {(r, c): 2 * r + c for r, c in itertools.product(*map(range, blocks))}
+    sums = {(r, c): 2 * r + c for r, c in itertools.product(*map(range, counts))}
     for place, total in sums.items():
         emit("load" if adds else "clear", total, rows=result(*place) if adds else None)
     with kernel.loops(depth) as step:
-        for row in range(blocks[0]):
+        for row in range(counts[0]):
             emit(loads[0], _LEFT + row, rows=left(row, step))
-        for column in range(blocks[1]):
+        for column in range(counts[1]):
             emit(loads[1], _RIGHT + column, rows=right(step, column))
         for (row, column), total in sums.items():
             emit(extension, total, _LEFT + row, _RIGHT + column)
