@@ -14,7 +14,7 @@ import numpy as np
 from nncomp.codegen.llvm.build import build_artifact
 from nncomp.ir import Graph, Value, dims, ops
 from nncomp.ir.graph import walk
-from nncomp.ir.target import Target
+from nncomp.ir.target import MATRIX_EXTENSIONS, Target
 from nncomp.ir.types import BYTES
 from nncomp.ir.value import named
 from nncomp.passes.default import default_pipeline
@@ -41,20 +41,19 @@ def default_cache() -> Path:
 class Tuner:
     def __init__(self, target: Target, processor: str, cache: Path) -> None:
         self._target, self._cache = target, cache
-        parts = (processor, target.name, *target.extensions, len(os.sched_getaffinity(0)))
+        # A matrix extension changes only some products, so it is in their keys instead.
+        extensions = (x for x in target.extensions if x not in MATRIX_EXTENSIONS.values())
+        parts = (processor, target.name, *extensions, len(os.sched_getaffinity(0)))
         self._cpu = " ".join(map(str, parts))
         self._known = self._read().get(self._cpu, {})
 
     def choose(self, node: Value) -> Choices:
-        return (
-            _choices(self._known.get(_key(node), {}))
-            if _is_tunable(node, self._target)
-            else Choices()
-        )
+        tunable = _is_tunable(node, self._target)
+        return _choices(self._known.get(_key(node, self._target), {}) if tunable else {})
 
     def tune(self, graph: Graph, progress: Callable[[int, int], None]) -> Graph:
         """Time each product that the cache does not know. An interrupted run keeps its results."""
-        nodes = {_key(node): node for node in graph.values if _is_tunable(node, self._target)}
+        nodes = {_key(x, self._target): x for x in graph.values if _is_tunable(x, self._target)}
         new = [key for key in nodes if key not in self._known]
         for done, key in enumerate(new):
             progress(done, len(new))
@@ -138,14 +137,16 @@ def _is_tunable(node: Value, target: Target) -> bool:
     return 2 * dims.typical(node.type.size * dims.product(node.extents)) >= _LEAST_FLOPS
 
 
-def _key(node: Value) -> str:
+def _key(node: Value, target: Target) -> str:
     def describe(x: object) -> str:
         if not isinstance(x, Value):
             return str(x)
         shape = list(map(dims.typical, x.shape))
         return f"{'constant ' * _is_constant(x)}{products.narrowest(x).dtype}{shape}"
 
-    return f"{node.op}({', '.join(map(describe, node.arguments().values()))})"
+    key = f"{node.op}({', '.join(map(describe, node.arguments().values()))})"
+    extension = target.matrix_extension(products.narrowest(node.operands[0]).dtype)
+    return f"{key} {extension}" if extension else key
 
 
 def _is_constant(x: Value) -> bool:

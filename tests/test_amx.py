@@ -1,6 +1,7 @@
 """Products and attention in matrix registers: on the CPU if it has them, and else emulated."""
 
 import ctypes
+import itertools
 import math
 import mmap
 
@@ -15,22 +16,28 @@ from support import (
     assert_close,
     assert_compiles,
     graph_of,
+    onnx_model,
     program_of,
     random_array,
     random_inputs,
     run_python,
     tensor,
+    weights,
 )
 
 import nncomp
-from nncomp import runtime
+from nncomp import profiling, runtime
 from nncomp.codegen import link
 from nncomp.codegen.llvm import amx
+from nncomp.codegen.llvm.build import emit_module
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import evaluate, ops, symbol
 from nncomp.passes import default_pipeline
 from nncomp.runtime import executable
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu.peak import peak_loop
 from nncomp.targets import resolve_target
+from nncomp.tuning import Tuner
 
 AMX = "cpu:x86-64-v4+amx-bf16+amx-int8"
 # The tests' floats are bfloat16 already, so this precision rounds nothing.
@@ -244,9 +251,35 @@ def test_the_emulator_agrees_with_the_cpu(dtype, monkeypatch, tmp_path):
     assert_close(nncomp.compile(graph, **OPTIONS).load()(**inputs), real.numpy(), 1e-6)
 
 
-def test_a_profile_has_the_peak_of_the_matrix_registers(runnable, product):
-    (step,) = nncomp.profile(
-        nncomp.compile(product, **OPTIONS).load(), feeds(product), seconds=0
-    ).steps
+@on_the_cpu
+def test_a_profile_measures_the_peak_of_the_matrix_registers(product, monkeypatch):
+    module, loops = nncomp.compile(product, **OPTIONS).load(), []
+    monkeypatch.setattr(profiling, "peak_loop", lambda *x: loops.append(peak_loop(*x)) or loops[-1])
+    (step,) = nncomp.profile(module, feeds(product), seconds=0).steps
     assert (step.ops, step.flops) == (("MatrixMatMul",), 2 * 20 * 64 * 40)
-    assert step.peak_flops_per_second > 0
+    assert [loop.op for loop in loops] == ["MatrixPeakLoop"]
+
+
+@on_the_cpu
+def test_a_tuning_cache_from_before_amx_still_serves_float32(tmp_path, monkeypatch):
+    graph = graph_of(tensor("x", 64, 128) @ weights(128, 64))
+    timed, cache, before = [], tmp_path / "tuning.json", "cpu:x86-64-v4+avx512bf16+avx512vnni"
+    monkeypatch.setattr(Tuner, "_fastest", lambda _, node: timed.append(node) or Choices(1))
+    counts = []
+    for target, precision in itertools.product((before, AMX), ("float32", "bfloat16")):
+        assert_compiles(graph, target=target, precision=precision, tune=cache, tolerance=2e-2)
+        counts.append(len(timed))
+    assert counts == [1, 2, 2, 3]
+
+
+def test_a_loops_body_may_be_all_that_uses_amx(runnable):
+    model = onnx_model("""g (uint8[n, 16, 64] x, int8[64, 32] w) => (int32[n, 16, 32] y) {
+        y = Scan <num_scan_inputs = 1, body = b (uint8[16, 64] rows) => (int32[16, 32] product) {
+            product = MatMulInteger(rows, w)
+        }> (x)
+    }""")
+    module, _, _ = emit_module(program_of(nncomp.load(model), AMX), resolve_target(AMX))
+    assert "arch_prctl" in module.globals
+    x, w = np.full((3, 16, 64), 255, np.uint8), np.full((64, 32), -128, np.int8)
+    y = nncomp.compile(model, AMX).load()(x, w)
+    assert_close(y, np.full((3, 16, 32), 255 * -128 * 64, np.int32))
