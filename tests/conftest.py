@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -28,6 +29,12 @@ def cache_folder(monkeypatch, tmp_path_factory):
     """No test sees what another has compiled."""
     monkeypatch.setenv("NNCOMP_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
     return folder
+
+
+def pytest_collection_finish():
+    """Collections that walk through all of PyTorch's objects would take a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
