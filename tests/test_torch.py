@@ -282,6 +282,24 @@ def test_conditions_on_strides_refuse_nothing(saved, tmp_path):
         assert_close(module(x := torch.randn(shape)), model(x).detach())
 
 
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_strided_slice_may_be_merged_at_any_size_but_a_branch_stays(saved, tmp_path):
+    w = torch.randn(4, 3)
+
+    def function(x):
+        every_other = x[:, ::2]
+        y = every_other.reshape(-1, 4).sum() + (every_other @ w).sum()
+        return y + (every_other.transpose(0, 1) @ w).sum() + (1 if x.shape[0] % 2 else 2)
+
+    shapes = [[Dim.AUTO, Dim.AUTO, None]]
+    program = exported(module_of(function), (torch.ones(4, 10, 4),), shapes, saved and tmp_path)
+    module = nncomp.compile(program).load()
+    for shape in ((2, 7, 4), (6, 8, 4)):
+        assert_close(module(x := torch.randn(shape)), function(x), 1e-4)
+    with pytest.raises(nncomp.NncompError, match="was exported for sizes"):
+        module(torch.randn(3, 8, 4))
+
+
 def test_sizes_with_a_negative_divisor():
     def function(x):
         rows, columns = x.shape

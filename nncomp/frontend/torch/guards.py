@@ -7,6 +7,7 @@ so those would only refuse sizes that it gets right, and they are told apart by 
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from traceback import FrameSummary
@@ -43,6 +44,9 @@ def guards_of(exported: ExportedProgram, decomposed: ExportedProgram, sizes: Siz
     frames = {
         condition: frame for condition, frame in raised if not _is_about_strides(condition, frame)
     }
+    if from_torch := {condition for condition, frame in frames.items() if _in_torch(frame)}:
+        for condition in from_torch.intersection(map(traced.replace, _merging_tests(decomposed))):
+            del frames[condition]
     frames |= dict.fromkeys(_axes_that_cross_passed(exported))
     # A file does not say who raised a condition, but decomposing raised those on strides again.
     stated, placed = [*saved_conditions(exported), *_asserted(decomposed)], dict(raised)
@@ -71,6 +75,17 @@ def _is_about_strides(condition: Any, frame: FrameSummary) -> bool:
     if type(condition).__name__ == "Unequality":
         return place.startswith(_STRIDES + _CALLS_TO_NATIVE_CODE) or 1 in condition.args
     return place.startswith(_STRIDES)
+
+
+def _merging_tests(program: ExportedProgram) -> Iterator[Any]:
+    """Whether two axes of a slice can become one without a copy, as reshape and matmul ask."""
+    values = (node.meta.get("val") for node in program.graph.nodes)
+    layouts = {str((x.shape, x.stride())): x for x in values if isinstance(x, torch.Tensor)}
+    for x in layouts.values():
+        for axis in range(1, x.ndim):
+            for span in (x.size(axis) * x.stride(axis), math.prod(x.shape[axis:])):
+                if isinstance(test := x.stride(axis - 1) == span, torch.SymBool):
+                    yield from (test.node.expr, ~test.node.expr)
 
 
 def _axes_that_cross_passed(program: ExportedProgram) -> Iterator[Any]:
