@@ -175,6 +175,20 @@ def test_attention(runnable, data, queries, width, depth, causal):
     check(y, keys, 1, 131, tolerance=5e-3)
 
 
+@pytest.mark.parametrize("head", [6, 512])
+def test_attention_to_no_keys_and_to_hidden_ones(runnable, head):
+    q, k, v = (
+        operand(tensor(name, length, head, dtype="bfloat16"))
+        for name, length in (("q", 130), ("k", symbol("n")), ("v", symbol("n")))
+    )
+    scores = q @ ops.swap_last_axes(k) / math.sqrt(head) + tensor("bias", 130, symbol("n"))
+    graph = graph_of(ops.Softmax(scores, 1) @ v)
+    assert uses_matrices(graph, "MatrixAttention")
+    hidden = feeds(graph, n=300)
+    hidden["bias"][:70, :200] = hidden["bias"][64:, 100:] = hidden["bias"][5] = -np.inf
+    assert_compiles(graph, feeds(graph, n=0), hidden, tolerance=5e-3, **OPTIONS)
+
+
 def test_whole_models(runnable):
     cnn, transformer = small_cnn(), small_transformer()
     options = OPTIONS | {"tolerance": 2e-2}
