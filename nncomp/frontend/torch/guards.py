@@ -2,7 +2,8 @@
 
 Tracing follows one side of `if length % 2`, and records the condition. It records far more while it
 works out strides, such as that no image shrinks to one pixel. nncomp lays tensors out for itself,
-so those would only refuse sizes that it gets right, and they are told apart by who raised them.
+so those would only refuse sizes that it gets right. They are told apart by who raised them, or by
+matching the strides of a tensor in the graph.
 """
 
 import contextlib

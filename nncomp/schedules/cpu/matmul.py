@@ -1,6 +1,8 @@
 """The matrix product, on a right operand packed into panels as wide as the register tile."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,6 +21,16 @@ from nncomp.schedules.cpu.tiles import UNROLL, Partition
 
 _TASK_STEPS = 256  # of the depth, over all the tiles of a task
 _MOST_STEPS_AHEAD = 512  # a longer product would evict a prefetched result before it is stored
+
+
+@dataclass(frozen=True)
+class Tile:
+    batch: Shape
+    panel: Dim
+    number: Dim  # among all the tiles of rows
+    in_block: Dim
+    block_size: Dim  # in tiles
+    staged: Buffer  # for its sums
 
 
 class TiledMatMul(ops.Scheduled):
@@ -70,28 +82,39 @@ class TiledMatMul(ops.Scheduled):
         return 2 * self.type.size * self.panels.shape[-2] * tiles.packing(self.left.dtype)
 
     def emit(self, kernel: KernelBuilder) -> None:
-        (*batch, rows, _), lanes = self.shape, kernel.target.lanes
-        (panels, steps), row_tiles = self.panels.shape[-3:-1], Partition(rows, self.tile_rows)
-        blocks = Partition(row_tiles.count, self.block_tiles)
+        rows, steps, lanes = self.shape[-2], self.panels.shape[-2], kernel.target.lanes
+        row_tiles, cycles = (
+            Partition(rows, self.tile_rows),
+            self.type.size * (steps + 2) // (2 * lanes),
+        )
         per_task = -(-_TASK_STEPS // max(dims.typical(steps), 1))
+        with self._each_tile(kernel, row_tiles.count, per_task, cycles) as tile:
+            first_row, height = row_tiles.locate(tile.number)
+            corner = (*tile.batch, kernel.bind(first_row, rows), tile.panel)
+            if dims.typical(steps) <= _MOST_STEPS_AHEAD:
+                self._prefetch_results(kernel, corner, height)
+            for case in kernel.cases(height, row_tiles.sizes):
+                sums = self._multiply(kernel, corner, case, tile.in_block, tile.block_size)
+                for number, total in enumerate(total for row in sums for total in row):
+                    kernel.write(tile.staged, number * lanes + lane(lanes), total)
+            self._store(kernel, corner, height, tile.staged)
+
+    @contextlib.contextmanager
+    def _each_tile(
+        self, kernel: KernelBuilder, count: Dim, per_task: int, cycles: Dim
+    ) -> Iterator[Tile]:
+        """Shares out `count` tiles of rows for each panel. `cycles` is for their arithmetic."""
+        blocks = Partition(count, self.block_tiles)
         parts = dims.ceildiv(dims.ceildiv(blocks.total, blocks.count), per_task)
-        cycles = self.type.size * (steps + 2) // (2 * lanes) + self.panels.type.bytes // 32
-        with kernel.parallel((*batch, blocks.count, panels, parts), cycles) as task:
-            *outer, block, panel, part = task
-            first_tile, tile_count = blocks.locate(block)
-            tile_count = kernel.bind(tile_count, blocks.largest + 1)
+        extents = *self.shape[:-2], blocks.count, self.panels.shape[-3], parts
+        with kernel.parallel(extents, cycles + self.panels.type.bytes // 32) as task:
+            *batch, block, panel, part = task
+            first, size = blocks.locate(block)
+            size = kernel.bind(size, blocks.largest + 1)
             staged = kernel.allocate(self.tile_rows * self.width, self.dtype)
-            with kernel.loop(dims.minimum(per_task, tile_count - part * per_task)) as turn:
-                tile = part * per_task + turn
-                first_row, height = row_tiles.locate(first_tile + tile)
-                corner = (*outer, kernel.bind(first_row, rows), panel)
-                if dims.typical(steps) <= _MOST_STEPS_AHEAD:
-                    self._prefetch_results(kernel, corner, height)
-                for case in kernel.cases(height, row_tiles.sizes):
-                    sums = self._multiply(kernel, corner, case, tile, tile_count)
-                    for number, total in enumerate(total for row in sums for total in row):
-                        kernel.write(staged, number * lanes + lane(lanes), total)
-                self._store(kernel, corner, height, staged)
+            with kernel.loop(dims.minimum(per_task, size - part * per_task)) as turn:
+                in_block = part * per_task + turn
+                yield Tile(tuple(batch), panel, first + in_block, in_block, size, staged)
 
     def _index(self, corner: Shape, row: Dim, column: Dim) -> Shape:
         *outer, first_row, panel = corner

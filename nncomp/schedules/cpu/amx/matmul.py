@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Buffer
 from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.target import Target
@@ -65,38 +64,28 @@ class MatrixMatMul(matmul.TiledMatMul):
         return dims.maximum(dims.ceildiv(self.line, self._strips.count), 1)
 
     def emit(self, kernel: KernelBuilder) -> None:
-        (*batch, rows, _), panels = self.shape, self.panels.shape[-3]
-        strips, steps = rows // self.line * self._strips.count, dims.product(self._depth)
-        blocks = Partition(dims.ceildiv(strips, 2), self.block_tiles)
+        strips, steps = self.shape[-2] // self.line * self._strips.count, dims.product(self._depth)
         per_task = -(-_TASK_STEPS // max(dims.typical(steps), 1))
-        parts = dims.ceildiv(dims.ceildiv(blocks.total, blocks.count), per_task)
-        cycles = self.type.size * (steps + 2) // SIDE + self.panels.type.bytes // 32
-        with kernel.parallel((*batch, blocks.count, panels, parts), cycles) as task:
+        cycles = self.type.size * (steps + 2) // SIDE
+        with self._each_tile(kernel, dims.ceildiv(strips, 2), per_task, cycles) as tile:
             registers.set_shapes(kernel, self._height, self.words)
-            *outer, block, panel, part = task
-            first_tile, tile_count = blocks.locate(block)
-            tile_count = kernel.bind(tile_count, blocks.largest + 1)
-            staged = kernel.allocate(self.tile_rows * self.width, self.dtype)
 
             def corner(strip: _Strip) -> Shape:
                 start = kernel.bind(strip.start + strip.skipped, self.line)
-                return *outer, strip.line + start, panel
+                return *tile.batch, strip.line + start, tile.panel
 
-            with kernel.loop(dims.minimum(per_task, tile_count - part * per_task)) as turn:
-                tile = part * per_task + turn
-                first = kernel.bind(2 * (first_tile + tile), strips)
-                count = 2 if strips % 2 == 0 else dims.minimum(2, strips - first)
-                if dims.typical(steps) <= _TASK_STEPS:
-                    with kernel.loop(count) as number:
-                        strip = self._strip(kernel, first + number)
-                        self._prefetch_results(kernel, corner(strip), strip.height)
-                for case in kernel.cases(count, [count] if isinstance(count, int) else [2, 1]):
-                    some = [self._strip(kernel, first + number) for number in range(case)]
-                    self._sum(kernel, (*outer, panel), some, tile, tile_count, staged)
+            first = kernel.bind(2 * tile.number, strips)
+            count = 2 if strips % 2 == 0 else dims.minimum(2, strips - first)
+            if dims.typical(steps) <= _TASK_STEPS:
                 with kernel.loop(count) as number:
                     strip = self._strip(kernel, first + number)
-                    first_row = number * SIDE + strip.skipped
-                    self._store(kernel, corner(strip), strip.height, staged, first_row)
+                    self._prefetch_results(kernel, corner(strip), strip.height)
+            for case in kernel.cases(count, [count] if isinstance(count, int) else [2, 1]):
+                self._sum(kernel, tile, [self._strip(kernel, first + n) for n in range(case)])
+            with kernel.loop(count) as number:
+                strip = self._strip(kernel, first + number)
+                first_row = number * SIDE + strip.skipped
+                self._store(kernel, corner(strip), strip.height, tile.staged, first_row)
 
     def _strip(self, kernel: KernelBuilder, number: Dim) -> _Strip:
         per_line = self._strips.count
@@ -105,23 +94,15 @@ class MatrixMatMul(matmul.TiledMatMul):
         start = kernel.bind(dims.minimum(first, self.line - self._height), self.line)
         return _Strip(line * self.line, start, first - start, height)
 
-    def _sum(
-        self,
-        kernel: KernelBuilder,
-        place: Shape,
-        strips: Sequence[_Strip],
-        tile: Dim,
-        tile_count: Dim,
-        staged: Buffer,
-    ) -> None:
-        (*outer, panel), rank, depth = place, self.batch_rank, self._depth
+    def _sum(self, kernel: KernelBuilder, tile: matmul.Tile, strips: Sequence[_Strip]) -> None:
+        panel, rank, depth = tile.panel, self.batch_rank, self._depth
         dtype, row_elements = self.left.dtype, SIDE * tiles.packing(self.left.dtype)
-        left_batch = broadcast_index(self.left.shape[:rank], outer)
-        right_batch = broadcast_index(self.panels.shape[:rank], outer)
+        left_batch = broadcast_index(self.left.shape[:rank], tile.batch)
+        right_batch = broadcast_index(self.panels.shape[:rank], tile.batch)
 
         # The tiles of a block each prefetch a share of the next panel, evenly over their steps.
         cache_lines = self.words * self.width // SIDE
-        share = kernel.bind(dims.ceildiv(cache_lines, tile_count), cache_lines + 1)
+        share = kernel.bind(dims.ceildiv(cache_lines, tile.block_size), cache_lines + 1)
 
         def left(number: int, step: Shape) -> Rows:
             strip, (*taps, part) = strips[number], step
@@ -134,7 +115,7 @@ class MatrixMatMul(matmul.TiledMatMul):
 
         def right(step: Shape, column: int) -> Rows:
             if not column:
-                done = tile * dims.product(depth) + flatten(step, depth)
+                done = tile.in_block * dims.product(depth) + flatten(step, depth)
                 with kernel.loop(share) as number:
                     ahead = (done * share + number) * row_elements
                     kernel.prefetch(self.panels, (*right_batch, panel + 1, 0, ahead))
@@ -147,13 +128,11 @@ class MatrixMatMul(matmul.TiledMatMul):
             return registers.rows_of(kernel, self.panels, index, extents, first, self.words)
 
         def result(number: int, column: int) -> Rows:
-            return registers.square(Rows(staged, 0, self.width), number, column)
+            return registers.square(Rows(tile.staged, 0, self.width), number, column)
 
         cached = dims.typical(self.panels.shape[-2]) <= _MOST_CACHED_WORDS
-        counts, loads = (
-            (len(strips), self.width // SIDE),
-            ("stream", "load" if cached else "stream"),
-        )
+        loads = "stream", "load" if cached else "stream"
+        counts = len(strips), self.width // SIDE
         registers.multiply(kernel, dtype, counts, depth, left, right, result, loads=loads)
 
 
