@@ -69,23 +69,19 @@ class Polynomial:
             found.update(dict.fromkeys(inside))
         return tuple(found)
 
+    @functools.cached_property
+    def lanes(self) -> int:
+        return max(symbol.lanes for symbol in self.symbols)
+
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Polynomial):
             return NotImplemented
-        return self if other == 0 else from_terms([*self.terms, *terms(other)])
+        return self if other == 0 else _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Polynomial):
             return NotImplemented
-        return (
-            self
-            if other == 1
-            else from_terms(
-                (tuple(sorted(mine + theirs, key=lambda atom: atom.key)), a * b)
-                for mine, a in self.terms
-                for theirs, b in terms(other)
-            )
-        )
+        return self if other == 1 else _multiply(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -145,6 +141,20 @@ def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Dim:
 
 
 @functools.lru_cache(maxsize=1 << 14)
+def _add(left: Dim, right: Dim) -> Dim:
+    return from_terms([*terms(left), *terms(right)])
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _multiply(left: Dim, right: Dim) -> Dim:
+    return from_terms(
+        (tuple(sorted(mine + theirs, key=lambda atom: atom.key)), a * b)
+        for mine, a in terms(left)
+        for theirs, b in terms(right)
+    )
+
+
+@functools.lru_cache(maxsize=1 << 14)
 def from_term(monomial: Monomial, coefficient: int) -> Dim:
     return from_terms([(monomial, coefficient)])
 
@@ -181,7 +191,7 @@ def static(shape: Iterable[Dim]) -> tuple[int, ...]:
 
 
 def lanes(dim: Dim) -> int:
-    return max((symbol.lanes for symbol in symbols(dim)), default=1)
+    return dim.lanes if isinstance(dim, Polynomial) else 1
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -129,6 +129,9 @@ class _Body:
         self._buffers = {buffer.name: pointer for buffer, pointer in zip(buffers, pointers)}
         self._named: dict[Expr, ir.Value] = {}
         self._cells: dict[Expr, ir.Value] = {}  # of mutable variables; LLVM makes them registers
+        # Since the last branch. Going through the cells at every use would double the code.
+        self._assigned: dict[Expr, ir.Value] = {}
+        self._splats: dict[tuple[ir.Block, Expr, int], ir.Value] = {}
 
     def emit(self, phase: Phase) -> None:
         if phase.matrix_shapes:
@@ -141,10 +144,20 @@ class _Body:
     def _loop(self, loop: Loop, begin: ir.Value, end: ir.Value) -> None:
         condition = loop.condition
         going = None if condition is None else lambda: self._value(condition)
+        self._before_branch()
         with self._indices.loop(begin, end, going) as counter:
             self._indices.define(loop.counter, counter)
-            for statement in loop.body:
-                self._statement(statement)
+            self._block(loop.body)
+
+    def _block(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            self._statement(statement)
+        self._before_branch()
+
+    def _before_branch(self) -> None:
+        for variable, value in self._assigned.items():
+            self._indices.builder.store(value, self._cells[variable])
+        self._assigned.clear()
 
     def _statement(self, statement: Statement) -> None:
         indices, builder = self._indices, self._indices.builder
@@ -157,9 +170,7 @@ class _Body:
                 if variable not in self._cells:
                     kind = arithmetic.register_type(variable.dtype, variable.lanes)
                     self._cells[variable] = self._stack.alloca(kind)
-                builder.store(
-                    splat(builder, self._value(value), variable.lanes), self._cells[variable]
-                )
+                self._assigned[variable] = splat(builder, self._value(value), variable.lanes)
             case statements.Allocate(buffer, size):
                 space = self._stack.alloca(ir.ArrayType(arithmetic.memory_type(buffer.dtype), size))
                 space.align = 64
@@ -185,9 +196,10 @@ class _Body:
             case statements.Loop(_, extent):
                 self._loop(statement, INT64(0), indices.value(extent))
             case statements.When(condition, body):
-                with indices.when(self._value(condition)):
-                    for inner in body:
-                        self._statement(inner)
+                taken = self._value(condition)
+                self._before_branch()
+                with indices.when(taken):
+                    self._block(body)
 
     def _call_region(self, call: statements.CallRegion) -> None:
         indices, builder, words = self._indices, self._indices.builder, []
@@ -202,9 +214,7 @@ class _Body:
         )
         context = builder.load(word(builder, self._closure, Closure.CONTEXT), typ=POINTER)
         arguments = context, self._buffers[call.weights.name], records, outputs
-        builder.store(
-            builder.call(self._emit_region(call.program), arguments), self._cells[call.status]
-        )
+        self._assigned[call.status] = builder.call(self._emit_region(call.program), arguments)
 
     def _mask(self, mask: Mask, shared: dict[Expr, ir.Value]) -> ir.Value | None:
         return None if mask is None else self._value(mask, shared)
@@ -233,6 +243,8 @@ class _Body:
                 return builder.shuffle_vector(*vectors, ir.VectorType(abi.INT32, lanes)(picks))
             case expressions.Apply(dtype, lanes, name, operands):
                 arguments = [self._value(operand, shared) for operand in operands]
+                if name.startswith(("fma", "dot.")) and operands[0] in self._named:
+                    arguments[0] = self._spread(operands[0], lanes)
                 if name == "cast":
                     return arithmetic.convert(builder, arguments[0], operands[0].dtype, dtype)
                 if name.startswith("dot."):
@@ -240,7 +252,14 @@ class _Body:
                 if name == "bitcast":
                     return builder.bitcast(arguments[0], arithmetic.register_type(dtype, lanes))
                 return arithmetic.primitive(builder, name, operands[-1].dtype, arguments)
-        return self._named[expr] if expr in self._named else builder.load(self._cells[expr])
+        return self._named.get(expr) or self._assigned.get(expr) or builder.load(self._cells[expr])
+
+    def _spread(self, named: Expr, lanes: int) -> ir.Value:
+        """Once for all the vectors of a tile's row."""
+        builder = self._indices.builder
+        if (key := (builder.block, named, lanes)) not in self._splats:
+            self._splats[key] = splat(builder, self._named[named], lanes)
+        return self._splats[key]
 
     def _check(self, check: statements.Check) -> None:
         indices, failed = self._indices, self._value(check.failed)
