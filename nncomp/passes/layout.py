@@ -97,6 +97,11 @@ def _wishes(graph: Graph) -> dict[Value, Layout]:
                     source, index = _source(operand, probe)
                     if (layout := _layout_for(source, index, probe[axis])) is not None:
                         wishes.setdefault(source, layout)
+    for output in graph.outputs.values():  # change the order while the tensor is still small
+        if not any(map(is_anchor, values := kernel_values(output))):
+            for x in values:
+                if dims.typical(x.type.size) < dims.typical(output.type.size):
+                    wishes.setdefault(x, ())
     return wishes
 
 

@@ -48,9 +48,10 @@ def resize(node: Node, x: Value, *inputs: Value | None) -> Value:
     y, outside = x, []
     if node.get("mode", "nearest") != "nearest":
         y = ops.cast(x, computed_as(x.dtype) if x.dtype in FLOATS else "float64")
-    for axis, size, scale, crop in zip(
-        axes, sizes, scales or [None] * len(axes), crops, strict=True
-    ):
+    steps = list(zip(axes, sizes, scales or [None] * len(axes), crops, strict=True))
+    # The last axis gathers single elements, so it goes while the tensor is smallest.
+    grows = dims.typical(dims.product(sizes)) > dims.typical(dims.product(old))
+    for axis, size, scale, crop in sorted(steps, reverse=grows):
         if size != x.shape[axis] or scale not in (None, 1) or crop != (0, 1):
             positions = _source_positions(node, x.shape[axis], size, scale, crop)
             y = _interpolate(node, y, axis, positions, scale)

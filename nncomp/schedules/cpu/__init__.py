@@ -2,18 +2,34 @@
 
 from nncomp.ir import ops
 from nncomp.ir.value import Value
-from nncomp.schedules import reductions
+from nncomp.schedules import group_norm, reductions
 from nncomp.schedules.choices import Schedule
-from nncomp.schedules.cpu import amx, attention, conv, depthwise, loops, matmul, rows, winograd
+from nncomp.schedules.cpu import (
+    amx,
+    attention,
+    conv,
+    depthwise,
+    few_filters,
+    loops,
+    matmul,
+    rows,
+    winograd,
+)
 from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [amx.matrix_matmul, matmul.tiled_matmul],
-    ops.Conv: [depthwise.depthwise_conv, amx.matrix_conv, winograd.winograd_conv, conv.direct_conv],
+    ops.Conv: [
+        depthwise.depthwise_conv,
+        amx.matrix_conv,
+        few_filters.taps_as_filters,
+        winograd.winograd_conv,
+        conv.direct_conv,
+    ],
     ops.Attention: [amx.matrix_attention, attention.tiled_attention],
     ops.Reduce: [reductions.in_two_stages],
     ops.Softmax: [rows.row_softmax],
-    ops.Normalize: [rows.row_normalize],
+    ops.Normalize: [group_norm.by_channel, rows.row_normalize],
     ops.Concat: [loops.concat_by_piece],
 }
 

@@ -2,7 +2,7 @@
 
 from nncomp.ir import ops
 from nncomp.ir.value import Value
-from nncomp.schedules import reductions
+from nncomp.schedules import group_norm, reductions
 from nncomp.schedules.choices import Schedule
 from nncomp.schedules.gpu import attention, conv, loops, matmul, rows, scan, sorting
 from nncomp.schedules.gpu.loops import emit_formula, emit_reduction
@@ -14,7 +14,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.Attention: [attention.block_attention],
     ops.Reduce: [reductions.in_two_stages],
     ops.Softmax: [rows.warp_softmax],
-    ops.Normalize: [rows.warp_normalize],
+    ops.Normalize: [group_norm.by_channel, rows.warp_normalize],
     ops.Cumulate: [scan.block_cumulate],
     ops.TopPositions: [sorting.merge_sort],
     ops.ScatterRows: [sorting.sorted_scatter],
