@@ -33,7 +33,7 @@ from nncomp.passes.select import select_schedules
 from nncomp.passes.settings import Settings
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import tiles
-from nncomp.schedules.cpu.winograd_matrices import matrices
+from nncomp.schedules.cpu.winograd.matrices import matrices
 from nncomp.targets import resolve_target
 
 byte_types = st.sampled_from(["uint8", "int8"])

@@ -14,7 +14,7 @@ class ScheduledDepthwise(ops.Scheduled, ops.Conv):
         return 1
 
     def flops(self) -> Dim:
-        return 2 * self.type.size * dims.product(self.window.taps)
+        return 2 * self.type.size * dims.product(self.extents)
 
 
 def is_depthwise(node: ops.Conv) -> bool:

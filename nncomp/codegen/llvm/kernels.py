@@ -237,8 +237,8 @@ class _Body:
                 base, chosen = self._buffers[buffer.name], self._mask(mask, shared)
                 return memory.load(self._indices, base, buffer.dtype, offset, chosen, self._target)
             case expressions.Pick(_, lanes, sources):
-                first, second = dict.fromkeys(vector for vector, _ in sources)
-                picks = [number + first.lanes * (vector is second) for vector, number in sources]
+                first, second = sources[0][0], list(dict(sources))[-1]
+                picks = [at + first.lanes * (vector is not first) for vector, at in sources]
                 vectors = (self._value(vector, shared) for vector in (first, second))
                 return builder.shuffle_vector(*vectors, ir.VectorType(abi.INT32, lanes)(picks))
             case expressions.Apply(dtype, lanes, name, operands):

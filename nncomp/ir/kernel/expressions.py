@@ -128,7 +128,7 @@ class DescribeMatrices(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Pick(Expr):
-    """A vector made of one lane of each source. On a CPU, they are two vectors of one length."""
+    """A vector made of one lane of each source. On a CPU, they are one or two of one length."""
 
     sources: tuple[tuple[Expr, int], ...]
 

@@ -1,4 +1,7 @@
-"""Depthwise convolution, with the channels in the lanes and a run of outputs in registers."""
+"""Depthwise convolution, with the channels in the lanes and a run of outputs in registers.
+
+It also takes groups of a few channels: each member in turn is spread over its group's lanes.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,14 +10,16 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask, below, both, fma, literal, masked
+from nncomp.ir.kernel.expressions import Expr, Mask, below, both, fma, literal, masked, pick
 from nncomp.ir.ops.indexing import within
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
+from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
 
 _MOST_TAPS = 64  # along the last axis, where they are unrolled
+_MOST_MEMBERS = 8  # a wider group fills a register tile
 
 
 class DepthwiseConv(ScheduledDepthwise):
@@ -71,27 +76,47 @@ class DepthwiseConv(ScheduledDepthwise):
         (image, channel, *position), window = first, self.window
         stride, dilation, taps = window.strides[-1], window.dilations[-1], window.taps[-1]
         sums = [kernel.variable(literal(0, self.dtype), kernel.target.lanes) for _ in range(count)]
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for output, last in np.ndindex(count, taps):
+            uses.setdefault(output * stride + last * dilation, []).append((output, last))
         with kernel.loops(window.taps[:-1]) as tap:
             *row, start = window.source(position, (*tap, 0))
             with kernel.when(window.inside(row, self.x.shape[2:-1])):
-                weights = [
-                    kernel.load(self.weights, (channel, 0, *tap, last), mask).cast(self.dtype)
-                    for last in range(taps)
-                ]
-                uses: dict[int, list[tuple[int, int]]] = {}
-                for output, last in np.ndindex(count, taps):
-                    uses.setdefault(output * stride + last * dilation, []).append((output, last))
-                for offset in sorted(uses):
-                    inside = None if interior else within([start + offset], self.x.shape[-1:])
-                    index = (image, channel, *row, start + offset)
-                    element = kernel.load(self.x, index, both(mask, inside)).cast(self.dtype)
-                    seen = kernel.let(masked(inside, element, 0))
-                    for output, last in uses[offset]:
-                        kernel.assign(sums[output], fma(seen, weights[last], sums[output]))
+                for member in range(_members(self)):
+                    weights = [
+                        kernel.load(self.weights, (channel, member, *tap, at), mask).cast(
+                            self.dtype
+                        )
+                        for at in range(taps)
+                    ]
+                    for offset in sorted(uses):
+                        inside = None if interior else within([start + offset], self.x.shape[-1:])
+                        index = (image, channel, *row, start + offset)
+                        element = kernel.load(self.x, index, both(mask, inside)).cast(self.dtype)
+                        seen = kernel.let(self._spread(masked(inside, element, 0), member))
+                        for output, last in uses[offset]:
+                            kernel.assign(sums[output], fma(seen, weights[last], sums[output]))
         return sums
+
+    def _spread(self, vector: Expr, member: int) -> Expr:
+        if (members := _members(self)) == 1 or vector.lanes == 1:
+            return vector
+        return pick([(vector, at - at % members + member) for at in range(vector.lanes)])
+
+
+def _members(node: ops.Conv) -> int:
+    return dims.static(node.weights.shape[1:2])[0]
+
+
+def _has_narrow_groups(node: ops.Conv, target: Target) -> bool:
+    channels = (members := _members(node)) * node.groups
+    fits = members <= _MOST_MEMBERS and target.lanes % members == 0 and channels > target.lanes
+    plain = all(products.narrowest(x).dtype == "float32" for x in node.operands)
+    return fits and plain and node.shape[1] == channels
 
 
 def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
-    if not is_depthwise(node) or node.window.taps[-1] > _MOST_TAPS:
+    suits = is_depthwise(node) or _has_narrow_groups(node, target)
+    if not suits or _members(node) * node.window.taps[-1] > _MOST_TAPS:
         return None
     return DepthwiseConv(**node.arguments())

@@ -36,7 +36,7 @@ def _cost(node: ops.Conv, kept: int, target: Target) -> float:
 def taps_as_filters(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
     (filters, channels, *taps), rank = dims.static(node.weights.shape), node.rank - 2
     kept = min(range(rank, -1, -1), key=lambda kept: _cost(node, kept, target))
-    if filters > _MOST_FILTERS or node.groups > 1 or kept == rank:
+    if filters > _MOST_FILTERS or node.groups > 1 or kept == rank or choices.winograd:
         return None
     moved, terms = rank - kept, math.prod(taps[kept:])
     weights = ops.Reshape(

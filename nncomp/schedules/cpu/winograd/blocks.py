@@ -1,0 +1,158 @@
+"""All three stages in one kernel, for an image of many tiles and weights that stay in the cache.
+
+A task takes a block of tiles to their points, multiplies, and comes back. The points, which are
+larger than the image, then never leave the core.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, lane
+from nncomp.ir.target import Target
+from nncomp.ir.types import TensorType, unflatten
+from nncomp.ir.value import Value
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu.matmul import pack_panels
+from nncomp.schedules.cpu.winograd.transforms import Transform, WinogradInput
+
+_LINE = 16  # elements
+_MOST_STACK_BYTES = 768 << 10
+_FEWEST_TASKS = 32
+_LEAST_POINTS_PER_WEIGHT = 4  # with fewer, moving them costs less than rereading the weights
+
+
+def _pitch(length: int) -> int:
+    """An odd number of cache lines, so that rows fall in different sets."""
+    return (-(-length // _LINE) | 1) * _LINE
+
+
+class WinogradBlocks(Transform):
+    """`panels` is [groups, panels, points * channels, width]. A block has `strips` of rows."""
+
+    before: Shape
+    panels: Value
+    filters: int  # of a group
+    tile_rows: int
+    strips: int
+
+    @property
+    def channels(self) -> int:
+        return dims.static(self.panels.shape)[2] // self.points
+
+    @property
+    def width(self) -> int:
+        return dims.static(self.panels.shape)[3]
+
+    def infer(self) -> TensorType:
+        filters = self.panels.shape[0] * self.filters
+        return TensorType("float32", (self.image[0], filters, *self.image[1:]))
+
+    def contiguous_axes(self) -> Sequence[int | None]:
+        return 1, 3
+
+    def vector_axis(self) -> int:
+        return 1
+
+    def flops(self) -> Dim:
+        return 2 * self.points * dims.product(self.grid) * self.channels * self.shape[1]
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        points, groups = self._array_to_points(operands[0], self.before), len(operands[1])
+        weights = operands[1].swapaxes(1, 2).reshape(groups, self.points, self.channels, -1)
+        grouped = np.moveaxis(points.reshape(*points.shape[:2], groups, self.channels), 2, 0)
+        return self._array_from_points(np.concatenate(grouped @ weights[..., : self.filters], 2))
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        total, size = dims.product(self.grid), self.strips * self.tile_rows
+        (groups, panels, *_), lanes = self.panels.shape, kernel.target.lanes
+        extents, cycles = (dims.ceildiv(total, size), groups), self.flops() // (2 * lanes)
+        with kernel.parallel(extents, cycles) as (block, group):
+            points = kernel.allocate(size * self.points * _pitch(self.channels))
+            sums = kernel.allocate(size * self.points * _pitch(self.width))
+            count = dims.minimum(size, total - block * size)
+            strips = dims.ceildiv(count, self.tile_rows)
+            with kernel.loop(strips * self.tile_rows) as row:  # the last tile fills up its strip
+                tile = self._tile(kernel, dims.minimum(block * size + row, total - 1))
+                for channel, mask in kernel.vectors(self.channels, lanes):
+                    source = group * self.channels + channel
+                    for point, x in enumerate(
+                        self._to_points(kernel, self.before, tile, source, mask)
+                    ):
+                        kernel.write(points, self._place(row, point, self.channels) + channel, x)
+            with kernel.loop(panels) as panel:
+                with kernel.loops((self.points, strips)) as (each, strip):
+                    self._multiply(kernel, points, sums, (group, panel, each, strip))
+                first = panel * self.width
+                columns = dims.minimum(self.width, self.filters - first)
+                if self.filters % lanes == 0:  # so that there is provably no tail
+                    columns = lanes * dims.minimum(
+                        self.width // lanes, (self.filters - first) // lanes
+                    )
+                with kernel.loop(count) as row:
+                    tile = self._tile(kernel, block * size + row)
+                    for column, mask in kernel.vectors(columns, lanes):
+                        at = group * self.filters + first + column
+                        self._store(kernel, sums, (row, column), tile, at, mask)
+
+    def _place(self, row: Dim, point: Dim, length: int) -> Dim:
+        return (point * self.strips * self.tile_rows + row) * _pitch(length)
+
+    def _tile(self, kernel: KernelBuilder, number: Dim) -> Shape:
+        number = kernel.bind(number, dims.product(self.grid))
+        return tuple(map(kernel.bind, unflatten(number, self.grid), self.grid))
+
+    def _multiply(self, kernel: KernelBuilder, points: Buffer, sums: Buffer, at: Shape) -> None:
+        (group, panel, point, strip), lanes = at, kernel.target.lanes
+        first = strip * self.tile_rows
+
+        def left(row: int, step: Shape) -> Expr:
+            return kernel.read(points, self._place(first + row, point, self.channels) + step[0])
+
+        def right(step: Shape, vector: int) -> Expr:
+            index = group, panel, point * self.channels + step[0], vector * lanes + lane(lanes)
+            return kernel.load(self.panels, index)
+
+        totals = tiles.multiply(
+            kernel, self.tile_rows, self.width // lanes, (self.channels,), left, right
+        )
+        for row, vectors in enumerate(totals):
+            for vector, total in enumerate(vectors):
+                place = self._place(first + row, point, self.width) + vector * lanes
+                kernel.write(sums, place + lane(lanes), total)
+
+    def _store(
+        self, kernel: KernelBuilder, sums: Buffer, at: Shape, tile: Shape, channel: Dim, mask: Mask
+    ) -> None:
+        def load(point: int) -> Expr:
+            return kernel.read(sums, self._place(at[0], point, self.width) + at[1])
+
+        self._store_from_points(kernel, load, tile, channel, mask)
+
+
+def in_blocks(
+    points: WinogradInput, weights: np.ndarray, target: Target, choices: Choices
+) -> Value | None:
+    """`weights` is [points, channels, groups, filters]."""
+    count, channels, groups, filters = weights.shape
+    one_image = dict.fromkeys(dims.symbols(points.image[0]), 1)  # a symbolic batch is often that
+    total = dims.typical(dims.substitute(points.shape[1], one_image))
+    vectors = choices.vectors or tiles.choose_vectors(target, total, filters)
+    rows, width = tiles.tallest_tile(target, vectors), vectors * target.lanes
+    # Every block reads all the weights. If they do not fit this cache, it takes more tiles.
+    caches = weights.nbytes / groups / target.level2_cache_bytes
+    strips = 1 if caches <= 1 else 2
+    stack = 4 * count * strips * rows * (_pitch(channels) + _pitch(width))
+    fits = caches <= 3 and stack <= _MOST_STACK_BYTES
+    points_dominate = total * (channels + filters) >= _LEAST_POINTS_PER_WEIGHT * channels * filters
+    if not (fits and points_dominate and total * groups >= _FEWEST_TASKS * strips * rows):
+        return None
+    right = ops.Constant(np.moveaxis(weights, 2, 0).reshape(groups, count * channels, filters))
+    panels = pack_panels(right, 1, width)
+    return WinogradBlocks(
+        points.x, points.side, points.image, points.before, panels, filters, rows, strips
+    )

@@ -1,0 +1,106 @@
+"""Decides whether a convolution is faster by Winograd, and in which form."""
+
+import math
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.evaluator import evaluate
+from nncomp.ir.graph import Graph, walk
+from nncomp.ir.target import Target
+from nncomp.ir.types import FLOATS
+from nncomp.ir.value import Value
+from nncomp.schedules import products
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu.matmul import packed_product
+from nncomp.schedules.cpu.winograd import planes
+from nncomp.schedules.cpu.winograd.blocks import in_blocks
+from nncomp.schedules.cpu.winograd.matrices import SIDES, matrices
+from nncomp.schedules.cpu.winograd.transforms import WinogradInput, WinogradOutput
+
+# In multiply-adds, of which a core does about 20 in the time that it streams a weight from memory,
+# and 14 in the time that it passes an element through a transform and the shared cache.
+_WEIGHT_COST, _TRANSFORM_COST = 20, 14
+
+
+def _weight_cost(target: Target) -> float:
+    return _WEIGHT_COST * target.lanes / 16  # memory is no slower beside narrow vectors
+
+
+def _direct_cost(node: ops.Conv, target: Target) -> float:
+    """For one group, as is `_cost`."""
+    dtype = products.operands_for(node.x, node.weights, target)[0].dtype
+    rate = tiles.packing(dtype) if dtype in FLOATS else 1  # bytes are as slow as their points
+    positions = math.prod(map(dims.typical, (node.shape[0], *node.shape[2:])))
+    weights = dims.typical(node.weights.type.size) // node.groups
+    return weights * max(positions, _weight_cost(target)) / rate
+
+
+def _cost(node: ops.Conv, side: int, target: Target) -> float:
+    batch, _, *sizes = map(dims.typical, node.shape)
+    all_filters, channels = dims.static(node.weights.shape[:2])
+    filters, count = all_filters // node.groups, batch * math.prod(-(-n // side) for n in sizes)
+    multiplying = channels * filters * math.hypot(count, _weight_cost(target))
+    return (side + 2) ** 2 * (multiplying + _TRANSFORM_COST * count * (channels + filters))
+
+
+def _fits(weights: np.ndarray, side: int) -> bool:
+    """Whether the transforms keep every bit of every result that these weights can give."""
+    if weights.dtype != np.int8:
+        return True
+    by_sign = weights.clip(0), weights.clip(None, 0)
+    largest = 255 * max(np.abs(x.sum((1, 2, 3), np.int64)).max() for x in by_sign)
+    return bool(largest < 1 << (31 - matrices(side, True).lost_bits))
+
+
+def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
+    if (node.window.taps[-2:], node.strides[-2:]) != ((3, 3), (1, 1)):
+        return None
+    direct = _direct_cost(node, target)
+
+    def attempt(conv: ops.Conv) -> Value | None:
+        if conv.rank > 4:
+            return planes.by_planes(conv, attempt)
+        if conv.dilations != (1, 1):
+            return planes.by_phases(conv, attempt)
+        copying = 0 if conv is node else _TRANSFORM_COST * dims.typical(conv.x.type.size)
+        return _plain(conv, direct - copying / node.groups, target, choices)
+
+    return attempt(node)
+
+
+def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> Value | None:
+    """`direct` is the cost to beat."""
+    (batch, filters, *sizes), groups = node.shape, node.groups
+    whole = tiles.saturates(node.x.dtype, target)  # so it multiplies in 16 bits anyway
+    if not (whole or node.dtype == "float32"):
+        return None
+    sources = (value for value in walk([node.weights]) if not value.operands)
+    if not all(isinstance(x, ops.Constant) for x in sources):
+        return None
+    dtype = "int16" if whole else "float32"
+    x, weights = products.with_whole_channels(
+        products.narrowest(node.x), node.weights, groups, tiles.packing(dtype)
+    )
+    ranked = sorted((0, *SIDES), key=lambda side: _cost(node, side, target) if side else direct)
+    sides = ranked[: ranked.index(0)] if choices.winograd is None else {choices.winograd} & {*SIDES}
+    if not sides:
+        return None
+    taps = evaluate(Graph([], {"taps": weights}), {})["taps"]
+    if (side := next((side for side in sides if _fits(taps, side)), None)) is None:
+        return None
+    matrix, image, channels = matrices(side, whole).weights, (batch, *sizes), taps.shape[1]
+    transformed = np.kron(matrix, matrix).astype(np.float32) @ taps.T.reshape(9, -1)
+    transformed = transformed.astype(dtype, copy=False).reshape(
+        -1, channels, groups, filters // groups
+    )
+    points = WinogradInput(x, side, image, node.before)
+    if not whole and (fused := in_blocks(points, transformed, target, choices)):
+        return fused
+    outer = points.shape[:2]
+    grouped = ops.Transpose(ops.Reshape(points, (*outer, groups, channels)), (0, 2, 1, 3))
+    sums = packed_product(grouped, ops.Constant(transformed.swapaxes(1, 2)), target, choices)
+    return WinogradOutput(
+        ops.Reshape(ops.Transpose(sums, (0, 2, 1, 3)), (*outer, filters)), side, image
+    )
