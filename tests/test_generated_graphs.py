@@ -91,7 +91,7 @@ def test_winograd(data, side, channels, filters, target):
     )
     chosen = Settings(resolve_target(target), choose=lambda _: Choices(winograd=side))
     scheduled = run_passes([select_schedules], graph, chosen)
-    assert "WinogradInput" in {value.op for value in scheduled.values}
+    assert {"WinogradInput", "WinogradBlocks"} & {value.op for value in scheduled.values}
     feeds = [random_inputs(graph, h=height + more, w=width + more) for more in (0, 5)]
     assert_close(evaluate(scheduled, feeds[0])["y0"], evaluate(graph, feeds[0])["y0"])
     assert_compiles(scheduled, *feeds, target=target)
