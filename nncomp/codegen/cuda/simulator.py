@@ -5,11 +5,13 @@ PTX. They are strict where a card would fail or race: bounds and alignment are c
 memory starts as NaN, and a copy lands or `wgmma` reads only when it is awaited.
 """
 
+import ctypes
 import functools
 import itertools
 import math
 import operator
-import sys
+import os
+import queue
 import threading
 import types
 from collections.abc import Callable, Sequence
@@ -21,37 +23,60 @@ from numba import cuda
 from numba.cuda.simulator.kernel import FakeCUDAKernel
 
 _WARP = 32
-_PATIENCE = 20  # seconds that a thread waits for one that may have died
+_state = threading.local()
+
+
+class _Abandoned(Exception):
+    """Another thread of the block has failed."""
 
 
 class _Block:
+    """One thread runs at a time, until it has to wait for others. So a warp gets as far ahead as
+    the barriers allow, which shows up any that is missing."""
+
     def __init__(self, threads: int, shared_bytes: int) -> None:
         self.shared = np.full(-(-shared_bytes // 16) * 16, 0xFF, np.uint8)
-        self.barrier = threading.Barrier(threads, timeout=_PATIENCE)
-        self.failed = False
-        self.warps = [_Warp() for _ in range(threads // _WARP)]
+        self.barrier = _Meeting(threads)
+        self.warps = [_Meeting(_WARP) for _ in range(threads // _WARP)]
+        self.ready, self.unfinished, self.failed = list(range(threads))[:0:-1], threads, False
+        self._gates: list[queue.SimpleQueue] = [queue.SimpleQueue() for _ in range(threads)]
+        self._gates[0].put(None)
+
+    def await_turn(self) -> None:
+        self._gates[_state.thread].get()
+        if self.failed:
+            raise _Abandoned
+
+    def pass_turn(self) -> None:
+        if self.ready:
+            self._gates[self.ready.pop()].put(None)
+        elif self.unfinished:
+            raise RuntimeError("threads wait for others that never come")
+
+    def abandon(self) -> None:
+        self.failed = True
+        for gate in self._gates:
+            gate.put(None)
 
 
-class _Warp:
-    def __init__(self) -> None:
-        self._given: list[Any] = [None] * _WARP
-        self._function: Callable[[list[Any]], Any] = list
+class _Meeting:
+    def __init__(self, size: int) -> None:
+        self._given: list[Any] = [None] * size
         self._results: Any = None
-        self.barrier = threading.Barrier(_WARP, self._compute, _PATIENCE)
-
-    def _compute(self) -> None:
-        with np.errstate(all="ignore"):
-            self._results = self._function(self._given)
+        self._waiting: list[int] = []
 
     def exchange(self, given: Any, function: Callable[[list[Any]], Any]) -> Any:
-        """This lane's part of a function of what all lanes give."""
-        self._given[_state.lane], self._function = given, function
-        self.barrier.wait()
-        return self._results[_state.lane]
-
-
-_state = threading.local()
-_report_lock = threading.Lock()
+        """This thread's part of a function of what all give."""
+        place = _state.thread % len(self._given)
+        self._given[place] = given
+        self._waiting.append(_state.thread)
+        if len(self._waiting) == len(self._given):
+            self._results = function(self._given)
+            _state.block.ready += self._waiting  # the last to come is the first to go on
+            self._waiting = []
+        _state.block.pass_turn()
+        _state.block.await_turn()
+        return self._results[place]
 
 
 def launch(
@@ -63,27 +88,35 @@ def launch(
     states = [_Block(threads, shared_bytes) for _ in range(blocks)]
 
     def run() -> None:
-        namespace["cuda"], thread = cuda, cuda.threadIdx.x
+        # The simulator asks this in a busy loop, which would starve the threads. Let it sleep.
+        own: Any = threading.current_thread()
+        own.is_alive = own.join
+        namespace["cuda"], _state.thread = cuda, cuda.threadIdx.x
         _state.block = block = states[cuda.blockIdx.x]
-        _state.warp, _state.lane, _state.copies = block.warps[thread // _WARP], thread % _WARP, [[]]
+        _state.copies = [[]]
         try:
+            block.await_turn()
             with np.errstate(all="ignore"):
                 namespace[name](*arguments)
-        except threading.BrokenBarrierError:
-            if not block.failed:
-                raise
+            block.unfinished -= 1
+            block.pass_turn()
+        except _Abandoned:
+            pass
         except Exception:
-            block.failed = True
-            for barrier in (block.barrier, *(warp.barrier for warp in block.warps)):
-                barrier.abort()
+            block.abandon()
             raise
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)  # the simulator's own thread spins while the others work
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {ctypes.CDLL(None).sched_getcpu()})  # waking another core is slow
     try:
         FakeCUDAKernel(run, device=False)[blocks, threads]()
     finally:
-        sys.setswitchinterval(interval)
+        os.sched_setaffinity(0, cores)
+
+
+def _exchange(given: Any, function: Callable[[list[Any]], Any]) -> Any:
+    """Within a warp."""
+    return _state.block.warps[_state.thread // _WARP].exchange(given, function)
 
 
 def _span(memory: np.ndarray, offset: int, count: int) -> np.ndarray:
@@ -118,9 +151,8 @@ def _await_copies(pending: int) -> None:
 
 
 def _report(errors: np.ndarray, check: int, *values: int) -> None:
-    with _report_lock:
-        if not errors[0]:
-            errors[:3] = check + 1, *values
+    if not errors[0]:
+        errors[:3] = check + 1, *values
 
 
 def _load_matrices(transposed: bool) -> Callable[..., Any]:
@@ -130,7 +162,7 @@ def _load_matrices(transposed: bool) -> Callable[..., Any]:
         matrices = matrices.swapaxes(1, 2) if transposed else matrices
         return matrices.copy().view(np.int32).reshape(4, _WARP).T
 
-    return lambda memory, offset: tuple(_state.warp.exchange(_span(memory, offset, 8), distribute))
+    return lambda memory, offset: tuple(_exchange(_span(memory, offset, 8), distribute))
 
 
 def _multiplier(dtype: Any) -> Callable[..., Any]:
@@ -150,7 +182,7 @@ def _multiplier(dtype: Any) -> Callable[..., Any]:
         right[right_rows, right_columns] = np.array(other_words, np.int32).view(dtype)
         return np.array(sums, np.float32) + (left @ right)[rows, columns]
 
-    return lambda *operands: tuple(_state.warp.exchange(operands, multiply))
+    return lambda *operands: tuple(_exchange(operands, multiply))
 
 
 def _swizzle(offset: Any) -> Any:
@@ -183,7 +215,7 @@ def _group_multiplier(dtype: Any, transposed: bool) -> Callable[..., Any]:
 
 
 def _shuffle(value: Any, distance: int) -> Any:
-    return _state.warp.exchange(value, lambda given: [given[n ^ distance] for n in range(_WARP)])
+    return _exchange(value, lambda given: [given[n ^ distance] for n in range(_WARP)])
 
 
 def _each(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -229,7 +261,7 @@ NAMESPACE: dict[str, Any] = {
     "shared_memory": lambda start, like: _state.block.shared[start:].view(like.dtype),
     "store": _store,
     "report": _report,
-    "barrier": lambda: _state.block.barrier.wait(),
+    "barrier": lambda: _state.block.barrier.exchange(None, list),
     "copy_async": _copy_async,
     "commit_copies": lambda: _state.copies.append([]),
     **{f"await_copies{count}": functools.partial(_await_copies, count) for count in range(8)},
