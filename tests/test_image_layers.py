@@ -92,6 +92,7 @@ def test_narrow_groups(data, rank, members, target):
     assume(members <= resolve_target(target).lanes)
     (window, sizes), groups = data.draw(strategies.windows(rank)), data.draw(st.integers(9, 13))
     w = weights(groups * members, members, *window.taps)
+    w = ops.cast(ops.cast(w, data.draw(st.sampled_from(["bfloat16", "float32"]))), "float32")
     geometry = window.strides, window.dilations, window.before, window.after
     graph = graph_of(ops.Conv(image(data, groups * members, sizes), w, *geometry, groups) + 1)
     assert "DepthwiseConv" in op_names(scheduled(graph, target))

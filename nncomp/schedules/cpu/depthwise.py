@@ -111,7 +111,7 @@ def _members(node: ops.Conv) -> int:
 def _has_narrow_groups(node: ops.Conv, target: Target) -> bool:
     channels = (members := _members(node)) * node.groups
     fits = members <= _MOST_MEMBERS and target.lanes % members == 0 and channels > target.lanes
-    plain = all(products.narrowest(x).dtype == "float32" for x in node.operands)
+    plain = products.narrowest(node.x).dtype == "float32"  # or a word holds several channels
     return fits and plain and node.shape[1] == channels
 
 
