@@ -223,5 +223,15 @@ class KernelBuilder:
                     expressions.index(lane(lanes) - rest) < 0,
                 )
 
+    def vectors_of_part(
+        self, extent: Dim, size: int, part: Dim, lanes: int
+    ) -> Iterator[tuple[Dim, Mask]]:
+        """Likewise for one of the parts, of `size` each, into which the range is cut."""
+        count = dims.minimum(size, extent - part * size)
+        if extent % lanes == size % lanes == 0:  # so that there is provably no tail
+            count = lanes * dims.minimum(size // lanes, (extent - part * size) // lanes)
+        for position, mask in self.vectors(count, lanes):
+            yield part * size + position, mask
+
     def _name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"

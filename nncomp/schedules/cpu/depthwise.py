@@ -20,18 +20,23 @@ from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
 
 _MOST_TAPS = 64  # along the last axis, where they are unrolled
 _MOST_MEMBERS = 8  # a wider group fills a register tile
+_FEWEST_TASKS, _CHANNELS_OF_A_PART = 32, 64
 
 
 class DepthwiseConv(ScheduledDepthwise):
-    """A task is one row of the result. Neighbouring outputs share the inputs that they load."""
+    """A task is one row of the result or, if rows are few, some of its channels. Neighbouring
+    outputs share the inputs that they load."""
 
     def emit(self, kernel: KernelBuilder) -> None:
         (batch, channels, *rows, width), lanes = self.shape, kernel.target.lanes
         run = 8 if not isinstance(width, int) else -(-width // -(-width // 8))
         extents = (batch, *rows, dims.ceildiv(width, 16 * run))
-        with kernel.parallel(extents, self.flops() // (2 * lanes)) as (image, *row, piece):
+        few = dims.typical(dims.product(extents)) < _FEWEST_TASKS
+        size = _CHANNELS_OF_A_PART if few else dims.static([channels])[0]
+        extents += (dims.ceildiv(channels, size),)
+        with kernel.parallel(extents, self.flops() // (2 * lanes)) as (image, *row, piece, part):
             for first, count, interior in self._runs(kernel, piece, run):
-                for channel, mask in kernel.vectors(channels, lanes):
+                for channel, mask in kernel.vectors_of_part(channels, size, part, lanes):
                     sums = self._convolve(
                         kernel, (image, channel, *row, first), count, interior, mask
                     )

@@ -87,17 +87,13 @@ class WinogradBlocks(Transform):
             with kernel.loop(panels) as panel:
                 with kernel.loops((self.points, strips)) as (each, strip):
                     self._multiply(kernel, points, sums, (group, panel, each, strip))
-                first = panel * self.width
-                columns = dims.minimum(self.width, self.filters - first)
-                if self.filters % lanes == 0:  # so that there is provably no tail
-                    columns = lanes * dims.minimum(
-                        self.width // lanes, (self.filters - first) // lanes
-                    )
                 with kernel.loop(count) as row:
                     tile = self._tile(kernel, block * size + row)
-                    for column, mask in kernel.vectors(columns, lanes):
-                        at = group * self.filters + first + column
-                        self._store(kernel, sums, (row, column), tile, at, mask)
+                    for column, mask in kernel.vectors_of_part(
+                        self.filters, self.width, panel, lanes
+                    ):
+                        at = row, column - panel * self.width
+                        self._store(kernel, sums, at, tile, group * self.filters + column, mask)
 
     def _place(self, row: Dim, point: Dim, length: int) -> Dim:
         return (point * self.strips * self.tile_rows + row) * _pitch(length)
