@@ -19,6 +19,14 @@ if TYPE_CHECKING:
     from nncomp.ir.value import Value
 
 
+def part_length(extent: Dim, size: int, part: Dim, lanes: int) -> Dim:
+    """Of one of the parts, of `size` each but for the last, into which `range(extent)` is cut."""
+    rest = extent - part * size
+    if extent % lanes == size % lanes == 0:  # so that there is provably no tail
+        return lanes * dims.minimum(size // lanes, rest // lanes)
+    return dims.minimum(size, rest)
+
+
 class KernelBuilder:
     """Tensors are reached only through the hooks, which lowering supplies. That is how any view
     and any elementwise op fuses with a schedule that knows nothing of it."""
@@ -227,10 +235,7 @@ class KernelBuilder:
         self, extent: Dim, size: int, part: Dim, lanes: int
     ) -> Iterator[tuple[Dim, Mask]]:
         """Likewise for one of the parts, of `size` each, into which the range is cut."""
-        count = dims.minimum(size, extent - part * size)
-        if extent % lanes == size % lanes == 0:  # so that there is provably no tail
-            count = lanes * dims.minimum(size // lanes, (extent - part * size) // lanes)
-        for position, mask in self.vectors(count, lanes):
+        for position, mask in self.vectors(part_length(extent, size, part, lanes), lanes):
             yield part * size + position, mask
 
     def _name(self, prefix: str) -> str:

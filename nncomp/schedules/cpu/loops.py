@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import expressions
-from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.builder import KernelBuilder, part_length
 from nncomp.ir.kernel.expressions import (
     Expr,
     Load,
@@ -137,9 +137,7 @@ def _emit_loops(kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body)
     with kernel.parallel(extents, cycles) as task:
         positions = dict(zip(outer, task[:piece_at] + task[piece_at + 1 :]))
         first = task[piece_at] * block
-        count = dims.minimum(block, split - first)
-        if split % lanes == 0 and not whole_rows:  # so that there is provably no tail
-            count = lanes * dims.minimum(block // lanes, (split - first) // lanes)
+        count = part_length(split, block, task[piece_at], 1 if whole_rows else lanes)
         with kernel.loop(count if whole_rows else 1) as step:
             if whole_rows:
                 positions |= dict.fromkeys(last, first + step)

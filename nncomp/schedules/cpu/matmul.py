@@ -8,7 +8,7 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
-from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.builder import KernelBuilder, part_length
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, below, is_contiguous, lane
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes
 from nncomp.ir.target import Target
@@ -135,7 +135,7 @@ class TiledMatMul(ops.Scheduled):
             kernel.store(self._index(corner, row, column), element, mask)
 
         lanes = kernel.target.lanes
-        count = self._real_columns(corner[-1], lanes)
+        count = part_length(self.columns, self.width, corner[-1], lanes)
         with kernel.loop(height) as row:
             # A whole row as one long vector interleaves the steps of a slow activation.
             accesses = kernel.accesses_of(lambda: store(row, lane(self.width)))
@@ -151,12 +151,6 @@ class TiledMatMul(ops.Scheduled):
             with kernel.when(partial):
                 for column, mask in kernel.vectors(count, lanes):
                     store(row, column, mask)
-
-    def _real_columns(self, panel: Dim, lanes: int) -> Dim:
-        rest = self.columns - panel * self.width
-        if self.columns % lanes == 0:  # so that there is provably no tail
-            return lanes * dims.minimum(self.width // lanes, rest // lanes)
-        return dims.minimum(self.width, rest)
 
     def _multiply(
         self, kernel: KernelBuilder, corner: Shape, rows: int, tile: Dim, tile_count: Dim

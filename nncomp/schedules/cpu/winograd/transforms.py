@@ -72,14 +72,8 @@ class Transform(ops.Scheduled):
         parts = dims.ceildiv(channels, _CHANNELS_PER_TASK)
         cycles = 6 * self.points * dims.product(self.grid) * channels // lanes
         with kernel.parallel((*self.grid, parts), cycles) as (*tile, part):
-            first = part * _CHANNELS_PER_TASK
-            count = dims.minimum(_CHANNELS_PER_TASK, channels - first)
-            if channels % lanes == 0:  # so that there is provably no tail
-                count = lanes * dims.minimum(
-                    _CHANNELS_PER_TASK // lanes, (channels - first) // lanes
-                )
-            for channel, mask in kernel.vectors(count, lanes):
-                yield tuple(tile), first + channel, mask
+            for channel, mask in kernel.vectors_of_part(channels, _CHANNELS_PER_TASK, part, lanes):
+                yield tuple(tile), channel, mask
 
     def _array_to_points(self, x: np.ndarray, before: Shape) -> np.ndarray:
         (top, left), span = dims.static(before), self.side + 2
