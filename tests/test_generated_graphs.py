@@ -26,6 +26,7 @@ from nncomp.passes.pipeline import run_passes
 from nncomp.passes.select import select_schedules
 from nncomp.passes.settings import Settings
 from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu.winograd import blocks
 from nncomp.targets import resolve_target
 
 
@@ -79,7 +80,8 @@ def test_convolution(data, rank, target):
 
 
 @given(st.data(), st.sampled_from([4, 2]), positive_sizes, positive_sizes, targets)
-def test_winograd(data, side, channels, filters, target):
+def test_winograd(monkeypatch, data, side, channels, filters, target):
+    monkeypatch.setattr(blocks, "_FEWEST_TASKS", math.inf)  # that form has a test of its own
     assume(channels * filters > 1)  # or it is depthwise
     before, after = (data.draw(st.tuples(*[st.integers(0, 2)] * 2)) for _ in range(2))
     height, width = data.draw(st.tuples(*[st.sampled_from([3, 4, 6, 7, 13])] * 2))
@@ -91,7 +93,7 @@ def test_winograd(data, side, channels, filters, target):
     )
     chosen = Settings(resolve_target(target), choose=lambda _: Choices(winograd=side))
     scheduled = run_passes([select_schedules], graph, chosen)
-    assert {"WinogradInput", "WinogradBlocks"} & {value.op for value in scheduled.values}
+    assert "WinogradInput" in {value.op for value in scheduled.values}
     feeds = [random_inputs(graph, h=height + more, w=width + more) for more in (0, 5)]
     assert_close(evaluate(scheduled, feeds[0])["y0"], evaluate(graph, feeds[0])["y0"])
     assert_compiles(scheduled, *feeds, target=target)
