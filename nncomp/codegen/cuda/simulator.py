@@ -5,78 +5,18 @@ PTX. They are strict where a card would fail or race: bounds and alignment are c
 memory starts as NaN, and a copy lands or `wgmma` reads only when it is awaited.
 """
 
-import ctypes
 import functools
 import itertools
 import math
 import operator
-import os
-import queue
-import threading
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numba import cuda
-from numba.cuda.simulator.kernel import FakeCUDAKernel
 
-_WARP = 32
-_state = threading.local()
-
-
-class _Abandoned(Exception):
-    """Another thread of the block has failed."""
-
-
-class _Block:
-    """One thread runs at a time, until it has to wait for others. So a warp gets as far ahead as
-    the barriers allow, which shows up any that is missing."""
-
-    def __init__(self, threads: int, shared_bytes: int) -> None:
-        self.shared = np.full(-(-shared_bytes // 16) * 16, 0xFF, np.uint8)
-        self.barrier = _Meeting(threads)
-        self.warps = [_Meeting(_WARP) for _ in range(threads // _WARP)]
-        self.ready, self.unfinished, self.failed = list(range(threads))[:0:-1], threads, False
-        self._gates: list[queue.SimpleQueue] = [queue.SimpleQueue() for _ in range(threads)]
-        self._gates[0].put(None)
-
-    def await_turn(self) -> None:
-        self._gates[_state.thread].get()
-        if self.failed:
-            raise _Abandoned
-
-    def pass_turn(self) -> None:
-        if self.ready:
-            self._gates[self.ready.pop()].put(None)
-        elif self.unfinished:
-            raise RuntimeError("threads wait for others that never come")
-
-    def abandon(self) -> None:
-        self.failed = True
-        for gate in self._gates:
-            gate.put(None)
-
-
-class _Meeting:
-    def __init__(self, size: int) -> None:
-        self._given: list[Any] = [None] * size
-        self._results: Any = None
-        self._waiting: list[int] = []
-
-    def exchange(self, given: Any, function: Callable[[list[Any]], Any]) -> Any:
-        """This thread's part of a function of what all give."""
-        place = _state.thread % len(self._given)
-        self._given[place] = given
-        self._waiting.append(_state.thread)
-        if len(self._waiting) == len(self._given):
-            self._results = function(self._given)
-            _state.block.ready += self._waiting  # the last to come is the first to go on
-            self._waiting = []
-        _state.block.pass_turn()
-        _state.block.await_turn()
-        return self._results[place]
+from nncomp.codegen.cuda.simulated_threads import WARP, current, exchange_in_warp, run_grid
 
 
 def launch(
@@ -85,38 +25,13 @@ def launch(
     """Pointers are arrays of the type that the kernel stores."""
     namespace = dict(NAMESPACE)
     exec(source, namespace)
-    states = [_Block(threads, shared_bytes) for _ in range(blocks)]
 
-    def run() -> None:
-        # The simulator asks this in a busy loop, which would starve the threads. Let it sleep.
-        own: Any = threading.current_thread()
-        own.is_alive = own.join
-        namespace["cuda"], _state.thread = cuda, cuda.threadIdx.x
-        _state.block = block = states[cuda.blockIdx.x]
-        _state.copies = [[]]
-        try:
-            block.await_turn()
-            with np.errstate(all="ignore"):
-                namespace[name](*arguments)
-            block.unfinished -= 1
-            block.pass_turn()
-        except _Abandoned:
-            pass
-        except Exception:
-            block.abandon()
-            raise
+    def kernel(cuda: Any) -> None:
+        namespace["cuda"], current.copies = cuda, [[]]
+        with np.errstate(all="ignore"):
+            namespace[name](*arguments)
 
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {ctypes.CDLL(None).sched_getcpu()})  # waking another core is slow
-    try:
-        FakeCUDAKernel(run, device=False)[blocks, threads]()
-    finally:
-        os.sched_setaffinity(0, cores)
-
-
-def _exchange(given: Any, function: Callable[[list[Any]], Any]) -> Any:
-    """Within a warp."""
-    return _state.block.warps[_state.thread // _WARP].exchange(given, function)
+    run_grid(kernel, blocks, threads, shared_bytes)
 
 
 def _span(memory: np.ndarray, offset: int, count: int) -> np.ndarray:
@@ -141,12 +56,12 @@ def _store(memory: np.ndarray, offset: int, value: Any, wanted: bool) -> None:
 def _copy_async(target: np.ndarray, at: int, source: np.ndarray, start: int, wanted: bool) -> None:
     count = 16 // target.itemsize
     (place := _span(target, at, count)).view(np.uint8)[:] = 0xFF
-    _state.copies[-1].append((place, _span(source, start, count) if wanted else 0))
+    current.copies[-1].append((place, _span(source, start, count) if wanted else 0))
 
 
 def _await_copies(pending: int) -> None:
-    while len(_state.copies) - 1 > pending:
-        for place, data in _state.copies.pop(0):
+    while len(current.copies) - 1 > pending:
+        for place, data in current.copies.pop(0):
             place[:] = data
 
 
@@ -160,13 +75,13 @@ def _load_matrices(transposed: bool) -> Callable[..., Any]:
         """Lane t gets elements 2 (t % 4) and the next, of row t // 4 of each matrix."""
         matrices = np.reshape(rows, (4, 8, 8))
         matrices = matrices.swapaxes(1, 2) if transposed else matrices
-        return matrices.copy().view(np.int32).reshape(4, _WARP).T
+        return matrices.copy().view(np.int32).reshape(4, WARP).T
 
-    return lambda memory, offset: tuple(_exchange(_span(memory, offset, 8), distribute))
+    return lambda memory, offset: tuple(exchange_in_warp(_span(memory, offset, 8), distribute))
 
 
 def _multiplier(dtype: Any) -> Callable[..., Any]:
-    group, pair = np.divmod(np.arange(_WARP)[:, None], 4)
+    group, pair = np.divmod(np.arange(WARP)[:, None], 4)
     element = np.arange(8)
     rows = group + element // 2 % 2 * 8  # of the left operand, and of the sums
     columns = pair * 2 + element % 2 + element // 4 * 8
@@ -182,7 +97,7 @@ def _multiplier(dtype: Any) -> Callable[..., Any]:
         right[right_rows, right_columns] = np.array(other_words, np.int32).view(dtype)
         return np.array(sums, np.float32) + (left @ right)[rows, columns]
 
-    return lambda *operands: tuple(_exchange(operands, multiply))
+    return lambda *operands: tuple(exchange_in_warp(operands, multiply))
 
 
 def _swizzle(offset: Any) -> Any:
@@ -197,8 +112,8 @@ def _group_multiplier(dtype: Any, transposed: bool) -> Callable[..., Any]:
 
     def start(lefts: Any, rights: Any, sums: Any) -> Any:
         """A thread has two rows, and of each a pair of neighbours in every eight columns."""
-        thread, depth, number = cuda.threadIdx.x % 128, np.arange(16), np.arange(len(sums) // 2)
-        rows = thread // _WARP * 16 + thread % _WARP // 4 + np.array([0, 8])
+        thread, depth, number = current.thread % 128, np.arange(16), np.arange(len(sums) // 2)
+        rows = thread // WARP * 16 + thread % WARP // 4 + np.array([0, 8])
         columns = number // 2 * 8 + thread % 4 * 2 + number % 2
 
         def finish() -> Any:
@@ -215,7 +130,7 @@ def _group_multiplier(dtype: Any, transposed: bool) -> Callable[..., Any]:
 
 
 def _shuffle(value: Any, distance: int) -> Any:
-    return _exchange(value, lambda given: [given[n ^ distance] for n in range(_WARP)])
+    return exchange_in_warp(value, lambda given: [given[n ^ distance] for n in range(WARP)])
 
 
 def _each(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -258,12 +173,12 @@ NAMESPACE: dict[str, Any] = {
     "remainder": np.fmod,
     "unsigned_quotient": lambda a, b: np.int32(int(a) % 2**32 // int(b)),
     "bitcast": lambda x, like: x.view(like.dtype),
-    "shared_memory": lambda start, like: _state.block.shared[start:].view(like.dtype),
+    "shared_memory": lambda start, like: current.block.shared[start:].view(like.dtype),
     "store": _store,
     "report": _report,
-    "barrier": lambda: _state.block.barrier.exchange(None, list),
+    "barrier": lambda: current.block.barrier.exchange(None, list),
     "copy_async": _copy_async,
-    "commit_copies": lambda: _state.copies.append([]),
+    "commit_copies": lambda: current.copies.append([]),
     **{f"await_copies{count}": functools.partial(_await_copies, count) for count in range(8)},
     "prefetch": lambda memory, at, size: memory[at + size // memory.itemsize - 1],
     **dict.fromkeys(("take_turn", "publish"), lambda: None),
