@@ -164,3 +164,14 @@ def test_shapes_outputs_and_constants_options():
         module = nncomp.compile(source, **options).load()
         assert [(x.name, x.shape) for x in module.inputs] == [("x", (2, 3))]
         assert_close(module.run({"x": [[1] * 3] * 2})["inner"], np.float32([[1, -2, 3]] * 2))
+
+
+def test_the_first_and_last_terms_of_a_real_signals_transform_are_real():
+    model = onnx_model(
+        "g (float[50, 20, 1] x) => (float[50, 11, 2] y) { y = DFT<axis = 1, onesided = 1>(x) }"
+    )
+    x = random_array((50, 20, 1))
+    y = nncomp.compile(model).load()(x).numpy()
+    np.testing.assert_allclose(
+        np.arctan2(y[..., 1], y[..., 0]), np.angle(np.fft.rfft(x[..., 0])), atol=1e-4
+    )

@@ -24,6 +24,8 @@ def _fourier(x: Value, length: Dim, kept: Dim, inverse: bool = False) -> Value:
         / ops.cast(ops.sizes([length]), "float64")
     )
     cosine, sine = (ops.LibraryFunction(angle, name) for name in ("cos", "sin"))
+    # Exactly zero at half a turn, or the phase of a real term would take the sign of a rounding.
+    sine = ops.Where(ops.Equal(turns * 2, ops.sizes([length])), sine.like(0), sine)
     rows = ops.Concat((cosine, sine), 3), ops.Concat((-sine, cosine), 3)
     matrix = ops.Reshape(ops.Concat(rows[: 1 + (parts != 1)], 1), (points * parts, kept * 2))
     wide = ops.Reshape(ops.widened(x), (*batch, 1, points * parts))
