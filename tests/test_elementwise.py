@@ -68,6 +68,22 @@ def test_vector_maths_over_the_whole_range(target):
         np.testing.assert_allclose(result.numpy(), expected, relative, 2e-38, err_msg=op.__name__)
 
 
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_angles_keep_their_digits_near_each_zero_and_beside_huge_ones(target):
+    every_exponent = np.arange(0, 1 << 32, 65521, dtype=np.int64).astype(np.uint32).view("f")
+    quarter_turns = (np.arange(-70_000, 70_000) * math.pi / 2).astype("f")
+    values = np.concatenate([every_exponent, quarter_turns, [np.inf, -np.inf, -0.0]], dtype="f")
+    x, names = tensor("x", symbol("n")), ("sin", "cos", "atan")
+    module = nncomp.compile(graph_of(*(ops.LibraryFunction(x, f) for f in names)), target).load()
+    order = np.random.default_rng(0).permutation(len(values))
+    for name, result, shuffled in zip(names, module(values), module(values[order])):
+        with np.errstate(all="ignore"):
+            expected = getattr(np, name)(values.astype(float))
+        np.testing.assert_allclose(result.numpy(), expected, 5e-7, err_msg=name)
+        np.testing.assert_array_equal(shuffled.numpy(), result.numpy()[order])
+        assert np.signbit(result.numpy()[-1]) == np.signbit(expected[-1])
+
+
 def test_a_long_sum_keeps_its_digits():
     module = nncomp.compile(graph_of(ops.reduce(tensor("x", 1 << 22), "mean", [0]))).load()
     assert module(np.full(1 << 22, 0.1, np.float32)).numpy() == pytest.approx([0.1], rel=1e-6)

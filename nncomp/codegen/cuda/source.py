@@ -237,7 +237,7 @@ class _Printer:
 
     def _load(self, buffer: Buffer, offset: Dim, lanes: int, mask: Mask) -> Lanes:
         if mask is not None and mask.lanes > lanes:  # one element, for any lane that wants it
-            mask = expressions.across_lanes("max", mask.cast("uint8")).cast("bool")
+            mask = expressions.any_lane(mask)
         loaded: Lanes = []
         once = functools.cache(self._indices.temporary)
         for span, place, flag in self._pieces(buffer, offset, lanes, mask):

@@ -208,6 +208,10 @@ def across_lanes(primitive: str, vector: Expr) -> Expr:
     return vector if vector.lanes == 1 else Apply(vector.dtype, 1, f"across.{primitive}", (vector,))
 
 
+def any_lane(condition: Expr) -> Expr:
+    return across_lanes("max", condition.cast("uint8")).cast("bool")
+
+
 def maximum(a: Expr, b: Operand) -> Expr:
     """NaN if either is."""
     return _keeping_nan(a, b, lambda kept, other: kept < other)

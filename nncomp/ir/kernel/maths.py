@@ -7,12 +7,26 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from nncomp.ir.kernel.expressions import Expr, apply, fma, maximum, minimum, select
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import (
+    Expr,
+    Mask,
+    any_lane,
+    apply,
+    fma,
+    masked,
+    maximum,
+    minimum,
+    select,
+)
 
 LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 0.693145751953125  # few enough bits that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+# Pieces of 8 bits and a rest, so that their products with a count of 16 bits are exact.
+_HALF_PI = (201 * 2.0**-7, 127 * 2.0**-18, -43 * 2.0**-26, 17 * 2.0**-34, 2.56334415e-12)
+_LARGEST_ANGLE = 1e5
 
 
 def _float32_only(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
@@ -99,6 +113,37 @@ def erf(x: Expr) -> Expr:
            -0.00263459697, 0.000267726792)  # fmt: skip
     tail = exp2_up_to_128(_polynomial(minimum(abs(x), 4.0) - 1.0, far))
     return select(abs(x) < 1.0, x * _polynomial(x * x, near), apply("copysign", 1.0 - tail, x))
+
+
+@_float32_only
+def atan(x: Expr) -> Expr:
+    t = select(abs(x) > 1.0, 1.0 / abs(x), abs(x))
+    # 0 <= t <= 1; relative error 2e-8
+    fit = (-0.333331525, 0.199937671, -0.14211002, 0.106657691, -0.0755166113, 0.0432047658,
+           -0.0163632408, 0.00291944528)  # fmt: skip
+    angle = fma(t * t * t, _polynomial(t * t, fit), t)
+    return apply("copysign", select(abs(x) > 1.0, math.pi / 2 - angle, angle), x)
+
+
+def sin_or_cos(kernel: KernelBuilder, name: str, x: Expr, mask: Mask) -> Expr:
+    """Huge angles are left to the C library. So are all on a GPU, whose library does the same."""
+    from_library = apply(f"libm.{name}", x)
+    if x.dtype != "float32" or kernel.target.is_gpu:
+        return from_library
+    shifted = fma(abs(x), 2 / math.pi, _ROUNDER)
+    r, n = abs(x), shifted - _ROUNDER
+    for piece in _HALF_PI:
+        r = fma(n, -piece, r)
+    # |r| <= 0.795; relative errors 4e-9 and 2e-10
+    sine = fma(r * r * r, _polynomial(r * r, (-0.166666538, 0.00833210442, -0.000195074594)), r)
+    cosine = _polynomial(r * r, (1.0, -0.5, 0.0416666456, -0.00138872943, 2.44294188e-05))
+    quadrant = shifted.bitcast("int32") + int(name == "cos")
+    sign = quadrant << 30 if name == "cos" else (quadrant << 30) ^ x.bitcast("int32")
+    word = select((quadrant & 1).equals(0), sine, cosine).bitcast("int32") ^ (sign & -(1 << 31))
+    result, huge = kernel.variable(word.bitcast("float32")), abs(x) > _LARGEST_ANGLE
+    with kernel.when(any_lane(masked(mask, huge, False))):
+        kernel.assign(result, select(huge, from_library, result))
+    return result
 
 
 def sigmoid(x: Expr) -> Expr:

@@ -321,7 +321,7 @@ class GeluTanh(Unary):
 
 
 class LibraryFunction(Unary):
-    """A function of C's math library, too rare in networks to deserve a polynomial."""
+    """A function of C's math library. Most are too rare in networks to deserve a polynomial."""
 
     function: str
     functions = (
@@ -337,4 +337,7 @@ class LibraryFunction(Unary):
         return getattr(np, self.function)(*operands)
 
     def combine(self, kernel: KernelBuilder, mask: Mask, *elements: Expr) -> Expr:
-        return apply(f"libm.{self.function}", *elements)
+        (x,) = elements
+        if self.function in ("sin", "cos"):
+            return maths.sin_or_cos(kernel, self.function, x, mask)
+        return maths.atan(x) if self.function == "atan" else apply(f"libm.{self.function}", x)
