@@ -15,21 +15,19 @@ from nncomp.ir.value import Value
 def _fourier(x: Value, length: Dim, kept: Dim, inverse: bool = False) -> Value:
     """The first `kept` terms for [..., points, 1 or 2], as one matrix product."""
     *batch, points, parts = x.shape
-    turns = ops.Mod(
-        ops.along(ops.Iota(points), 0, 4) * ops.along(ops.Iota(kept), 2, 4), ops.sizes([length])
-    )
-    angle = (
-        ops.cast(turns, "float64")
-        * (math.tau if inverse else -math.tau)
-        / ops.cast(ops.sizes([length]), "float64")
-    )
-    cosine, sine = (ops.LibraryFunction(angle, name) for name in ("cos", "sin"))
+    wide = ops.Reshape(ops.widened(x), (*batch, 1, points * parts))
+    steps, whole_turn = ops.Iota(length), ops.sizes([length])
+    angle = ops.cast(steps, "float64") * (math.tau if inverse else -math.tau)
+    angle /= ops.cast(whole_turn, "float64")
+    cosines, sines = (ops.cast(ops.LibraryFunction(angle, f), wide.dtype) for f in ("cos", "sin"))
     # Exactly zero at half a turn, or the phase of a real term would take the sign of a rounding.
-    sine = ops.Where(ops.Equal(turns * 2, ops.sizes([length])), sine.like(0), sine)
+    exact = ops.Where(ops.Equal(steps * 2, whole_turn), wide.like(0), sines)
+    # A large matrix is made in every run, so it only looks up its angles.
+    turns = ops.Mod(ops.along(ops.Iota(points), 0, 4) * ops.along(ops.Iota(kept), 2, 4), whole_turn)
+    cosine, sine = (ops.Gather(table, turns, 0) for table in (cosines, exact))
     rows = ops.Concat((cosine, sine), 3), ops.Concat((-sine, cosine), 3)
     matrix = ops.Reshape(ops.Concat(rows[: 1 + (parts != 1)], 1), (points * parts, kept * 2))
-    wide = ops.Reshape(ops.widened(x), (*batch, 1, points * parts))
-    y = ops.Reshape(wide @ ops.cast(matrix, wide.dtype), (*batch, kept, 2))
+    y = ops.Reshape(wide @ matrix, (*batch, kept, 2))
     return y / ops.cast(ops.sizes([length]), y.dtype) if inverse else y
 
 
