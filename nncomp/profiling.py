@@ -1,6 +1,5 @@
 """Each kernel's time inside real runs, against what the machine can do."""
 
-import collections
 import json
 import math
 import os
@@ -24,7 +23,8 @@ from nncomp.targets import resolve_target
 
 @dataclass(frozen=True)
 class StepProfile:
-    """One kernel call. Under Winograd, `flops` counts the products that are really done."""
+    """One kernel call. Under Winograd, `flops` counts the products that are really done. A count
+    that depends on data is 0."""
 
     name: str
     kernel: str
@@ -86,14 +86,20 @@ def profile(
         for spec in module.inputs
         for axis, size in zip(spec.shape, arrays[spec.name].shape)
     }
-    sizes = collections.defaultdict(int, sizes)  # a size that depends on data counts as 0
+
+    def count(formula: Any) -> int:
+        try:
+            return compute(formula, sizes)
+        except KeyError:  # a size that depends on data
+            return 0
+
     variant = module._variant
     kinds = {step["arithmetic"] for step in variant["steps"]}
     peaks = {kind: _measure_peak(variant, kind, module.threads) for kind in kinds}
     steps = (
         StepProfile(
             *(step["name"], step["kernel"], tuple(step["ops"]), max(float(median), 1e-9)),
-            *(compute(step["flops"], sizes), compute(step["bytes"], sizes)),
+            *(count(step["flops"]), count(step["bytes"])),
             peaks[step["arithmetic"]],
         )
         for step, median in zip(variant["steps"], np.median(runs, axis=0))

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import assert_compiles, graph_of, random_inputs, tensor, weights
+from support import assert_compiles, graph_of, onnx_model, random_inputs, tensor, weights
 
 import nncomp
 from nncomp.ir import ops, symbol
@@ -32,6 +32,17 @@ def test_a_profile_counts_at_the_sizes_given(tmp_path):
 def graph():
     x = tensor("x", 1, 16, 12, 12)
     return graph_of(ops.Conv(x, weights(32, 16, 3, 3), (1, 1), (1, 1), (1, 1), (1, 1)))
+
+
+def test_a_profile_gives_no_partial_count_for_a_size_that_depends_on_data():
+    model = onnx_model("""g (float[9, 8] x, bool[9] keep, float[8, 4] w) => (float[?, 4] y) {
+        kept = Compress<axis = 0>(x, keep)
+        y = MatMul(kept, w)
+    }""")
+    inputs = random_inputs(nncomp.load(model))
+    *_, product = nncomp.profile(nncomp.compile(model).load(), inputs, seconds=0).steps
+    assert "TiledMatMul" in product.ops
+    assert (product.flops, product.bytes) == (0, 0)
 
 
 def test_tuning_is_right_and_happens_once(graph, tmp_path, monkeypatch):

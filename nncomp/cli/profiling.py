@@ -35,10 +35,11 @@ def profile(
     for calls in groups.values():
         first, time = calls[0], sum(step.seconds for step in calls)
         rate = len(calls) * first.flops / time
+        share = f"{rate / first.peak_flops_per_second:.0%}".replace("nan%", "")
         figures = (
             *(display.duration(time), f"{time / result.seconds:.1%}", len(calls)),
-            *(f"{rate / 1e9:.0f}", f"{rate / first.peak_flops_per_second:.0%}".replace("nan%", "")),
-            f"{len(calls) * first.bytes / time / 1e9:.1f}",
+            *((f"{rate / 1e9:.0f}", share) if first.flops else ("", "")),
+            f"{len(calls) * first.bytes / time / 1e9:.1f}" if first.bytes else "",
         )
         rows.append((time, (*figures, " ".join(first.ops) or "copy", first.name)))
     headings = ">time", ">share", ">calls", ">GFLOP/s", ">of peak", ">GB/s", "ops", "first node"
