@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from strategies import awkward_values
+from strategies import awkward_values, targets
 from support import (
     assert_close,
     assert_compiles,
@@ -12,11 +12,14 @@ from support import (
     onnx_model,
     onnxruntime_outputs,
     random_array,
+    random_inputs,
     tensor,
 )
 
 import nncomp
-from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol
+from nncomp.ir import Graph, dims, evaluate, format_graph, ops, parse_graph, symbol
+from nncomp.ir.ops.kinds import COMBINERS
+from nncomp.ir.types import NUMBERS
 
 # It halves until the sum is small, and stacks each step. `floor` comes from outside the body.
 WHILE = """g (float[n] x, float floor) => (float[n] last, float[steps, n] trail) <bool yes = {1}> {
@@ -101,10 +104,26 @@ def test_a_gpu_refuses_them(text, cause):
         nncomp.compile(onnx_model(text), "cuda:sm_80")
 
 
-@given(st.sampled_from(["float32", "int64", "uint8"]), st.integers(0, 70), st.booleans())
-def test_top_positions_with_ties_and_extremes(dtype, count, largest):
-    graph = graph_of(ops.TopPositions(tensor("x", symbol("n"), dtype=dtype), count, largest))
-    assert_compiles(graph, {"x": awkward_values(dtype, count)})
+@pytest.mark.parametrize("dtype", NUMBERS)
+def test_top_positions_with_ties_and_extremes(dtype):
+    x = tensor("x", 40, symbol("n"), dtype=dtype)
+    count = dims.minimum(symbol("k"), x.shape[1])
+    tops = (ops.TopPositions(x, count, largest) for largest in (True, False))
+    graph = Graph([x, tensor("k", symbol("k"))], graph_of(*tops).outputs)
+    rows = np.random.default_rng(0).choice(awkward_values(dtype, 0), (40, 150))
+    sizes = (150, 1), (150, 5), (150, 70), (150, 150), (7, 3), (1, 1), (9, 0), (0, 0)
+    assert_compiles(graph, *({"x": rows[:, :n], "k": np.zeros(k, "f")} for n, k in sizes))
+
+
+@given(
+    st.sampled_from(list(COMBINERS)),
+    st.integers(0, 2),
+    st.sampled_from([37, 8, 3, symbol("n")]),
+    targets,
+)
+def test_running_totals_along_any_axis(kind, axis, width, target):
+    graph = graph_of(ops.Cumulate(tensor("x", 3, 5, width), kind, axis))
+    assert_compiles(graph, *(random_inputs(graph, n=n) for n in (0, 1, 50)), target=target)
 
 
 def test_random_numbers_have_their_distribution():

@@ -76,7 +76,8 @@ from nncomp.ir.ops.layers import Attention, Normalize, Softmax
 from nncomp.ir.ops.memory import Bind, Store
 from nncomp.ir.ops.quantized import Dequantize, Quantize, integer_product, with_sign
 from nncomp.ir.ops.reductions import MatMul, Mean, Reduce, position_of_extreme, reduce
-from nncomp.ir.ops.serial import Cumulate, ScatterRows, Suppress, TopPositions
+from nncomp.ir.ops.serial import Cumulate, ScatterRows, Suppress
+from nncomp.ir.ops.sorting import TopPositions
 from nncomp.ir.ops.sources import Constant, Input, Iota, Sizes, constant, scalar, sizes
 from nncomp.ir.ops.views import (
     Broadcast,

@@ -10,7 +10,8 @@ from nncomp.ir.dims import Dim
 from nncomp.ir.ops.elementwise import Cast, LibraryFunction, Log, ShiftRight, Sqrt, Xor, cast
 from nncomp.ir.ops.indexing import Gather, GatherElements, Pad
 from nncomp.ir.ops.reductions import reduce
-from nncomp.ir.ops.serial import Cumulate, ScatterRows, TopPositions
+from nncomp.ir.ops.serial import Cumulate, ScatterRows
+from nncomp.ir.ops.sorting import TopPositions
 from nncomp.ir.ops.sources import Iota, sizes
 from nncomp.ir.ops.views import Reshape, Slice, Transpose, along, broadcast, reshape
 from nncomp.ir.types import replaced

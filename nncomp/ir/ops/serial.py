@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nncomp.ir.dims import Dim, Shape
+from nncomp.ir import dims
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, below, literal, maximum, minimum, select
+from nncomp.ir.kernel.expressions import Expr, literal, maximum, minimum
 from nncomp.ir.ops.kinds import COMBINERS, Serial, common_dtype, identity
-from nncomp.ir.types import FLOATS, NUMBERS, TensorType, computed_as, replaced
+from nncomp.ir.types import NUMBERS, TensorType, computed_as, replaced
 from nncomp.ir.value import Value
 from nncomp.runtime.dtypes import DTYPE_NAMES
 
@@ -31,13 +31,18 @@ class Cumulate(Serial):
         return _UFUNCS[self.kind].accumulate(operands[0], self.axis, operands[0].dtype)
 
     def emit(self, kernel: KernelBuilder) -> None:
-        dtype = computed_as(self.dtype)
-        with kernel.parallel(replaced(self.shape, self.axis, 1), 4 * self.type.size) as line:
-            total = kernel.variable(literal(identity(self.kind, dtype), dtype))
-            with kernel.loop(self.shape[self.axis]) as position:
-                index = replaced(line, self.axis, position)
-                kernel.assign(total, COMBINERS[self.kind](total, kernel.load(self.x, index)))
-                kernel.store(index, total)
+        """Lines that lie side by side share vectors."""
+        dtype, (*outer, width) = computed_as(self.dtype), replaced(self.shape, self.axis, 1)
+        lanes = 2 * kernel.target.lanes if dims.typical(width) >= kernel.target.lanes > 1 else 1
+        extents = (*outer, dims.ceildiv(width, lanes))
+        with kernel.parallel(extents, 4 * self.type.size // lanes) as (*line, part):
+            for column, mask in kernel.vectors_of_part(width, lanes, part, lanes):
+                total = kernel.variable(literal(identity(self.kind, dtype), dtype), lanes)
+                with kernel.loop(self.shape[self.axis]) as position:
+                    index = replaced((*line, column), self.axis, position)
+                    element = kernel.load(self.x, index, mask)
+                    kernel.assign(total, COMBINERS[self.kind](total, element))
+                    kernel.store(index, total, mask)
 
 
 class ScatterRows(Serial):
@@ -84,78 +89,6 @@ class ScatterRows(Serial):
                     if self.kind != "replace":
                         element = COMBINERS[self.kind](kernel.stored((row, column), mask), element)
                     kernel.store((row, column), element, mask)
-
-
-class TopPositions(Serial):
-    """Where the `count` largest or smallest elements of the last axis are, best first.
-
-    Of equal elements the earlier wins, and a NaN is larger than any number.
-    """
-
-    x: Value
-    count: Dim
-    largest: bool
-    rereads = True
-
-    def infer(self) -> TensorType:
-        common_dtype(self, [self.x], NUMBERS)
-        self.require(self.x.rank > 0, "a scalar has no axis")
-        self.require_at_most(self.count, self.x.shape[-1], "more elements are wanted than exist")
-        return TensorType("int64", replaced(self.x.shape, -1, self.count))
-
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        (x,) = operands
-        if not self.largest:
-            return np.argsort(x, kind="stable")[..., : self.count]
-        return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable"))[..., ::-1][
-            ..., : self.count
-        ]
-
-    def emit(self, kernel: KernelBuilder) -> None:
-        """The result's row is a heap with the worst position on top, and is then sorted."""
-        count, length = self.count, self.x.shape[-1]
-        with kernel.parallel(self.shape[:-1], 8 * self.x.type.size + 200 * self.type.size) as row:
-            with kernel.loop(count) as place:
-                kernel.store((*row, place), expressions.index(place))
-            with kernel.loop(count // 2) as step:
-                place = count // 2 - 1 - step
-                self._sink(kernel, row, kernel.stored((*row, place)), place, count)
-            with kernel.when(below(0, count)), kernel.loop(length - count) as step:
-                candidate = expressions.index(count + step)
-                with kernel.when(self.beats(kernel, row, candidate, kernel.stored((*row, 0)))):
-                    self._sink(kernel, row, candidate, 0, count)
-            with kernel.loop(count - 1) as step:
-                end = count - 1 - step
-                last = kernel.stored((*row, end))
-                kernel.store((*row, end), kernel.stored((*row, 0)))
-                self._sink(kernel, row, last, 0, end)
-
-    def beats(self, kernel: KernelBuilder, row: Shape, first: Expr, second: Expr) -> Expr:
-        """Whether the first position comes before the second in the result."""
-        a, b = (
-            kernel.load(self.x, (*row, kernel.bind(at, self.x.shape[-1]))) for at in (first, second)
-        )
-        a, b = (a, b) if self.largest else (b, a)
-        above, under = a > b, a < b
-        if self.x.dtype in FLOATS:
-            above, under = above | (a.is_nan() & ~b.is_nan()), under | (b.is_nan() & ~a.is_nan())
-        return kernel.let(above | (~under & (first < second)))
-
-    def _sink(self, kernel: KernelBuilder, row: Shape, item: Expr, start: Dim, size: Dim) -> None:
-        """Put `item` into the heap's hole at `start`, moving worse children up."""
-        hole, end = kernel.variable(expressions.index(start)), expressions.index(size)
-        sinking = kernel.variable(hole * 2 + 1 < end)
-        with kernel.loop(64, sinking):
-            places = [kernel.let(minimum(hole * 2 + child, end - 1)) for child in (1, 2)]
-            left, right = (kernel.stored((*row, kernel.bind(at, self.count))) for at in places)
-            right_is_worse = self.beats(kernel, row, left, right)
-            worse = kernel.let(select(right_is_worse, right, left))
-            kernel.assign(sinking, self.beats(kernel, row, item, worse))
-            with kernel.when(sinking):
-                kernel.store((*row, kernel.bind(hole, self.count)), worse)
-                kernel.assign(hole, select(right_is_worse, places[1], places[0]))
-                kernel.assign(sinking, hole * 2 + 1 < end)
-        kernel.store((*row, kernel.bind(hole, self.count)), item)
 
 
 class Suppress(Serial):
