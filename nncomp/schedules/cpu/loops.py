@@ -4,8 +4,10 @@ Which axis to vectorise depends on everything that was fused, so each choice is 
 trial, and the one whose memory accesses are cheapest wins.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
@@ -15,6 +17,7 @@ from nncomp.ir.kernel.expressions import (
     Expr,
     Load,
     Mask,
+    Variable,
     across_lanes,
     is_contiguous,
     lane,
@@ -27,6 +30,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as, replaced, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu.transposing import Axes, emit_transposing
 from nncomp.schedules.order import Terms, memory_order
 
 _TASK_CYCLES = 2048
@@ -44,23 +48,21 @@ class _Plan:
     lanes: int = 1
 
 
-Body = Callable[[Shape, Mask, _Plan], None]
+Body = Callable[[Shape, Mask, _Plan], object]
+Compute = Callable[[Shape, Mask, _Plan], Expr]
+Store = Callable[[Shape, Expr, Mask], None]
 
 
-def emit_formula(kernel: KernelBuilder, value: Value) -> None:
-    def body(index: Shape, mask: Mask, _: _Plan) -> None:
-        kernel.store(index, kernel.load(value, index, mask), mask)
+def emit_formula(kernel: KernelBuilder, value: Value, store: Store | None = None) -> None:
+    def compute(index: Shape, mask: Mask, _: _Plan) -> Expr:
+        return kernel.load(value, index, mask)
 
-    _emit_loops(kernel, value.shape, (), body)
+    _emit_loops(kernel, value, (), compute, store or kernel.store)
 
 
 def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
     terms = Terms(kernel, node)
-
-    def body(index: Shape, mask: Mask, plan: _Plan) -> None:
-        kernel.store(index, _reduce(kernel, terms, index, mask, plan), mask)
-
-    _emit_loops(kernel, node.shape, terms.extents, body)
+    _emit_loops(kernel, node, terms.extents, partial(_reduce, kernel, terms), kernel.store)
 
 
 class ConcatByPiece(ops.Scheduled, ops.Concat):
@@ -78,11 +80,10 @@ class ConcatByPiece(ops.Scheduled, ops.Concat):
         start: Dim = 0
         for piece in self.pieces:
 
-            def body(index: Shape, mask: Mask, _: _Plan, x: Value = piece, at: Dim = start) -> None:
-                shifted = replaced(index, self.axis, at + index[self.axis])
-                kernel.store(shifted, kernel.load(x, index, mask), mask)
+            def store(index: Shape, element: Expr, mask: Mask, at: Dim = start) -> None:
+                kernel.store(replaced(index, self.axis, at + index[self.axis]), element, mask)
 
-            _emit_loops(kernel, piece.shape, (), body)
+            emit_formula(kernel, piece, store)
             start += piece.shape[self.axis]
 
 
@@ -103,15 +104,43 @@ def _choose_plan(
     length = _vector_extent(shape, reduced, plan)
     for longer in (replace(plan, lanes=factor * lanes) for factor in (4, 2)):
         fits = length % longer.lanes == 0 or dims.typical(length) >= 8 * longer.lanes
-        if fits and plan.lanes > 1:
-            accesses = _trial(kernel, shape, body, longer)
-            if all(is_contiguous(x.offset) and not _vector_divisions(x) for x in accesses):
-                return longer
+        if fits and plan.lanes > 1 and _is_plain(kernel, shape, body, longer):
+            return longer
     return plan
 
 
-def _emit_loops(kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body) -> None:
-    if 0 in shape:
+def _transposed_axes(
+    kernel: KernelBuilder, value: Value, compute: Compute, store: Store, order: list[int]
+) -> Axes | None:
+    """For `emit_transposing`, if each side has a run of axes along which it streams."""
+    shape, lanes = value.shape, kernel.target.lanes
+
+    def longest(runs: Iterable[list[int]], body: Body) -> tuple[int, ...]:
+        for run in sorted(map(tuple, runs), key=len, reverse=True):
+            filled = dims.typical(dims.product(shape[axis] for axis in run)) >= lanes
+            if filled and _is_plain(kernel, shape, body, _Plan(run, 0, lanes)):
+                return run
+        return ()
+
+    def store_alone(index: Shape, mask: Mask, _: _Plan) -> None:
+        store(index, Variable(computed_as(value.dtype), lanes, "unused"), mask)
+
+    ends = itertools.combinations(range(len(order)), 2)
+    if not (read := longest((order[start:end] for start, end in ends), compute)):
+        return None
+    starts = range(order.index(read[-1]) + 1, len(order))
+    written = longest((order[start:] for start in starts), store_alone)
+    outer = tuple(axis for axis in order if axis not in read + written)
+    return Axes(outer, read, written) if written else None
+
+
+def _emit_loops(
+    kernel: KernelBuilder, value: Value, reduced: Shape, compute: Compute, store: Store
+) -> None:
+    def body(index: Shape, mask: Mask, plan: _Plan) -> None:
+        store(index, compute(index, mask, plan), mask)
+
+    if 0 in (shape := value.shape):
         return
     order = memory_order(kernel, shape, lambda index: body(index, None, _Plan(())))
     plan = _choose_plan(kernel, shape, reduced, body, order)
@@ -119,8 +148,16 @@ def _emit_loops(kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body)
     outer = [axis for axis in order if axis not in plan.inner]
     row = dims.product(shape[axis] for axis in plan.inner)
     per_task = max(1, int(_TASK_CYCLES / max(cost * dims.typical(dims.product(reduced)), 1 / 16)))
-    # A transposing kernel goes down a narrow strip, so that it reuses each line that it fetched.
-    transposes = bool(plan.inner and outer) and not _is_streaming(kernel, shape, body, plan)
+    cycles = dims.product(shape) * (dims.product(reduced) * max(1, round(16 * cost)) + 1) // 16
+    strided = bool(plan.inner) and not _is_streaming(kernel, shape, body, plan)
+    if strided and (axes := _transposed_axes(kernel, value, compute, store, order)):
+        along = _Plan(axes.read, 0, kernel.target.lanes)
+        emit_transposing(
+            kernel, value, axes, lambda at, mask: compute(at, mask, along), store, cycles
+        )
+        return
+    # Any other such kernel goes down a narrow strip, so that it reuses each line that it fetched.
+    transposes = strided and bool(outer)
     per_task = min(per_task, _STRIP) if transposes and dims.typical(row) > 4 * _STRIP else per_task
     # A task is a piece of a long row, or several short rows.
     whole_rows = not plan.inner or (bool(outer) and dims.typical(row) <= per_task)
@@ -133,7 +170,6 @@ def _emit_loops(kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body)
     extents = [shape[axis] for axis in outer]
     piece_at = len(outer) - (transposes and not whole_rows)
     extents.insert(piece_at, dims.ceildiv(split, block))
-    cycles = dims.product(shape) * (dims.product(reduced) * max(1, round(16 * cost)) + 1) // 16
     with kernel.parallel(extents, cycles) as task:
         positions = dict(zip(outer, task[:piece_at] + task[piece_at + 1 :]))
         first = task[piece_at] * block
@@ -160,6 +196,11 @@ def _trial(kernel: KernelBuilder, shape: Shape, body: Body, plan: _Plan) -> list
 
 def _is_streaming(kernel: KernelBuilder, shape: Shape, body: Body, plan: _Plan) -> bool:
     return all(is_contiguous(access.offset) for access in _trial(kernel, shape, body, plan))
+
+
+def _is_plain(kernel: KernelBuilder, shape: Shape, body: Body, plan: _Plan) -> bool:
+    accesses = _trial(kernel, shape, body, plan)
+    return all(is_contiguous(x.offset) and not _vector_divisions(x) for x in accesses)
 
 
 def _vector_divisions(access: Load | Write) -> int:

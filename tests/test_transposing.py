@@ -1,0 +1,52 @@
+"""Kernels that read a tensor in one order and write it in another."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from strategies import maybe_symbolic, targets
+from support import assert_compiles, graph_of, program_of, random_inputs, tensor
+
+import nncomp
+from nncomp.ir import ops, symbol
+from nncomp.ir.kernel.expressions import is_contiguous
+from nncomp.ir.kernel.statements import memory_accesses
+from nncomp.runtime.dtypes import DTYPE_NAMES
+
+ORDERS = [(0, 2, 3, 1), (0, 3, 1, 2), (0, 1, 3, 2), (3, 2, 1, 0)]
+sizes = st.sampled_from([17, 16, 33, 40])
+
+
+def streams(graph, target):
+    phases = (phase for step in program_of(graph, target).steps for phase in step.kernel.phases)
+    return all(is_contiguous(x.offset) for p in phases for x in memory_accesses(p.tasks.body))
+
+
+@given(st.data(), st.sampled_from(ORDERS), st.sampled_from(DTYPE_NAMES), targets)
+def test_any_order_in_any_type(data, order, dtype, target):
+    shape = (maybe_symbolic(data.draw, name, data.draw(sizes)) for name in "abcd")
+    graph = graph_of(ops.Transpose(tensor("x", *shape, dtype=dtype), order))
+    module = nncomp.compile(graph, target).load()
+    for given_sizes in ((2, 35, 3, 19), (1, 1, 1, 1), (33, 2, 32, 9), (3, 0, 5, 8)):
+        (x,) = random_inputs(graph, **dict(zip("abcd", given_sizes))).values()
+        np.testing.assert_array_equal(module(x).numpy(), x.transpose(order))
+
+
+@pytest.mark.parametrize("rows", [37, symbol("n")])
+def test_formulas_reductions_and_pieces_read_and_write_whole_vectors(rows):
+    x = ops.Transpose(tensor("x", 2, rows, 6, 21), (0, 3, 1, 2))
+    pooled = ops.Pool(x, "max", (3, 1), (1, 1), (1, 1), (1, 0), (1, 0))
+    graph = graph_of(ops.Tanh(x) + 1, pooled * 2, ops.Concat((x, x), 1))
+    assert streams(graph, "cpu:x86-64-v3")
+    assert_compiles(graph, random_inputs(graph, n=1), random_inputs(graph, n=70))
+
+
+def test_lanes_past_the_end_fail_no_check():
+    a, b = (tensor(name, 19, 21, dtype="int32") for name in "ab")
+    graph = graph_of(ops.Transpose(a / b, (1, 0)))
+    assert streams(graph, "cpu:x86-64-v3")
+    inputs = random_inputs(graph) | {"b": np.full((19, 21), 3, np.int32)}
+    module = assert_compiles(graph, inputs)
+    inputs["b"][18, 20] = 0
+    with pytest.raises(nncomp.NncompError, match="division by zero"):
+        module.run(inputs)
