@@ -27,6 +27,7 @@ from nncomp.passes.pipeline import run_passes
 from nncomp.passes.select import select_schedules
 from nncomp.passes.settings import Settings
 from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu import bands
 from nncomp.schedules.cpu.winograd import blocks
 from nncomp.targets import resolve_target
 
@@ -84,6 +85,43 @@ def test_few_filters_do_the_same_work_in_fuller_vectors_and_spread_no_nan():
     data = random_array(x.shape)
     data[0, 5, 4, 8] = np.nan
     assert np.isnan(assert_compiles(graph, {"x": data})(data)).sum() == 3 * 3 * 2
+
+
+@fewer
+@given(st.data(), st.sampled_from([(14, 17), (9,), (5, 4, 6)]), st.sampled_from([1, 2]), targets)
+def test_bands_of_a_wide_dilation(monkeypatch, data, sizes, groups, target):
+    monkeypatch.setattr(bands, "_LEAST_POSITIONS", 0)
+    dilations = tuple(data.draw(st.integers(size * 3 // 4, size + 2)) for size in sizes)
+    strides = tuple(data.draw(st.integers(1, 2)) for _ in sizes)
+    before = tuple(n - data.draw(st.integers(0, 1)) for n in dilations)
+    x = tensor("x", maybe_symbolic(data.draw, "batch", 2), 6, *sizes)
+    w = weights(10, 6 // groups, *[3] * len(sizes))
+    conv = ops.Conv(x, w, strides, dilations, before, dilations, groups)
+    assume(bands.in_bands(conv, resolve_target(target), Choices()))
+    graph = graph_of(conv + 1)
+    assert_same(graph, scheduled(graph, target), sizes, target)
+
+
+@pytest.mark.parametrize(("dilation", "taps"), [(36, 33), (24, 9 * 2 + 15 + 9 * 2)])
+def test_a_wide_dilation_multiplies_no_padding(dilation, taps):
+    amounts = (dilation, dilation)
+    conv = ops.Conv(tensor("x", 1, 64, 33, 33), weights(32, 64, 3, 3), (1, 1), *[amounts] * 3)
+    program = program_of(graph_of(conv), "cpu:x86-64-v3")
+    assert sum(step.flops for step in program.steps) == 2 * 64 * 32 * taps**2
+
+
+@fewer
+@given(st.data(), st.sampled_from([(7, 9), (3, 5, 6)]), st.sampled_from(["max", "sum"]), targets)
+def test_a_large_window_is_pooled_by_axis(data, taps, kind, target):
+    before, after = ([data.draw(st.integers(0, n // 2)) for n in taps] for _ in range(2))
+    strides = data.draw(st.integers(1, 2)), *[1] * (len(taps) - 1)
+    dilations = *[1] * (len(taps) - 1), data.draw(st.integers(1, 2))
+    sizes = tuple(n * dilation + 4 for n, dilation in zip(taps, dilations))
+    x = image(data, 5, sizes)
+    graph = graph_of(ops.Pool(x, kind, taps, strides, dilations, tuple(before), tuple(after)))
+    other = scheduled(graph, target)
+    assume(op_names(other).count("Pool") > 1)
+    assert_same(graph, other, sizes, target)
 
 
 @fewer

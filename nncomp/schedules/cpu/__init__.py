@@ -7,11 +7,13 @@ from nncomp.schedules.choices import Schedule
 from nncomp.schedules.cpu import (
     amx,
     attention,
+    bands,
     conv,
     depthwise,
     few_filters,
     loops,
     matmul,
+    pools,
     rows,
     winograd,
 )
@@ -21,12 +23,14 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [amx.matrix_matmul, matmul.tiled_matmul],
     ops.Conv: [
         depthwise.depthwise_conv,
+        bands.in_bands,
         amx.matrix_conv,
         few_filters.taps_as_filters,
         winograd.winograd_conv,
         conv.direct_conv,
     ],
     ops.Attention: [amx.matrix_attention, attention.tiled_attention],
+    ops.Pool: [pools.by_axis],
     ops.Reduce: [reductions.in_two_stages],
     ops.Softmax: [rows.row_softmax],
     ops.Normalize: [group_norm.by_channel, rows.row_normalize],

@@ -1,0 +1,32 @@
+"""A large window is pooled one axis at a time, which adds its sides instead of multiplying them."""
+
+import math
+
+from nncomp.ir import dims, ops
+from nncomp.ir.target import Target
+from nncomp.ir.value import Value
+from nncomp.schedules.choices import Choices
+
+_STORE_COST = 8  # in taps
+
+
+def _only(node: ops.Pool, x: Value, axes: range) -> ops.Pool:
+    neutral = {"taps": 1, "strides": 1, "dilations": 1, "before": 0, "after": 0}
+    fields = (
+        tuple(n if axis in axes else other for axis, n in enumerate(getattr(node, name)))
+        for name, other in neutral.items()
+    )
+    return ops.Pool(x, node.kind, *fields)
+
+
+def _taps(node: ops.Pool) -> int:
+    return dims.typical(node.type.size) * math.prod(node.taps)
+
+
+def by_axis(node: ops.Pool, target: Target, choices: Choices) -> Value | None:
+    for axis in range(1, len(node.taps)):
+        first = _only(node, node.x, range(axis))
+        rest = _only(node, first, range(axis, len(node.taps)))
+        if _taps(first) + _STORE_COST * dims.typical(first.type.size) + _taps(rest) < _taps(node):
+            return rest
+    return None
