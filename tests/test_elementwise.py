@@ -40,6 +40,18 @@ def every_op_in(dtype):
     return graph_of(*results), {"a": left, "b": right}
 
 
+def every_library_function():
+    values = np.concatenate([awkward_values("float32", 1), 3.0 ** np.arange(-5, 80)], dtype="f")
+    x = tensor("x", len(values))
+    return graph_of(*(ops.LibraryFunction(x, f) for f in ops.LibraryFunction.functions)), {
+        "x": values
+    }
+
+
+def test_library_functions_match_numpy():
+    assert_each_element(*every_library_function())
+
+
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)
 def test_ops_match_numpy(dtype):
     assert_each_element(*every_op_in(dtype))
@@ -73,13 +85,15 @@ def test_angles_keep_their_digits_near_each_zero_and_beside_huge_ones(target):
     every_exponent = np.arange(0, 1 << 32, 65521, dtype=np.int64).astype(np.uint32).view("f")
     quarter_turns = (np.arange(-70_000, 70_000) * math.pi / 2).astype("f")
     values = np.concatenate([every_exponent, quarter_turns, [np.inf, -np.inf, -0.0]], dtype="f")
-    x, names = tensor("x", symbol("n")), ("sin", "cos", "atan")
+    x, names = tensor("x", symbol("n")), ("sin", "cos", "tan", "atan")
     module = nncomp.compile(graph_of(*(ops.LibraryFunction(x, f) for f in names)), target).load()
     order = np.random.default_rng(0).permutation(len(values))
     for name, result, shuffled in zip(names, module(values), module(values[order])):
         with np.errstate(all="ignore"):
             expected = getattr(np, name)(values.astype(float))
-        np.testing.assert_allclose(result.numpy(), expected, 5e-7, err_msg=name)
+        np.testing.assert_allclose(
+            result.numpy(), expected, 1e-6 if name == "tan" else 5e-7, err_msg=name
+        )
         np.testing.assert_array_equal(shuffled.numpy(), result.numpy()[order])
         assert np.signbit(result.numpy()[-1]) == np.signbit(expected[-1])
 

@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 from support import graph_of, program_of, run_python, tensor, weights
-from test_elementwise import assert_each_element, every_op_in
+from test_elementwise import assert_each_element, every_library_function, every_op_in
 
 import nncomp
 from nncomp.examples import small_cnn, small_transformer
@@ -83,6 +83,12 @@ def test_every_elementwise_op(emulated_gpu, compiled, dtype):
     emulated_gpu.capability = (9, 0)
     assert_each_element(*every_op_in(dtype), "cuda:sm_90")
     assert len(compiled) > 15
+
+
+def test_library_functions_stay_in_float32_and_in_registers(compiled):
+    nncomp.compile(every_library_function()[0], "cuda:sm_90")
+    assert len(compiled) == len(ops.LibraryFunction.functions)
+    assert_in_registers(compiled)
 
 
 def test_a_tensor_too_large_for_32_bit_indices():

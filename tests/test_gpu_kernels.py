@@ -15,7 +15,7 @@ from support import (
     tensor,
     weights,
 )
-from test_elementwise import assert_each_element, every_op_in
+from test_elementwise import assert_each_element, every_library_function, every_op_in
 from test_onnx_semantics import TRAPS, assert_passes_trap
 
 from nncomp.examples import small_cnn, small_transformer
@@ -62,6 +62,10 @@ def check(graph, *feeds, target="cuda", precision="float32"):
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)
 def test_elementwise(any_gpu, dtype):
     assert_each_element(*every_op_in(dtype), "cuda")
+
+
+def test_library_functions(any_gpu):
+    assert_each_element(*every_library_function(), "cuda")
 
 
 @pytest.mark.parametrize("text", TRAPS, ids=lambda text: text.parent.name)

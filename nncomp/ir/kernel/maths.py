@@ -14,6 +14,8 @@ from nncomp.ir.kernel.expressions import (
     any_lane,
     apply,
     fma,
+    index,
+    literal,
     masked,
     maximum,
     minimum,
@@ -26,7 +28,8 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 # Pieces of 8 bits and a rest, so that their products with a count of 16 bits are exact.
 _HALF_PI = (201 * 2.0**-7, 127 * 2.0**-18, -43 * 2.0**-26, 17 * 2.0**-34, 2.56334415e-12)
-_LARGEST_ANGLE = 1e5
+_LARGEST_ANGLE = 1e5  # for those pieces
+_TWO_OVER_PI = (0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB)
 
 
 def _float32_only(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
@@ -125,25 +128,53 @@ def atan(x: Expr) -> Expr:
     return apply("copysign", select(abs(x) > 1.0, math.pi / 2 - angle, angle), x)
 
 
-def sin_or_cos(kernel: KernelBuilder, name: str, x: Expr, mask: Mask) -> Expr:
-    """Huge angles are left to the C library. So are all on a GPU, whose library does the same."""
-    from_library = apply(f"libm.{name}", x)
-    if x.dtype != "float32" or kernel.target.is_gpu:
-        return from_library
-    shifted = fma(abs(x), 2 / math.pi, _ROUNDER)
-    r, n = abs(x), shifted - _ROUNDER
-    for piece in _HALF_PI:
-        r = fma(n, -piece, r)
+def trigonometric(kernel: KernelBuilder, name: str, x: Expr, mask: Mask) -> Expr:
+    """The "sin", "cos" or "tan"."""
+    if x.dtype != "float32":
+        return apply(f"libm.{name}", x)
+    quadrant, r = _quarter_turns(kernel, abs(x), mask)
     # |r| <= 0.795; relative errors 4e-9 and 2e-10
     sine = fma(r * r * r, _polynomial(r * r, (-0.166666538, 0.00833210442, -0.000195074594)), r)
     cosine = _polynomial(r * r, (1.0, -0.5, 0.0416666456, -0.00138872943, 2.44294188e-05))
-    quadrant = shifted.bitcast("int32") + int(name == "cos")
-    sign = quadrant << 30 if name == "cos" else (quadrant << 30) ^ x.bitcast("int32")
-    word = select((quadrant & 1).equals(0), sine, cosine).bitcast("int32") ^ (sign & -(1 << 31))
-    result, huge = kernel.variable(word.bitcast("float32")), abs(x) > _LARGEST_ANGLE
+
+    def turned(turns: Expr, sign: Expr | int) -> Expr:
+        word = select((turns & 1).equals(0), sine, cosine).bitcast("int32")
+        return (word ^ ((turns << 30 ^ sign) & -(1 << 31))).bitcast("float32")
+
+    sin, cos = turned(quadrant, x.bitcast("int32")), turned(quadrant + 1, 0)
+    return {"sin": sin, "cos": cos, "tan": sin / cos}[name]
+
+
+def _quarter_turns(kernel: KernelBuilder, angle: Expr, mask: Mask) -> tuple[Expr, Expr]:
+    """The nearest number of them, in the low two bits, and the angle that is left."""
+    shifted, rest = fma(angle, 2 / math.pi, _ROUNDER), angle
+    for piece in _HALF_PI:
+        rest = fma(shifted - _ROUNDER, -piece, rest)
+    turns, rest = kernel.variable(shifted.bitcast("int32")), kernel.variable(rest)
+    huge = (angle > _LARGEST_ANGLE) & (angle < math.inf)
     with kernel.when(any_lane(masked(mask, huge, False))):
-        kernel.assign(result, select(huge, from_library, result))
-    return result
+        total = _in_fixed_point(kernel, angle)
+        high, low = ((total >> shift).cast("int32") for shift in (30, 6))
+        fraction = fma((low & 0xFFFFFF).cast("float32"), 2.0**-24, high.cast("float32"))
+        kernel.assign(turns, select(huge, ((total + (1 << 61)) >> 62).cast("int32"), turns))
+        kernel.assign(rest, select(huge, fraction * (math.pi * 2.0**-33), rest))
+    return kernel.let(turns), kernel.let(rest)
+
+
+def _in_fixed_point(kernel: KernelBuilder, angle: Expr) -> Expr:
+    """In units of 2**-64 turns, so that whole turns overflow and vanish (Payne and Hanek)."""
+    word = kernel.let(angle.bitcast("int32"))
+    digits = kernel.let((word & 0x7FFFFF | 0x800000).cast("uint64"))
+    total = kernel.variable(literal(0, "uint64"), angle.lanes)
+    with kernel.loop(len(_TWO_OVER_PI)) as counter:
+        step, factor = index(counter).cast("int32"), literal(0, "uint64")
+        for number, bits in enumerate(_TWO_OVER_PI):
+            factor = select(step.equals(number), bits, factor)
+        shift = (word >> 23) - 120 - step * 32
+        distance, product = minimum(abs(shift), 63).cast("uint64"), digits * factor
+        term = select(shift < 0, product >> distance, product << distance)
+        kernel.assign(total, total + select(shift < 64, term, 0))
+    return total
 
 
 def sigmoid(x: Expr) -> Expr:

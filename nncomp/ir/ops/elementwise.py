@@ -338,6 +338,6 @@ class LibraryFunction(Unary):
 
     def combine(self, kernel: KernelBuilder, mask: Mask, *elements: Expr) -> Expr:
         (x,) = elements
-        if self.function in ("sin", "cos"):
-            return maths.sin_or_cos(kernel, self.function, x, mask)
+        if self.function in ("sin", "cos", "tan"):
+            return maths.trigonometric(kernel, self.function, x, mask)
         return maths.atan(x) if self.function == "atan" else apply(f"libm.{self.function}", x)
