@@ -14,6 +14,7 @@ from support import (
     onnx_model,
     random_array,
     random_inputs,
+    run_python,
     tensor,
     weights,
 )
@@ -34,6 +35,21 @@ def both_back_ends(graph, inputs):
 def test_the_back_ends_agree(graph):
     for actual, expected in both_back_ends(graph, random_inputs(graph)):
         assert_close(actual, expected, 1e-4)
+
+
+def test_long_chains_that_no_loop_changes_compile():
+    """In a process of its own, which has a time limit."""
+    script = """
+        import numpy as np, nncomp
+        from nncomp.ir import Graph, ops
+        x, n = ops.Input("x", "float32", (1, 40)), ops.Input("n", "int64", (1,))
+        peaks = (ops.reduce(ops.broadcast(x, (rows, 40)), "max", [1]) for rows in (1, 500))
+        graph = Graph([x, n], dict(zip("abc", [*peaks, ops.Pow(n, n)])))
+        module = nncomp.compile(graph, backend="numba").load()
+        results = module(np.arange(40, dtype="f")[None], np.array([3]))
+        print(*(y.numpy().sum() for y in results))
+    """
+    assert run_python(script) == "39.0 19500.0 27"
 
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])

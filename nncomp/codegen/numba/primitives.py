@@ -86,6 +86,20 @@ def read_only(_: Any, array: Any) -> Any:
 
 
 @intrinsic
+def promise_no_overlap(_: Any) -> Any:
+    """Of the calling function's tensors. Work that a loop does not change can then leave it. If it
+    stays, LLVM's vectoriser takes exponential time over a long chain, as in a maximum."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        for argument in builder.function.args:
+            if argument.name.startswith("arg.tensor"):
+                argument.add_attribute("noalias")
+        return context.get_dummy_value()
+
+    return types.void(), emit
+
+
+@intrinsic
 def _claim(_: Any, errors: Any) -> Any:
     """Whether this thread is the first to fail."""
 

@@ -34,6 +34,7 @@ def phase_source(name: str, kernel: Kernel, tasks: Loop, symbols: Sequence[Symbo
     }
     printer = _PythonPrinter(sizes, kernel.buffers)
     with printer.block(f"def {name}({', '.join(parameters)})"):
+        printer.line("promise_no_overlap()")
         printer.loop(tasks, "begin, end")
     return Source(name, printer.text(), parameters, printer.functions)
 
