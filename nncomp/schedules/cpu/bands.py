@@ -18,7 +18,7 @@ from nncomp.schedules.choices import Choices
 
 _MOST_BANDS = 3  # along one axis
 _LEAST_POSITIONS = 48  # for each band, which reads its own copy of the weights
-_MOST_WORK = 0.5  # as a share of the whole; Winograd saves about as much
+_MOST_WORK = 0.6  # as a share of the whole, above which Winograd saves more
 
 Band = tuple[range, range]  # positions of the result, and the taps that they need
 
