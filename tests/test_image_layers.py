@@ -7,6 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from strategies import maybe_symbolic, targets
 from support import (
+    RUNNABLE_TARGETS,
     assert_close,
     assert_compiles,
     graph_of,
@@ -21,7 +22,7 @@ from support import (
 
 import nncomp
 from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol
-from nncomp.ir.kernel.expressions import is_contiguous
+from nncomp.ir.kernel.expressions import is_contiguous, is_every_other
 from nncomp.ir.kernel.statements import memory_accesses
 from nncomp.passes.pipeline import run_passes
 from nncomp.passes.select import select_schedules
@@ -122,6 +123,16 @@ def test_a_large_window_is_pooled_by_axis(data, taps, kind, target):
     other = scheduled(graph, target)
     assume(op_names(other).count("Pool") > 1)
     assert_same(graph, other, sizes, target)
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_a_padded_stride_of_two_along_rows(target):
+    dtypes, window = ("float32", "float64", "float16", "int8"), [(3, 3), (2, 2), *[(1, 1)] * 3]
+    inputs = (tensor(dtype, 1, 2, 5, symbol("width"), dtype=dtype) for dtype in dtypes)
+    graph = graph_of(*(ops.Pool(x, "max", *window) for x in inputs))
+    (phase,) = program_of(graph, target).steps[0].kernel.phases
+    assert any(is_every_other(access.offset) for access in memory_accesses(phase.tasks.body))
+    assert_compiles(graph, *(random_inputs(graph, width=n) for n in (1, 32, 75)), target=target)
 
 
 @fewer

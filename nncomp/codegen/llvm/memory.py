@@ -1,5 +1,7 @@
 """Emits loads and stores: contiguous, strided or scattered, with or without a mask."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 
 from nncomp.codegen.llvm.abi import (
@@ -18,7 +20,7 @@ from nncomp.codegen.llvm.arithmetic import convert, memory_type
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
-from nncomp.ir.kernel.expressions import is_contiguous, lane
+from nncomp.ir.kernel.expressions import is_contiguous, is_every_other, lane
 from nncomp.ir.target import Target
 from nncomp.ir.types import bits, computed_as
 
@@ -38,6 +40,11 @@ def load(
 ) -> ir.Value:
     builder, lanes, size = indices.builder, dims.lanes(offset), bits(dtype) // 8
     element, kind = memory_type(dtype), memory_type(dtype, lanes)
+    if mask is not None and is_every_other(offset):  # a longer vector is cheaper than a gather
+        start, mask = offset - 2 * lane(lanes), splat(builder, mask, lanes)
+        spread = _shuffle(builder, mask, [n // 2 + n % 2 * lanes for n in range(2 * lanes)])
+        both = load(indices, base, dtype, start + lane(2 * lanes), spread, target)
+        return _shuffle(builder, both, range(0, 2 * lanes, 2))
     if lanes == 1 or is_contiguous(offset):
         pointer = indices.address(base, element, offset - lane(lanes))
         if mask is not None and lanes_of(mask) == lanes > 1:
@@ -106,6 +113,12 @@ def prefetch(indices: Indices, base: ir.Value, dtype: str, offset: Dim) -> None:
     pointer = indices.address(base, memory_type(dtype), offset)
     read, second_level, data = INT32(0), INT32(2), INT32(1)
     call(indices.builder, "llvm.prefetch", VOID, [pointer, read, second_level, data], POINTER)
+
+
+def _shuffle(builder: ir.IRBuilder, vector: ir.Value, picks: Sequence[int]) -> ir.Value:
+    """Zeros follow the vector's own lanes."""
+    chosen = ir.VectorType(INT32, len(picks))(list(picks))
+    return builder.shuffle_vector(vector, vector.type(None), chosen)
 
 
 def _lane_offsets(offset: Dim) -> list[Dim]:

@@ -24,6 +24,10 @@ def is_contiguous(offset: Dim) -> bool:
     return dims.lanes(offset - lane(dims.lanes(offset))) == 1
 
 
+def is_every_other(offset: Dim) -> bool:
+    return dims.lanes(offset) > 1 == dims.lanes(offset - 2 * lane(dims.lanes(offset)))
+
+
 @dataclass(frozen=True, eq=False)
 class Buffer:
     """Flat memory. No buffer that a kernel writes overlaps another."""

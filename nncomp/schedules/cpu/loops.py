@@ -20,6 +20,7 @@ from nncomp.ir.kernel.expressions import (
     Variable,
     across_lanes,
     is_contiguous,
+    is_every_other,
     lane,
     literal,
     masked,
@@ -225,6 +226,7 @@ def _cycles_per_term(
     terms, lanes, per_vector = max(dims.typical(dims.product(reduced)), 1), plan.lanes, 1.0
     for access in _trial(kernel, shape, body, plan):
         cost = -(-lanes // kernel.target.lanes) if is_contiguous(access.offset) else 1.5 * lanes
+        cost = 3 if isinstance(access, Load) and is_every_other(access.offset) else cost
         cost += 4 * lanes * _vector_divisions(access)
         per_vector += cost / (terms if isinstance(access, Write) else 1)
     length = max(dims.typical(_vector_extent(shape, reduced, plan)), 1)
