@@ -36,6 +36,7 @@ from nncomp.schedules.order import Terms, memory_order
 
 _TASK_CYCLES = 2048
 _STRIP = 32
+_FEW_TERMS = 32  # with more, scattered stores cost little, and small tasks matter more
 _LONG_SUM = 4096  # terms beyond which float32 loses digits that users would miss
 
 
@@ -151,7 +152,8 @@ def _emit_loops(
     per_task = max(1, int(_TASK_CYCLES / max(cost * dims.typical(dims.product(reduced)), 1 / 16)))
     cycles = dims.product(shape) * (dims.product(reduced) * max(1, round(16 * cost)) + 1) // 16
     strided = bool(plan.inner) and not _is_streaming(kernel, shape, body, plan)
-    if strided and (axes := _transposed_axes(kernel, value, compute, store, order)):
+    short = dims.typical(dims.product(reduced)) <= _FEW_TERMS
+    if strided and short and (axes := _transposed_axes(kernel, value, compute, store, order)):
         along = _Plan(axes.read, 0, kernel.target.lanes)
         emit_transposing(
             kernel, value, axes, lambda at, mask: compute(at, mask, along), store, cycles
