@@ -104,8 +104,14 @@ def test_a_gpu_refuses_them(text, cause):
         nncomp.compile(onnx_model(text), "cuda:sm_80")
 
 
+@given(st.sampled_from(["float32", "int64", "uint8"]), st.integers(0, 70), st.booleans())
+def test_top_positions_with_ties_and_extremes(dtype, count, largest):
+    graph = graph_of(ops.TopPositions(tensor("x", symbol("n"), dtype=dtype), count, largest))
+    assert_compiles(graph, {"x": awkward_values(dtype, count)})
+
+
 @pytest.mark.parametrize("dtype", NUMBERS)
-def test_top_positions_with_ties_and_extremes(dtype):
+def test_a_symbolic_count_of_top_positions_in_every_type(dtype):
     x = tensor("x", 40, symbol("n"), dtype=dtype)
     count = dims.minimum(symbol("k"), x.shape[1])
     tops = (ops.TopPositions(x, count, largest) for largest in (True, False))
