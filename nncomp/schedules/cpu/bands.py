@@ -31,7 +31,8 @@ def _bands(node: ops.Conv, axis: int) -> list[Band]:
     taps, stride, dilation = node.window.taps[axis], node.strides[axis], node.dilations[axis]
 
     def reaching(edge: int, tap: int) -> int:
-        return min(max(-((tap * dilation - before - edge) // stride), 0), length)
+        (position,) = dims.static([dims.ceildiv(before + edge - tap * dilation, stride)])
+        return min(max(position, 0), length)
 
     inside = [range(reaching(0, tap), reaching(size, tap)) for tap in range(taps)]
     edges = sorted({0, length, *(end for span in inside for end in (span.start, span.stop))})

@@ -1,6 +1,7 @@
 """A large window is pooled one axis at a time, which adds its sides instead of multiplying them."""
 
 import math
+from typing import Any
 
 from nncomp.ir import dims, ops
 from nncomp.ir.target import Target
@@ -12,11 +13,11 @@ _STORE_COST = 8  # in taps
 
 def _only(node: ops.Pool, x: Value, axes: range) -> ops.Pool:
     neutral = {"taps": 1, "strides": 1, "dilations": 1, "before": 0, "after": 0}
-    fields = (
-        tuple(n if axis in axes else other for axis, n in enumerate(getattr(node, name)))
+    fields: dict[str, Any] = {
+        name: tuple(n if axis in axes else other for axis, n in enumerate(getattr(node, name)))
         for name, other in neutral.items()
-    )
-    return ops.Pool(x, node.kind, *fields)
+    }
+    return ops.Pool(x, node.kind, **fields)
 
 
 def _taps(node: ops.Pool) -> int:
