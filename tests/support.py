@@ -85,6 +85,29 @@ def onnx_model(text, opset=18):
     return onnx.parser.parse_model(header + text)
 
 
+def contrib_model(op_type, inputs, outputs=1, **attributes):
+    """One com.microsoft node, and its feeds. An input is an array, a shape or None."""
+    helper, names = onnx.helper, [f"x{n}" * (x is not None) for n, x in enumerate(inputs)]
+    feeds = {
+        name: random_array(x, seed=seed) / 2 if isinstance(x, tuple) else x
+        for seed, (name, x) in enumerate(zip(names, inputs))
+        if name
+    }
+    node = helper.make_node(
+        op_type, names, [f"y{n}" for n in range(outputs)], domain="com.microsoft", **attributes
+    )
+    declared = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for n, x in feeds.items()
+    ]
+    graph = helper.make_graph(
+        [node], "one", declared, map(helper.make_empty_tensor_value_info, node.output)
+    )
+    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
+    return model, feeds
+
+
 def onnxruntime_outputs(model, inputs):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization
-from support import assert_close, onnx_model, onnxruntime_outputs, random_array
+from support import assert_close, contrib_model, onnx_model, onnxruntime_outputs, random_array
 
 import nncomp
 from nncomp.ir import evaluate
@@ -98,24 +98,7 @@ def integers(*shape, dtype="int8"):
     ],
 )
 def test_against_onnxruntime(op_type, inputs, outputs, attributes):
-    helper, names = onnx.helper, [f"x{n}" * (x is not None) for n, x in enumerate(inputs)]
-    feeds = {
-        name: random_array(x, seed=seed) / 2 if isinstance(x, tuple) else x
-        for seed, (name, x) in enumerate(zip(names, inputs))
-        if name
-    }
-    node = helper.make_node(
-        op_type, names, [f"y{n}" for n in range(outputs)], domain="com.microsoft", **attributes
-    )
-    declared = [
-        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for n, x in feeds.items()
-    ]
-    graph = helper.make_graph(
-        [node], "one", declared, map(helper.make_empty_tensor_value_info, node.output)
-    )
-    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
+    model, feeds = contrib_model(op_type, inputs, outputs, **attributes)
     actual = nncomp.compile(model).load().run(feeds)
     for name, expected in onnxruntime_outputs(model, feeds).items():
         assert_close(actual[name], expected)

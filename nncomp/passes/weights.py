@@ -1,5 +1,7 @@
 """Passes that move work into the weights."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nncomp.ir import dims, ops
@@ -55,7 +57,7 @@ def fold_scale_into_weights(node: Mul) -> Value | None:
         bias, y = y.right, y.left
     if (scale := _per_channel(y, node.right)) is None or (scaled := _scaled(y, scale)) is None:
         return None
-    return scaled if bias is None else scaled + _computed(bias * node.right)
+    return scaled if bias is None else scaled + computed(bias * node.right)
 
 
 @rule(Add)
@@ -63,7 +65,7 @@ def merge_biases(node: Add) -> Value | None:
     match node:
         case Add(Add(y, first) as inner, second) if has_one_user(inner):
             if _per_channel(y, first) is not None and _per_channel(y, second) is not None:
-                return y + _computed(first + second)
+                return y + computed(first + second)
     return None
 
 
@@ -72,7 +74,7 @@ def fold_scales(graph: Graph) -> Graph:
     return rewrite(graph, [fold_scale_into_weights, merge_biases])
 
 
-def _computed(root: Value) -> Constant:
+def computed(root: Value) -> Constant:
     arrays: dict[Value, np.ndarray] = {}
     for value in walk([root]):
         operands = [arrays[operand] for operand in value.operands]
@@ -80,6 +82,15 @@ def _computed(root: Value) -> Constant:
             value.data if isinstance(value, Constant) else evaluate_node(value, operands)
         )
     return Constant(arrays[root], root.type.layout)
+
+
+def is_worth_computing(roots: Sequence[Value]) -> bool:
+    """Whether they follow from constants alone, and do not dwarf them."""
+    values = walk(roots)
+    if any(isinstance(x, ops.Input | ops.Serial) or dims.symbols(*x.shape) for x in values):
+        return False
+    stored = sum(x.data.size for x in values if isinstance(x, Constant))
+    return max(dims.typical(x.type.size) for x in values) <= _MOST_GROWTH * stored
 
 
 def pack_weights(graph: Graph) -> Graph:
@@ -93,10 +104,8 @@ def pack_weights(graph: Graph) -> Graph:
         if isinstance(value, ops.Bind | ops.Serial):
             return value
         if isinstance(value, ops.Store):
-            sizes = {x: dims.typical(x.type.size) for x in walk([value])}
-            stored = sum(size for x, size in sizes.items() if isinstance(x, Constant))
             try:
-                value = _computed(value) if max(sizes.values()) <= _MOST_GROWTH * stored else value
+                value = computed(value) if is_worth_computing([value]) else value
             except InputError:  # it stays an error at run time
                 return value
         fixed.add(value)

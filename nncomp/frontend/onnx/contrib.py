@@ -88,11 +88,16 @@ def embed_layer_norm(node: Node, ids: Value, *inputs: Value) -> list[Value]:
     return [_normalized(node, total, scale, bias), ops.reshape(lengths, ids.shape[:1]), total]
 
 
-def _heads(node: Node, x: Value) -> Value:
+def split_heads(x: Value, heads: Dim) -> Value:
+    """As [batch, heads, length, depth], unless it is already."""
     if x.rank == 4:
         return x
-    heads = node.attributes["num_heads"]
     return ops.move_axis(ops.Reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
+
+
+def joined_heads(x: Value) -> Value:
+    batch, *heads, length, depth = x.shape
+    return ops.Reshape(ops.move_axis(x, -2, 1), (batch, length, dims.product(heads) * depth))
 
 
 def _visible(mask: Value, queries: Value, keys: Value) -> Value:
@@ -112,10 +117,7 @@ def _visible(mask: Value, queries: Value, keys: Value) -> Value:
 def _attend(
     node: Node, queries: Value, keys: Value, values: Value, mask: Value | None, bias: Value | None
 ) -> Value:
-    if unsupported := [
-        name for name in ("do_rotary", "past_present_share_buffer") if node.get(name)
-    ]:
-        raise ModelError(f"{unsupported[0]} is not supported")
+    node.refuse("do_rotary", "past_present_share_buffer")
     bias, hidden = bias or queries.like(0), queries.like(node.get("mask_filter_value", -10000.0))
     bias = (
         bias + ops.Where(_visible(mask, queries, keys), queries.like(0), hidden) if mask else bias
@@ -125,8 +127,7 @@ def _attend(
         past = ops.sizes([keys.shape[2] - queries.shape[2]])
         visible = ops.Iota(keys.shape[2]) <= ops.along(ops.Iota(queries.shape[2]), 0, 2) + past
     scale = node.get("scale") or 1 / math.sqrt(*dims.static(queries.shape[-1:]))
-    y = ops.move_axis(ops.Attention(queries, keys, values, bias, visible, scale), 1, 2)
-    return ops.Reshape(y, (*y.shape[:2], y.shape[2] * y.shape[3]))
+    return joined_heads(ops.Attention(queries, keys, values, bias, visible, scale))
 
 
 @converts("com.microsoft.Attention")
@@ -151,7 +152,7 @@ def self_attention(
     """`project` gives some of the `width` columns that hold the queries, keys and values."""
     sizes, parts = node.get("qkv_hidden_sizes") or [width // 3] * 3, []
     for number, size in enumerate(sizes):
-        y = _heads(node, project(sum(sizes[:number]), size))
+        y = split_heads(project(sum(sizes[:number]), size), node.attributes["num_heads"])
         parts.append(ops.Concat((ops.pick(past, 0, number - 1), y), 2) if past and number else y)
     results = [_attend(node, parts[0], parts[1], parts[2], mask, score_bias)]
     if node.output_count > 1:
@@ -170,5 +171,6 @@ def multi_head_attention(node: Node, queries: Value, *optional: Value | None) ->
         if bias and x.rank == 3:
             x += ops.Slice(bias, 0, start, x.shape[2])
         start += dims.static(queries.shape[2:])[0]
-        parts.append(ops.Concat((past, _heads(node, x)), 2) if past else _heads(node, x))
+        x = split_heads(x, node.attributes["num_heads"])
+        parts.append(ops.Concat((past, x), 2) if past else x)
     return [_attend(node, parts[0], parts[1], parts[2], mask, score_bias), *parts[1:]]

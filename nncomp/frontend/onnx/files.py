@@ -12,6 +12,7 @@ from nncomp.runtime.dtypes import DTYPE_NAMES, numpy_dtype
 from nncomp.runtime.errors import ModelError
 
 _LARGEST_PROTOBUF = 1 << 31
+_FEW_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2, "UINT2": 2}
 
 
 def read_model(source: Path | bytes) -> onnx.ModelProto:
@@ -38,21 +39,31 @@ def dtype_name(code: int) -> str:
     return name
 
 
-def read_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> np.ndarray:
+def read_tensor(
+    tensor: onnx.TensorProto, model_path: Path | None, may_widen: bool = False
+) -> np.ndarray:
+    """With `may_widen`, integers of 2 or 4 bits become int8. Otherwise they are refused."""
     try:
-        dtype = numpy_dtype(dtype_name(tensor.data_type))
         if any(size < 0 for size in tensor.dims):
             raise ModelError(f"the shape {list(tensor.dims)} is not valid")
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        count, external = math.prod(tensor.dims), tensor.data_location == onnx.TensorProto.EXTERNAL
+        if may_widen and (bits := _FEW_BITS.get(onnx.TensorProto.DataType.Name(tensor.data_type))):
+            if external:
+                packed = _read_external(tensor, -(-count * bits // 8), model_path).tobytes()
+                tensor = onnx.TensorProto(
+                    dims=tensor.dims, data_type=tensor.data_type, raw_data=packed
+                )
+            return onnx.numpy_helper.to_array(tensor).astype(np.int8)
+        dtype = numpy_dtype(dtype_name(tensor.data_type))
+        if not external:
             return onnx.numpy_helper.to_array(tensor)
-        return _read_external(tensor, dtype, model_path)
+        data = _read_external(tensor, count * dtype.itemsize, model_path)
+        return data.view(dtype).reshape(tuple(tensor.dims))
     except ValueError as error:  # ModelError is one too
         raise ModelError(f"tensor {tensor.name!r}: {error}") from None
 
 
-def _read_external(
-    tensor: onnx.TensorProto, dtype: np.dtype, model_path: Path | None
-) -> np.ndarray:
+def _read_external(tensor: onnx.TensorProto, length: int, model_path: Path | None) -> np.ndarray:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = entries.get("location", ""), int(entries.get("offset", 0))
     if model_path is None:
@@ -64,16 +75,15 @@ def _read_external(
         raise ModelError(f"its weight file {location!r} is outside the model's folder")
     if not path.is_file():
         raise ModelError(f"its weight file {path} is missing; keep it beside the model")
-    count = math.prod(tensor.dims)
-    if offset < 0 or int(entries.get("length", count * dtype.itemsize)) != count * dtype.itemsize:
+    if offset < 0 or int(entries.get("length", length)) != length:
         raise ModelError(f"its place in {path} does not fit its shape {list(tensor.dims)}")
     try:
         with path.open("rb") as file:
             if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise ModelError(f"its weight file {path} {LFS_ADVICE}")
-            if offset + count * dtype.itemsize > path.stat().st_size:
+            if offset + length > path.stat().st_size:
                 raise ModelError(f"its weight file {path} is truncated")
             file.seek(offset)
-            return np.fromfile(file, dtype, count).reshape(tuple(tensor.dims))
+            return np.fromfile(file, np.uint8, length)
     except OSError as error:
         raise ModelError(f"cannot read its weight file {path}: {error.strerror}") from None

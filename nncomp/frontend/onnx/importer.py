@@ -105,7 +105,11 @@ class _Importer(Translation):
         self._path, self._functions = path, functions
 
     def read_initializers(self, graph: onnx.GraphProto) -> dict[str, Value]:
-        return {t.name: ops.Constant(read_tensor(t, self._path)) for t in graph.initializer}
+        typed = survey.names_whose_type_matters(graph)
+        return {
+            tensor.name: ops.Constant(read_tensor(tensor, self._path, tensor.name not in typed))
+            for tensor in graph.initializer
+        }
 
     def translate(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: _Scope

@@ -35,6 +35,12 @@ class Node:
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
 
+    def refuse(self, *attributes: str, **inputs: Value | None) -> None:
+        """If any of these is set."""
+        given = {name: self.get(name) for name in attributes} | inputs
+        if name := next(filter(given.get, given), None):
+            raise ModelError(f"{name} is not supported")
+
     def known(self, value: Value, role: str) -> list[Any]:
         """The elements of a tensor that decides a shape: numbers, or symbolic sizes."""
         match self.fold(value):

@@ -50,6 +50,13 @@ def names_read_by(graph: onnx.GraphProto) -> Iterator[str]:
     return (name for name in (*read, *(x.name for x in graph.output)) if name not in own)
 
 
+def names_whose_type_matters(graph: onnx.GraphProto) -> set[str]:
+    """An op that dequantises needs only the numbers in its integers."""
+    dequantizing = "DequantizeLinear", "GatherBlockQuantized"
+    nodes = (node for node in graph.node if node.op_type not in dequantizing)
+    return {*(x.name for x in graph.output), *(name for x in nodes for name in _names_read(x))}
+
+
 def needed_nodes(
     nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], given: Collection[str]
 ) -> list[onnx.NodeProto]:

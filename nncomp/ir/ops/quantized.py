@@ -63,6 +63,27 @@ class Dequantize(_Affine):
         return cast((cast(self.x, scale.dtype) - cast(self.zero, scale.dtype)) * scale, self.dtype)
 
 
+class BlockMatMul(Composite):
+    """Rows of floats times a matrix of bytes, whose columns have a scale for each block."""
+
+    left: Value  # [rows, blocks * block]
+    weights: Value  # [blocks, block, columns]
+    scales: Value  # [blocks, 1, columns]
+    zeros: Value  # likewise, or a scalar
+
+    def infer(self) -> TensorType:
+        self.require(self.left.rank == 2 and self.weights.rank == 3, "a rank is not valid")
+        return self.decompose().type
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        left, weights, scales, zeros = operands
+        return left @ ((weights.astype(left.dtype) - zeros) * scales).reshape(left.shape[1], -1)
+
+    def decompose(self) -> Value:
+        real = Dequantize(self.weights, widened(self.scales), self.zeros)
+        return self.left @ reshape(real, (self.left.shape[1], real.shape[2]))
+
+
 def with_sign(x: Value, dtype: str) -> Value:
     """8-bit integers moved by 128, if need be, into the range of "int8" or "uint8"."""
     if x.dtype == dtype:

@@ -1,0 +1,87 @@
+"""Converters for ONNX Runtime's weights of 2, 4 or 8 bits, with a scale for each block."""
+
+import numpy as np
+
+from nncomp.frontend.onnx import reductions
+from nncomp.frontend.onnx.node import Node, checked_axis, converts
+from nncomp.ir import ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
+
+
+def _bits(node: Node) -> int:
+    if (bits := node.get("bits", 4)) not in (2, 4, 8):
+        raise ModelError(f"weights must have 2, 4 or 8 bits, not {bits}")
+    return bits
+
+
+def _unpacked(x: Value, bits: int) -> Value:
+    """Along the last axis, from the low bits of each byte."""
+    shifts = ops.constant(np.arange(0, 8, bits), "uint8")
+    numbers = ops.ShiftRight(ops.Reshape(x, (*x.shape, 1)), shifts) & (1 << bits) - 1
+    return ops.Reshape(numbers, (*x.shape[:-1], x.shape[-1] * 8 // bits))
+
+
+def _zero_points(given: Value | None, bits: int, blocks: Dim) -> Value:
+    if not given:
+        return ops.constant(1 << bits - 1, "uint8")
+    return ops.Slice(_unpacked(given, bits), given.rank - 1, 0, blocks)
+
+
+@converts("com.microsoft.MatMulNBits")
+def matmul(node: Node, x: Value, weights: Value, scales: Value, *optional: Value | None) -> Value:
+    """`weights` is [columns, blocks, bytes]. Older files flatten the scales and zero points."""
+    zeros, block_of_row, bias = (*optional, None, None, None)[:3]
+    node.refuse("weight_prepacked")
+    depth, columns, block = (node.attributes[name] for name in ("K", "N", "block_size"))
+    bits, blocks = _bits(node), -(-depth // block)
+    if weights.shape not in [
+        (columns, blocks, block * bits // 8),
+        (columns, blocks * block * bits // 8),
+    ]:
+        raise ModelError(f"the weights, {weights.type}, do not fit K, N, bits and block_size")
+
+    def by_column(y: Value) -> Value:
+        return ops.reshape(y, (columns, y.type.size // columns))
+
+    def spread(y: Value) -> Value:
+        return ops.Gather(y, block_of_row or ops.Iota(depth) / block, 1) if y.rank else y
+
+    numbers = ops.Slice(_unpacked(by_column(weights), bits), 1, 0, depth)
+    scales = spread(ops.Reshape(scales, (columns, blocks)))
+    if zeros and zeros.dtype != "uint8":
+        real = (ops.cast(numbers, x.dtype) - spread(by_column(zeros))) * scales
+    else:
+        zeros = _zero_points(zeros and by_column(zeros), bits, blocks)
+        real = ops.Dequantize(numbers, scales, spread(zeros))
+    y = reductions.matmul(node, x, ops.swap_last_axes(real))
+    return y + bias if bias else y
+
+
+@converts("com.microsoft.GatherBlockQuantized")
+def gather(node: Node, table: Value, indices: Value, *parameters: Value) -> Value:
+    """Only the rows that it takes are unpacked. An index out of range gives zeros."""
+    scales, zeros = parameters[0], (*parameters, None)[1]
+    axis = checked_axis(node.get("gather_axis", 0), table.rank)
+    blocked = checked_axis(node.get("quantize_axis", 1), table.rank)
+    packed, block = table.dtype == "uint8", node.get("block_size", 128)
+    if packed and _bits(node) < 8 and not axis < blocked == table.rank - 1:
+        raise ModelError("packed rows must be quantised along their last axis")
+    size, indices = ops.sizes([table.shape[axis]]), ops.cast(indices, "int64")
+    valid = (indices >= -size) & (indices < size)
+    rows = ops.Mod(ops.Where(valid, indices, size.like(0)), size)
+    numbers: Value = ops.Gather(table, rows, axis)
+    if packed:
+        numbers = _unpacked(numbers, _bits(node))
+        zeros = _zero_points(zeros, _bits(node), scales.shape[-1])
+
+    def taken(y: Value) -> Value:
+        if not y.rank or blocked == axis:
+            return ops.Gather(y, rows / block, axis) if y.rank else y
+        moved = blocked + (blocked > axis) * (rows.rank - 1)
+        return ops.Gather(ops.Gather(y, rows, axis), ops.Iota(numbers.shape[moved]) / block, moved)
+
+    real = ops.Dequantize(numbers, taken(scales), taken(zeros or table.like(0)))
+    valid = ops.Reshape(valid, (*valid.shape, *[1] * (table.rank - axis - 1)))
+    return ops.Where(valid, real, real.like(0))

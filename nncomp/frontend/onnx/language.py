@@ -1,0 +1,134 @@
+"""Converters for the attention in language models that were built for ONNX Runtime."""
+
+import math
+
+from nncomp.frontend.onnx.contrib import joined_heads, split_heads
+from nncomp.frontend.onnx.node import Node, converts
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
+from nncomp.ir.value import Value
+
+
+def _rotated(x: Value, positions: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+    """The tables have a column for each pair that turns. Any further depth stays as it is."""
+    rows = ops.Reshape(positions, (positions.shape[0], 1, positions.shape[1]))
+    cos, sin, pairs = ops.Gather(cos, rows, 0), ops.Gather(sin, rows, 0), cos.shape[1]
+    starts, step = ((0, 1), 2) if interleaved else ((0, pairs), 1)
+    real, imaginary = (ops.Slice(x, 3, start, pairs, step) for start in starts)
+    parts = [real * cos - imaginary * sin, imaginary * cos + real * sin]
+    if interleaved:
+        paired = ops.Concat(tuple(ops.Reshape(y, (*y.shape, 1)) for y in parts), 4)
+        parts = [ops.Reshape(paired, (*x.shape[:3], 2 * pairs))]
+    return ops.Concat((*parts, ops.Slice(x, 3, 2 * pairs, x.shape[3] - 2 * pairs)), 3)
+
+
+def _counted_from_first(positions: Value, length: Dim) -> Value:
+    return ops.Slice(ops.reshape(positions, (1, positions.type.size)), 1, 0, 1) + ops.Iota(length)
+
+
+@converts("com.microsoft.RotaryEmbedding")
+def rotary_embedding(node: Node, x: Value, positions: Value, cos: Value, sin: Value) -> Value:
+    node.refuse("is_packed_batching")
+    turned = node.get("rotary_embedding_dim")
+    y = split_heads(x, node.get("num_heads") if turned else x.shape[-1] // (2 * cos.shape[1]))
+    positions = positions if positions.rank == 2 else _counted_from_first(positions, y.shape[2])
+    cos, sin = (ops.Slice(table, 1, 0, (turned or y.shape[3]) // 2) for table in (cos, sin))
+    y = _rotated(y, positions, cos, sin, node.get("interleaved"))
+    return y if x.rank == 4 else joined_heads(y)
+
+
+def _projections(node: Node, queries: Value, keys: Value | None, values: Value | None) -> list:
+    """The first input may hold all three."""
+    heads, key_heads = node.attributes["num_heads"], node.attributes["kv_num_heads"]
+    if keys and values:
+        keys.require_equal(keys.shape[1], queries.shape[1], "each query needs one new key")
+        return list(map(split_heads, (queries, keys, values), (heads, key_heads, key_heads)))
+    packed = split_heads(queries, heads + 2 * key_heads)
+    places = (0, heads), (heads, key_heads), (heads + key_heads, key_heads)
+    return [ops.Slice(packed, 1, start, count) for start, count in places]
+
+
+def _normalized(node: Node, name: str, x: Value, gain: Value | None) -> Value:
+    epsilon = node.get(f"{name}_norm_epsilon", node.get("qk_norm_epsilon", 1e-6))
+    return ops.Normalize(x, 3, epsilon, centered=False) * gain if gain else x
+
+
+def _appended(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Value:
+    """For each sequence, the cache up to its start, then the new rows, then zeros."""
+    shape, last = (*new.shape[:2], capacity, new.shape[3]), ops.sizes([new.shape[2] - 1])
+    row = ops.along(ops.Iota(capacity), 2, 4) - ops.along(starts, 0, 4)
+    nearest = ops.broadcast(ops.clip(row, 0, last), shape)
+    later = ops.Where(row <= last, ops.GatherElements(new, nearest, 2), new.like(0))
+    if not past:
+        return later
+    return ops.Where(row >= 0, later, ops.pad(past, [0, 0], [capacity - past.shape[2], 0]))
+
+
+def _softmax(node: Node, scores: Value, sinks: Value | None) -> Value:
+    """A sink is one more score in each row, whose weight goes to no value."""
+    if not (sinks or node.get("smooth_softmax") == 1):
+        return ops.Softmax(scores, 4)
+    sinks = ops.Reshape(ops.widened(sinks), (*scores.shape[1:3], 1, 1)) if sinks else scores.like(0)
+    scores = ops.Concat((scores, ops.broadcast(sinks, (*scores.shape[:4], 1))), 4)
+    return ops.Slice(ops.Softmax(scores, 4), 4, 0, scores.shape[4] - 1)
+
+
+def _attend(
+    node: Node, parts: list[Value], last: Value, bias: Value | None, sinks: Value | None
+) -> Value:
+    """`last` is the last key that each query sees."""
+
+    def grouped(x: Value) -> Value:
+        """Its heads as two axes: those of the keys, and the queries that share each."""
+        groups = 1 if x.shape[1] == 1 else node.attributes["kv_num_heads"]
+        return ops.widened(ops.Reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])))
+
+    queries, keys, values = map(grouped, parts)
+    scale = node.get("scale") or 1 / math.sqrt(*dims.static(queries.shape[4:]))
+    scores = queries @ ops.swap_last_axes(keys) * scale
+    if cap := node.get("softcap"):
+        scores = ops.Tanh(scores / cap) * cap
+    if bias:
+        scores += grouped(ops.pad(bias, [0], [keys.shape[3] - bias.shape[3]]))
+    key, last = ops.Iota(keys.shape[3]), ops.Reshape(last, (last.shape[0], 1, 1, last.shape[1], 1))
+    visible = key <= last
+    if (window := node.get("local_window_size", -1)) >= 0:
+        visible &= key > last - window
+    weights = _softmax(node, ops.Where(visible, scores, scores.like(-math.inf)), sinks)
+    return ops.cast(joined_heads(weights @ values), parts[0].dtype)
+
+
+@converts("com.microsoft.GroupQueryAttention")
+def group_query_attention(node: Node, *inputs: Value) -> list[Value]:
+    """Sequences are padded on the right, and `ends` has the position of each one's last token."""
+    past_keys, past_values, ends, total = inputs[3:7]
+    optional: list[Value | None] = [*inputs[9:], *[None] * 8]
+    given_positions, bias, sinks, key_scale, _, query_gain, key_gain, query_lengths = optional[:8]
+    node.refuse("sliding_window_cache", "qk_output", k_scale=key_scale, query_seqlens=query_lengths)
+    queries, keys, values = _projections(node, *inputs[:3])
+    queries, keys = (
+        _normalized(node, "q", queries, query_gain),
+        _normalized(node, "k", keys, key_gain),
+    )
+
+    (batch, _, length, _), (longest,) = queries.shape, node.computed(total, "total length")
+    queries.require_at_most(length, longest, "the total length must include the new tokens")
+    cached = past_keys.shape[2] if past_keys else 0
+    capacity = dims.maximum(longest, cached)
+    ends = ops.clip(ops.Reshape(ops.cast(ends, "int64"), (batch, 1)), 0, None)
+    starts = ops.clip(ends - ops.sizes([length - 1]), 0, None)
+    starts = ops.checked_positions(starts, dims.minimum(cached, capacity - length) + 1)
+    positions = starts + ops.Iota(length)
+    last = ops.Minimum(positions, ends) if node.get("causal", 1) else ends
+
+    if given_positions:  # of which a first prompt has only the first
+        is_first = ops.Equal(ops.sizes([longest]), ops.sizes([length]))
+        positions = ops.Where(
+            is_first, _counted_from_first(given_positions, length), given_positions
+        )
+    if node.get("do_rotary"):
+        (cos, sin), interleaved = inputs[7:9], node.get("rotary_interleaved")
+        queries, keys = (_rotated(x, positions, cos, sin, interleaved) for x in (queries, keys))
+    keys = _appended(past_keys, keys, starts, capacity)
+    values = _appended(past_values, values, starts, capacity)
+    return [_attend(node, [queries, keys, values], last, bias, sinks), keys, values]

@@ -1,0 +1,172 @@
+"""The product of floats and weights of 2, 4 or 8 bits, which stay that small in memory.
+
+A word holds neighbours along the depth of one column. A row or two, as when generating text,
+multiply the weights as they are unpacked. More rows share a stretch that is unpacked first.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Buffer, Expr, below, fma, lane, literal
+from nncomp.ir.ops.kinds import broadcast_index
+from nncomp.ir.ops.quantized import BlockMatMul
+from nncomp.ir.target import Target
+from nncomp.ir.value import Value
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu.matmul import TiledMatMul, pack_panels
+from nncomp.schedules.cpu.tiles import Partition
+
+_FEW_ROWS = 2
+_BLOCK_ROWS = 128
+_STRETCH = 4096  # floats, which leave half of the first-level cache to the rows
+_BYTES_AHEAD = 2048
+
+
+class UnpackingMatMul(TiledMatMul):
+    """`panels` is [panels, words, width]; the scales and zeros are [panels, blocks, width]."""
+
+    scales: Value
+    zeros: Value  # or a scalar
+    bits: int
+
+    @property
+    def block(self) -> int:
+        return dims.static([self.left.shape[1] // self.scales.shape[1]])[0]
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        left, panels, scales, zeros = operands
+        shifts = np.arange(0, 32, self.bits, dtype=np.uint32)[:, None]
+        numbers = panels[:, :, None] >> shifts & (1 << self.bits) - 1
+        numbers = numbers.reshape(*scales.shape[:2], -1, self.width).astype(np.float32)
+        real = (numbers - (zeros[:, :, None] if zeros.ndim else zeros)) * scales[:, :, None]
+        return super().evaluate(left, real.reshape(len(panels), -1, self.width))
+
+    def flops(self) -> Dim:
+        return 2 * self.type.size * self.left.shape[1]
+
+    def contiguous_axes(self) -> Sequence[int | None]:
+        return [x.rank - 1 if x.rank else None for x in self.operands]
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        (rows, depth), most_rows = self.left.shape, self.block_tiles * self.tile_rows
+        groups = Partition(rows, most_rows)
+        cycles = (rows + 3) * depth * self.columns // (2 * kernel.target.lanes)
+        with kernel.parallel((groups.count, self.panels.shape[0]), cycles) as (group, panel):
+            first, height = groups.locate(group)
+            corner = kernel.bind(first, rows), panel
+            staged = kernel.allocate(most_rows * self.width)
+            few = dims.is_negative(rows - _FEW_ROWS - 1)
+            if few != 0:
+                with kernel.loop(few * rows) as row:
+                    self._multiply_row(kernel, row, panel, staged)
+            if few != 1:
+                with kernel.when(below(_FEW_ROWS, rows)):
+                    self._multiply_rows(kernel, corner, height, staged)
+            self._store(kernel, corner, height, staged)
+
+    def _columns(self, kernel: KernelBuilder) -> list[Dim]:
+        return [at + lane(kernel.target.lanes) for at in range(0, self.width, kernel.target.lanes)]
+
+    def _parameters(self, kernel: KernelBuilder, x: Value, panel: Dim, block: Dim) -> list[Expr]:
+        places = (broadcast_index(x.shape, (panel, block, at)) for at in self._columns(kernel))
+        return [kernel.let(kernel.load(x, at).cast("float32")) for at in places]
+
+    def _unpack(
+        self, kernel: KernelBuilder, panel: Dim, block: Dim
+    ) -> Iterator[tuple[Dim, int, list[Expr]]]:
+        """Each step of a block, its place in the word, and its weights before they are scaled."""
+        zeros, per_word = self._parameters(kernel, self.zeros, panel, block), 32 // self.bits
+        with kernel.loop(self.block // per_word) as word:
+            row = block * (self.block // per_word) + word
+            for column in range(0, self.width, 16):
+                kernel.prefetch(self.panels, (panel, row, column + _BYTES_AHEAD // 4))
+            words = [kernel.load(self.panels, (panel, row, at)) for at in self._columns(kernel)]
+            for place in range(per_word):
+                numbers = (x >> place * self.bits & (1 << self.bits) - 1 for x in words)
+                weights = [x.cast("int32").cast("float32") - z for x, z in zip(numbers, zeros)]
+                yield word * per_word + place, place, weights
+
+    def _multiply_row(self, kernel: KernelBuilder, row: Dim, panel: Dim, staged: Buffer) -> None:
+        def accumulators() -> list:
+            return [kernel.variable(literal(0.0), kernel.target.lanes) for _ in columns]
+
+        columns = self._columns(kernel)
+        totals = accumulators()
+        with kernel.loop(self.scales.shape[1]) as block:
+            chains = [accumulators() for _ in range(-(-4 // len(columns)))]  # hide the latency
+            for step, place, weights in self._unpack(kernel, panel, block):
+                element = kernel.load(self.left, (row, block * self.block + step))
+                for part, weight in zip(chains[place % len(chains)], weights):
+                    kernel.assign(part, fma(element, weight, part))
+            scales = self._parameters(kernel, self.scales, panel, block)
+            for total, scale, first, *others in zip(totals, scales, *chains):
+                kernel.assign(total, fma(sum(others, first), scale, total))
+        for column, total in zip(columns, totals):
+            kernel.write(staged, row * self.width + column, total)
+
+    def _multiply_rows(
+        self, kernel: KernelBuilder, corner: Shape, height: Dim, staged: Buffer
+    ) -> None:
+        (first_row, panel), columns, width = corner, self._columns(kernel), self.width
+        stretches = Partition(self.scales.shape[1], max(_STRETCH // (self.block * width), 1))
+        unpacked = kernel.allocate(stretches.largest * self.block * width)
+        row_tiles = Partition(height, self.tile_rows)
+        for place, _ in kernel.vectors(height * width, kernel.target.lanes):
+            kernel.write(staged, place, literal(0.0))
+        with kernel.loop(stretches.count) as stretch:
+            first_block, blocks = stretches.locate(stretch)
+            first_block = kernel.bind(first_block, stretches.total)
+            blocks = kernel.bind(blocks, stretches.largest + 1)
+            with kernel.loop(blocks) as block:
+                scales = self._parameters(kernel, self.scales, panel, first_block + block)
+                for step, _, weights in self._unpack(kernel, panel, first_block + block):
+                    for column, weight, scale in zip(columns, weights, scales):
+                        at = (block * self.block + step) * width + column
+                        kernel.write(unpacked, at, weight * scale)
+            with kernel.loop(row_tiles.count) as tile:
+                top, count = row_tiles.locate(tile)
+                top = kernel.bind(top, height)
+
+                def left(row: int, step: Shape) -> Expr:
+                    index = first_row + top + row, first_block * self.block + step[0]
+                    return kernel.load(self.left, index)
+
+                def right(step: Shape, vector: int) -> Expr:
+                    return kernel.read(unpacked, step[0] * width + columns[vector])
+
+                def earlier(row: int, vector: int) -> Expr:
+                    return kernel.read(staged, (top + row) * width + columns[vector])
+
+                for case in kernel.cases(count, row_tiles.sizes):
+                    depth = (blocks * self.block,)
+                    sums = tiles.multiply(
+                        kernel, case, len(columns), depth, left, right, initial=earlier
+                    )
+                    for row, totals in enumerate(sums):
+                        for column, total in zip(columns, totals):
+                            kernel.write(staged, (top + row) * width + column, total)
+
+
+def unpacking_matmul(node: BlockMatMul, target: Target, choices: Choices) -> Value | None:
+    if not isinstance(node.weights, ops.Constant):
+        return None
+    numbers, columns = node.weights.data, node.shape[1]
+    bits = next(bits for bits in (2, 4, 8) if int(numbers.max()) < 1 << bits)
+    vectors = tiles.choose_vectors(target, 64, columns)
+    tile_rows, width = tiles.tallest_tile(target, vectors), vectors * target.lanes
+    places = numbers.reshape(-1, 32 // bits, numbers.shape[2]).swapaxes(0, 1)
+    words = sum(x.astype(np.uint32) << place * bits for place, x in enumerate(places))
+    scales, zeros = (
+        pack_panels(ops.Reshape(x, (x.shape[0], columns)), 1, width) if x.rank else x
+        for x in (node.scales, node.zeros)
+    )
+    panels = pack_panels(ops.constant(words, "uint32"), 1, width)
+    block_tiles = -(-_BLOCK_ROWS // tile_rows)
+    return UnpackingMatMul(
+        node.left, panels, columns, tile_rows, block_tiles, "float32", scales, zeros, bits
+    )

@@ -1,0 +1,169 @@
+"""Weights of 2, 4 or 8 bits that multiply floats."""
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    RUNNABLE_TARGETS,
+    assert_close,
+    assert_compiles,
+    contrib_model,
+    graph_of,
+    onnx_model,
+    onnxruntime_outputs,
+    program_of,
+    random_array,
+    random_inputs,
+    tensor,
+)
+
+import nncomp
+from nncomp.ir import dims, evaluate, ops
+
+
+def random_bytes(*shape, limit=256):
+    return np.random.default_rng(sum(shape)).integers(0, limit, shape, np.uint8)
+
+
+def with_constants(model, feeds, *variable):
+    """The graph in which only these inputs vary, and their feeds."""
+    constants = {name: x for name, x in feeds.items() if name not in variable}
+    return nncomp.load(model, constants=constants), {name: feeds[name] for name in variable}
+
+
+@pytest.mark.parametrize(
+    ("bits", "rest"),
+    [
+        (4, [(6, 3)]),
+        (4, [(18,), random_bytes(12)]),
+        (4, [(6, 3), (6, 3)]),
+        # With no zero points, since ONNX Runtime ignores them beside g_idx.
+        (4, [(6, 3), None, random_bytes(48, limit=3).astype(np.int32)]),
+        (8, [(6, 3), random_bytes(6, 3), None, (6,)]),
+        (2, [(6, 3), random_bytes(6, 1)]),
+        (2, [(6, 3)]),
+    ],
+    ids=["plain", "flat", "float zeros", "block of each row", "bias", "2 bits", "2 bits, plain"],
+)
+def test_matmul_of_few_bits(bits, rest):
+    depth = 48 if len(rest) == 3 else 40
+    inputs = [(2, 5, depth), random_bytes(6, 3, 2 * bits), *rest]
+    model, feeds = contrib_model("MatMulNBits", inputs, K=depth, N=6, bits=bits, block_size=16)
+    assert_close(evaluate(nncomp.load(model), feeds)["y0"], onnxruntime_outputs(model, feeds)["y0"])
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_lookup_of_few_bits(bits, has_zeros):
+    indices, zeros = np.int64([[0, 4], [-1, 5], [-6, 2]]), [random_bytes(5, -(-3 * bits // 8))]
+    inputs = [random_bytes(5, 6 * bits), indices, (5, 3), *zeros[:has_zeros]]
+    model, feeds = contrib_model("GatherBlockQuantized", inputs, bits=bits, block_size=16)
+    assert_close(evaluate(nncomp.load(model), feeds)["y0"], onnxruntime_outputs(model, feeds)["y0"])
+
+
+def four_bit_model(node, kind, blocks):
+    model = onnx_model(f"g (int64[3] at) => (float[M, N] y) {{ {node} }}", 21)
+    model.opset_import[1].domain = "com.microsoft"
+    code, lowest = getattr(onnx.TensorProto, kind), -8 * (kind == "INT4")
+    for name, shape in {"w": (33, 35), "zero": blocks}.items():
+        numbers = random_bytes(*shape, limit=16).astype(np.int8) + lowest
+        narrow = numbers.astype(onnx.helper.tensor_dtype_to_np_dtype(code))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(narrow, name))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(random_array(blocks), "scale"))
+    return model
+
+
+@pytest.mark.parametrize("kind", ["INT4", "UINT4"])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "DequantizeLinear <block_size = 16, axis = {}> (w, scale, zero)",
+        "com.microsoft.GatherBlockQuantized <block_size = 16, quantize_axis = {}> (w, at, scale)",
+        "com.microsoft.GatherBlockQuantized <block_size = 16, quantize_axis = {}, gather_axis = 1>"
+        " (w, at, scale, zero)",
+    ],
+)
+def test_weights_of_a_4_bit_type(tmp_path, node, axis, kind):
+    model = four_bit_model(f"y = {node.format(axis)}", kind, (33, 3) if axis else (3, 35))
+    feeds = {"at": np.int64([32, -20, 0])}
+    expected = onnxruntime_outputs(model, feeds)["y"]
+    assert_close(evaluate(nncomp.load(model), feeds)["y"], expected)
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    assert_close(evaluate(nncomp.load(tmp_path / "model.onnx"), feeds)["y"], expected)
+
+
+def test_a_4_bit_type_is_refused_where_its_range_matters():
+    nodes = """x = DequantizeLinear <block_size = 16> (w, scale, zero)
+        q = QuantizeLinear <block_size = 16> (x, scale, zero)
+        y = DequantizeLinear <block_size = 16> (q, scale, zero)"""
+    with pytest.raises(nncomp.NncompError, match="'zero': the type int4 is not supported"):
+        nncomp.load(four_bit_model(nodes, "INT4", (33, 3)))
+
+
+def quantized(depth, columns, bits=4, block=32, signed=False, zeros=False, dtype="float32"):
+    def spread(data):
+        return ops.Gather(ops.constant(data, data.dtype.name), ops.Iota(depth) / block, 0)
+
+    def numbers(*shape):
+        data = random_bytes(*shape, limit=1 << bits)
+        return (data - (1 << bits - 1)).view(np.int8) if signed else data
+
+    weights, blocks = ops.Constant(numbers(depth, columns)), (-(-depth // block), columns)
+    zero = spread(numbers(*blocks)) if zeros else weights.like(1)
+    return ops.Dequantize(weights, spread(random_array(blocks, dtype) / np.int8(8)), zero)
+
+
+def ops_in(program):
+    return {op for step in program.steps for op in step.ops}
+
+
+@given(
+    st.sampled_from([256, 250, 592, 1024]),
+    st.integers(263, 290),
+    st.fixed_dictionaries(
+        {
+            "bits": st.sampled_from([4, 8, 2]),
+            "block": st.sampled_from([32, 16, 256, 1024]),
+            "signed": st.booleans(),
+            "zeros": st.booleans(),
+            "dtype": st.sampled_from(["float32", "float16"]),
+        }
+    ),
+    st.sampled_from([dims.symbol("rows"), 1, 2, 7, 140]),
+    st.sampled_from(RUNNABLE_TARGETS),
+)
+def test_products_of_any_size(depth, columns, options, rows, target):
+    x = tensor("x", 1, rows, depth, dtype=options["dtype"])
+    graph = graph_of(ops.Maximum(x @ quantized(depth, columns, **options) + 1, 0))
+    feeds = [random_inputs(graph, rows=count) for count in (1, 2, 3, 139)]
+    module = assert_compiles(graph, *feeds, target=target)
+    assert "UnpackingMatMul" in {op for step in module._variant["steps"] for op in step["ops"]}
+
+
+def test_weights_stay_small_in_the_artifact(tmp_path):
+    inputs = [(1, 512), random_bytes(512, 16, 16), (512, 16)]
+    model, feeds = contrib_model("MatMulNBits", inputs, K=512, N=512, block_size=32)
+    graph, variable = with_constants(model, feeds, "x0")
+    nncomp.compile(graph).save(tmp_path / "model.nnc")
+    assert (tmp_path / "model.nnc").stat().st_size < 512 * 512
+    actual = nncomp.runtime.load_module(tmp_path / "model.nnc").run(variable)["y0"]
+    assert_close(actual, onnxruntime_outputs(model, feeds)["y0"])
+
+
+@pytest.mark.parametrize(
+    ("weights", "options"),
+    [
+        (quantized(256, 256, block=8), {}),
+        (quantized(64, 64), {}),
+        (ops.swap_last_axes(quantized(256, 256)), {}),
+        (quantized(256, 256), {"target": "cuda:sm_80"}),
+        (quantized(256, 256), {"target": "cpu:x86-64-v4+avx512bf16", "precision": "bfloat16"}),
+    ],
+    ids=["short blocks", "few weights", "blocks of columns", "gpu", "faster arithmetic"],
+)
+def test_other_weights_become_floats_at_compile_time(weights, options):
+    found = ops_in(program_of(graph_of(tensor("x", 8, weights.shape[0]) @ weights), **options))
+    assert found.isdisjoint({"UnpackingMatMul", "Gather", "Sub", "Mul"}), found
