@@ -76,6 +76,12 @@ class UnpackingMatMul(TiledMatMul):
         places = (broadcast_index(x.shape, (panel, block, at)) for at in self._columns(kernel))
         return [kernel.let(kernel.load(x, at).cast("float32")) for at in places]
 
+    def _centered(self, words: Expr, place: int, zero: Expr) -> Expr:
+        """Left where they lie, under the right exponent, its bits count in a float's ones."""
+        half, shift = divmod(place * self.bits, 16)
+        field, power = (words >> 16 * half) & ((1 << self.bits) - 1 << shift), 23 - shift
+        return (field | (127 + power << 23)).bitcast("float32") - (zero + 2.0**power)
+
     def _unpack(
         self, kernel: KernelBuilder, panel: Dim, block: Dim
     ) -> Iterator[tuple[Dim, int, list[Expr]]]:
@@ -87,8 +93,7 @@ class UnpackingMatMul(TiledMatMul):
                 kernel.prefetch(self.panels, (panel, row, column + _BYTES_AHEAD // 4))
             words = [kernel.load(self.panels, (panel, row, at)) for at in self._columns(kernel)]
             for place in range(per_word):
-                numbers = (x >> place * self.bits & (1 << self.bits) - 1 for x in words)
-                weights = [x.cast("int32").cast("float32") - z for x, z in zip(numbers, zeros)]
+                weights = [self._centered(x, place, zero) for x, zero in zip(words, zeros)]
                 yield word * per_word + place, place, weights
 
     def _multiply_row(self, kernel: KernelBuilder, row: Dim, panel: Dim, staged: Buffer) -> None:
