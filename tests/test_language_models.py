@@ -69,6 +69,21 @@ def test_further_inputs_of_grouped_attention(options):
     assert_evaluates(*attention(**options))
 
 
+@pytest.mark.parametrize("room", [3, 5])
+@pytest.mark.parametrize(("length", "ends"), [(1, [2, 5, 6, 7, 8]), (9, [8]), (7, [14]), (2, [1])])
+def test_a_cache_that_slides(room, length, ends):
+    options = {"sliding_window_cache": 1, "local_window_size": 3, "total": max(ends) + 1}
+    model, feeds = attention(length, room, ends, **ROTARY, **options)
+    actual, expected = evaluate(nncomp.load(model), feeds), onnxruntime_outputs(model, feeds)
+    assert_close(actual["y0"], expected["y0"])
+    for sequence, end in enumerate(ends):
+        used = end + 1
+        while used > room:  # later rows may hold anything
+            used -= room - 2
+        for name in ("y1", "y2"):
+            assert_close(*(x[name][sequence, :, :used] for x in (actual, expected)))
+
+
 def test_grouped_attention_normalizes_queries_and_keys():
     """ONNX Runtime does this only on a GPU, so it gets them normalised."""
     gains = {"q_norm": random_array(16, seed=1), "k_norm": random_array(16, seed=2)}
@@ -97,9 +112,7 @@ def test_one_artifact_takes_a_prompt_and_then_steps():
         module.run(feeds | {"x5": np.int32([6, 9])})
 
 
-@pytest.mark.parametrize(
-    "option", [{"sliding_window_cache": 1}, {"qk_output": 1}, {"k_scale": (1,)}], ids=str
-)
+@pytest.mark.parametrize("option", [{"qk_output": 1}, {"k_scale": (1,)}], ids=str)
 def test_options_of_grouped_attention_that_are_refused(option):
     with pytest.raises(nncomp.NncompError, match=f"{next(iter(option))} is not supported"):
         nncomp.load(attention(**STEP, **option)[0])

@@ -98,37 +98,49 @@ def _attend(
     return ops.cast(joined_heads(weights @ values), parts[0].dtype)
 
 
+def _evicted(count: Value, room: Dim, window: int) -> Value:
+    """How many of `count` tokens a sliding cache has dropped. When full it keeps one window."""
+    at_once = ops.sizes([room - window + 1])
+    return ops.clip(count - window, 0, None) / at_once * at_once
+
+
 @converts("com.microsoft.GroupQueryAttention")
 def group_query_attention(node: Node, *inputs: Value) -> list[Value]:
     """Sequences are padded on the right, and `ends` has the position of each one's last token."""
     past_keys, past_values, ends, total = inputs[3:7]
     optional: list[Value | None] = [*inputs[9:], *[None] * 8]
     given_positions, bias, sinks, key_scale, _, query_gain, key_gain, query_lengths = optional[:8]
-    node.refuse("sliding_window_cache", "qk_output", k_scale=key_scale, query_seqlens=query_lengths)
+    node.refuse("qk_output", k_scale=key_scale, query_seqlens=query_lengths)
     queries, keys, values = _projections(node, *inputs[:3])
-    queries, keys = (
-        _normalized(node, "q", queries, query_gain),
-        _normalized(node, "k", keys, key_gain),
-    )
+    queries = _normalized(node, "q", queries, query_gain)
+    keys = _normalized(node, "k", keys, key_gain)
 
     (batch, _, length, _), (longest,) = queries.shape, node.computed(total, "total length")
     queries.require_at_most(length, longest, "the total length must include the new tokens")
-    cached = past_keys.shape[2] if past_keys else 0
-    capacity = dims.maximum(longest, cached)
     ends = ops.clip(ops.Reshape(ops.cast(ends, "int64"), (batch, 1)), 0, None)
     starts = ops.clip(ends - ops.sizes([length - 1]), 0, None)
-    starts = ops.checked_positions(starts, dims.minimum(cached, capacity - length) + 1)
-    positions = starts + ops.Iota(length)
-    last = ops.Minimum(positions, ends) if node.get("causal", 1) else ends
-
-    if given_positions:  # of which a first prompt has only the first
-        is_first = ops.Equal(ops.sizes([longest]), ops.sizes([length]))
-        positions = ops.Where(
-            is_first, _counted_from_first(given_positions, length), given_positions
-        )
     if node.get("do_rotary"):
+        positions = starts + ops.Iota(length)
+        if given_positions:  # of which a first prompt has only the first
+            is_first = ops.Equal(ops.sizes([longest]), ops.sizes([length]))
+            counted = _counted_from_first(given_positions, length)
+            positions = ops.Where(is_first, counted, given_positions)
         (cos, sin), interleaved = inputs[7:9], node.get("rotary_interleaved")
         queries, keys = (_rotated(x, positions, cos, sin, interleaved) for x in (queries, keys))
+
+    room = past_keys.shape[2] if past_keys else 0
+    capacity, kept = dims.maximum(longest, room), None
+    if node.get("sliding_window_cache"):  # from here on, positions count from its first row
+        node.refuse(attention_bias=bias)
+        window, capacity = node.attributes["local_window_size"], room + length
+        queries.require_at_most(window, room, "the cache must hold one window")
+        before, after = (_evicted(count, room, window) for count in (starts, ends + 1))
+        starts, ends = starts - before, ends - before
+        kept = ops.along(after - before, 0, 4) + ops.positions(past_keys, 2)
+        kept = ops.broadcast(ops.clip(kept, None, ops.sizes([capacity - 1])), past_keys.shape)
+    starts = ops.checked_positions(starts, dims.minimum(room, capacity - length) + 1)
+    last = ops.Minimum(starts + ops.Iota(length), ends) if node.get("causal", 1) else ends
     keys = _appended(past_keys, keys, starts, capacity)
     values = _appended(past_values, values, starts, capacity)
-    return [_attend(node, [queries, keys, values], last, bias, sinks), keys, values]
+    y = _attend(node, [queries, keys, values], last, bias, sinks)
+    return [y, *(ops.GatherElements(x, kept, 2) if kept else x for x in (keys, values))]
