@@ -114,7 +114,8 @@ def broadcast(x: Value, shape: Sequence[Dim]) -> Value:
 
 
 def swap_last_axes(x: Value) -> Value:
-    return Transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+    order = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+    return x.x if isinstance(x, Transpose) and x.permutation == order else Transpose(x, order)
 
 
 def along(x: Value, axis: int, rank: int) -> Value:
