@@ -42,13 +42,15 @@ def page():
             ),
             section(
                 "ONNX ops that are refused",
-                "So are sequences, strings, and types narrower than 8 bits.",
+                "So are sequences, strings, and types narrower than 8 bits, but for integer "
+                "initializers of 2 or 4 bits that are only dequantised.",
                 {x.name for x in others} - bodies,
             ),
             section(
                 "com.microsoft",
-                "These are left by ONNX Runtime's optimisers and quantiser. So are "
-                f"{' and '.join(OF_ANY_OPSET)}, which compile in any opset.",
+                "ONNX Runtime's optimisers, quantisers and model builder leave these, and also "
+                f"{' and '.join(OF_ANY_OPSET)}, which compile in any opset. GroupQueryAttention "
+                "takes neither a quantised cache nor `query_seqlens`.",
                 (name.rpartition(".")[2] for name in CONVERTERS if "com.microsoft" in name),
             ),
             section(

@@ -48,7 +48,7 @@ def keep_weights_quantized(node: ops.MatMul) -> Value | None:
     if not (matrices := _matrices(right)):
         return None
     numbers, scales, zeros = matrices
-    changes = ((scales[1:] != scales[:-1]) | (zeros[1:] != zeros[:-1])).any(1)
+    changes = (scales[1:] != scales[:-1]).any(1) | (zeros[1:] != zeros[:-1]).any(1)
     extra = -len(numbers) % _SHORTEST_BLOCK
     block = math.gcd(_LONGEST_BLOCK, len(numbers) + extra, *np.flatnonzero(changes) + 1)
     if block < _SHORTEST_BLOCK or not np.isfinite(scales[::block]).all():

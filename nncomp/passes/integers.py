@@ -109,7 +109,10 @@ def expand_quantization(node: Quantize | Dequantize) -> Value:
 
 
 def find_integer_products(graph: Graph) -> Graph:
-    """Multiply quantised operands as integers. What remains becomes plain arithmetic."""
+    """Multiply quantised operands as integers, and keep other quantised weights small.
+
+    What remains becomes plain arithmetic.
+    """
     if not any(isinstance(value, Quantize | Dequantize) for value in graph.values):
         return graph
     graph = rewrite(graph, [store_unsigned, move_integers, drop_round_trip])
