@@ -2,7 +2,14 @@
 
 import numpy as np
 import pytest
-from support import assert_close, onnx_model, onnxruntime_outputs, program_of, random_array
+from support import (
+    assert_close,
+    onnx_model,
+    onnxruntime_outputs,
+    program_of,
+    random_array,
+    random_inputs,
+)
 from test_control_flow import BRANCH
 
 import nncomp
@@ -25,6 +32,30 @@ NESTED = """g (float[3, n] x, float[n] start) => (float[n] last, float[steps, 3,
         }>
     }>
 }"""
+
+
+# As Keras exports a recurrent layer: a counter among the states stops the loop.
+COUNTED = """g (float[5, 2] x, float[2] start) => (float[2] last, float[steps, 2] trail)
+    <int64 most = {9223372036854775807}, int64 first = {0}, float zero = {0}> {
+    shape = Shape(x)
+    steps = Gather(shape, first)
+    any = Less(first, steps)
+    end, last, trail = Loop(most, any, first, start) <body = step
+        (int64 i, bool c, int64 time, float[2] v) =>
+        (bool more, int64 next, float[2] w, float[2] row) <int64 one = {1}> {
+        item = Gather(x, time)
+        bent = Tanh(v)
+        w = Add(bent, item)
+        row = Neg(w)
+        sum = ReduceSum <keepdims = 0> (w)
+        next = Add(time, one)
+        more = Less(next, steps)
+    }>
+}"""
+
+
+def counted(steps):
+    return onnx_model(COUNTED.replace("float[5, 2] x", f"float[{steps}, 2] x"))
 
 
 def nested(count):
@@ -50,6 +81,35 @@ def test_the_pass_keeps_results(count):
     for results in (evaluate(graph, inputs), nncomp.compile(nested(count)).load().run(inputs)):
         for name in expected:
             assert_close(results[name], expected[name])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        counted(0),
+        counted(11),
+        onnx_model(COUNTED.replace("9223372036854775807", "3")),
+        onnx_model(COUNTED.replace("9223372036854775807", "7")),
+        onnx_model(NESTED.replace("COUNT", "3").replace("Identity", "Not").replace(" n]", " 2]")),
+    ],
+    ids=["never", "by its counter", "by its limit", "before its limit", "at once"],
+)
+def test_a_loop_whose_end_is_known_at_compile_time(model):
+    graph = default_pipeline()[:"simplify"].run(nncomp.load(model), "cuda:sm_80")
+    assert not graph.binds
+    assert not any(isinstance(value, Loop) for value in graph.values)
+    inputs = random_inputs(graph, n=2)
+    for name, expected in onnxruntime_outputs(model, inputs).items():
+        assert_close(evaluate(graph, inputs)[name], expected)
+
+
+def test_steps_that_a_counter_numbers_share_their_kernels(any_gpu):
+    programs = (program_of(nncomp.load(counted(steps)), "cuda:sm_80") for steps in (16, 40))
+    assert len({len({step.kernel.name for step in x.steps}) for x in programs}) == 1
+    inputs = {"x": random_array((3, 2)), "start": random_array(2)}
+    results = nncomp.compile(counted(3), "cuda").load().run(inputs)
+    for name, expected in onnxruntime_outputs(counted(3), inputs).items():
+        assert_close(results[name], expected)
 
 
 @pytest.mark.parametrize(("op_type", "lengths"), [("LSTM", ""), ("GRU", "lengths")])
@@ -100,7 +160,8 @@ def test_steps_share_their_kernels_and_weights():
     ("model", "cause"),
     [
         (recurrent("RNN", "steps")[0], "fixed number of steps"),
-        (onnx_model(NESTED.replace("COUNT", "3").replace("Identity", "Not")), "a GPU cannot run"),
+        (onnx_model(COUNTED.replace("Less(next, steps)", "Less(sum, zero)")), "a GPU cannot run"),
+        (counted("n"), "a GPU cannot run"),
         (nested(10**9), "the limit is 100,000 nodes"),
     ],
 )

@@ -20,16 +20,7 @@ class Translation:
         self._numbers: dict[Value, int] = {}
         self._computations: dict[Any, int] = {}
         self._sizes = itertools.count(1)
-        self._folder = Folder(())
-        self._folded: dict[Value, Value] = {}
-
-    def fold(self, root: Value) -> Value:
-        """The value as a Constant or Sizes, where it is one."""
-        for value in walk([root], stop=self._folded.__contains__):
-            if value not in self._folded:
-                rebuilt = value.rebuilt([self._folded[x] for x in value.operands])
-                self._folded[value] = self._folder.fold(rebuilt)
-        return self._folded[root]
+        self.fold = Folder(()).fold_all  # the value as a Constant or Sizes, where it is one
 
     def bind(self, value: Value, lower: int) -> Dim:
         """A symbol for a computed scalar. Equal computations give one, so that sizes agree."""

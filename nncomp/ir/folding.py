@@ -8,6 +8,7 @@ from nncomp.ir import dims, ops
 from nncomp.ir.control import Loop
 from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import evaluate_node
+from nncomp.ir.graph import walk
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import InputError
 
@@ -24,6 +25,15 @@ class Folder:
     def __init__(self, values: Iterable[Value]) -> None:
         stored = sum(value.data.nbytes for value in values if isinstance(value, ops.Constant))
         self._bytes_left = (64 << 20) + 4 * stored
+        self._folded: dict[Value, Value] = {}
+
+    def fold_all(self, root: Value) -> Value:
+        """`fold`, after that of all that `root` needs. It remembers each of those."""
+        for value in walk([root], stop=self._folded.__contains__):
+            if value not in self._folded:
+                rebuilt = value.rebuilt([self._folded[x] for x in value.operands])
+                self._folded[value] = self.fold(rebuilt)
+        return self._folded[root]
 
     def fold(self, value: Value) -> Value:
         """A Constant or Sizes equal to `value`, if its operands are such; otherwise `value`."""

@@ -4,9 +4,12 @@ A branch is a loop of at most one iteration. That always runs, and its results m
 """
 
 from collections.abc import Sequence
+from typing import Any
 
-from nncomp.ir import ops
+from nncomp.ir import dims, ops
 from nncomp.ir.control import Loop
+from nncomp.ir.dims import Dim, Symbol
+from nncomp.ir.folding import Folder
 from nncomp.ir.graph import Graph, substituted
 from nncomp.ir.guards import Guard
 from nncomp.ir.limits import MAX_UNROLLED_NODES
@@ -23,46 +26,78 @@ def unroll_loops(graph: Graph) -> Graph:
     """On a GPU, for branches and loops of a known length. Lowering refuses the other loops."""
     if not current_target().is_gpu:
         return graph
-    guards: list[Guard] = []
-    graph = replace_loops(graph, lambda loop: _unrolled(loop, guards))
-    return Graph(graph.inputs, graph.outputs, [*graph.guards, *guards], graph.binds)
+    while any(isinstance(value, Loop) for value in graph.values):
+        unroller = _Unroller()
+        graph = replace_loops(graph, unroller.results)
+        graph = Graph(graph.inputs, graph.outputs, [*graph.guards, *unroller.guards], graph.binds)
+        if (sized := unroller.with_known_sizes(graph)) is graph:
+            break
+        graph = sized  # in which more loops may have a known length
+    return graph
 
 
-def _known_count(loop: Loop) -> int | None:
-    count = ops.scalar(loop.count)
-    if count is None or (loop.may_stop_early and count != 1) or loop.body.binds:
-        return None
-    has_rows = len(loop.body.outputs) > len(loop.states)
-    return None if has_rows and loop.capacity != count else max(int(count), 0)
+class _Unroller:
+    """Nothing is folded in place, since literals would give each iteration its own kernels."""
+
+    def __init__(self) -> None:
+        self.guards: list[Guard] = []  # what the results assume
+        self._folder = Folder(())
+
+    def _known(self, value: Value) -> Any:
+        return ops.scalar(self._folder.fold_all(value))
+
+    def with_known_sizes(self, graph: Graph) -> Graph:
+        """Such as the rows of a loop that its own counter stops."""
+        sizes: dict[Symbol, Dim] = {}
+        values: dict[Value, Value] = {}
+        for bind in graph.binds:
+            if (size := self._known(bind.x)) is not None:
+                if isinstance(symbol := dims.as_atom(bind.size), Symbol):
+                    sizes.setdefault(symbol, size)
+                if dims.substitute(bind.size, sizes) == size:
+                    values[bind] = ops.sizes([size])
+        return graph.substitute(sizes, values) if values else graph
+
+    def _counter(self, value: Value) -> Value:
+        """A known integer as a computation of its own, which every iteration then spells alike."""
+        if value.type.size != 1 or "int" not in value.dtype or self._known(value) is None:
+            return value
+        return ops.Maximum(known := self._folder.fold_all(value), known)
+
+    def results(self, loop: Loop) -> Results | None:
+        if (count := self._known(loop.count)) is None or loop.body.binds:
+            return None
+        body = unroll_loops(fold_constants(loop.body))  # folded first, so iterations share weights
+        is_branch = count == 1 and self._known(loop.states[0]) is None
+        states = list(loop.states)
+        rows: list[list[Value]] = []
+        while len(rows) < count and (going := is_branch or self._known(states[0])) is not False:
+            if going is None:
+                return None
+            _check_size(len(rows) + 1 if loop.may_stop_early else count, body)
+            counters = map(self._counter, [ops.sizes([len(rows)]), *states])
+            # No Graph for each iteration: it would walk all the earlier ones again.
+            step = substituted(body.values, {}, dict(zip(body.inputs, [*counters, *loop.captured])))
+            results = [step[value] for value in body.outputs.values()]
+            states = [ops.reshape(new, old.shape) for new, old in zip(results, loop.states)]
+            rows.append([ops.Reshape(row, (1, *row.shape)) for row in results[len(states) :]])
+        self.guards += body.guards if rows else ()
+        done = ops.sizes([len(rows)])
+        if is_branch:
+            done = ops.cast(taken := loop.states[0], done.dtype)
+            states = [ops.Where(taken, new, old) for new, old in zip(states, loop.states)]
+        if not rows:
+            return done, states, [ops.broadcast(x.like(0), x.shape) for x in loop.results()[2]]
+        stacks = map(_joined, zip(*rows))
+        return done, states, [ops.crop_or_pad(x, 0, 0, loop.capacity) for x in stacks]
 
 
-def _unrolled(loop: Loop, guards: list[Guard]) -> Results | None:
-    """What the results assume is added to `guards`."""
-    if (count := _known_count(loop)) is None:
-        return None
-    body = unroll_loops(fold_constants(loop.body))  # folded first, so iterations share weights
+def _check_size(count: int, body: Graph) -> None:
     if count * len(body.values) > MAX_UNROLLED_NODES:
         raise ModelError(
             f"a GPU runs a loop unrolled, and {count:,} iterations of {len(body.values):,} nodes "
             f"are too many; the limit is {MAX_UNROLLED_NODES:,} nodes"
         )
-    states, rows = list(loop.states), []
-    for number in range(count):
-        # A bare index would be a literal, and so give each iteration its own kernels.
-        iteration = ops.Maximum(ops.sizes([number]), ops.sizes([0]))
-        operands = [iteration, *states, *loop.captured]
-        # No Graph for each iteration: it would walk all the earlier ones again.
-        step = substituted(body.values, {}, dict(zip(body.inputs, operands)))
-        results = [step[value] for value in body.outputs.values()]
-        states = [ops.reshape(new, old.shape) for new, old in zip(results, loop.states)]
-        rows.append([ops.Reshape(row, (1, *row.shape)) for row in results[len(states) :]])
-    guards += body.guards if count else ()
-    done = ops.sizes([count])
-    if loop.may_stop_early:
-        done = ops.cast(taken := loop.states[0], done.dtype)
-        states = [ops.Where(taken, new, old) for new, old in zip(states, loop.states)]
-    empty = (ops.broadcast(ops.constant(0, x.dtype), x.shape) for x in loop.results()[2])
-    return done, states, list(map(_joined, zip(*rows)) if rows else empty)
 
 
 def _joined(rows: Sequence[Value]) -> Value:
