@@ -117,6 +117,17 @@ def test_no_step_is_narrower_than_its_operands_need(op_type, inputs):
     assert_matches_onnxruntime(op_type, inputs)
 
 
+def test_positions_of_maxima_count_through_the_whole_tensor():
+    model = onnx_model("""g (float[n, 3, h, 7] x) => (float[n, 3, a, b] y, int64[n, 3, a, b] at) {
+        y, at = MaxPool <kernel_shape = [3, 2], strides = [2, 1], pads = [1, 1, 1, 0],
+            dilations = [1, 2], ceil_mode = 1> (x)
+    }""")
+    inputs = {"x": random_array((2, 3, 6, 7)).round()}  # with ties
+    actual = nncomp.compile(model).load().run(inputs)
+    for name, expected in onnxruntime_outputs(model, inputs).items():
+        assert_close(actual[name], expected)
+
+
 bounds = st.integers(-9, 9) | st.sampled_from([-(2**62), 2**62])
 
 

@@ -8,6 +8,7 @@ import pytest
 from support import assert_close, run_python
 
 import nncomp
+from nncomp.ir import evaluate
 
 torch = pytest.importorskip("torch")
 nn, F, Dim = torch.nn, torch.nn.functional, torch.export.Dim
@@ -119,6 +120,59 @@ def axes_of_a_scalar(x):
         *(x.gather(0, zero), x.index_select(0, zero), x.scatter(0, zero, 3), x.unsqueeze(0)),
         x.unfold(0, 1, 1),
     )
+
+
+def volumes(x):
+    x = x.reshape(1, 2, 2, 3, 4)
+    pooled, at = F.max_pool2d(x[0].round(), 3, 2, 1, ceil_mode=True, return_indices=True)
+    return (
+        *(pooled, at, *F.max_pool3d(x[0], 2, 1, 1, 2, return_indices=True)),
+        *(F.avg_pool3d(x, 2, 2, 1, ceil_mode=True), F.adaptive_avg_pool3d(x, (1, 2, 3))),
+        *(F.adaptive_max_pool2d(x[0], 1), F.adaptive_max_pool3d(x, (3, 2, 3))),
+    )
+
+
+def special_pairs(x):
+    row = torch.cat([x[0, 0, :3], torch.tensor([0, -0.0, 1e30, torch.inf, -torch.inf])])
+    a, b = row[:, None], torch.cat([row, torch.tensor([torch.nan])])
+    return (
+        *(a.atan2(b), b.atan2(a), a.hypot(row).log(), 1 / a.copysign(row), row.signbit()),
+        *(a.fmax(b), b.fmin(a), x.exp2(), (x * 9).int() << 3, (x * 9).int() >> x.abs().int()),
+        *(
+            *torch.var_mean(x, (0, 2)),
+            torch.cdist(x, x[:1, :3], 1),
+            x[0, :, 0].addmv(x[1], x[0, 0]),
+        ),
+        F.bilinear(x[..., :4], x, x, x[0, 0, :2]),
+    )
+
+
+def searches(x):
+    gaps, whole = x.masked_fill(x > 1.5, torch.nan), (x * 2).long()
+    at, edges = whole.abs() % 4, torch.arange(-2, 3)
+    table, starts = x[0], torch.tensor([0, 2, 2, 5])
+    return (
+        *(*x.kthvalue(2), *gaps.median(2), x.median(), *gaps.cummax(2), *whole.cummin(1)),
+        *(torch.bucketize(gaps, edges), torch.bucketize(whole, edges, right=True)),
+        torch.searchsorted(whole, x[..., :5] * 2, side="right", sorter=whole.argsort()),
+        x[0].repeat_interleave(torch.tensor([2, 0, 1, 3]), 0, output_size=6),
+        *(x.scatter_reduce(1, at, -x, kind, include_self=False) for kind in ("amax", "mean")),
+        *(whole.scatter_reduce(1, at, whole, kind) for kind in ("prod", "mean")),
+        *(
+            F.embedding_bag(at[0, 0], table, starts, mode=mode, padding_idx=1)
+            for mode in ("mean", "max")
+        ),
+        F.embedding_bag(at[0], table, mode="sum", per_sample_weights=x[1]),
+    )
+
+
+@pytest.mark.parametrize("function", [volumes, special_pairs, searches])
+def test_rarer_ops(function):
+    """They are made of ops whose kernels other tests check."""
+    x = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0))
+    results = evaluate(nncomp.load(module_of(function), example_inputs=x), {"x": x.numpy()})
+    for actual, expected in zip(results.values(), function(x), strict=True):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("function", [arithmetic, indexing, windows, extremes, axes_of_a_scalar])
@@ -364,7 +418,11 @@ def test_a_bfloat16_checkpoint_is_widened():
             {"dynamic_shapes": [{0: Dim.AUTO}]},
             "axis 0 of input 'x' was to be",
         ),
-        (module_of(lambda x: F.max_pool1d_with_indices(x, 2)), {}, "only the first result of"),
+        (
+            module_of(lambda x: F.adaptive_max_pool1d_with_indices(x, 2)),
+            {},
+            "only the first result of",
+        ),
         (module_of(lambda x: x.add_(1)), {}, "changes 'x' in place"),
     ],
 )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.ops.compositions import positions_of_maxima
 from nncomp.ir.types import INTEGERS
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
@@ -76,7 +77,7 @@ def conv_transpose(node: Node, x: Value, weights: Value, bias: Value | None = No
     return _with_bias(y, bias)
 
 
-def _pool(node: Node, x: Value, kind: str, window: ops.Window) -> Value:
+def _pool(node: Node, x: Value, kind: str, window: ops.Window) -> ops.Pool:
     after = window.after
     if node.get("ceil_mode"):  # a partial last window counts, unless it starts in the padding
         limits = zip(_window(node, x, window.taps).after, window.strides, _spans(window))
@@ -86,8 +87,13 @@ def _pool(node: Node, x: Value, kind: str, window: ops.Window) -> Value:
 
 
 @converts("MaxPool")
-def max_pool(node: Node, x: Value) -> Value:
-    return _pool(node, x, "max", _window(node, x, node.attributes["kernel_shape"]))
+def max_pool(node: Node, x: Value) -> Value | list[Value]:
+    """The second result counts through the whole tensor."""
+    y = _pool(node, x, "max", _window(node, x, node.attributes["kernel_shape"]))
+    if node.output_count == 1 or node.get("storage_order"):
+        return y
+    image = ops.positions(x, 0) * ops.sizes([x.shape[1]]) + ops.positions(x, 1)
+    return [y, image * ops.sizes([dims.product(x.shape[2:])]) + positions_of_maxima(y)]
 
 
 @converts("AveragePool")
@@ -96,7 +102,6 @@ def average_pool(node: Node, x: Value) -> Value:
         return ops.cast(ops.Round(average_pool(node, ops.cast(x, "float64"))), x.dtype)
     window, wide = _window(node, x, node.attributes["kernel_shape"]), ops.widened(x)
     sums = _pool(node, wide, "sum", window)
-    assert isinstance(sums, ops.Pool)
     counted, sizes = sums.window, x.shape[2:]
     if node.get("count_include_pad"):  # but never what ceil_mode adds
         sizes = tuple(a + size + b for a, size, b in zip(window.before, sizes, window.after))
@@ -116,7 +121,7 @@ def lp_pool(node: Node, x: Value) -> Value:
     wide, p = ops.widened(x), node.get("p", 2)
     powers = ops.Pow(ops.Abs(wide), wide.like(p))
     if node.op_type == "LpPool":
-        sums = _pool(node, powers, "sum", _window(node, x, node.attributes["kernel_shape"]))
+        sums: Value = _pool(node, powers, "sum", _window(node, x, node.attributes["kernel_shape"]))
     else:
         sums = ops.reduce(powers, "sum", range(2, x.rank))
     return ops.cast(ops.Pow(sums, wide.like(1 / p)), x.dtype)

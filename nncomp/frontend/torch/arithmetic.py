@@ -22,6 +22,30 @@ def _truncated(x: Value) -> Value:
     return ops.Where(x < 0, ops.Ceil(x), ops.Floor(x)) if x.dtype in FLOATS else x
 
 
+def _has_sign_bit(x: Value) -> Value:
+    return (ops.Bitcast(x, x.dtype.replace("float", "int")) if x.dtype in FLOATS else x) < 0
+
+
+def _with_sign_of(x: Value, other: Value) -> Value:
+    return ops.Where(_has_sign_bit(other), -ops.Abs(x), ops.Abs(x))
+
+
+def _slope(a: Value, b: Value) -> Value:
+    """The smaller size over the larger. Two zeros give 0, and two infinities 1."""
+    low, high = ops.Minimum(ops.Abs(a), ops.Abs(b)), ops.Maximum(ops.Abs(a), ops.Abs(b))
+    return ops.Where(ops.Equal(low, high), ops.cast(high > 0, high.dtype), low / high)
+
+
+def _angle(y: Value, x: Value) -> Value:
+    angle: Value = ops.LibraryFunction(_slope(x, y), "atan")
+    angle = ops.Where(ops.Abs(y) > ops.Abs(x), math.pi / 2 - angle, angle)
+    return _with_sign_of(ops.Where(_has_sign_bit(x), math.pi - angle, angle), y)
+
+
+def _past_nan(op: type[ops.Binary]) -> Callable[[Value, Value], Value]:
+    return lambda a, b: ops.Where(ops.Equal(a, a), ops.Where(ops.Equal(b, b), op(a, b), a), b)
+
+
 _SAME_NAME = "Abs Erf Exp Fmod Log Log1p Neg Pow Sigmoid Sqrt Tanh"
 _LOGIC = {"and": ops.And, "or": ops.Or, "xor": ops.Xor, "not": ops.Not}
 _IN_THE_RESULTS_TYPE: dict[str, Callable[..., Value]] = {
@@ -39,6 +63,14 @@ _IN_THE_RESULTS_TYPE: dict[str, Callable[..., Value]] = {
     "sub": lambda a, b, factor: a - b * factor,
     "maximum": ops.Maximum,
     "minimum": ops.Minimum,
+    "fmax": _past_nan(ops.Maximum),
+    "fmin": _past_nan(ops.Minimum),
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), ops.ShiftLeft),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), ops.ShiftRight),
+    "copysign": _with_sign_of,
+    "atan2": _angle,
+    "hypot": lambda a, b: ops.Maximum(ops.Abs(a), ops.Abs(b)) * ops.Sqrt(1 + _slope(a, b) ** 2),
+    "exp2": lambda x: 2**x,
     "remainder": ops.Mod,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / ops.Sqrt(x),
@@ -61,17 +93,7 @@ CONVERTERS.update(
 
 
 def _compare(function: Callable[[Value, Value], Value], call: Call, a: Value, b: Any) -> Value:
-    examples = (
-        torch.empty((0,) * bool(x.rank), dtype=getattr(torch, x.dtype))
-        if isinstance(x, Value)
-        else x
-        if isinstance(x, float)
-        else 0
-        for x in (a, b)
-    )
-    dtype = torch.result_type(*examples)
-    dtype = torch.uint8 if dtype == torch.bool else dtype
-    return function(call.value(a, dtype), call.value(b, dtype))
+    return function(*call.promoted(a, b))
 
 
 _COMPARISONS: dict[str, Any] = {"eq": ops.Equal, "ne": lambda a, b: ops.Not(ops.Equal(a, b))}
@@ -97,6 +119,11 @@ def where(call: Call, condition: Value, a: Any, b: Any) -> Value:
 @converts("isnan")
 def is_nan(call: Call, x: Value) -> Value:
     return ops.Not(ops.Equal(x, x))
+
+
+@converts("signbit")
+def has_sign_bit(call: Call, x: Value) -> Value:
+    return _has_sign_bit(ops.cast(x, "uint8") if x.dtype == "bool" else x)
 
 
 @converts("isinf")
@@ -157,6 +184,11 @@ def variance(call: Call, x: Value, axes: Any, correction: float | None, keep: bo
     return ops.reduce(centered * centered, "sum", axes) / ops.Maximum(count, count.like(0))
 
 
+@converts("var_mean.correction")
+def variance_and_mean(call: Call, x: Value, axes: Any, *options: Any) -> list[Value]:
+    return [variance(call, x, axes, *options), ops.reduce(x, "mean", _axes(x, axes))]
+
+
 @converts("linalg_vector_norm")
 def norm(call: Call, x: Value, order: float, axes: Any, *_: Any) -> Value:
     sizes, axes = ops.Abs(call.value(x)), _axes(x, axes)
@@ -168,25 +200,15 @@ def norm(call: Call, x: Value, order: float, axes: Any, *_: Any) -> Value:
     return ops.Pow(total, total.like(1 / order))
 
 
+@converts("_cdist_forward")
+def distances(call: Call, a: Value, b: Value, order: float, _: Any) -> Value:
+    rows = ops.Reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
+    return norm(call, rows - ops.Reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])), order, -1)
+
+
 def _cumulate(kind: str, call: Call, x: Value, axis: int, *_: Any) -> Value:
     return ops.cumulate(call.value(x), kind, axis % x.rank)
 
 
 CONVERTERS["cumsum"] = functools.partial(_cumulate, "sum")
 CONVERTERS["cumprod"] = functools.partial(_cumulate, "product")
-
-
-@converts("topk")
-def top(call: Call, x: Value, count: Any, axis: int, largest: bool, *_: Any) -> tuple[Value, Value]:
-    return ops.top(x, count, axis % x.rank, largest)
-
-
-@converts("sort.default")
-def sort(call: Call, x: Value, axis: int, descending: bool) -> tuple[Value, Value]:
-    return ops.top(x, x.shape[axis], axis % x.rank, descending)
-
-
-@converts("sort.stable")
-def stable_sort(call: Call, x: Value, _: Any, axis: int, descending: bool) -> tuple[Value, Value]:
-    """Ties always keep their order."""
-    return sort(call, x, axis, descending)

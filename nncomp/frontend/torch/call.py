@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Shape
 from nncomp.ir.types import computed_as
@@ -27,6 +29,20 @@ class Call:
         if isinstance(x, dims.Polynomial):
             x = ops.sizes([x])
         return ops.cast(x, dtype) if isinstance(x, Value) else ops.constant(0, dtype).like(x)
+
+    def promoted(self, a: Value, b: Any) -> tuple[Value, Value]:
+        """In the type in which PyTorch compares them."""
+        examples = (
+            torch.empty((0,) * bool(x.rank), dtype=getattr(torch, x.dtype))
+            if isinstance(x, Value)
+            else x
+            if isinstance(x, float)
+            else 0
+            for x in (a, b)
+        )
+        dtype = torch.result_type(*examples)
+        dtype = torch.uint8 if dtype == torch.bool else dtype
+        return self.value(a, dtype), self.value(b, dtype)
 
 
 # A converter takes the call and then its arguments by position, with the defaults filled in.

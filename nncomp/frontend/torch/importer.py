@@ -21,14 +21,14 @@ from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError, NncompError
 
-# Core ATen keeps these whole, and PyTorch can write them as indexing.
+# An export keeps these whole, and PyTorch can write them in ops that have converters.
 _ALSO_DECOMPOSED = (
     *(
         f"upsample_{kind}"
         for kind in ("nearest1d", "nearest2d", "linear1d", "bilinear2d", "bicubic2d")
     ),
     *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
-    "grid_sampler_2d",
+    *("grid_sampler_2d", "addmv", "dist"),
 )
 
 
@@ -39,10 +39,10 @@ def _converter(target: Any) -> Callable[..., Any] | None:
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
     """What has a converter stays whole."""
-    resampling = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED]
+    further = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED]
     rules = [
         *torch.export.default_decompositions().items(),
-        *torch._decomp.get_decompositions(resampling).items(),
+        *torch._decomp.get_decompositions(further).items(),
     ]
     table = {op: rule for op, rule in rules if not _converter(op)}
     program = copy.copy(program)

@@ -1,5 +1,6 @@
 """Converters for products, windows, norms and attention."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from nncomp.frontend.torch.call import Call, converts
+from nncomp.frontend.torch.call import CONVERTERS, Call, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.ops.compositions import positions_of_maxima
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -23,6 +25,12 @@ def matmul(call: Call, left: Value, right: Value) -> Value:
 @converts("linear")
 def linear(call: Call, x: Value, weights: Value, bias: Value | None) -> Value:
     y = matmul(call, x, ops.swap_last_axes(weights) if weights.rank > 1 else weights)
+    return y + bias if bias else y
+
+
+@converts("bilinear")
+def bilinear(call: Call, a: Value, b: Value, weights: Value, bias: Value | None) -> Value:
+    y = ops.einsum("...i,oij,...j->...o", [a, weights, b])
     return y + bias if bias else y
 
 
@@ -64,41 +72,52 @@ def _pool(call: Call, x: Value, kind: str, window: ops.Window) -> ops.Pool:
     )
 
 
-def _batched(x: Value) -> Value:
-    return ops.reshape(x, (1, *x.shape)) if x.rank == 3 else x
+def _batched(x: Value, axes: int) -> Value:
+    return ops.reshape(x, (1,) * (2 + axes - x.rank) + x.shape)
 
 
-@converts("max_pool2d_with_indices")
-def max_pool(call: Call, x: Value, *options: Any) -> list[Value]:
-    return [_pool(call, _batched(x), "max", _window(_batched(x), *options[:4]))]
+def _max_pool(axes: int, call: Call, x: Value, *options: Any) -> list[Value]:
+    y = _pool(call, x := _batched(x, axes), "max", _window(x, *options[:4]))
+    return [y, positions_of_maxima(y)]
 
 
-@converts("avg_pool2d")
-def average_pool(call: Call, x: Value, *options: Any) -> Value:
-    window, (count_padding, divisor) = _window(x := _batched(x), *options[:3]), options[4:]
+def _average_pool(axes: int, call: Call, x: Value, *options: Any) -> Value:
+    window, (count_padding, divisor) = _window(x := _batched(x, axes), *options[:3]), options[4:]
     sums = _pool(call, x, "sum", window)
     ones: Value = ops.broadcast(x.like(1), (1, 1, *x.shape[2:]))
     ones = ops.Pad(ones, x.like(count_padding), (0, 0, *window.before), (0, 0, *window.after))
     overhang = tuple(total - own for total, own in zip(sums.after, window.after))
-    return sums / (divisor or replace(sums, x=ones, before=(0, 0), after=overhang))
+    return sums / (divisor or replace(sums, x=ones, before=(0,) * axes, after=overhang))
 
 
-@converts("adaptive_avg_pool1d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d")
-def adaptive_pool(call: Call, x: Value, sizes: Sequence[Any]) -> Value:
+for _axes in (2, 3):
+    CONVERTERS[f"max_pool{_axes}d_with_indices"] = functools.partial(_max_pool, _axes)
+    CONVERTERS[f"avg_pool{_axes}d"] = functools.partial(_average_pool, _axes)
+
+
+@converts("adaptive_avg_pool1d", *(f"{x}adaptive_avg_pool{n}d" for x in ("", "_") for n in (2, 3)))
+def adaptive_pool(call: Call, x: Value, sizes: Sequence[Any], kind: str = "mean") -> Value:
     if all(count == 1 for count in sizes):
-        return ops.reduce(x, "mean", range(-len(sizes), 0))
+        return ops.reduce(x, kind, range(-len(sizes), 0))
     for axis, count in enumerate(sizes, x.rank - len(sizes)):
-        x = ops.move_axis(_means_of_bins(ops.move_axis(x, axis, -1), count), -1, axis)
+        x = ops.move_axis(_reduced_bins(ops.move_axis(x, axis, -1), count, kind), -1, axis)
     return x
 
 
-def _means_of_bins(x: Value, count: Dim) -> Value:
+@converts("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(call: Call, x: Value, sizes: Sequence[Any]) -> list[Value]:
+    return [adaptive_pool(call, x, sizes, "max")]
+
+
+def _reduced_bins(x: Value, count: Dim, kind: str) -> Value:
     """Along the last axis. Bins may overlap, and differ in length."""
     size, parts = ops.sizes([x.shape[-1]]), ops.sizes([count])
     bins = ops.along(ops.Iota(count), 0, 2)
     first, end = bins * size / parts, ((bins + 1) * size - 1) / parts + 1
     positions = first + ops.Iota(dims.ceildiv(x.shape[-1], count) + 1)
     seen = ops.Gather(x, ops.Minimum(positions, end - 1), x.rank - 1)
+    if kind == "max":
+        return ops.pick(ops.reduce(seen, "max", [-1]), -1, 0)
     totals = ops.reduce(ops.Where(positions < end, seen, x.like(0)), "sum", [-1])
     return ops.pick(totals / ops.cast(end - first, x.dtype), -1, 0)
 

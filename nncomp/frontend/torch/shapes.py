@@ -7,6 +7,8 @@ from typing import Any
 from nncomp.frontend.torch.call import Call, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.ops.kinds import identity
+from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -188,6 +190,19 @@ def scatter(
 @converts("scatter_add")
 def scatter_add(call: Call, x: Value, axis: int, indices: Value, source: Value) -> Value:
     return scatter(call, x, axis, indices, source, "sum")
+
+
+@converts("scatter_reduce")
+def scatter_reduce(call: Call, x: Value, axis: int, indices: Value, *rest: Any) -> Value:
+    source, reduction, includes_own = rest
+    kind = {"prod": "product", "amax": "max", "amin": "min"}.get(reduction, "sum")
+    x = x if includes_own else scatter(call, x, axis, indices, identity(kind, x.dtype))
+    y = scatter(call, x, axis, indices, source, kind)
+    if reduction != "mean":
+        return y
+    counts = scatter(call, ops.broadcast(x.like(includes_own), x.shape), axis, indices, 1, "sum")
+    counts = ops.clip(counts, 1, None)
+    return y / counts if y.dtype in FLOATS else ops.floor_divide(y, counts)
 
 
 @converts("masked_scatter")

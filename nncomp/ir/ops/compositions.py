@@ -7,13 +7,26 @@ from collections.abc import Sequence
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
-from nncomp.ir.ops.elementwise import Cast, LibraryFunction, Log, ShiftRight, Sqrt, Xor, cast
+from nncomp.ir.ops.elementwise import (
+    Cast,
+    Equal,
+    LibraryFunction,
+    Log,
+    Not,
+    ShiftRight,
+    Sqrt,
+    Where,
+    Xor,
+    cast,
+    clip,
+)
 from nncomp.ir.ops.indexing import Gather, GatherElements, Pad
 from nncomp.ir.ops.reductions import reduce
 from nncomp.ir.ops.serial import Cumulate, ScatterRows
 from nncomp.ir.ops.sorting import TopPositions
 from nncomp.ir.ops.sources import Iota, sizes
 from nncomp.ir.ops.views import Reshape, Slice, Transpose, along, broadcast, reshape
+from nncomp.ir.ops.windows import Pool
 from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
@@ -55,6 +68,21 @@ def top(x: Value, count: Dim, axis: int, largest: bool) -> tuple[Value, Value]:
     """The best elements along an axis in order, and their positions."""
     found = move_axis(TopPositions(move_axis(x, axis, -1), count, largest), -1, axis)
     return GatherElements(x, found, axis), found
+
+
+def positions_of_maxima(pool: Pool) -> Value:
+    """Where in its own image, counted row by row, each result of a max pool first lies."""
+    seen, place, inside = pool.x, sizes([0]), sizes([1], (), "bool")
+    for number, (size, count) in enumerate(zip(pool.x.shape[2:], pool.shape[2:])):
+        starts = along(Iota(count), 0, 2) * pool.strides[number] - sizes([pool.before[number]])
+        at = starts + Iota(pool.taps[number]) * pool.dilations[number]
+        seen = Gather(seen, clip(at, 0, sizes([size - 1])), 2 + 2 * number)
+        at = Reshape(at, (*at.shape, *(1, 1) * (pool.rank - 3 - number)))
+        place, inside = place * sizes([size]) + at, inside & (at >= 0) & (at < sizes([size]))
+    best = Reshape(pool, (*pool.shape[:2], *(n for count in pool.shape[2:] for n in (count, 1))))
+    found = inside & (Equal(seen, best) | Not(Equal(seen, seen)))
+    places = Where(found, place, place.like(dims.MAX_SYMBOLIC_SIZE**2))
+    return Reshape(reduce(places, "min", range(3, seen.rank, 2)), pool.shape)
 
 
 def checked_positions(indices: Value, size: Dim) -> Value:
