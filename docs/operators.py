@@ -55,8 +55,8 @@ def page():
             ),
             section(
                 "OpenVINO IR",
-                "Each layer, with its opsets. Quantised layers compute in floats, and constants of "
-                "4 bits are refused.",
+                "Each layer, with its opsets. Quantised layers compute in floats. Compressed "
+                "weights may be integers of 4 or 8 bits, but not nf4.",
                 (f"{name}-{opset}" for name, opset in openvino.layer.CONVERTERS),
             ),
             section(

@@ -6,6 +6,7 @@ from support import assert_close, random_array
 
 import nncomp
 from nncomp.ir import evaluate
+from nncomp.passes import default_pipeline
 
 # Version 10, with its layers out of order, no tensor names, and a constant's output at port 1.
 OLD = """<?xml version="1.0" ?>
@@ -58,7 +59,7 @@ def test_version_10_with_compressed_weights_and_a_bounded_size(old_file, command
         ('"Add" version="opset1"', '"Add" version="opset9"', r"not supported: layer 'sum' \(Add-9"),
         ('offset="1"', 'offset="2"', "'bias'.*truncated"),
         ('offset="1"', 'offset="-1"', "do not fit"),
-        ('"f16"', '"u4"', "element_type 'u4' is not supported"),
+        ('"f16"', '"nf4"', "element_type 'nf4' is not supported"),
         ('from-layer="7" from-port="0"', 'from-layer="4" from-port="2"', "depends on itself"),
         ('from-layer="7"', 'from-layer="70"', "malformed"),
         ("<dim>2</dim>", "<dim>3</dim>", r"the file gives it the shape \[-1, 3\]"),
@@ -255,3 +256,34 @@ def test_layers_agree_with_openvino(name, tmp_path):
     actual = evaluate(nncomp.load(path), {"x": x})
     for mine, theirs in zip(actual.values(), expected.values(), strict=True):
         assert_close(mine, theirs)
+
+
+@pytest.mark.parametrize("kind", ["u4", "i4", "u8", "i8"])
+def test_compressed_weights_stay_small(kind, tmp_path):
+    """As NNCF writes them: in groups, and with zero points only if they have no sign."""
+    ov = pytest.importorskip("openvino")
+    from openvino import opset15 as o
+
+    def stored(*shape):
+        numbers = np.random.default_rng(0).integers(0, 16, shape) - 8 * (kind[0] == "i")
+        constant = ov.op.Constant(getattr(ov.Type, kind), ov.Shape(shape), numbers.ravel().tolist())
+        return o.convert(constant, "f16")
+
+    x, path = o.parameter([-1, 256], np.float32, name="x"), tmp_path / "model.xml"
+    numbers = stored(257, 4, 64)
+    numbers = o.subtract(numbers, stored(257, 4, 1)) if kind[0] == "u" else numbers
+    scaled = o.multiply(numbers, w(257, 4, 1).astype(np.float16))
+    y = o.matmul(x, o.convert(o.reshape(scaled, i(257, 256), False), "f32"), False, True)
+    ov.save_model(ov.Model([o.result(y)], [x]), path)
+    exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    expected = ov.Core().compile_model(path, "CPU", exact)(w(3, 256))[0]
+    graph = default_pipeline().run(nncomp.load(path), "cpu")
+    assert sum(x.data.nbytes for x in graph.values if x.op == "Constant") < 257 * 256
+    assert_close(*evaluate(graph, {"x": w(3, 256)}).values(), expected, 1e-3)
+
+
+def test_4_bits_must_be_converted(old_file):
+    direct = OLD.replace('from-layer="2" from-port="1"', 'from-layer="1" from-port="1"')
+    old_file.write_text(direct.replace('"f16"', '"u4"').replace('size="4"', 'size="1"'))
+    with pytest.raises(nncomp.NncompError, match=r"'bias'.* has 4 bits"):
+        nncomp.load(old_file)

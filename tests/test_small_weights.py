@@ -167,3 +167,12 @@ def test_weights_stay_small_in_the_artifact(tmp_path):
 def test_other_weights_become_floats_at_compile_time(weights, options):
     found = ops_in(program_of(graph_of(tensor("x", 8, weights.shape[0]) @ weights), **options))
     assert found.isdisjoint({"UnpackingMatMul", "Gather", "Sub", "Mul"}), found
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_table_stays_in_bytes(axis):
+    scales = ops.Constant(random_array((300, 1), "float16"))
+    table = ops.Dequantize(ops.Constant(random_bytes(300, 256)), scales, ops.constant(9, "uint8"))
+    graph = graph_of(ops.Gather(ops.widened(table), tensor("at", 2, 3, dtype="int64"), axis))
+    assert sum(x.nbytes for x in program_of(graph).weights) < 2 * 300 * 256
+    assert_compiles(graph)

@@ -1,4 +1,4 @@
-"""Finds products of floats and quantised weights, whose weights can then stay small.
+"""Finds the products and lookups of quantised weights, which can then stay small.
 
 Exporters spell the blocks in many ways, so they are read off the scales themselves.
 """
@@ -15,6 +15,7 @@ from nncomp.ir.value import Value
 from nncomp.passes.engine import rule
 from nncomp.passes.settings import current_settings, current_target
 from nncomp.passes.weights import computed, is_worth_computing
+from nncomp.schedules.products import narrowest
 
 _FEWEST_WEIGHTS = 1 << 16  # fewer stay in the cache as floats, which need no unpacking
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 128
@@ -23,7 +24,7 @@ _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 128
 def _matrices(weights: Value) -> list[np.ndarray] | None:
     """The integer, the scale and the zero point of each weight."""
     views: list[Value] = []
-    while isinstance(weights, ops.View):
+    while isinstance(weights := narrowest(weights), ops.View):
         views, weights = [weights, *views], weights.x
     if not isinstance(weights, ops.Dequantize) or weights.x.dtype not in BYTES:
         return None
@@ -64,3 +65,18 @@ def keep_weights_quantized(node: ops.MatMul) -> Value | None:
         Constant(np.array(zeros.max()) if zeros.min() == zeros.max() else zeros),
     )
     return ops.cast(ops.reshape(product, node.shape), node.dtype)
+
+
+@rule(ops.Gather)
+def keep_table_quantized(node: ops.Gather) -> Value | None:
+    """Only the rows that it takes become floats."""
+    table = narrowest(node.x)
+    if not isinstance(table, ops.Dequantize) or not dims.at_most(_FEWEST_WEIGHTS, table.type.size):
+        return None
+    if not all(isinstance(x, Constant) for x in table.operands):
+        return None
+    taken = [
+        node.rebuilt([ops.broadcast(x, table.shape), node.indices]) if x.rank else x
+        for x in table.operands
+    ]
+    return ops.cast(table.rebuilt(taken), node.dtype)

@@ -5,7 +5,7 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.ops import Constant, Conv, Dequantize, MatMul, Quantize, scalar
 from nncomp.ir.types import BYTES
 from nncomp.ir.value import Value
-from nncomp.passes.blocks import keep_weights_quantized
+from nncomp.passes.blocks import keep_table_quantized, keep_weights_quantized
 from nncomp.passes.cleanup import fold_constants
 from nncomp.passes.engine import has_one_user, rewrite, rule
 
@@ -116,6 +116,7 @@ def find_integer_products(graph: Graph) -> Graph:
     if not any(isinstance(value, Quantize | Dequantize) for value in graph.values):
         return graph
     graph = rewrite(graph, [store_unsigned, move_integers, drop_round_trip])
-    for each in (multiply_integers, keep_weights_quantized, round_in_floats, expand_quantization):
+    keeping = keep_weights_quantized, keep_table_quantized
+    for each in (multiply_integers, *keeping, round_in_floats, expand_quantization):
         graph = rewrite(graph, [each])
     return fold_constants(graph)

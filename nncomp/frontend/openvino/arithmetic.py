@@ -1,16 +1,12 @@
-"""Converters for constants, elementwise layers and reductions."""
+"""Converters for elementwise layers and reductions."""
 
 import functools
 import math
-
-import numpy as np
 
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import ops
 from nncomp.ir.types import FLOATS, integer_range
 from nncomp.ir.value import Value
-from nncomp.runtime.dtypes import numpy_dtype
-from nncomp.runtime.errors import ModelError
 
 # Each layer, and the ONNX op that takes the same inputs, where its name is another.
 _SAME_AS_ONNX = """
@@ -18,7 +14,7 @@ _SAME_AS_ONNX = """
     BitwiseXor-13 Ceiling=Ceil ConvertLike=CastLike Cos Cosh Equal Erf Exp Floor FloorMod=Mod
     Greater GreaterEqual=GreaterOrEqual HSwish-4=HardSwish Identity-16 IsNaN-10 Less
     LessEqual=LessOrEqual Log LogicalAnd=And LogicalNot=Not LogicalOr=Or LogicalXor-1-2=Xor
-    Maximum=Max Minimum=Min Mish-4 Multiply=Mul Negative=Neg Power=Pow ReLU=Relu Relu Select=Where
+    Maximum=Max Minimum=Min Mish-4 Negative=Neg Power=Pow ReLU=Relu Relu Select=Where
     Sigmoid Sign Sin Sinh SoftPlus-4=Softplus SoftSign-9=Softsign Sqrt Subtract=Sub Tan Tanh
 """
 _REDUCTIONS = """
@@ -38,19 +34,6 @@ def _reduce(op_type: str, layer: Layer, x: Value, axes: Value) -> Value:
 for _converter, _table in ((_same, _SAME_AS_ONNX), (_reduce, _REDUCTIONS)):
     for _layer, _, _op_type in (entry.partition("=") for entry in _table.split()):
         converts(_layer)(functools.partial(_converter, _op_type or _layer.split("-")[0]))
-
-
-@converts("Const")
-def constant(layer: Layer) -> Value:
-    dtype, shape = numpy_dtype(layer.dtype("element_type")), layer.integers("shape")
-    offset, size = layer.integer("offset"), layer.integer("size")
-    count = math.prod(shape)
-    if min(offset, *shape, 0) < 0 or (count and size != count * dtype.itemsize):
-        raise ModelError(f"its offset and size do not fit {dtype}{shape}")
-    if count and offset + size > len(layer.weights):
-        raise ModelError("the weights are truncated, or belong to another model")
-    data = np.frombuffer(layer.weights, dtype, count, offset if count else 0).reshape(shape)
-    return ops.Constant(np.asarray(data.view(np.uint8) != 0) if dtype == np.bool_ else data)
 
 
 @converts("Convert")

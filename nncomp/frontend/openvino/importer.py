@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 from nncomp.frontend.files import read_bytes
 from nncomp.frontend.onnx import Vocabulary, survey
 from nncomp.frontend.openvino.layer import CONVERTERS, Layer
+from nncomp.frontend.openvino.weights import has_four_bits
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph
@@ -73,13 +74,16 @@ def import_ir(
     inputs, _ = specialize_inputs(list(declared.values()), shapes, constants)
     tensors: dict[Port, Value] = {(at, 0): inputs[x] for at, x in declared.items()}
 
-    def look_up(port: Port) -> Value:
+    def look_up(port: Port, reader: str = "Result") -> Value:
+        if has_four_bits(entries[port[0]].layer) and reader != "Convert":
+            raise ModelError(f"{entries[port[0]].describe()} has 4 bits, so it must be converted")
         if port not in tensors:
             raise ModelError(f"output {port[1]} of {entries[port[0]].describe()} is not supported")
         return tensors[port]
 
     for at in _needed_layers(entries, list(wanted.values())):
-        results = _translate(entries[at], list(map(look_up, entries[at].sources)))
+        entry = entries[at]
+        results = _translate(entry, [look_up(port, entry.layer.type) for port in entry.sources])
         tensors.update(((at, position), value) for position, value in enumerate(results))
         onnx.made += results
     return onnx.graph(inputs.values(), {name: look_up(port) for name, port in wanted.items()})
