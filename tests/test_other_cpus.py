@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hosts import FOREIGN, NATIVE, emulator, need, run, run_exported, run_unpacked
 from support import assert_close, graph_of, random_inputs, tensor, weights
+from test_small_weights import quantized
 
 import nncomp
 from nncomp.examples import small_cnn, small_transformer
@@ -48,6 +49,12 @@ def assert_runs_on_arm(folder, graph, inputs, extensions, tolerance=1e-5, **opti
 def test_bfloat16_on_arm(tmp_path, make):
     inputs = random_inputs(graph := make(), batch=2, length=19)
     assert_runs_on_arm(tmp_path, graph, inputs, "+bf16", 2e-2, precision="bfloat16")
+
+
+def test_weights_of_four_bits_on_arm(tmp_path):
+    x, w = tensor("x", 9, 256), quantized(256, 263, zeros=True)
+    graph = graph_of(x @ w + ops.Slice(x, 0, 4, 1) @ w)  # many rows, and one
+    assert_runs_on_arm(tmp_path, graph, random_inputs(graph), "")
 
 
 def integer_product():
