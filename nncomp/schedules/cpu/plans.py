@@ -1,0 +1,135 @@
+"""Chooses the axes of a loop nest's vectors.
+
+That depends on everything that was fused, so each choice is built once as a trial, and the one
+whose memory accesses are cheapest wins.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from nncomp.ir import dims
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel import expressions
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import (
+    Expr,
+    Load,
+    Mask,
+    Variable,
+    is_contiguous,
+    is_every_other,
+    lane,
+)
+from nncomp.ir.kernel.statements import Write
+from nncomp.ir.types import computed_as, unflatten
+from nncomp.ir.value import Value
+from nncomp.schedules.cpu.transposing import Axes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The `inner` axes are flattened into one vector loop. With none, the result is scalar, and
+    a reduction instead flattens its last `across` axes into a vector loop."""
+
+    inner: tuple[int, ...]
+    across: int = 0
+    lanes: int = 1
+
+
+Body = Callable[[Shape, Mask, Plan], object]
+Compute = Callable[[Shape, Mask, Plan], Expr]
+Store = Callable[[Shape, Expr, Mask], None]
+
+
+def choose(
+    kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body, order: list[int]
+) -> Plan:
+    if (lanes := kernel.target.lanes) == 1:  # with no vectors to fill, plain nested loops
+        return Plan(tuple(order[-1:]))
+    plans = [Plan(tuple(order[start:]), 0, lanes) for start in range(len(order))]
+    plans += [Plan((axis,), 0, lanes) for axis in order[:-1]]
+    plans += [Plan((), across, lanes if across else 1) for across in range(len(reduced) + 1)]
+    plan = min(plans, key=lambda plan: cycles_per_term(kernel, shape, reduced, body, plan))
+    # A long vector is several independent ones, which hides the latency of a sum or an activation.
+    length = _vector_extent(shape, reduced, plan)
+    for longer in (replace(plan, lanes=factor * lanes) for factor in (4, 2)):
+        fits = length % longer.lanes == 0 or dims.typical(length) >= 8 * longer.lanes
+        if fits and plan.lanes > 1 and _is_plain(kernel, shape, body, longer):
+            return longer
+    return plan
+
+
+def transposed_axes(
+    kernel: KernelBuilder, value: Value, compute: Compute, store: Store, order: list[int]
+) -> Axes | None:
+    """For `emit_transposing`, if each side has a run of axes along which it streams."""
+    shape, lanes = value.shape, kernel.target.lanes
+
+    def longest(runs: Iterable[list[int]], body: Body) -> tuple[int, ...]:
+        for run in sorted(map(tuple, runs), key=len, reverse=True):
+            filled = dims.typical(dims.product(shape[axis] for axis in run)) >= lanes
+            if filled and _is_plain(kernel, shape, body, Plan(run, 0, lanes)):
+                return run
+        return ()
+
+    def store_alone(index: Shape, mask: Mask, _: Plan) -> None:
+        store(index, Variable(computed_as(value.dtype), lanes, "unused"), mask)
+
+    ends = itertools.combinations(range(len(order)), 2)
+    if not (read := longest((order[start:end] for start, end in ends), compute)):
+        return None
+    starts = range(order.index(read[-1]) + 1, len(order))
+    written = longest((order[start:] for start in starts), store_alone)
+    outer = tuple(axis for axis in order if axis not in read + written)
+    return Axes(outer, read, written) if written else None
+
+
+def index_at(shape: Shape, positions: dict[int, Dim], plan: Plan, flat: Dim) -> Shape:
+    inner = dict(zip(plan.inner, unflatten(flat, [shape[axis] for axis in plan.inner])))
+    return tuple((positions | inner).get(axis, 0) for axis in range(len(shape)))
+
+
+def _trial(kernel: KernelBuilder, shape: Shape, body: Body, plan: Plan) -> list[Load | Write]:
+    row, lanes = dims.product(shape[axis] for axis in plan.inner), plan.lanes
+    probes = {axis: dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)}
+    position = dims.symbol("probe", 0, dims.ceildiv(row, lanes) - 1) * lanes + lane(lanes)
+    return kernel.accesses_of(lambda: body(index_at(shape, probes, plan, position), None, plan))
+
+
+def is_streaming(kernel: KernelBuilder, shape: Shape, body: Body, plan: Plan) -> bool:
+    return all(is_contiguous(access.offset) for access in _trial(kernel, shape, body, plan))
+
+
+def _is_plain(kernel: KernelBuilder, shape: Shape, body: Body, plan: Plan) -> bool:
+    accesses = _trial(kernel, shape, body, plan)
+    return all(is_contiguous(x.offset) and not _vector_divisions(x) for x in accesses)
+
+
+def _vector_divisions(access: Load | Write) -> int:
+    """In its offset or its mask, as when a vector may straddle two pixels of a padded image."""
+
+    def indices(x: Mask) -> list[Dim]:
+        if isinstance(x, expressions.Apply):
+            return [dim for argument in x.arguments for dim in indices(argument)]
+        return [x.dim] if isinstance(x, expressions.Index) else []
+
+    atoms = {x for dim in (access.offset, *indices(access.mask)) for x in dims.atoms(dim)}
+    return sum(isinstance(x, dims.Call) and dims.lanes(dims.of(x)) > 1 for x in atoms)
+
+
+def _vector_extent(shape: Shape, reduced: Shape, plan: Plan) -> Dim:
+    return dims.product(reduced[-plan.across :] if plan.across else (shape[a] for a in plan.inner))
+
+
+def cycles_per_term(
+    kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body, plan: Plan
+) -> float:
+    terms, lanes, per_vector = max(dims.typical(dims.product(reduced)), 1), plan.lanes, 1.0
+    for access in _trial(kernel, shape, body, plan):
+        cost = -(-lanes // kernel.target.lanes) if is_contiguous(access.offset) else 1.5 * lanes
+        cost = 3 if isinstance(access, Load) and is_every_other(access.offset) else cost
+        cost += 4 * lanes * _vector_divisions(access)
+        per_vector += cost / (terms if isinstance(access, Write) else 1)
+    length = max(dims.typical(_vector_extent(shape, reduced, plan)), 1)
+    return (per_vector * -(-length // lanes) + (8 if lanes > 1 else 1)) / length
