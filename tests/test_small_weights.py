@@ -138,7 +138,7 @@ def ops_in(program):
 def test_products_of_any_size(depth, columns, options, rows, target):
     x = tensor("x", 1, rows, depth, dtype=options["dtype"])
     graph = graph_of(ops.Maximum(x @ quantized(depth, columns, **options) + 1, 0))
-    feeds = [random_inputs(graph, rows=count) for count in (1, 2, 3, 139)]
+    feeds = [random_inputs(graph, rows=count) for count in (1, 2, 3, 4, 5, 139)]
     module = assert_compiles(graph, *feeds, target=target)
     assert "UnpackingMatMul" in {op for step in module._variant["steps"] for op in step["ops"]}
 

@@ -1,9 +1,10 @@
 """The product of floats and weights of 2, 4 or 8 bits, which stay that small in memory.
 
-A word holds neighbours along the depth of one column. A row or two, as when generating text,
+A word holds neighbours along the depth of one column. A few rows, as when generating text,
 multiply the weights as they are unpacked. More rows share a stretch that is unpacked first.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Buffer, Expr, below, fma, lane, literal
+from nncomp.ir.kernel.expressions import Buffer, Expr, below, fma, index, lane, literal
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.ops.quantized import BlockMatMul
 from nncomp.ir.target import Target
@@ -21,7 +22,8 @@ from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import TiledMatMul, pack_panels
 from nncomp.schedules.cpu.tiles import Partition
 
-_FEW_ROWS = 2
+_FEW_ROWS = 4
+_CHAINS = 4  # independent sums, which hide the latency of one
 _BLOCK_ROWS = 128
 _STRETCH = 4096  # floats, which leave half of the first-level cache to the rows
 _BYTES_AHEAD = 2048
@@ -60,13 +62,15 @@ class UnpackingMatMul(TiledMatMul):
             first, height = groups.locate(group)
             corner = kernel.bind(first, rows), panel
             staged = kernel.allocate(most_rows * self.width)
-            few = dims.is_negative(rows - _FEW_ROWS - 1)
-            if few != 0:
-                with kernel.loop(few * rows) as row:
-                    self._multiply_row(kernel, row, panel, staged)
-            if few != 1:
+            for place, _ in kernel.vectors(height * self.width, kernel.target.lanes):
+                kernel.write(staged, place, literal(0.0))
+            least, most = dims.bounds(rows)
+            for few in range(max(least, 1), min(most, _FEW_ROWS) + 1):
+                with kernel.when(index(rows).equals(few)):
+                    self._multiply_few(kernel, few, panel, staged)
+            if most > _FEW_ROWS:
                 with kernel.when(below(_FEW_ROWS, rows)):
-                    self._multiply_rows(kernel, corner, height, staged)
+                    self._multiply_many(kernel, corner, height, staged)
             self._store(kernel, corner, height, staged)
 
     def _columns(self, kernel: KernelBuilder) -> list[Dim]:
@@ -93,36 +97,34 @@ class UnpackingMatMul(TiledMatMul):
                 kernel.prefetch(self.panels, (panel, row, column + _BYTES_AHEAD // 4))
             words = [kernel.load(self.panels, (panel, row, at)) for at in self._columns(kernel)]
             for place in range(per_word):
-                weights = [self._centered(x, place, zero) for x, zero in zip(words, zeros)]
-                yield word * per_word + place, place, weights
+                weights = (self._centered(x, place, zero) for x, zero in zip(words, zeros))
+                yield word * per_word + place, place, list(map(kernel.let, weights))
 
-    def _multiply_row(self, kernel: KernelBuilder, row: Dim, panel: Dim, staged: Buffer) -> None:
-        def accumulators() -> list:
-            return [kernel.variable(literal(0.0), kernel.target.lanes) for _ in columns]
-
-        columns = self._columns(kernel)
-        totals = accumulators()
+    def _multiply_few(self, kernel: KernelBuilder, rows: int, panel: Dim, staged: Buffer) -> None:
+        columns, lanes = self._columns(kernel), kernel.target.lanes
+        places = list(itertools.product(range(rows), range(len(columns))))
         with kernel.loop(self.scales.shape[1]) as block:
-            chains = [accumulators() for _ in range(-(-4 // len(columns)))]  # hide the latency
-            for step, place, weights in self._unpack(kernel, panel, block):
-                element = kernel.load(self.left, (row, block * self.block + step))
-                for part, weight in zip(chains[place % len(chains)], weights):
-                    kernel.assign(part, fma(element, weight, part))
+            chains = [
+                [kernel.variable(literal(0.0), lanes) for _ in places]
+                for _ in range(-(-_CHAINS // len(places)))
+            ]
+            for step, in_word, weights in self._unpack(kernel, panel, block):
+                left = [kernel.load(self.left, (n, block * self.block + step)) for n in range(rows)]
+                for (row, vector), part in zip(places, chains[in_word % len(chains)]):
+                    kernel.assign(part, fma(left[row], weights[vector], part))
             scales = self._parameters(kernel, self.scales, panel, block)
-            for total, scale, first, *others in zip(totals, scales, *chains):
-                kernel.assign(total, fma(sum(others, first), scale, total))
-        for column, total in zip(columns, totals):
-            kernel.write(staged, row * self.width + column, total)
+            for (row, vector), first, *others in zip(places, *chains):
+                at = row * self.width + columns[vector]
+                total = fma(sum(others, first), scales[vector], kernel.read(staged, at))
+                kernel.write(staged, at, total)
 
-    def _multiply_rows(
+    def _multiply_many(
         self, kernel: KernelBuilder, corner: Shape, height: Dim, staged: Buffer
     ) -> None:
         (first_row, panel), columns, width = corner, self._columns(kernel), self.width
         stretches = Partition(self.scales.shape[1], max(_STRETCH // (self.block * width), 1))
         unpacked = kernel.allocate(stretches.largest * self.block * width)
         row_tiles = Partition(height, self.tile_rows)
-        for place, _ in kernel.vectors(height * width, kernel.target.lanes):
-            kernel.write(staged, place, literal(0.0))
         with kernel.loop(stretches.count) as stretch:
             first_block, blocks = stretches.locate(stretch)
             first_block = kernel.bind(first_block, stretches.total)
@@ -138,8 +140,8 @@ class UnpackingMatMul(TiledMatMul):
                 top = kernel.bind(top, height)
 
                 def left(row: int, step: Shape) -> Expr:
-                    index = first_row + top + row, first_block * self.block + step[0]
-                    return kernel.load(self.left, index)
+                    at = first_row + top + row, first_block * self.block + step[0]
+                    return kernel.load(self.left, at)
 
                 def right(step: Shape, vector: int) -> Expr:
                     return kernel.read(unpacked, step[0] * width + columns[vector])
