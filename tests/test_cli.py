@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
-from support import assert_close, random_array
+from support import assert_close, onnx_model, random_array
 
 from nncomp import runtime
 from nncomp.cli import options
@@ -49,6 +50,12 @@ def test_verify_passes_right_code_and_fails_wrong_code(command, monkeypatch):
     assert command("verify", "mon modèle.onnx")[0] == 0
     monkeypatch.setattr(CpuModule, "run", lambda self, inputs: {"file": inputs["x"]})
     assert "'file' is not within" in command("verify", "mon modèle.onnx")[0]
+
+
+def test_seeded_inputs_have_the_sizes_that_the_model_needs(command):
+    text = "g (float[n, free] x, float[3, 2] w) => (float[n, 2] y) { y = MatMul(x, w) }"
+    onnx.save(onnx_model(text), "model.onnx")
+    assert command("verify", "model.onnx")[0] == 0
 
 
 def test_a_stray_nan_counts_as_an_error():

@@ -20,6 +20,7 @@ import nncomp
 from nncomp import NncompError
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import Graph, evaluate, format_graph, ops, parse_graph, symbol
+from nncomp.ir.value import Value
 from nncomp.passes import (
     current_target,
     default_pipeline,
@@ -95,6 +96,17 @@ def test_each_pass_matters_alone_and_text_reads_back_after_it():
     for at, run in enumerate(runs):
         assert format_graph(parse_graph(text := format_graph(run.after))) == text
         assert_keeps_results(graph, default_pipeline()[at : at + 1], random_inputs(graph, a=3, b=3))
+
+
+def test_no_two_ops_share_a_name():
+    """The text form knows an op only by that."""
+    found, pending = set(), [Value]
+    while pending:
+        found.add(op := pending.pop())
+        pending += (x for x in op.__subclasses__() if x.__module__.startswith("nncomp."))
+    names = sorted(op.__name__ for op in found)
+    assert "BlockMatMul" in names
+    assert names == sorted(set(names))
 
 
 def test_a_pipeline_is_a_list_with_names():

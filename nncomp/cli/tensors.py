@@ -53,6 +53,7 @@ def graph_and_inputs(
 ) -> tuple[Any, dict[str, np.ndarray]]:
     """The model with its shapes pinned, and inputs for it."""
     from nncomp.ir.evaluator import input_specs
+    from nncomp.passes.cleanup import unify_symbols
 
     graph = nncomp.load(model, shapes=options.parse_shapes(shapes))
-    return graph, choose_inputs(input_specs(graph), path, {})
+    return graph, choose_inputs(input_specs(unify_symbols(graph)), path, {})

@@ -9,7 +9,7 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.ops import Constant
-from nncomp.ir.ops.quantized import BlockMatMul
+from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.types import BYTES
 from nncomp.ir.value import Value
 from nncomp.passes.engine import rule
@@ -58,7 +58,7 @@ def keep_weights_quantized(node: ops.MatMul) -> Value | None:
     numbers = np.pad((numbers - lowest).view(np.uint8), [(0, extra), (0, 0)])
     zeros = (zeros[::block, None] - lowest).view(np.uint8)
     rows = ops.reshape(ops.widened(left), (dims.product(left.shape[:-1]), left.shape[-1]))
-    product = BlockMatMul(
+    product = QuantizedMatMul(
         ops.pad(rows, [0], [extra]),
         Constant(numbers.reshape(len(zeros), block, -1)),
         Constant(scales[::block, None].copy()),

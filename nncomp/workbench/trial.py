@@ -15,6 +15,7 @@ from nncomp.ir.evaluator import input_specs
 from nncomp.ir.program import Program
 from nncomp.ir.types import HALVES
 from nncomp.passes import PassRun, Pipeline, default_pipeline
+from nncomp.passes.cleanup import unify_symbols
 from nncomp.passes.legalize import make_program
 from nncomp.runtime.signature import check_names, readable
 from nncomp.samples import random_arrays, relative_error
@@ -56,7 +57,7 @@ class Trial:
     ) -> None:
         self.settings = driver.compile_settings(target, precision, backend)
         self.graph, self._backend = driver.load(model), backend
-        specs = input_specs(self.graph)
+        specs = input_specs(unify_symbols(self.graph))
         given = random_arrays(specs, {}) if inputs is None else inputs
         check_names("input", given, specs)
         self.inputs = {spec.name: readable(given[spec.name], spec) for spec in specs}

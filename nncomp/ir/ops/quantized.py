@@ -63,7 +63,7 @@ class Dequantize(_Affine):
         return cast((cast(self.x, scale.dtype) - cast(self.zero, scale.dtype)) * scale, self.dtype)
 
 
-class BlockMatMul(Composite):
+class QuantizedMatMul(Composite):
     """Rows of floats times a matrix of bytes, whose columns have a scale for each block."""
 
     left: Value  # [rows, blocks * block]

@@ -1,7 +1,7 @@
 """Schedules for CPUs."""
 
 from nncomp.ir import ops
-from nncomp.ir.ops.quantized import BlockMatMul
+from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.value import Value
 from nncomp.schedules import group_norm, reductions
 from nncomp.schedules.choices import Schedule
@@ -23,7 +23,7 @@ from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [amx.matrix_matmul, matmul.tiled_matmul],
-    BlockMatMul: [blocks.unpacking_matmul],
+    QuantizedMatMul: [blocks.unpacking_matmul],
     ops.Conv: [
         depthwise.depthwise_conv,
         bands.in_bands,

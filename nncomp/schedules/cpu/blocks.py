@@ -14,7 +14,7 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, Expr, below, fma, index, lane, literal
 from nncomp.ir.ops.kinds import broadcast_index
-from nncomp.ir.ops.quantized import BlockMatMul
+from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
@@ -159,7 +159,7 @@ class UnpackingMatMul(TiledMatMul):
                             kernel.write(staged, (top + row) * width + column, total)
 
 
-def unpacking_matmul(node: BlockMatMul, target: Target, choices: Choices) -> Value | None:
+def unpacking_matmul(node: QuantizedMatMul, target: Target, choices: Choices) -> Value | None:
     if not isinstance(node.weights, ops.Constant):
         return None
     numbers, columns = node.weights.data, node.shape[1]
