@@ -169,6 +169,20 @@ def test_other_weights_become_floats_at_compile_time(weights, options):
     assert found.isdisjoint({"UnpackingMatMul", "Gather", "Sub", "Mul"}), found
 
 
+def test_shared_weights_are_stored_once():
+    shared, y = quantized(256, 256), tensor("x", 8, 256)
+    for _ in range(12):
+        y = ops.Tanh(y @ shared)
+    assert sum(x.nbytes for x in program_of(graph_of(y)).weights) < 5 * 256 * 256
+
+
+def test_a_tied_table_stays_in_bytes_for_both_its_uses():
+    scales = ops.Constant(random_array((300, 1)))
+    table = ops.Dequantize(ops.Constant(random_bytes(300, 256)), scales, ops.constant(9, "uint8"))
+    y = ops.Gather(table, tensor("at", 3, dtype="int64"), 0) @ ops.swap_last_axes(table)
+    assert sum(x.nbytes for x in program_of(graph_of(y)).weights) < 3 * 300 * 256
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_table_stays_in_bytes(axis):
     scales = ops.Constant(random_array((300, 1), "float16"))

@@ -12,7 +12,7 @@ from nncomp.ir.ops import Constant
 from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.types import BYTES
 from nncomp.ir.value import Value
-from nncomp.passes.engine import rule
+from nncomp.passes.engine import has_one_user, rule
 from nncomp.passes.settings import current_settings, current_target
 from nncomp.passes.weights import computed, is_worth_computing
 from nncomp.schedules.products import narrowest
@@ -22,11 +22,18 @@ _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 128
 
 
 def _matrices(weights: Value) -> list[np.ndarray] | None:
-    """The integer, the scale and the zero point of each weight."""
+    """The integer, the scale and the zero point of each weight.
+
+    Not of weights that several products share: each would get a copy.
+    """
     views: list[Value] = []
-    while isinstance(weights := narrowest(weights), ops.View):
-        views, weights = [weights, *views], weights.x
-    if not isinstance(weights, ops.Dequantize) or weights.x.dtype not in BYTES:
+    while has_one_user(weights) and (
+        isinstance(weights, ops.View) or narrowest(weights) is not weights
+    ):
+        views, weights = [weights] * isinstance(weights, ops.View) + views, weights.operands[0]
+    if not (isinstance(weights, ops.Dequantize) and has_one_user(weights)):
+        return None
+    if weights.x.dtype not in BYTES:
         return None
     matrices: list[Value] = [ops.broadcast(x, weights.shape) for x in weights.operands]
     for view in views:
@@ -40,13 +47,8 @@ def keep_weights_quantized(node: ops.MatMul) -> Value | None:
     target, (left, right) = current_target(), node.operands
     if target.is_gpu or target.lanes == 1 or target.dot_extension(current_settings().precision):
         return None
-    if (
-        right.rank != 2
-        or node.dtype == "float64"
-        or not dims.at_most(_FEWEST_WEIGHTS, right.type.size)
-    ):
-        return None
-    if not (matrices := _matrices(right)):
+    fits = right.rank == 2 and dims.at_most(_FEWEST_WEIGHTS, right.type.size)
+    if not fits or node.dtype == "float64" or not (matrices := _matrices(right)):
         return None
     numbers, scales, zeros = matrices
     changes = (scales[1:] != scales[:-1]).any(1) | (zeros[1:] != zeros[:-1]).any(1)

@@ -116,7 +116,7 @@ def find_integer_products(graph: Graph) -> Graph:
     if not any(isinstance(value, Quantize | Dequantize) for value in graph.values):
         return graph
     graph = rewrite(graph, [store_unsigned, move_integers, drop_round_trip])
-    keeping = keep_weights_quantized, keep_table_quantized
+    keeping = keep_table_quantized, keep_weights_quantized  # a tied table is then not shared
     for each in (multiply_integers, *keeping, round_in_floats, expand_quantization):
         graph = rewrite(graph, [each])
     return fold_constants(graph)

@@ -65,9 +65,11 @@ class _Unroller:
         return ops.Maximum(known := self._folder.fold_all(value), known)
 
     def results(self, loop: Loop) -> Results | None:
-        if (count := self._known(loop.count)) is None or loop.body.binds:
+        if (count := self._known(loop.count)) is None:
             return None
         body = unroll_loops(fold_constants(loop.body))  # folded first, so iterations share weights
+        if body.binds:
+            return None
         is_branch = count == 1 and self._known(loop.states[0]) is None
         states = list(loop.states)
         rows: list[list[Value]] = []

@@ -71,17 +71,19 @@ def gather(node: Node, table: Value, indices: Value, *parameters: Value) -> Valu
     size, indices = ops.sizes([table.shape[axis]]), ops.cast(indices, "int64")
     valid = (indices >= -size) & (indices < size)
     rows = ops.Mod(ops.Where(valid, indices, size.like(0)), size)
+    blocks = rows / block if blocked == axis else rows
     numbers: Value = ops.Gather(table, rows, axis)
+    scales, zeros = ops.Gather(scales, blocks, axis), zeros and ops.Gather(zeros, blocks, axis)
     if packed:
         numbers = _unpacked(numbers, _bits(node))
         zeros = _zero_points(zeros, _bits(node), scales.shape[-1])
 
-    def taken(y: Value) -> Value:
+    def spread(y: Value) -> Value:
         if not y.rank or blocked == axis:
-            return ops.Gather(y, rows / block, axis) if y.rank else y
+            return y
         moved = blocked + (blocked > axis) * (rows.rank - 1)
-        return ops.Gather(ops.Gather(y, rows, axis), ops.Iota(numbers.shape[moved]) / block, moved)
+        return ops.Gather(y, ops.Iota(numbers.shape[moved]) / block, moved)
 
-    real = ops.Dequantize(numbers, taken(scales), taken(zeros or table.like(0)))
+    real = ops.Dequantize(numbers, spread(scales), spread(zeros or table.like(0)))
     valid = ops.Reshape(valid, (*valid.shape, *[1] * (table.rank - axis - 1)))
     return ops.Where(valid, real, real.like(0))

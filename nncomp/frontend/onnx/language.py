@@ -93,6 +93,7 @@ def _attend(
     key, last = ops.Iota(keys.shape[3]), ops.Reshape(last, (last.shape[0], 1, 1, last.shape[1], 1))
     visible = key <= last
     if (window := node.get("local_window_size", -1)) >= 0:
+        scores.require(window, "the window must hold at least one key")
         visible &= key > last - window
     weights = _softmax(node, ops.Where(visible, scores, scores.like(-math.inf)), sinks)
     return ops.cast(joined_heads(weights @ values), parts[0].dtype)

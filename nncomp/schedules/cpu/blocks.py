@@ -81,7 +81,8 @@ class UnpackingMatMul(TiledMatMul):
         return [kernel.let(kernel.load(x, at).cast("float32")) for at in places]
 
     def _centered(self, words: Expr, place: int, zero: Expr) -> Expr:
-        """Left where they lie, under the right exponent, its bits count in a float's ones."""
+        """A weight less its zero point. Under the exponent that makes its lowest bit worth 1, its
+        bits need neither a shift of their own nor a conversion."""
         half, shift = divmod(place * self.bits, 16)
         field, power = (words >> 16 * half) & ((1 << self.bits) - 1 << shift), 23 - shift
         return (field | (127 + power << 23)).bitcast("float32") - (zero + 2.0**power)
