@@ -41,7 +41,8 @@ def mixed_graph():
     scale, zero = ops.constant(0.5, "float32"), ops.constant(3, "int8")
     whole = ops.Dequantize(ops.cast(ops.along(ids, 0, 2), "int8"), scale, zero)
     product = whole @ ops.Dequantize(ops.constant([[1, -2, 3]], "int8"), scale, zero)
-    return graph_of(x @ ops.swap_last_axes(table), x @ weights(16, 5) * weights(5), product)
+    batched = ops.Reshape(x, (1, *x.shape)) @ weights(16, 5)  # its schedule drops that axis again
+    return graph_of(x @ ops.swap_last_axes(table), batched * weights(5), product)
 
 
 def assert_keeps_results(graph, passes, inputs):
