@@ -14,6 +14,7 @@ from support import (
     random_array,
     random_inputs,
     tensor,
+    weights,
 )
 
 import nncomp
@@ -127,6 +128,18 @@ def test_a_loop_keeps_tensors_of_any_types_apart(states, captured, backend):
     graph = graph_of(*finals[1:], *rows, mixed)
     feeds = (random_inputs(graph, n=n) | {"count": np.array(2)} for n in (1, 40))
     assert_compiles(graph, *feeds, backend=backend)
+
+
+def test_a_body_reads_captured_tensors_of_any_origin():
+    x = tensor("x", 1, 16, 5, 6)
+    image = ops.Conv(x, weights(16, 16, 1, 1), (1, 1), (1, 1), (0, 0), (0, 0))  # channels last
+    views = ops.swap_last_axes(x), ops.Slice(x, 3, 1, 2, 2), ops.Slice(x, 1, 0, 0)
+    captured = x, x, image, *views, x * 2, ops.broadcast(x.like(3), (4,)), x.like(7)
+    count, going = ops.sizes([2]), ops.constant(True)
+    inputs = body_inputs([count, going, *captured])
+    body = body_graph(inputs, [inputs[1], *(y + 1 for y in inputs[2:])])
+    graph = graph_of(*Loop(count, (going,), captured, body, 2).results()[2])
+    assert_compiles(graph)
 
 
 def test_weights_that_loops_pass_on_are_packed_once():

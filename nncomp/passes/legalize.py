@@ -6,6 +6,7 @@ After the default passes there is nothing left for it to do.
 from collections.abc import Sequence
 
 from nncomp.ir import ops
+from nncomp.ir.control import Loop
 from nncomp.ir.graph import Graph
 from nncomp.ir.program import Program
 from nncomp.ir.value import Value
@@ -21,23 +22,28 @@ from nncomp.passes.settings import Settings
 def legalize(graph: Graph) -> Graph:
     """Decompose the composites that have no schedule, and give every value a kernel."""
     graph = with_kernels(rewrite(graph, [compute_in_float32, decompose]))
-    return graph.map(_in_plain_arrays) if any(map(_is_custom, graph.values)) else graph
+    return graph.map(_in_plain_arrays) if any(map(_reads_arrays, graph.values)) else graph
 
 
-def _is_custom(value: Value) -> bool:
-    return isinstance(value, ops.Custom)
+def _reads_arrays(value: Value) -> bool:
+    return isinstance(value, ops.Custom | Loop)
 
 
 def _in_plain_arrays(_: Value, value: Value) -> Value:
-    """A user's function reads and writes row-major memory."""
+    """A user's function reads and writes row-major memory, and a loop's body reads it."""
 
     def array(x: Value) -> Value:
         plain = is_in_memory(x) and not x.type.layout and ops.scalar(x) is None
         return x if plain else ops.Store(x)
 
-    if isinstance(value, ops.Store) and value.layout and _is_custom(value.x):
-        return ops.Store(ops.Store(value.x), value.layout)
-    return value.rebuilt(list(map(array, value.operands))) if _is_custom(value) else value
+    match value:
+        case ops.Store(ops.Custom() as x, layout) if layout:
+            return ops.Store(ops.Store(x), layout)
+        case ops.Custom():
+            return value.rebuilt(list(map(array, value.operands)))
+        case Loop():
+            return value.rebuilt([value.count, *value.states, *map(array, value.captured)])
+    return value
 
 
 def make_program(

@@ -6,14 +6,14 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.control import Loop
-from nncomp.ir.dims import Dim
+from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.graph import Graph
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, literal
 from nncomp.ir.kernel.statements import CallRegion
 from nncomp.ir.program import ALIGNMENT, Program
-from nncomp.ir.types import TensorType, bits, unflatten
+from nncomp.ir.types import bits, unflatten
 from nncomp.ir.value import Value
 
 
@@ -23,32 +23,34 @@ class CompiledLoop(Loop):
     weights: Value
 
     def emit(self, kernel: KernelBuilder) -> None:
-        states, given = len(self.states), len(self.states) + len(self.captured)
+        states, whole = len(self.states), kernel.memory_of(None, "uint8")
+        first, following = self.offsets[1], self.offsets[1 + states + len(self.captured)]
         with kernel.parallel([], 0):  # on the caller's thread, so that the body has the pool
-            for number, operand in enumerate((*self.states, *self.captured), 1):
-                self._fill(kernel, number, operand)
+            for number, state in enumerate(self.states, 1):
+                self._fill(kernel, number, state)
             counter, condition = self._place(kernel, 0), self._place(kernel, 1)
             kernel.write(*counter, literal(0, "int64"))
             going = kernel.variable(kernel.read(*condition))
             count = kernel.bind(kernel.load(self.count, ()), 1 << 62)
             with kernel.loop(count, going) as iteration:
-                records = [(at, part.shape) for at, part in zip(self.offsets, self.parts)]
-                records.insert(1 + given, (0, (0, *self.symbols)))
-                for number in range(2 + given + states, len(records)):
-                    row = TensorType(self.parts[number - 1].dtype, records[number][1][1:])
-                    records[number] = records[number][0] + iteration * row.bytes, row.shape
                 status = kernel.variable(literal(0, "int32"))
-                weights, whole = (kernel.memory_of(x, "uint8") for x in (self.weights, None))
-                kernel.append(CallRegion(self.program, weights, whole, tuple(records), status))
-                following, length = (
-                    self.offsets[1 + given],
-                    self.offsets[1 + states] - self.offsets[1],
-                )
-                for position, _ in kernel.vectors(length, ALIGNMENT):
-                    element = kernel.read(whole, following + position)
-                    kernel.write(whole, self.offsets[1] + position, element)
+                weights = kernel.memory_of(self.weights, "uint8")
+                tensors = self._tensors(kernel, iteration)
+                kernel.append(CallRegion(self.program, weights, tensors, status))
+                for position, _ in kernel.vectors(self.offsets[1 + states] - first, ALIGNMENT):
+                    kernel.write(whole, first + position, kernel.read(whole, following + position))
                 kernel.write(*counter, expressions.index(iteration + 1))
                 kernel.assign(going, kernel.read(*condition) & status.equals(0))
+
+    def _tensors(self, kernel: KernelBuilder, iteration: Dim) -> list[tuple[Buffer, Dim, Shape]]:
+        """The body's inputs and outputs. It reads captured tensors where they are."""
+        states, whole = len(self.states), kernel.memory_of(None, "uint8")
+        parts = [(whole, at, part.shape) for at, part in zip(self.offsets, self.parts)]
+        captured = [(kernel.memory_of(x, "uint8"), 0, x.shape) for x in self.captured]
+        results = parts[1 + states + len(captured) :]
+        for number, row in list(enumerate(self.body.outputs.values()))[states:]:
+            results[number] = whole, results[number][1] + iteration * row.type.bytes, row.shape
+        return [*parts[: 1 + states], *captured, (whole, 0, (0, *self.symbols)), *results]
 
     def _place(self, kernel: KernelBuilder, number: int) -> tuple[Buffer, Dim]:
         dtype = self.parts[number].dtype

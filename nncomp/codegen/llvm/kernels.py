@@ -203,8 +203,8 @@ class _Body:
 
     def _call_region(self, call: statements.CallRegion) -> None:
         indices, builder, words = self._indices, self._indices.builder, []
-        for offset, shape in call.tensors:
-            words.append(indices.address(self._buffers[call.memory.name], abi.BYTE, offset))
+        for buffer, offset, shape in call.tensors:
+            words.append(indices.address(self._buffers[buffer.name], abi.BYTE, offset))
             words += map(indices.value, shape)
         records = abi.opaque(self._stack.alloca(ir.ArrayType(INT64, len(words))))
         for position, item in enumerate(words):

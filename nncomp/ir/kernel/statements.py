@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -137,12 +137,11 @@ class Loop:
 
 @dataclass
 class CallRegion:
-    """Run another Program. Each of its tensors, inputs first, is a byte offset and a shape."""
+    """Run another Program. Each of its tensors, inputs first, is bytes from an offset."""
 
     program: Any
     weights: Buffer
-    memory: Buffer
-    tensors: tuple[tuple[Dim, Shape], ...]
+    tensors: Sequence[tuple[Buffer, Dim, Shape]]
     status: Variable
 
 
