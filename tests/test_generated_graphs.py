@@ -150,10 +150,25 @@ def test_attention(data, queries, keys, depth, width, target):
 @given(st.data(), sizes, positive_sizes, targets)
 def test_softmax_and_norms(data, rows, length, target):
     x = tensor("x", rows, maybe_symbolic(data.draw, "n", length))
-    graph = graph_of(ops.Softmax(x, 1), ops.Normalize(x, 1, 1e-2), ops.Normalize(x, 1, 1e-2, False))
+    norms = ops.Normalize(x, 1, 1e-2), ops.Normalize(x, 1, 1e-2, False)
+    graph = graph_of(ops.Softmax(x, 1), ops.LogSoftmax(x, 1), *norms)
     offset = {"x": random_array((rows, length)) + np.float32(1000)}
     feeds = offset, random_inputs(graph, n=1), random_inputs(graph, n=0)
     assert_compiles(graph, *feeds, target=target, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("length", [203, 20_011])  # kept on the stack, and computed twice
+def test_each_element_of_a_softmax_is_exact_down_to_denormals(length):
+    data = np.tile(-np.linspace(0, 140, length, dtype=np.float32), (5, 1))
+    data[1, 1:], data[2], data[3, -1], data[4, 7] = -np.inf, -np.inf, np.nan, np.inf
+    x = tensor("x", *data.shape)
+    module = nncomp.compile(graph_of(ops.Softmax(x, 1), ops.LogSoftmax(x, 1))).load()
+    with np.errstate(invalid="ignore"):
+        shifted = data.astype(np.float64) - data.max(1, keepdims=True)
+    logarithms = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    for actual, expected in zip(module(data), (np.exp(logarithms), logarithms)):
+        np.testing.assert_allclose(actual.numpy(), expected, rtol=1e-6, atol=2.0**-149)
+    assert not module(data)[0].numpy()[1, 1:].any()
 
 
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)

@@ -214,9 +214,8 @@ def test_keys_that_heads_share_are_rounded_once(any_gpu):
 @pytest.mark.parametrize("length", [5, 132, 301])
 def test_softmax_and_norms(any_gpu, length):
     x = tensor("x", 5, length)
-    check(
-        graph_of(ops.Softmax(x, 1), ops.Normalize(x, 1, 1e-5) * weights(length), ops.Softmax(x, 0))
-    )
+    softmaxes = ops.Softmax(x, 1), ops.LogSoftmax(x, 1), ops.Softmax(x, 0)
+    check(graph_of(*softmaxes, ops.Normalize(x, 1, 1e-5) * weights(length)))
 
 
 def test_a_softmax_of_huge_products(any_gpu):

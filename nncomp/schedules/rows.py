@@ -15,6 +15,7 @@ class Row:
 
     def __init__(self, kernel: KernelBuilder, x: Value, index: Shape) -> None:
         self.kernel, self.x, self.index = kernel, x, index
+        self._function: Callable[[Expr], Expr] = lambda x: x
 
     def columns(self) -> Iterator[tuple[Dim, Mask]]:
         raise NotImplementedError
@@ -22,8 +23,15 @@ class Row:
     def reduce(self, combiner: str, term: Callable[[Expr], Expr]) -> Expr:
         raise NotImplementedError
 
-    def load(self, column: Dim, mask: Mask = None) -> Expr:
+    def read(self, column: Dim, mask: Mask) -> Expr:
         return self.kernel.load(self.x, (*self.index, column), mask)
+
+    def load(self, column: Dim, mask: Mask = None) -> Expr:
+        return self._function(self.read(column, mask))
+
+    def transform(self, function: Callable[[Expr], Expr]) -> None:
+        """From here on, each element stands for this function of it."""
+        self._function = function
 
     def store(self, function: Callable[[Expr], Expr]) -> None:
         for column, mask in self.columns():
@@ -32,8 +40,16 @@ class Row:
 
 def emit_softmax(row: Row) -> None:
     peak = row.reduce("max", lambda x: x)
-    scale = row.kernel.let(1.0 / row.reduce("sum", lambda x: maths.exp(x - peak)))
-    row.store(lambda x: maths.exp(x - peak) * scale)
+    row.transform(lambda x: maths.raised_exp(x - peak))
+    scale = row.kernel.let(1.0 / row.reduce("sum", lambda x: x))
+    row.store(lambda x: x * scale)
+
+
+def emit_log_softmax(row: Row) -> None:
+    peak = row.reduce("max", lambda x: x)
+    total = row.reduce("sum", lambda x: maths.raised_exp(x - peak))
+    shift = row.kernel.let(maths.log(total * 2.0**-maths.RAISE))
+    row.store(lambda x: x - peak - shift)
 
 
 def emit_normalize(row: Row, node: ops.Normalize) -> None:
@@ -52,5 +68,5 @@ def emit_normalize(row: Row, node: ops.Normalize) -> None:
     row.store(lambda x: deviation(x) * scale)
 
 
-def is_over_rows(node: ops.Softmax | ops.Normalize) -> bool:
+def is_over_rows(node: ops.Softmax | ops.LogSoftmax | ops.Normalize) -> bool:
     return node.axis == node.rank - 1 and not dims.at_most(node.shape[-1], 3)

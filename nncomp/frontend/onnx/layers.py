@@ -14,8 +14,7 @@ def softmax(node: Node, x: Value) -> Value:
     if node.op_type == "Softmax":
         result: Value = ops.Softmax(rows, axis)
     elif node.op_type == "LogSoftmax":
-        shifted = ops.widened(rows) - ops.widened(ops.reduce(rows, "max", [axis]))
-        result = shifted - ops.Log(ops.reduce(ops.Exp(shifted), "sum", [axis]))
+        result = ops.LogSoftmax(rows, axis)
     else:
         positions = ops.along(ops.Iota(rows.shape[axis]), axis, rows.rank)
         result = ops.Equal(positions, ops.position_of_extreme(rows, "max", axis))

@@ -163,8 +163,7 @@ def softmax(call: Call, x: Value, axis: int, *_: Any) -> Value:
 
 @converts("_log_softmax")
 def log_softmax(call: Call, x: Value, axis: int, *_: Any) -> Value:
-    shifted = x - ops.reduce(x, "max", [axis])
-    return shifted - ops.Log(ops.reduce(ops.Exp(shifted), "sum", [axis]))
+    return ops.LogSoftmax(x, axis % x.rank)
 
 
 @converts("scaled_dot_product_attention")

@@ -23,6 +23,7 @@ from nncomp.ir.kernel.expressions import (
 )
 
 LOG2_E = 1 / math.log(2)
+RAISE = 64  # bits, which lift every denormal into the normal range
 _LN2_HIGH = 0.693145751953125  # few enough bits that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -51,16 +52,30 @@ def _power_of_two(exponent: Expr) -> Expr:
     return ((exponent + 127) << 23).bitcast("float32")
 
 
+def _exp_over_power(x: Expr, n: Expr) -> Expr:
+    """exp(x) / 2**n, for the nearest such power."""
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    # |r| <= log(2) / 2; relative error 2e-9
+    fit = (1.0, 1.0, 0.499999942, 0.166664313, 0.041668002, 0.00837415533, 0.00138436534)
+    return _polynomial(r, fit)
+
+
 @_float32_only
 def exp(x: Expr) -> Expr:
     x = minimum(maximum(x, -104.0), 89.0)
     n = apply("round", x * LOG2_E)
-    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    # |r| <= log(2) / 2; relative error 2e-9
-    fit = (1.0, 1.0, 0.499999942, 0.166664313, 0.041668002, 0.00837415533, 0.00138436534)
     exponent = (n + _ROUNDER).bitcast("int32") << 16 >> 16
     half = exponent >> 1  # two steps reach both denormal numbers and infinity
-    return _polynomial(r, fit) * _power_of_two(half) * _power_of_two(exponent - half)
+    return _exp_over_power(x, n) * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def raised_exp(x: Expr) -> Expr:
+    """exp(x) * 2**RAISE for float32 x <= 0 or NaN. It is as exact as `exp`, in fewer steps."""
+    bias = 127 + RAISE
+    x = maximum(x, -bias / LOG2_E)  # where the power's bits are those of zero
+    shifted = fma(x, LOG2_E, _ROUNDER + bias)
+    power = (shifted.bitcast("int32") << 23).bitcast("float32")
+    return _exp_over_power(x, shifted - (_ROUNDER + bias)) * power
 
 
 def exp2_up_to_128(x: Expr) -> Expr:

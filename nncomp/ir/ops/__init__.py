@@ -72,7 +72,7 @@ from nncomp.ir.ops.kinds import (
     Serial,
     View,
 )
-from nncomp.ir.ops.layers import Attention, Normalize, Softmax
+from nncomp.ir.ops.layers import Attention, LogSoftmax, Normalize, Softmax
 from nncomp.ir.ops.memory import Bind, Store
 from nncomp.ir.ops.quantized import Dequantize, Quantize, integer_product, with_sign
 from nncomp.ir.ops.reductions import MatMul, Mean, Reduce, position_of_extreme, reduce

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from nncomp.ir.ops.elementwise import Exp, IsNaN, Sqrt, Where, cast, widened
+from nncomp.ir.ops.elementwise import Exp, IsNaN, Log, Sqrt, Where, cast, widened
 from nncomp.ir.ops.kinds import Composite, broadcast_shapes, common_dtype
 from nncomp.ir.ops.reductions import reduce
 from nncomp.ir.ops.views import swap_last_axes
@@ -32,6 +32,22 @@ class Softmax(Composite):
         x = widened(self.x)
         powers = Exp(x - reduce(x, "max", [self.axis]))
         return cast(powers / reduce(powers, "sum", [self.axis]), self.dtype)
+
+
+class LogSoftmax(Composite):
+    x: Value
+    axis: int
+
+    def infer(self) -> TensorType:
+        return Softmax(self.x, self.axis).type
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        shifted = operands[0] - operands[0].max(self.axis, keepdims=True, initial=-np.inf)
+        return shifted - np.log(np.exp(shifted).sum(self.axis, np.float64, keepdims=True))
+
+    def decompose(self) -> Value:
+        shifted = widened(self.x) - reduce(widened(self.x), "max", [self.axis])
+        return cast(shifted - Log(reduce(Exp(shifted), "sum", [self.axis])), self.dtype)
 
 
 class Normalize(Composite):

@@ -36,6 +36,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.Pool: [pools.by_axis],
     ops.Reduce: [reductions.in_two_stages],
     ops.Softmax: [rows.row_softmax],
+    ops.LogSoftmax: [rows.row_log_softmax],
     ops.Normalize: [group_norm.by_channel, rows.row_normalize],
     ops.Concat: [loops.concat_by_piece],
 }

@@ -3,38 +3,76 @@
 import functools
 from collections.abc import Callable, Iterator
 
-from nncomp.ir import ops
+from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask, across_lanes, literal, masked
+from nncomp.ir.kernel.expressions import (
+    Buffer,
+    Expr,
+    Mask,
+    across_lanes,
+    lane,
+    literal,
+    masked,
+    pick,
+)
 from nncomp.ir.ops.kinds import COMBINERS, identity
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules import rows
 from nncomp.schedules.choices import Choices
 
-_CHAINS = 4  # independent accumulators, which hide the latency of an addition
+_LONGEST_KEPT = 1 << 14
+_CHAINS = 4  # vectors taken as one, which hides the latency of an addition or an exponential
 
 
 class _VectorRow(rows.Row):
+    _kept: Buffer | None = None
+
+    def read(self, column: Dim, mask: Mask) -> Expr:
+        return self.kernel.read(self._kept, column) if self._kept else super().read(column, mask)
+
+    def transform(self, function: Callable[[Expr], Expr]) -> None:
+        """A row that fits on the stack is computed once."""
+        if (longest := dims.bounds(self.x.shape[-1])[1]) > _LONGEST_KEPT:
+            super().transform(function)
+            return
+        kept = self.kernel.allocate(longest + self.kernel.target.lanes)
+        for column, mask in self.columns():
+            self.kernel.write(kept, column, function(self.load(column, mask)))
+        self._kept = kept
+
     def columns(self) -> Iterator[tuple[Dim, Mask]]:
-        return self.kernel.vectors(self.x.shape[-1], self.kernel.target.lanes)
+        length, lanes = self.x.shape[-1], self.kernel.target.lanes
+        long = _CHAINS * lanes
+        for step in self.kernel.unrolled(length // long, 1):
+            yield step * long + lane(long), None
+        for column, mask in self.kernel.vectors(length % long, lanes):
+            yield length // long * long + column, mask
 
     def reduce(self, combiner: str, term: Callable[[Expr], Expr]) -> Expr:
         kernel, start, combine = self.kernel, identity(combiner, "float32"), COMBINERS[combiner]
-        totals = [kernel.variable(literal(start), kernel.target.lanes) for _ in range(_CHAINS)]
-        columns = kernel.vectors(self.x.shape[-1], kernel.target.lanes, _CHAINS)
-        for turn, (column, mask) in enumerate(columns):
+        lanes = kernel.target.lanes
+        totals = {n: kernel.variable(literal(start), n) for n in (lanes, _CHAINS * lanes)}
+        for column, mask in self.columns():
             element = kernel.let(masked(mask, term(self.load(column, mask)), start))
-            kernel.assign(totals[turn % _CHAINS], combine(totals[turn % _CHAINS], element))
-        chains: list[Expr] = [*totals]
-        return kernel.let(across_lanes(combiner, functools.reduce(combine, chains)))
+            total = totals[dims.lanes(column)]
+            kernel.assign(total, combine(total, element))
+        short, long = totals.values()
+        parts = [pick([(long, at + n) for n in range(lanes)]) for at in range(0, long.lanes, lanes)]
+        return kernel.let(across_lanes(combiner, functools.reduce(combine, [short, *parts])))
 
 
 class RowSoftmax(ops.Scheduled, ops.Softmax):
     def emit(self, kernel: KernelBuilder) -> None:
         with kernel.parallel(self.shape[:-1], 20 * self.type.size // kernel.target.lanes) as index:
             rows.emit_softmax(_VectorRow(kernel, self.x, index))
+
+
+class RowLogSoftmax(ops.Scheduled, ops.LogSoftmax):
+    def emit(self, kernel: KernelBuilder) -> None:
+        with kernel.parallel(self.shape[:-1], 12 * self.type.size // kernel.target.lanes) as index:
+            rows.emit_log_softmax(_VectorRow(kernel, self.x, index))
 
 
 class RowNormalize(ops.Scheduled, ops.Normalize):
@@ -48,6 +86,10 @@ class RowNormalize(ops.Scheduled, ops.Normalize):
 
 def row_softmax(node: ops.Softmax, target: Target, choices: Choices) -> Value | None:
     return RowSoftmax(**node.arguments()) if rows.is_over_rows(node) else None
+
+
+def row_log_softmax(node: ops.LogSoftmax, target: Target, choices: Choices) -> Value | None:
+    return RowLogSoftmax(**node.arguments()) if rows.is_over_rows(node) else None
 
 
 def row_normalize(node: ops.Normalize, target: Target, choices: Choices) -> Value | None:

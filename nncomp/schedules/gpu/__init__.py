@@ -14,6 +14,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.Attention: [attention.block_attention],
     ops.Reduce: [reductions.in_two_stages],
     ops.Softmax: [rows.warp_softmax],
+    ops.LogSoftmax: [rows.warp_log_softmax],
     ops.Normalize: [group_norm.by_channel, rows.warp_normalize],
     ops.Cumulate: [scan.block_cumulate],
     ops.TopPositions: [sorting.merge_sort],

@@ -66,9 +66,9 @@ class _WarpRow(rows.Row):
         inside = below(vector, self.x.shape[-1] // width)
         return vector * width + lanes % width, None if inside is None else self.kernel.let(inside)
 
-    def load(self, column: Dim, mask: Mask = None) -> Expr:
+    def read(self, column: Dim, mask: Mask) -> Expr:
         kept = self._kept
-        return kept[2] if kept and column == kept[0] else super().load(column, mask)
+        return kept[2] if kept and column == kept[0] else super().read(column, mask)
 
     def reduce(self, combiner: str, term: Callable[[Expr], Expr]) -> Expr:
         kernel, combine, start = self.kernel, COMBINERS[combiner], identity(combiner, "float32")
@@ -102,6 +102,12 @@ class WarpSoftmax(_OverRows, ops.Softmax):
             rows.emit_softmax(row)
 
 
+class WarpLogSoftmax(_OverRows, ops.LogSoftmax):
+    def emit(self, kernel: KernelBuilder) -> None:
+        for row in _each_row(kernel, self.x):
+            rows.emit_log_softmax(row)
+
+
 class WarpNormalize(_OverRows, ops.Normalize):
     def emit(self, kernel: KernelBuilder) -> None:
         for row in _each_row(kernel, self.x):
@@ -110,6 +116,10 @@ class WarpNormalize(_OverRows, ops.Normalize):
 
 def warp_softmax(node: ops.Softmax, target: Target, choices: Choices) -> Value | None:
     return WarpSoftmax(**node.arguments()) if rows.is_over_rows(node) else None
+
+
+def warp_log_softmax(node: ops.LogSoftmax, target: Target, choices: Choices) -> Value | None:
+    return WarpLogSoftmax(**node.arguments()) if rows.is_over_rows(node) else None
 
 
 def warp_normalize(node: ops.Normalize, target: Target, choices: Choices) -> Value | None:
