@@ -50,10 +50,36 @@ def test_matmul(data, rows, depth, columns, target):
         right = weights(depth, columns)
     else:
         shared = [size if data.draw(st.booleans()) else 1 for size in batch]
-        right = tensor("right", *shared, depth, maybe_symbolic(data.draw, "columns", columns))
+        sides = depth, maybe_symbolic(data.draw, "columns", columns)
+        right = tensor("right", *shared, *sides)
+        if data.draw(st.booleans()):
+            right = ops.swap_last_axes(tensor("right", *shared, *sides[::-1]))
     graph = graph_of(ops.Maximum(left @ right + 1, left.like(0)))
     feeds = [random_inputs(graph, rows=rows + more, columns=columns + more) for more in (0, 1, 70)]
     assert_compiles(graph, *feeds, target=target)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "transposed"),
+    [
+        ((3, 1, 70), (3, symbol("n"), 70), True),
+        ((2, 1, 9, symbol("n")), (3, symbol("n"), 1), False),
+        ((5, 70), (symbol("n"), 70), True),
+        ((3, 7, symbol("n")), (3, symbol("n"), 77), False),
+        ((1, 33), (33, symbol("n")), False),
+    ],
+)
+def test_a_thin_product_reads_a_computed_operand_in_place(left, right, transposed):
+    left, right = tensor("left", *left), tensor("right", *right)
+    graph = graph_of(ops.Tanh(left @ (ops.swap_last_axes(right) if transposed else right) / 8))
+    assert_compiles(graph, *(random_inputs(graph, n=n) for n in (0, 1, 45)))
+    *packing, _ = program_of(graph).steps
+    assert len(packing) == (left.shape[0] == 5)  # which packs the five rows instead
+
+
+def test_a_formula_of_weights_is_packed_at_compile_time_even_for_one_row():
+    graph = graph_of(tensor("x", 1, 300) @ (weights(300, 16) @ weights(16, 400)))
+    assert [step.ops for step in program_of(graph).steps] == [("TiledMatMul",)]
 
 
 @settings(max_examples=settings().max_examples * 3 // 4)

@@ -17,12 +17,13 @@ from nncomp.schedules.cpu import (
     matmul,
     pools,
     rows,
+    thin,
     winograd,
 )
 from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
-    ops.MatMul: [amx.matrix_matmul, matmul.tiled_matmul],
+    ops.MatMul: [amx.matrix_matmul, thin.thin_matmul, matmul.tiled_matmul],
     QuantizedMatMul: [blocks.unpacking_matmul],
     ops.Conv: [
         depthwise.depthwise_conv,

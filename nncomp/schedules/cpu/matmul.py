@@ -75,6 +75,9 @@ class TiledMatMul(ops.Scheduled):
             return (left.astype(np.float64) @ right[..., : self.columns]).astype(np.int64)
         return left @ right[..., : self.columns]
 
+    def inlined_operands(self) -> Sequence[Value]:
+        return (self.panels,)  # they are stored, unless a thin product reads them in place
+
     def arithmetic(self) -> str:
         return self.left.dtype
 
@@ -217,7 +220,7 @@ def pack_panels(right: Value, pack: int, width: int) -> Value:
     return ops.Store(ops.Reshape(moved, (*batch, count, depth // pack, width * pack)))
 
 
-def packed_product(left: Value, right: Value, target: Target, choices: Choices) -> Value:
+def packed_product(left: Value, right: Value, target: Target, choices: Choices) -> TiledMatMul:
     """[batch..., rows, depth...] times [batch..., depth, columns], with equally many batch axes.
 
     The last axis of `left` is a whole number of words.

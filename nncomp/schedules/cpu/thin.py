@@ -1,0 +1,58 @@
+"""Products that use each element of a computed right operand only a few times.
+
+Weights are packed at compile time. Such an operand would be packed in every run, which costs more
+than the product, so it is read where it lies.
+"""
+
+import itertools
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Shape
+from nncomp.ir.graph import walk
+from nncomp.ir.target import Target
+from nncomp.ir.value import Value
+from nncomp.schedules import products
+from nncomp.schedules.choices import Choices
+from nncomp.schedules.cpu.matmul import packed_product
+
+_MOST_USES_IN_PLACE = 16  # with more, rows that lie far apart evict each other from the cache
+_MOST_NODES = 100
+_LEAST_RATIO = 4  # of the sides, before a smaller operand to pack repays a transposed result
+
+
+def _is_computed(x: Value) -> bool:
+    """Whether it follows from an input, or from more nodes than a formula of weights has."""
+    seen = itertools.count()
+    values = walk([x], stop=lambda _: next(seen) > _MOST_NODES)
+    return len(values) > _MOST_NODES or any(isinstance(value, ops.Input) for value in values)
+
+
+def _distance(x: Value, axis: int) -> int:
+    """Between neighbours along an axis, if what `x` is a view of were row-major."""
+    indices: list[Shape] = [tuple(step * (at == axis) for at in range(x.rank)) for step in (0, 1)]
+    while isinstance(x, ops.View):
+        indices, x = list(map(x.source_index, indices)), x.x
+    first, second = map(x.type.offset, indices)
+    return abs(dims.typical(second - first))
+
+
+def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
+    types = {products.narrowest(x).dtype for x in node.operands}
+    if types != {"float32"} or not _is_computed(node.right):
+        return None
+    left, right = products.with_equal_rank(node.left, node.right)
+    depth, columns = map(dims.typical, right.shape[-2:])
+    uses = dims.typical(node.type.size) * depth / max(dims.typical(right.type.size), 1)
+    by_column = _distance(right, right.rank - 2) < _distance(right, right.rank - 1)
+    if right.shape[-1] == 1 or (by_column and left.shape[-2] == 1):
+        y = ops.reduce(left * ops.swap_last_axes(right), "sum", [left.rank - 1])
+    elif by_column and _LEAST_RATIO * uses <= min(depth, columns):
+        left, right = ops.swap_last_axes(right), ops.swap_last_axes(left)
+        y = ops.swap_last_axes(packed_product(left, right, target, Choices()))
+    elif not by_column and uses <= _MOST_USES_IN_PLACE:
+        packed = packed_product(left, right, target, choices)
+        (unstored,) = packed.panels.operands
+        y = packed.rebuilt([left, unstored])
+    else:
+        return None
+    return ops.reshape(y, node.shape)
