@@ -183,11 +183,12 @@ def test_softmax_and_norms(data, rows, length, target):
     assert_compiles(graph, *feeds, target=target, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("length", [203, 20_011])  # kept on the stack, and computed twice
-def test_each_element_of_a_softmax_is_exact_down_to_denormals(length):
+@pytest.mark.parametrize("length", [16_383, 16_385])  # kept on the stack, and computed twice
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_each_element_of_a_softmax_is_exact_down_to_denormals(length, is_symbolic):
     data = np.tile(-np.linspace(0, 140, length, dtype=np.float32), (5, 1))
     data[1, 1:], data[2], data[3, -1], data[4, 7] = -np.inf, -np.inf, np.nan, np.inf
-    x = tensor("x", *data.shape)
+    x = tensor("x", 5, symbol("n") if is_symbolic else length)
     module = nncomp.compile(graph_of(ops.Softmax(x, 1), ops.LogSoftmax(x, 1))).load()
     with np.errstate(invalid="ignore"):
         shifted = data.astype(np.float64) - data.max(1, keepdims=True)

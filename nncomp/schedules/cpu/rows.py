@@ -27,21 +27,6 @@ _CHAINS = 4  # vectors taken as one, which hides the latency of an addition or a
 
 
 class _VectorRow(rows.Row):
-    _kept: Buffer | None = None
-
-    def read(self, column: Dim, mask: Mask) -> Expr:
-        return self.kernel.read(self._kept, column) if self._kept else super().read(column, mask)
-
-    def transform(self, function: Callable[[Expr], Expr]) -> None:
-        """A row that fits on the stack is computed once."""
-        if (longest := dims.bounds(self.x.shape[-1])[1]) > _LONGEST_KEPT:
-            super().transform(function)
-            return
-        kept = self.kernel.allocate(longest + self.kernel.target.lanes)
-        for column, mask in self.columns():
-            self.kernel.write(kept, column, function(self.load(column, mask)))
-        self._kept = kept
-
     def columns(self) -> Iterator[tuple[Dim, Mask]]:
         length, lanes = self.x.shape[-1], self.kernel.target.lanes
         long = _CHAINS * lanes
@@ -63,10 +48,28 @@ class _VectorRow(rows.Row):
         return kernel.let(across_lanes(combiner, functools.reduce(combine, [short, *parts])))
 
 
+class _KeptRow(_VectorRow):
+    """It fits on the stack, so it is transformed once."""
+
+    _kept: Buffer | None = None
+
+    def read(self, column: Dim, mask: Mask) -> Expr:
+        return self.kernel.read(self._kept, column) if self._kept else super().read(column, mask)
+
+    def transform(self, function: Callable[[Expr], Expr]) -> None:
+        longest = min(dims.bounds(self.x.shape[-1])[1], _LONGEST_KEPT)
+        kept = self.kernel.allocate(longest + self.kernel.target.lanes)
+        for column, mask in self.columns():
+            self.kernel.write(kept, column, function(self.load(column, mask)))
+        self._kept = kept
+
+
 class RowSoftmax(ops.Scheduled, ops.Softmax):
     def emit(self, kernel: KernelBuilder) -> None:
+        fits = dims.is_negative(self.shape[-1] - _LONGEST_KEPT - 1)
         with kernel.parallel(self.shape[:-1], 20 * self.type.size // kernel.target.lanes) as index:
-            rows.emit_softmax(_VectorRow(kernel, self.x, index))
+            for case in kernel.cases(fits, sorted(set(dims.bounds(fits)))):
+                rows.emit_softmax((_KeptRow if case else _VectorRow)(kernel, self.x, index))
 
 
 class RowLogSoftmax(ops.Scheduled, ops.LogSoftmax):
