@@ -140,6 +140,12 @@ def test_convolution(unit, channels, groups, stride):
     assert ["Pad"] not in [step["ops"] for step in module._variant["steps"]][1:]  # no im2col
 
 
+def test_several_filters_for_each_channel(any_gpu):
+    x, geometry = tensor("x", 1, 6, 3, 4), ((1, 2), (1, 1), (1, 1), (0, 1), 6)
+    module = check(graph_of(*(ops.Conv(x, weights(6 * n, 1, 2, 3), *geometry) for n in (2, 3))))
+    assert sum("ThreadDepthwiseConv" in step["ops"] for step in module._variant["steps"]) == 2
+
+
 @each_unit(simulated=["float16 mma"])
 @pytest.mark.parametrize(
     ("sizes", "taps", "strides", "dilations", "depth"),

@@ -135,6 +135,33 @@ def test_a_padded_stride_of_two_along_rows(target):
     assert_compiles(graph, *(random_inputs(graph, width=n) for n in (1, 32, 75)), target=target)
 
 
+@pytest.mark.parametrize(("channels", "filters"), [(21, 2), (7, 3), (3, 8)])
+def test_several_filters_for_each_channel_are_depthwise(channels, filters):
+    x, w = tensor("x", 2, channels, 5, symbol("w")), weights(channels * filters, 1, 2, 3)
+    graph = graph_of(ops.Conv(x, w, (1, 2), (1, 1), (1, 1), (0, 2), channels) + 1)
+    assert "DepthwiseConv" in op_names(scheduled(graph, "cpu"))
+    inputs = random_inputs(graph, w=40)
+    inputs["x"][:, 1] = np.nan  # it must stay in its group
+    assert_compiles(graph, inputs, random_inputs(graph, w=1))
+
+
+@pytest.mark.parametrize(
+    ("stride", "dilation", "pads", "taps", "positions"),
+    [(1, 3, [6, 6], 5, 9), (1, 1, [7, 0], 5, 9), (2, 1, [2, 1], 3, 9), (3, 2, [10, 4], 3, 8)],
+)
+def test_a_transposed_convolution_computes_little_that_it_crops(
+    stride, dilation, pads, taps, positions
+):
+    model = onnx_model(f"""g (float[2, 3, 9] x, float[3, 4, 5] w) => (float[2, 4, n] y) {{
+        y = ConvTranspose<strides = [{stride}], dilations = [{dilation}], pads = {pads}>(x, w)
+    }}""")
+    graph = nncomp.load(model)
+    (conv,) = (x for x in graph.values if isinstance(x, ops.Conv))
+    assert (conv.weights.shape[2], conv.shape[2]) == (taps, positions)
+    inputs = random_inputs(graph)
+    assert_close(evaluate(graph, inputs)["y"], onnxruntime_outputs(model, inputs)["y"])
+
+
 @fewer
 @given(st.data(), st.sampled_from([2, 1, 3]), st.sampled_from([4, 2, 8]), targets)
 def test_narrow_groups(data, rank, members, target):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 
+_MOST_FILTERS = 8  # for each channel; more fill the tiles of a product
+
 
 class ScheduledDepthwise(ops.Scheduled, ops.Conv):
     def contiguous_axes(self) -> Sequence[int | None]:
@@ -18,4 +20,6 @@ class ScheduledDepthwise(ops.Scheduled, ops.Conv):
 
 
 def is_depthwise(node: ops.Conv) -> bool:
-    return node.weights.shape[:2] == (node.groups, 1)
+    filters, channels = dims.static(node.weights.shape[:2])
+    most = _MOST_FILTERS * node.groups if node.groups > 1 else 1
+    return channels == 1 and filters <= most

@@ -81,6 +81,7 @@ class DepthwiseConv(ScheduledDepthwise):
         (image, channel, *position), window = first, self.window
         stride, dilation, taps = window.strides[-1], window.dilations[-1], window.taps[-1]
         sums = [kernel.variable(literal(0, self.dtype), kernel.target.lanes) for _ in range(count)]
+        source = channel // (self.shape[1] // self.groups // _members(self))
         uses: dict[int, list[tuple[int, int]]] = {}
         for output, last in np.ndindex(count, taps):
             uses.setdefault(output * stride + last * dilation, []).append((output, last))
@@ -96,7 +97,7 @@ class DepthwiseConv(ScheduledDepthwise):
                     ]
                     for offset in sorted(uses):
                         inside = None if interior else within([start + offset], self.x.shape[-1:])
-                        index = (image, channel, *row, start + offset)
+                        index = (image, source, *row, start + offset)
                         element = kernel.load(self.x, index, both(mask, inside)).cast(self.dtype)
                         seen = kernel.let(self._spread(masked(inside, element, 0), member))
                         for output, last in uses[offset]:
