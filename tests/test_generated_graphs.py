@@ -22,6 +22,8 @@ from support import (
 
 import nncomp
 from nncomp.ir import dims, evaluate, format_graph, ops, parse_graph, symbol
+from nncomp.ir.kernel.expressions import is_contiguous
+from nncomp.ir.kernel.statements import memory_accesses
 from nncomp.passes.pipeline import run_passes
 from nncomp.passes.select import select_schedules
 from nncomp.passes.settings import Settings
@@ -196,6 +198,15 @@ def test_each_element_of_a_softmax_is_exact_down_to_denormals(length, is_symboli
     for actual, expected in zip(module(data), (np.exp(logarithms), logarithms)):
         np.testing.assert_allclose(actual.numpy(), expected, rtol=1e-6, atol=2.0**-149)
     assert not module(data)[0].numpy()[1, 1:].any()
+
+
+def test_rows_of_three_move_as_whole_vectors():
+    points = tensor("points", 9, 3200, 3)
+    graph = graph_of(ops.Concat((points, points), 1), ops.pad(points, [1, 0, 0], [1, 0, 0]))
+    phases = [phase for step in program_of(graph).steps for phase in step.kernel.phases]
+    for access in memory_accesses(phase.tasks for phase in phases):
+        assert is_contiguous(access.offset) and (access.mask is None or access.mask.lanes == 1)
+    assert_compiles(graph)
 
 
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)

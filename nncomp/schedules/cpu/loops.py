@@ -11,6 +11,7 @@ from nncomp.ir.kernel.expressions import (
     Expr,
     Mask,
     across_lanes,
+    lane,
     literal,
     masked,
 )
@@ -114,7 +115,11 @@ def _emit_loops(
                 positions |= dict.fromkeys(last, first + step)
                 first, count = 0, row
             for position, mask in kernel.vectors(count, lanes) if plan.inner else [(0, None)]:
-                body(plans.index_at(shape, positions, plan, first + position), mask, plan)
+                position += first
+                if len(plan.inner) > 1 and not whole_rows:  # divisions then cancel as in the trial
+                    vector = kernel.bind(position // lanes, dims.ceildiv(row, lanes))
+                    position = vector * lanes + lane(lanes)
+                body(plans.index_at(shape, positions, plan, position), mask, plan)
 
 
 def _reduce(kernel: KernelBuilder, terms: Terms, index: Shape, mask: Mask, plan: Plan) -> Expr:
