@@ -49,3 +49,20 @@ def lstm():
     return nn.Sequential(
         nn.LSTM(80, 128, 2, batch_first=True), Function(lambda results: results[0])
     )
+
+
+def attention_pooling():
+    def pool(x):
+        scores = x @ x.mean(1)[:, :, None]
+        return scores.transpose(1, 2).softmax(-1) @ x
+
+    return nn.Sequential(Function(pool))
+
+
+def filter_banks():
+    return nn.Sequential(
+        nn.Conv2d(3, 64, 4, 4),
+        nn.Conv2d(64, 128, 7, 2, 3, groups=64),
+        nn.ConvTranspose2d(128, 128, 4, 2, 1, groups=128),
+        nn.Conv2d(128, 8, 1),
+    )
