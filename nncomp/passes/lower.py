@@ -13,6 +13,7 @@ from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable, both, lane, literal, masked
 from nncomp.ir.kernel.statements import Check, Copy, Kernel, Prefetch
 from nncomp.ir.limits import MAX_GPU_ELEMENTS
+from nncomp.ir.ops.views import behind_views
 from nncomp.ir.program import Message, Program, Step
 from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as
@@ -85,8 +86,7 @@ class _FusedKernel(KernelBuilder):
         return Buffer(self.buffers[value or self._root].name, dtype)
 
     def locate(self, value: Value, index: Sequence[Dim]) -> tuple[Buffer, Dim] | None:
-        while isinstance(value, ops.View):
-            index, value = value.source_index(tuple(index)), value.x
+        value, index = behind_views(value, index)
         return (self.buffers[value], value.type.offset(index)) if _needs_buffer(value) else None
 
     def copy(

@@ -43,7 +43,8 @@ class CompiledLoop(Loop):
                 kernel.assign(going, kernel.read(*condition) & status.equals(0))
 
     def _tensors(self, kernel: KernelBuilder, iteration: Dim) -> list[tuple[Buffer, Dim, Shape]]:
-        """The body's inputs and outputs. It reads captured tensors where they are."""
+        """The body's inputs and outputs. It reads captured tensors where they are, so their room
+        goes unused; stored IR text holds the offsets of the parts after it."""
         states, whole = len(self.states), kernel.memory_of(None, "uint8")
         parts = [(whole, at, part.shape) for at, part in zip(self.offsets, self.parts)]
         captured = [(kernel.memory_of(x, "uint8"), 0, x.shape) for x in self.captured]

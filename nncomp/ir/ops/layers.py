@@ -46,7 +46,8 @@ class LogSoftmax(Composite):
         return shifted - np.log(np.exp(shifted).sum(self.axis, np.float64, keepdims=True))
 
     def decompose(self) -> Value:
-        shifted = widened(self.x) - reduce(widened(self.x), "max", [self.axis])
+        x = widened(self.x)
+        shifted = x - reduce(x, "max", [self.axis])
         return cast(shifted - Log(reduce(Exp(shifted), "sum", [self.axis])), self.dtype)
 
 

@@ -113,6 +113,14 @@ def broadcast(x: Value, shape: Sequence[Dim]) -> Value:
     return x if x.shape == tuple(shape) else Broadcast(x, tuple(shape))
 
 
+def behind_views(x: Value, index: Sequence[Dim]) -> tuple[Value, Shape]:
+    """The first value that is no view, and the index of the same element in it."""
+    at = tuple(index)
+    while isinstance(x, View):
+        at, x = x.source_index(at), x.x
+    return x, at
+
+
 def swap_last_axes(x: Value) -> Value:
     order = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
     return x.x if isinstance(x, Transpose) and x.permutation == order else Transpose(x, order)

@@ -7,9 +7,10 @@ than the product, so it is read where it lies.
 import itertools
 
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Shape
 from nncomp.ir.graph import walk
+from nncomp.ir.ops.views import behind_views
 from nncomp.ir.target import Target
+from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
@@ -29,11 +30,9 @@ def _is_computed(x: Value) -> bool:
 
 def _distance(x: Value, axis: int) -> int:
     """Between neighbours along an axis, if what `x` is a view of were row-major."""
-    indices: list[Shape] = [tuple(step * (at == axis) for at in range(x.rank)) for step in (0, 1)]
-    while isinstance(x, ops.View):
-        indices, x = list(map(x.source_index, indices)), x.x
-    first, second = map(x.type.offset, indices)
-    return abs(dims.typical(second - first))
+    source, first = behind_views(x, origin := (0,) * x.rank)
+    _, second = behind_views(x, replaced(origin, axis, 1))
+    return abs(dims.typical(source.type.offset(second) - source.type.offset(first)))
 
 
 def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
