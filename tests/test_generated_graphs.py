@@ -185,6 +185,12 @@ def test_softmax_and_norms(data, rows, length, target):
     assert_compiles(graph, *feeds, target=target, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(50, 3), (5, 7, 9)])  # too short for a row, and several axes
+def test_a_decomposed_norm_loses_no_digits_to_a_large_mean(shape):
+    graph = graph_of(ops.Normalize(tensor("x", *shape), 1, 1e-2))
+    assert_compiles(graph, {"x": random_array(shape) + np.float32(1e5)})
+
+
 @pytest.mark.parametrize("length", [16_383, 16_385])  # kept on the stack, and computed twice
 @pytest.mark.parametrize("is_symbolic", [False, True])
 def test_each_element_of_a_softmax_is_exact_down_to_denormals(length, is_symbolic):

@@ -74,7 +74,9 @@ class Normalize(Composite):
 
     def decompose(self) -> Value:
         x, axes = widened(self.x), range(self.axis, self.rank)
-        x = x - reduce(x, "mean", axes) if self.centered else x
+        if self.centered:
+            x = x - reduce(x, "mean", axes)
+            x = x - reduce(x, "mean", axes)  # what rounding left of a mean far from zero
         return cast(x / Sqrt(reduce(x * x, "mean", axes) + self.epsilon), self.dtype)
 
 
