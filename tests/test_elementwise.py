@@ -57,6 +57,21 @@ def test_ops_match_numpy(dtype):
     assert_each_element(*every_op_in(dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_casts_saturate_at_the_very_bounds_of_each_integer_type(dtype):
+    powers = np.array([0, *2.0 ** np.array([7, 8, 15, 16, 31, 32, 63, 64])], dtype)
+    near = [powers + step for step in (-1, -0.5, 0, 0.5, 1)]
+    near += [np.nextafter(powers, 2 * powers), np.nextafter(powers, 0 * powers)]
+    values = np.concatenate([*near, [np.inf, np.nan]], dtype=dtype)
+    values = np.concatenate([values, -values])
+    x, kinds = tensor("x", len(values), dtype=dtype), [n for n in DTYPE_NAMES if "int" in n]
+    results = nncomp.compile(graph_of(*(ops.Cast(x, kind) for kind in kinds))).load()(values)
+    for kind, result in zip(kinds, results):
+        limits = np.iinfo(kind)
+        exact = [int(min(max(n, limits.min), limits.max)) if n == n else 0 for n in values.tolist()]
+        assert result.numpy().tolist() == exact
+
+
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)
 def test_vector_maths_over_the_whole_range(target):
     every_exponent = np.arange(0, 1 << 32, 65521, dtype=np.int64).astype(np.uint32)

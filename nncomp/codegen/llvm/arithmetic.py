@@ -143,20 +143,23 @@ def convert(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) ->
 
 
 def _saturate(builder: ir.IRBuilder, value: ir.Value, source: str, target: str) -> ir.Value:
-    lanes = lanes_of(value)
-    kind = register_type(target, lanes)
-    if bits(target) > 16 or source == "float16":
-        name = "llvm.fptosi.sat" if target.startswith("int") else "llvm.fptoui.sat"
-        return call(builder, name, kind, [value], kind, value.type)
-    # x86 does that one lane at a time, which is too slow for quantising.
-    least, most = integer_range(target)
+    """LLVM has intrinsics for this, but x86 runs them one lane at a time."""
+    if source == "float16":  # too narrow for the bounds
+        value, source = convert(builder, value, source, "float32"), "float32"
+    lanes, signed = lanes_of(value), target.startswith("int")
+    kind, (least, most) = register_type(target, lanes), integer_range(target)
     # The half is truncated. Against an exact 0, LLVM would use two instructions rather than one.
     zero, low, high = (splat(builder, constant(n, source), lanes) for n in (0, least - 0.5, most))
-    if target.startswith("int"):
+    if signed:
         value = builder.select(builder.fcmp_ordered("==", value, value), value, zero)
     value = builder.select(builder.fcmp_ordered(">", value, low), value, low)
-    value = builder.select(builder.fcmp_ordered("<", value, high), value, high)
-    return builder.trunc(builder.fptosi(value, vector_of(INT32, lanes)), kind)
+    fits = builder.fcmp_ordered("<", value, high)
+    if bits(target) <= 16:
+        value = builder.select(fits, value, high)
+        return builder.trunc(builder.fptosi(value, vector_of(INT32, lanes)), kind)
+    # As a float, `most` may have been rounded up and out of the range.
+    truncated = (builder.fptosi if signed else builder.fptoui)(value, kind)
+    return builder.select(fits, truncated, splat(builder, constant(most, target), lanes))
 
 
 def _widen_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
