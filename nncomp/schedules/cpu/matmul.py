@@ -146,7 +146,11 @@ class TiledMatMul(ops.Scheduled):
             if partial is not None and all(is_contiguous(x.offset) for x in accesses):
                 whole = self.columns % self.width == 0
                 with kernel.when(None if whole else ~partial):
-                    store(row, lane(self.width))
+                    # LLVM would take a hoisted bias apart, unless its length is a power of two.
+                    most = 1 << self.width.bit_length() - 1
+                    store(row, lane(most))
+                    if most < self.width:
+                        store(row, most + lane(self.width - most))
                 if whole:
                     return
             else:
