@@ -25,6 +25,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.types import bits, computed_as
 
 _ZERO_BYTES = 512  # the widest vector
+_BYTES_AHEAD = 2048
 
 
 def any_lane(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
@@ -52,6 +53,8 @@ def load(
                 # LLVM 22 splits this into AVX loads. If it can then work out the mask of one, it
                 # may load the wrong lanes, or abort. So it must know nothing of the mask.
                 mask = builder.xor(mask, splat(builder, indices.hidden_false(), lanes))
+            # On Zen 5, masked loads that leave the caches can be six times as slow without this.
+            prefetch(indices, base, dtype, offset - lane(lanes) + _BYTES_AHEAD // size)
             arguments = [pointer, INT32(size), mask, kind(None)]
             value = call(builder, "llvm.masked.load", kind, arguments, kind, POINTER)
         else:
