@@ -120,8 +120,8 @@ class _FusedKernel(KernelBuilder):
             yield index, thread
 
     def prefetch(self, value: Value, index: Sequence[Dim]) -> None:
-        if isinstance(value, ops.Constant):
-            self.append(Prefetch(self.buffers[value], value.type.offset(index)))
+        if place := self.locate(value, index):
+            self.append(Prefetch(*place))
 
     def prefetch_result(self, index: Sequence[Dim]) -> None:
         assert self._anchor

@@ -197,6 +197,8 @@ class TiledMatMul(ops.Scheduled):
         return self.left.dtype if bits(self.left.dtype) > 8 else self.panels.dtype
 
     def _prefetches_per_pass(self) -> int:
+        if not isinstance(self.panels, ops.Constant):  # only weights are cold
+            return 0
         rows = self.shape[-2]
         tile_count = (
             min(-(-rows // self.tile_rows), self.block_tiles) if isinstance(rows, int) else 3

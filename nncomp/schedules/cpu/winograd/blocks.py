@@ -11,7 +11,7 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, lane
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, below, lane
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType, unflatten
 from nncomp.ir.value import Value
@@ -86,6 +86,9 @@ class WinogradBlocks(Transform):
                         kernel.write(points, self._place(row, point, self.channels) + channel, x)
             with kernel.loop(panels) as panel:
                 with kernel.loops((self.points, strips)) as (each, strip):
+                    self._prefetch(
+                        kernel, block * size + strip * self.tile_rows, group, panel, each
+                    )
                     self._multiply(kernel, points, sums, (group, panel, each, strip))
                 with kernel.loop(count) as row:
                     tile = self._tile(kernel, block * size + row)
@@ -101,6 +104,32 @@ class WinogradBlocks(Transform):
     def _tile(self, kernel: KernelBuilder, number: Dim) -> Shape:
         number = kernel.bind(number, dims.product(self.grid))
         return tuple(map(kernel.bind, unflatten(number, self.grid), self.grid))
+
+    def _prefetch(
+        self, kernel: KernelBuilder, first: Dim, group: Dim, panel: Dim, point: Dim
+    ) -> None:
+        """The transforms would wait for memory, which the products leave idle. So each point asks
+        for one line of a tile's results, and for new pixels of that tile in the next block."""
+        side, last = self.side, dims.product(self.grid) - 1
+
+        def line(tiles_ahead: int) -> tuple[Dim, Dim, Dim]:
+            image, y, x = self._tile(
+                kernel, dims.minimum(first + point // side + tiles_ahead, last)
+            )
+            return image, y * side + point % side, x * side
+
+        with kernel.when(below(point, self.tile_rows * side)):
+            image, y, x = line(0)
+            with kernel.loop(side) as step:
+                for column in range(0, self.width, _LINE):
+                    channel = group * self.filters + panel * self.width + column
+                    kernel.prefetch_result((image, channel, y, x + step))
+            image, y, x = line(self.strips * self.tile_rows)
+            share = dims.ceildiv(self.channels, _LINE * self.panels.shape[1])
+            y, x = y + 2 - self.before[0], x + 2 - self.before[1]  # its neighbours read the rest
+            with kernel.loops((side, share)) as (step, part):
+                channel = group * self.channels + (panel * share + part) * _LINE
+                kernel.prefetch(self.x, (image, channel, y, x + step))
 
     def _multiply(self, kernel: KernelBuilder, points: Buffer, sums: Buffer, at: Shape) -> None:
         (group, panel, point, strip), lanes = at, kernel.target.lanes
