@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import maybe_symbolic, targets
-from support import assert_compiles, graph_of, program_of, random_inputs, tensor
+from support import assert_compiles, graph_of, program_of, random_inputs, tensor, weights
 
 import nncomp
 from nncomp.ir import ops, symbol
@@ -39,6 +39,19 @@ def test_formulas_reductions_and_pieces_read_and_write_whole_vectors(rows):
     graph = graph_of(ops.Tanh(x) + 1, pooled * 2, ops.Concat((x, x), 1))
     assert streams(graph, "cpu:x86-64-v3")
     assert_compiles(graph, random_inputs(graph, n=1), random_inputs(graph, n=70))
+
+
+@pytest.mark.parametrize(("rows", "copies"), [(8, 1), (symbol("n"), 1), (7, 0)])
+def test_an_output_with_round_planes_is_transposed_by_a_kernel_of_its_own(rows, copies):
+    window = (1, 1), (1, 1), (0, 0), (0, 0)
+    x = ops.Transpose(tensor("x", 2, rows, 24, 16), (0, 3, 1, 2))
+    features = ops.Conv(x, weights(19, 16, 1, 1), *window)
+    assert len(program_of(graph_of(features), "cpu:x86-64-v3").steps) == 1 + copies
+    assert streams(graph_of(features), "cpu:x86-64-v3") == bool(copies)
+    # A later convolution reads the channels-last tensor if there is one, and otherwise a copy.
+    graph = graph_of(features, ops.Conv(features, weights(2, 19, 1, 1), *window), features)
+    assert len(program_of(graph, "cpu:x86-64-v3").steps) == 4
+    assert_compiles(graph, *(random_inputs(graph, n=n) for n in (1, 9)))
 
 
 def test_lanes_past_the_end_fail_no_check():

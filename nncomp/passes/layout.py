@@ -2,19 +2,22 @@
 
 A scheduled op stores its vectors along one axis, and that axis goes innermost: so convolutions
 give channels-last tensors. Any other kernel writes what its scheduled readers want, or else keeps
-the order of what it reads. A reader that still finds the wrong order gets a copy.
+the order of what it reads. A reader that still finds the wrong order gets a copy, and so may an
+output.
 """
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.graph import Graph
-from nncomp.ir.types import TensorType
+from nncomp.ir.types import TensorType, bits
 from nncomp.ir.value import Value
 from nncomp.passes.extensions import Extension, first_answer
 from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values, with_kernels
+from nncomp.passes.settings import current_target
 
 Layout = tuple[int, ...]
 _WIDEST_VECTOR = 16
+_ROUND_BYTES, _CACHE_WAYS = 256, 8
 
 
 def assign_layouts(graph: Graph, *rules: Extension) -> Graph:
@@ -38,14 +41,31 @@ def assign_layouts(graph: Graph, *rules: Extension) -> Graph:
     def change(old: Value, value: Value) -> Value:
         if isinstance(value, ops.Scheduled):
             return value.rebuilt(list(map(readable, value.operands, value.contiguous_axes())))
-        if type(value) is ops.Store and old not in outputs:
+        if type(value) is ops.Store and old in outputs:
+            layout = _producers_layout(value)
+            if layout and _stores_collide(value, layout[-1]):
+                return ops.Store(value.x, layout)
+        elif type(value) is ops.Store:
             if (asked := first_answer(rules, value.x)) is not None:
                 return ops.Store(value.x, tuple(asked))
             choices = _producers_layout(value), wishes.get(old), _inherited_layout(value), ()
             return ops.Store(value.x, next(layout for layout in choices if layout is not None))
         return value
 
-    return graph.map(change)
+    graph = graph.map(change)
+    return graph.with_outputs(
+        {name: ops.Store(x) if x.type.layout else x for name, x in graph.outputs.items()}
+    )
+
+
+def _stores_collide(output: Value, axis: int) -> bool:
+    """Whether the lanes of a vector along `axis` would evict each other from a CPU's cache.
+
+    Planes of a round size fall into few of its sets, and a second kernel is then much faster.
+    """
+    plane = dims.typical(dims.product(output.shape[axis + 1 :])) * bits(output.dtype) // 8
+    crowded = plane % _ROUND_BYTES == 0 and dims.typical(output.shape[axis]) > _CACHE_WAYS
+    return crowded and not current_target().is_gpu
 
 
 def _innermost(rank: int, axis: int) -> Layout:
