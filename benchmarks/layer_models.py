@@ -28,6 +28,10 @@ def pooling_pyramid():
     return nn.Sequential(nn.Conv2d(64, 256, 1), branches, nn.Conv2d(768, 64, 1))
 
 
+def heatmap_head():
+    return nn.Sequential(nn.Conv2d(64, 64, 3, 1, 1), nn.ReLU(), nn.Conv2d(64, 80, 1), nn.Sigmoid())
+
+
 def pooled_input():
     return nn.Sequential(nn.MaxPool2d(3, 2, 1))
 
