@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import maybe_symbolic, targets
-from support import assert_close, graph_of, program_of, random_array, tensor
+from support import RUNNABLE_TARGETS, assert_close, graph_of, program_of, random_array, tensor
 
 import nncomp
 from nncomp.ir import dims, format_graph, ops, parse_graph, symbol
@@ -45,6 +45,17 @@ def test_two_stages_on_a_gpu(any_gpu, monkeypatch, data, sizes):
     for limit in ("_LEAST_TERMS", "_LEAST_ELEMENTS", "_TERMS_IN_A_PART"):  # the simulator is slow
         monkeypatch.setattr(reductions, limit, 4)
     assert_reduces(data, sizes, "cuda")
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_the_largest_and_the_smallest_keep_a_nan_from_any_place(target):
+    x = random_array((38, 37))
+    np.fill_diagonal(x, np.nan)
+    cases = [(kind, axis) for kind in ("max", "min") for axis in (0, 1)]
+    rows = tensor("x", *x.shape)
+    graph = graph_of(*(ops.reduce(rows, kind, [axis]) for kind, axis in cases))
+    for y, (kind, axis) in zip(nncomp.compile(graph, target).load()(x), cases, strict=True):
+        np.testing.assert_array_equal(y.numpy(), NUMPY[kind](x, axis, keepdims=True))
 
 
 def test_two_stages_keep_a_nan_and_take_an_empty_tensor():

@@ -73,12 +73,13 @@ def call(
     result: ir.Type,
     arguments: Sequence[ir.Value],
     *overloads: ir.Type,
+    fastmath: Sequence[str] = (),
 ) -> ir.Value:
     """Call an intrinsic or a C function, declaring it on first use."""
     name = ".".join([name, *map(type_suffix, overloads)])
     if name not in builder.module.globals:
         ir.Function(builder.module, ir.FunctionType(result, [x.type for x in arguments]), name)
-    return builder.call(builder.module.globals[name], arguments)
+    return builder.call(builder.module.globals[name], arguments, fastmath=fastmath)
 
 
 def lanes_of(value: ir.Value) -> int:

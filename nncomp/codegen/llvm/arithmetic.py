@@ -85,8 +85,10 @@ def primitive(
 def _instruction(builder: ir.IRBuilder, name: str, arguments: Sequence[ir.Value]) -> ir.Value:
     if not name.startswith("llvm."):
         return getattr(builder, name)(*arguments)
-    kind = arguments[0].type
-    return call(builder, name, kind, [*arguments, *[BIT(0)] * (name == "llvm.abs")], kind)
+    kind, arguments = arguments[0].type, [*arguments, *[BIT(0)] * (name == "llvm.abs")]
+    # To put -0 below 0 would double the work on x86.
+    flags = ["nsz"] if name in ("llvm.maximum", "llvm.minimum") else []
+    return call(builder, name, kind, arguments, kind, fastmath=flags)
 
 
 def _across(builder: ir.IRBuilder, instruction: str, vector: ir.Value) -> ir.Value:

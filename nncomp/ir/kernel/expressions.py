@@ -5,6 +5,7 @@ There is no vector index: an offset is a Dim, and is a vector when it holds `lan
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -231,9 +232,9 @@ def _keeping_nan(a: Expr, b: Operand, loses: Callable[[Expr, Operand], Expr]) ->
     chosen = select(loses(a, b), b, a)  # one instruction, which keeps a NaN in `a`
     if "float" not in a.dtype or not isinstance(b, Expr):
         return chosen
-    return (
-        chosen if isinstance(b, Literal) and b.value == b.value else select(b.is_nan(), b, chosen)
-    )
+    if isinstance(b, Literal) and b.value == b.value:
+        return chosen
+    return select(b.is_nan(), math.nan, chosen)  # with `b` for the NaN, LLVM would merge the two
 
 
 def below(position: Dim, limit: Dim, width: int = 1) -> Mask:
