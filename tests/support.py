@@ -1,5 +1,7 @@
 """What many tests share: small models, and comparisons with the oracles."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -30,6 +32,19 @@ def random_array(shape, dtype="float32", seed=0):
         return np.asarray(random.standard_normal(shape)).astype(numpy_dtype(dtype))
     low, high = (0, 2) if dtype == "bool" else (0, 20) if dtype[0] == "u" else (-9, 10)
     return np.asarray(random.integers(low, high, shape)).astype(dtype)
+
+
+def beside_a_wall(array, at_end=True):
+    """A copy that ends or starts where memory does, so that a read beyond it is a crash."""
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, (-(-array.nbytes // page) + 2) * page), np.uint8)
+    for wall in (memory[:page], memory[-page:]):
+        address = ctypes.c_void_p(wall.ctypes.data)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    start = memory.size - page - array.nbytes if at_end else page
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def tensor(name, *shape, dtype="float32"):

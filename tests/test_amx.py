@@ -1,9 +1,7 @@
 """Products and attention in matrix registers: on the CPU if it has them, and else emulated."""
 
-import ctypes
 import itertools
 import math
-import mmap
 
 import hosts
 import numpy as np
@@ -15,6 +13,7 @@ from strategies import maybe_symbolic, positive_sizes
 from support import (
     assert_close,
     assert_compiles,
+    beside_a_wall,
     graph_of,
     onnx_model,
     program_of,
@@ -77,20 +76,9 @@ def right_operand(left_type, *shape, constant=True):
     return operand(ops.constant(random_array(shape, dtype, 1) * 14, dtype))
 
 
-def before_a_wall(array):
-    """A copy that ends where memory does, so that a read past its end is a crash."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    wall = ctypes.c_void_p(memory.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(wall, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
 def feeds(graph, **sizes):
     return {
-        name: before_a_wall(x * 13 if x.dtype == np.uint8 else x)
+        name: beside_a_wall(x * 13 if x.dtype == np.uint8 else x)
         for name, x in random_inputs(graph, **sizes).items()
     }
 

@@ -22,7 +22,7 @@ from support import (
 
 import nncomp
 from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol
-from nncomp.ir.kernel.expressions import is_contiguous, is_every_other
+from nncomp.ir.kernel.expressions import is_contiguous, short_stride
 from nncomp.ir.kernel.statements import memory_accesses
 from nncomp.passes.pipeline import run_passes
 from nncomp.passes.select import select_schedules
@@ -131,7 +131,7 @@ def test_a_padded_stride_of_two_along_rows(target):
     inputs = (tensor(dtype, 1, 2, 5, symbol("width"), dtype=dtype) for dtype in dtypes)
     graph = graph_of(*(ops.Pool(x, "max", *window) for x in inputs))
     (phase,) = program_of(graph, target).steps[0].kernel.phases
-    assert any(is_every_other(access.offset) for access in memory_accesses(phase.tasks.body))
+    assert any(short_stride(access.offset) == 2 for access in memory_accesses(phase.tasks.body))
     assert_compiles(graph, *(random_inputs(graph, width=n) for n in (1, 32, 75)), target=target)
 
 

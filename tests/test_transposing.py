@@ -5,11 +5,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import maybe_symbolic, targets
-from support import assert_compiles, graph_of, program_of, random_inputs, tensor, weights
+from support import (
+    RUNNABLE_TARGETS,
+    assert_compiles,
+    beside_a_wall,
+    graph_of,
+    program_of,
+    random_array,
+    random_inputs,
+    tensor,
+    weights,
+)
 
 import nncomp
-from nncomp.ir import ops, symbol
-from nncomp.ir.kernel.expressions import is_contiguous
+from nncomp.ir import dims, ops, symbol
+from nncomp.ir.kernel.expressions import is_contiguous, short_stride
 from nncomp.ir.kernel.statements import memory_accesses
 from nncomp.runtime.dtypes import DTYPE_NAMES
 
@@ -63,3 +73,19 @@ def test_lanes_past_the_end_fail_no_check():
     inputs["b"][18, 20] = 0
     with pytest.raises(nncomp.NncompError, match="division by zero"):
         module.run(inputs)
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+@pytest.mark.parametrize(
+    ("step", "dtype"), [(-1, "float64"), (2, "float16"), (3, "uint8"), (4, "float32")]
+)
+def test_a_short_stride_reads_nothing_beyond_its_tensor(target, step, dtype):
+    x = tensor("x", symbol("n"), dtype=dtype)
+    start = 0 if step > 0 else x.shape[0] - 1
+    picked = ops.Slice(x, 0, start, dims.ceildiv(x.shape[0], abs(step)), step)
+    graph = graph_of(picked, ops.pad(picked, [5], [2]))
+    phases = [phase for each in program_of(graph, target).steps for phase in each.kernel.phases]
+    assert step in {short_stride(at.offset) for p in phases for at in memory_accesses(p.tasks.body)}
+    arrays = (random_array([abs(step) * (count - 1) + 1], dtype) for count in (1, 7, 16, 64, 83))
+    feeds = ({"x": beside_a_wall(x, at_end)} for x in arrays for at_end in (False, True))
+    assert_compiles(graph, *feeds, target=target, tolerance=0)

@@ -1,7 +1,5 @@
 """Emits loads and stores: contiguous, strided or scattered, with or without a mask."""
 
-from collections.abc import Sequence
-
 from llvmlite import ir
 
 from nncomp.codegen.llvm.abi import (
@@ -20,7 +18,7 @@ from nncomp.codegen.llvm.arithmetic import convert, memory_type
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
-from nncomp.ir.kernel.expressions import is_contiguous, is_every_other, lane
+from nncomp.ir.kernel.expressions import is_contiguous, lane, short_stride
 from nncomp.ir.target import Target
 from nncomp.ir.types import bits, computed_as
 
@@ -41,11 +39,8 @@ def load(
 ) -> ir.Value:
     builder, lanes, size = indices.builder, dims.lanes(offset), bits(dtype) // 8
     element, kind = memory_type(dtype), memory_type(dtype, lanes)
-    if mask is not None and is_every_other(offset):  # a longer vector is cheaper than a gather
-        start, mask = offset - 2 * lane(lanes), splat(builder, mask, lanes)
-        spread = _shuffle(builder, mask, [n // 2 + n % 2 * lanes for n in range(2 * lanes)])
-        both = load(indices, base, dtype, start + lane(2 * lanes), spread, target)
-        return _shuffle(builder, both, range(0, 2 * lanes, 2))
+    if short_stride(offset):
+        return _load_spaced(indices, base, dtype, offset, mask, target)
     if lanes == 1 or is_contiguous(offset):
         pointer = indices.address(base, element, offset - lane(lanes))
         if mask is not None and lanes_of(mask) == lanes > 1:
@@ -71,6 +66,24 @@ def load(
         arguments = [pointers, INT32(size), splat(builder, mask or BIT(1), lanes), kind(None)]
         value = call(builder, "llvm.masked.gather", kind, arguments, kind, pointers.type)
     return convert(builder, value, "uint8" if dtype == "bool" else dtype, computed_as(dtype))
+
+
+def _load_spaced(
+    indices: Indices, base: ir.Value, dtype: str, offset: Dim, mask: ir.Value | None, target: Target
+) -> ir.Value:
+    """Picks lanes out of whole vectors. The last two overlap, so that none reads past the end."""
+    builder, lanes, stride = indices.builder, dims.lanes(offset), short_stride(offset) or 1
+    first, places = offset - stride * lane(lanes), range(0, stride * lanes, stride)
+    value, last = None, max(places) + 1 - lanes
+    for start in (*range(min(places), last, lanes), last):
+        window, wanted = range(start, start + lanes), mask
+        if mask is not None and lanes_of(mask) > 1:
+            owners = [places.index(at) if at in places else lanes for at in window]
+            wanted = _shuffle(builder, mask, mask.type(None), owners)
+        part = load(indices, base, dtype, first + start + lane(lanes), wanted, target)
+        picks = [lanes + at - start if at in window else n for n, at in enumerate(places)]
+        value = _shuffle(builder, value or part, part, picks)
+    return value
 
 
 def store(
@@ -118,10 +131,8 @@ def prefetch(indices: Indices, base: ir.Value, dtype: str, offset: Dim) -> None:
     call(indices.builder, "llvm.prefetch", VOID, [pointer, read, second_level, data], POINTER)
 
 
-def _shuffle(builder: ir.IRBuilder, vector: ir.Value, picks: Sequence[int]) -> ir.Value:
-    """Zeros follow the vector's own lanes."""
-    chosen = ir.VectorType(INT32, len(picks))(list(picks))
-    return builder.shuffle_vector(vector, vector.type(None), chosen)
+def _shuffle(builder: ir.IRBuilder, low: ir.Value, high: ir.Value, picks: list[int]) -> ir.Value:
+    return builder.shuffle_vector(low, high, ir.VectorType(INT32, len(picks))(picks))
 
 
 def _lane_offsets(offset: Dim) -> list[Dim]:

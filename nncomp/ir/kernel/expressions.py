@@ -25,8 +25,11 @@ def is_contiguous(offset: Dim) -> bool:
     return dims.lanes(offset - lane(dims.lanes(offset))) == 1
 
 
-def is_every_other(offset: Dim) -> bool:
-    return dims.lanes(offset) > 1 == dims.lanes(offset - 2 * lane(dims.lanes(offset)))
+def short_stride(offset: Dim) -> int | None:
+    """The step from lane to lane, if they are not contiguous but lie in a few whole vectors."""
+    lanes = dims.lanes(offset)
+    strides = (n for n in (-1, 2, 3, 4) if dims.lanes(offset - n * lane(lanes)) == 1 < lanes)
+    return next(strides, None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,8 +18,8 @@ from nncomp.ir.kernel.expressions import (
     Mask,
     Variable,
     is_contiguous,
-    is_every_other,
     lane,
+    short_stride,
 )
 from nncomp.ir.kernel.statements import Write
 from nncomp.ir.types import computed_as, unflatten
@@ -128,7 +128,8 @@ def cycles_per_term(
     terms, lanes, per_vector = max(dims.typical(dims.product(reduced)), 1), plan.lanes, 1.0
     for access in _trial(kernel, shape, body, plan):
         cost = -(-lanes // kernel.target.lanes) if is_contiguous(access.offset) else 1.5 * lanes
-        cost = 3 if isinstance(access, Load) and is_every_other(access.offset) else cost
+        if isinstance(access, Load) and (stride := short_stride(access.offset)):
+            cost = 1 + abs(stride)
         cost += 4 * lanes * _vector_divisions(access)
         per_vector += cost / (terms if isinstance(access, Write) else 1)
     length = max(dims.typical(_vector_extent(shape, reduced, plan)), 1)
