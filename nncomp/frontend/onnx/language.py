@@ -53,6 +53,14 @@ def _normalized(node: Node, name: str, x: Value, gain: Value | None) -> Value:
     return ops.Normalize(x, 3, epsilon, centered=False) * gain if gain else x
 
 
+def _positions(given: Value | None, starts: Value, length: Dim, longest: Dim) -> Value:
+    """Of the given positions, a first prompt has only the first."""
+    if not given:
+        return starts + ops.Iota(length)
+    is_first = ops.Equal(ops.sizes([longest]), ops.sizes([length]))
+    return ops.Where(is_first, _counted_from_first(given, length), given)
+
+
 def _appended(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Value:
     """For each sequence, the cache up to its start, then the new rows, then zeros."""
     shape, last = (*new.shape[:2], capacity, new.shape[3]), ops.sizes([new.shape[2] - 1])
@@ -121,11 +129,7 @@ def group_query_attention(node: Node, *inputs: Value) -> list[Value]:
     ends = ops.clip(ops.Reshape(ops.cast(ends, "int64"), (batch, 1)), 0, None)
     starts = ops.clip(ends - ops.sizes([length - 1]), 0, None)
     if node.get("do_rotary"):
-        positions = starts + ops.Iota(length)
-        if given_positions:  # of which a first prompt has only the first
-            is_first = ops.Equal(ops.sizes([longest]), ops.sizes([length]))
-            counted = _counted_from_first(given_positions, length)
-            positions = ops.Where(is_first, counted, given_positions)
+        positions = _positions(given_positions, starts, length, longest)
         (cos, sin), interleaved = inputs[7:9], node.get("rotary_interleaved")
         queries, keys = (_rotated(x, positions, cos, sin, interleaved) for x in (queries, keys))
 
