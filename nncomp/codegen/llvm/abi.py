@@ -108,3 +108,8 @@ def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
         return _Splat(kind, value)
     first = builder.insert_element(kind(ir.Undefined), value, INT32(0))
     return builder.shuffle_vector(first, first, _Splat(ir.VectorType(INT32, lanes), INT32(0)))
+
+
+def shuffle(builder: ir.IRBuilder, low: ir.Value, high: ir.Value, picks: Sequence[int]) -> ir.Value:
+    """The lanes of `high` are numbered after those of `low`."""
+    return builder.shuffle_vector(low, high, ir.VectorType(INT32, len(picks))(list(picks)))

@@ -1,11 +1,11 @@
-"""Emits the kernel IR's primitives and conversions. No fast-math flag is ever set."""
+"""Emits the kernel IR's primitives and conversions. Infinities and NaN always behave."""
 
 import struct
 from collections.abc import Sequence
 
 from llvmlite import ir
 
-from nncomp.codegen.llvm.abi import BIT, BYTE, INT32, call, lanes_of, splat, vector_of
+from nncomp.codegen.llvm.abi import BIT, BYTE, INT32, call, lanes_of, shuffle, splat, vector_of
 from nncomp.ir.types import FLOATS, bits, integer_range
 
 _FLOAT_TYPES = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
@@ -93,10 +93,8 @@ def _instruction(builder: ir.IRBuilder, name: str, arguments: Sequence[ir.Value]
 
 def _across(builder: ir.IRBuilder, instruction: str, vector: ir.Value) -> ir.Value:
     while (half := lanes_of(vector) // 2) > 1:
-        picks = (ir.VectorType(INT32, half)(list(range(i, i + half))) for i in (0, half))
-        vector = _instruction(
-            builder, instruction, [builder.shuffle_vector(vector, vector, p) for p in picks]
-        )
+        halves = [shuffle(builder, vector, vector, range(i, i + half)) for i in (0, half)]
+        vector = _instruction(builder, instruction, halves)
     return _instruction(
         builder, instruction, [builder.extract_element(vector, INT32(i)) for i in (0, 1)]
     )

@@ -236,11 +236,11 @@ class _Body:
             case expressions.Load(_, _, buffer, offset, mask):
                 base, chosen = self._buffers[buffer.name], self._mask(mask, shared)
                 return memory.load(self._indices, base, buffer.dtype, offset, chosen, self._target)
-            case expressions.Pick(_, lanes, sources):
+            case expressions.Pick(_, _, sources):
                 first, second = sources[0][0], list(dict(sources))[-1]
                 picks = [at + first.lanes * (vector is not first) for vector, at in sources]
-                vectors = (self._value(vector, shared) for vector in (first, second))
-                return builder.shuffle_vector(*vectors, ir.VectorType(abi.INT32, lanes)(picks))
+                low, high = (self._value(vector, shared) for vector in (first, second))
+                return abi.shuffle(builder, low, high, picks)
             case expressions.Apply(dtype, lanes, name, operands):
                 arguments = [self._value(operand, shared) for operand in operands]
                 if name.startswith(("fma", "dot.")) and operands[0] in self._named:

@@ -12,6 +12,7 @@ from nncomp.codegen.llvm.abi import (
     call,
     lanes_of,
     opaque,
+    shuffle,
     splat,
 )
 from nncomp.codegen.llvm.arithmetic import convert, memory_type
@@ -39,8 +40,8 @@ def load(
 ) -> ir.Value:
     builder, lanes, size = indices.builder, dims.lanes(offset), bits(dtype) // 8
     element, kind = memory_type(dtype), memory_type(dtype, lanes)
-    if short_stride(offset):
-        return _load_spaced(indices, base, dtype, offset, mask, target)
+    if stride := short_stride(offset):
+        return _load_spaced(indices, base, dtype, offset, stride, mask, target)
     if lanes == 1 or is_contiguous(offset):
         pointer = indices.address(base, element, offset - lane(lanes))
         if mask is not None and lanes_of(mask) == lanes > 1:
@@ -69,20 +70,26 @@ def load(
 
 
 def _load_spaced(
-    indices: Indices, base: ir.Value, dtype: str, offset: Dim, mask: ir.Value | None, target: Target
+    indices: Indices,
+    base: ir.Value,
+    dtype: str,
+    offset: Dim,
+    stride: int,
+    mask: ir.Value | None,
+    target: Target,
 ) -> ir.Value:
     """Picks lanes out of whole vectors. The last two overlap, so that none reads past the end."""
-    builder, lanes, stride = indices.builder, dims.lanes(offset), short_stride(offset) or 1
+    builder, lanes = indices.builder, dims.lanes(offset)
     first, places = offset - stride * lane(lanes), range(0, stride * lanes, stride)
     value, last = None, max(places) + 1 - lanes
     for start in (*range(min(places), last, lanes), last):
         window, wanted = range(start, start + lanes), mask
         if mask is not None and lanes_of(mask) > 1:
             owners = [places.index(at) if at in places else lanes for at in window]
-            wanted = _shuffle(builder, mask, mask.type(None), owners)
+            wanted = shuffle(builder, mask, mask.type(None), owners)
         part = load(indices, base, dtype, first + start + lane(lanes), wanted, target)
         picks = [lanes + at - start if at in window else n for n, at in enumerate(places)]
-        value = _shuffle(builder, value or part, part, picks)
+        value = shuffle(builder, value or part, part, picks)
     return value
 
 
@@ -129,10 +136,6 @@ def prefetch(indices: Indices, base: ir.Value, dtype: str, offset: Dim) -> None:
     pointer = indices.address(base, memory_type(dtype), offset)
     read, second_level, data = INT32(0), INT32(2), INT32(1)
     call(indices.builder, "llvm.prefetch", VOID, [pointer, read, second_level, data], POINTER)
-
-
-def _shuffle(builder: ir.IRBuilder, low: ir.Value, high: ir.Value, picks: list[int]) -> ir.Value:
-    return builder.shuffle_vector(low, high, ir.VectorType(INT32, len(picks))(picks))
 
 
 def _lane_offsets(offset: Dim) -> list[Dim]:

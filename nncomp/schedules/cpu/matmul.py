@@ -196,8 +196,13 @@ class TiledMatMul(ops.Scheduled):
         """What narrower weights are widened to, as they are loaded."""
         return self.left.dtype if bits(self.left.dtype) > 8 else self.panels.dtype
 
+    @property
+    def _has_cold_panels(self) -> bool:
+        """Only weights are worth a prefetch."""
+        return isinstance(self.panels, ops.Constant)
+
     def _prefetches_per_pass(self) -> int:
-        if not isinstance(self.panels, ops.Constant):  # only weights are cold
+        if not self._has_cold_panels:
             return 0
         rows = self.shape[-2]
         tile_count = (

@@ -114,7 +114,7 @@ class MatrixMatMul(matmul.TiledMatMul):
             return registers.rows_of(kernel, self.left, index, extents, strip.start, self._height)
 
         def right(step: Shape, column: int) -> Rows:
-            if not column and isinstance(self.panels, ops.Constant):
+            if not column and self._has_cold_panels:
                 done = tile.in_block * dims.product(depth) + flatten(step, depth)
                 with kernel.loop(share) as number:
                     ahead = (done * share + number) * row_elements
