@@ -16,6 +16,7 @@ _SMALL = 1 << 16  # elements that a result may have even if its operands have fe
 _MOST_SIZES = 64  # elements of a tensor of symbolic sizes
 _MOST_TAPS = 1 << 10
 _KEPT = ops.Input, ops.Constant, ops.Dequantize, ops.Store, Loop
+_COSTLY = ops.Gather, ops.MatMul  # to repeat in each call, as for a bias by relative position
 _SIZE_TYPES = ("int64", "int32", "bool")
 
 
@@ -25,6 +26,7 @@ class Folder:
     def __init__(self, values: Iterable[Value]) -> None:
         stored = sum(value.data.nbytes for value in values if isinstance(value, ops.Constant))
         self._bytes_left = (64 << 20) + 4 * stored
+        self._growth_left = stored // 2  # for the large results of costly ops
         self._folded: dict[Value, Value] = {}
 
     def fold_all(self, root: Value) -> Value:
@@ -45,7 +47,9 @@ class Folder:
         constants = [x for x in value.operands if isinstance(x, ops.Constant)]
         if len(constants) < len(value.operands) or _is_symbolic(value):
             return _fold_sizes(value) if size <= _MOST_SIZES else value
-        if size > max(_SMALL, sum(x.data.size for x in set(constants))):
+        grows = size > max(_SMALL, sum(x.data.size for x in set(constants)))
+        growth = dims.typical(value.type.bytes) if grows else 0
+        if grows and (not isinstance(value, _COSTLY) or growth > self._growth_left):
             return value
         terms = dims.product(value.extents) if isinstance(value, ops.Pool) else 1
         if dims.typical(terms) > _MOST_TAPS:  # the evaluator takes one step for each
@@ -58,6 +62,7 @@ class Folder:
             return value
         if not any(np.may_share_memory(data, x.data) for x in constants):
             self._bytes_left -= data.nbytes
+        self._growth_left -= growth
         return ops.Constant(data)
 
 
