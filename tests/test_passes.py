@@ -44,8 +44,8 @@ def layer_norm(x, mean_axis=-1, variance_axis=-1):
     )
 
 
-def attention(axis=2):
-    return ops.Softmax(X @ ops.swap_last_axes(-X) / 8 + tensor("mask", 6), axis) @ X
+def attention(axis=2, scale=1):
+    return ops.Softmax(X @ ops.swap_last_axes(-X) / 8 * scale + tensor("mask", 6), axis) @ X
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,7 @@ def attention(axis=2):
         (layer_norm(X), ["Normalize"]),
         (X * (1 / ops.Sqrt(ops.reduce(X * X, "mean", [2]) + 1e-6)), ["Normalize"]),
         (attention(), ["Neg", "Attention"]),
+        (attention(scale=weights(2, 1, 1)), ["Mul", "Neg", "Attention"]),
     ],
 )
 def test_recognition(value, expected):
@@ -71,6 +72,8 @@ def test_recognition(value, expected):
         (layer_norm(X, mean_axis=1), "Sub"),
         (layer_norm(X, 1, 1), "Sqrt"),
         (attention(axis=1), "Softmax"),
+        (attention(scale=weights(2, 1, 6)), "Softmax"),
+        (attention(scale=weights(3, 1, 1, 1)), "Softmax"),
     ],
 )
 def test_near_misses_are_left_alone(value, kept):
@@ -87,6 +90,29 @@ def test_scales_fold_into_weights_only_along_columns():
 def test_constants_fold_and_duplicates_merge():
     value = ops.Tanh(X) * ops.Exp(weights(6) + 1) + ops.Tanh(X)
     assert ops_after([fold_constants, merge_duplicates], value) == ["Tanh", "Mul", "Add"]
+
+
+@pytest.mark.parametrize(("rows", "left"), [(400, 2), (700, 1), (1400, 0)])
+def test_lookups_of_constants_grow_by_at_most_half_of_the_weights(rows, left):
+    positions = ops.constant([1, 0, 3] * 100, "int64")
+    biases = [ops.Gather(weights(4, 300, seed=seed), positions, 0) for seed in range(2)]
+    y = (tensor("x", 300, rows) @ weights(rows, 300) + biases[0]) * biases[1]
+    assert ops_after([fold_constants], y).count("Gather") == left
+
+
+@pytest.mark.parametrize(
+    ("axis", "start", "length", "step", "left"),
+    [
+        (1, 6, 6, 1, ["Tanh"]),
+        (1, 2, 4, 1, ["Neg"]),
+        (1, 5, 2, 1, ["Neg", "Tanh", "Concat"]),
+        (1, 2, 3, 2, ["Neg", "Tanh", "Concat"]),
+        (2, 0, 2, 1, ["Neg", "Tanh", "Concat"]),
+    ],
+)
+def test_a_slice_within_one_piece_needs_no_others(axis, start, length, step, left):
+    joined = ops.Concat((-X, ops.Tanh(X)), 1)
+    assert ops_after([simplify], ops.Slice(joined, axis, start, length, step)) == left
 
 
 def test_a_broadcast_mask_that_hides_nothing_is_dropped():

@@ -14,6 +14,10 @@ from nncomp.passes.engine import has_one_user, rewrite, rule
 _DEEPEST = 6  # levels of operands that a pattern looks through
 
 
+def _is_moderate(factor: float) -> bool:
+    return 1e-6 < abs(factor) < 1e6  # moving another could overflow
+
+
 def _scalings(value: Value) -> Iterator[tuple[Value, float]]:
     """Each `(x, factor)` with `value == x * factor`, starting with the value itself."""
     factor = 1.0
@@ -22,7 +26,7 @@ def _scalings(value: Value) -> Iterator[tuple[Value, float]]:
         if not isinstance(value, Mul | Div) or value.left.shape != value.shape:
             return
         number = scalar(value.right)
-        if number is None or not 1e-6 < abs(number) < 1e6:  # moving a huge factor could overflow
+        if number is None or not _is_moderate(number):
             return
         value, factor = value.left, factor * number if isinstance(value, Mul) else factor / number
 
@@ -104,8 +108,20 @@ def recognize_layer_norm(node: Normalize) -> Value | None:
     return None
 
 
+def _unscaled(scores: Value) -> tuple[Value, float, Value | None]:
+    """What is scaled, its factor, and a factor for each head, as cosine attention learns."""
+    *_, (scores, outer) = _scalings(scores)
+    match scores:
+        case Mul(x, ops.Constant(data) as by_head) if data.shape[-2:] == (1, 1):
+            safe = x.dtype == "float32" and all(map(_is_moderate, data.flat))
+            if safe and x.shape == scores.shape:
+                *_, (x, inner) = _scalings(x)
+                return x, outer * inner, by_head
+    return scores, outer, None
+
+
 def _is_product(value: Value, depth: int = _DEEPEST) -> bool:
-    *_, (value, _) = _scalings(value)
+    value, *_ = _unscaled(value)
     if depth and isinstance(value, Add | ops.Reshape):
         return any(_is_product(operand, depth - 1) for operand in value.operands)
     return isinstance(value, MatMul)
@@ -147,11 +163,12 @@ def recognize_attention(node: MatMul) -> Value | None:
                     for mask in masks
                 ]
                 scores = x
-    *_, (product, scale) = _scalings(scores)
+    product, scale, by_head = _unscaled(scores)
     if not isinstance(product, MatMul) or product.shape[:-2] != weights.shape[:-2]:
         return None
     (*_, (queries, first)), (*_, (keys, second)) = map(_scalings, product.operands)
     keys, scale = ops.swap_last_axes(keys), scale * first * second
+    queries = queries if by_head is None else queries * by_head
     return ops.Attention(queries, keys, node.right, masks[0], masks[1], scale, hidden, zero_nan)
 
 

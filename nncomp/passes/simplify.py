@@ -36,6 +36,17 @@ def merge_views(node: Value) -> Value | None:
     return None
 
 
+@rule(ops.Slice)
+def slice_one_piece(node: ops.Slice) -> Value | None:
+    match node:
+        case ops.Slice(ops.Concat(pieces, joined), axis, start, length, 1) if axis == joined:
+            for piece in pieces:
+                if dims.at_most(0, start) and dims.at_most(start + length, piece.shape[axis]):
+                    return ops.Slice(piece, axis, start, length)
+                start -= piece.shape[axis]
+    return None
+
+
 @rule(ops.Cast)
 def drop_widening(node: ops.Cast) -> Value | None:
     match node:
@@ -106,6 +117,7 @@ def crop_window(node: ops.Pool) -> Value | None:
 RULES = (
     drop_identity,
     merge_views,
+    slice_one_piece,
     drop_widening,
     delay_broadcast,
     constant_to_the_right,
