@@ -9,6 +9,7 @@ from nncomp.ir.control import Loop
 from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import evaluate_node
 from nncomp.ir.graph import walk
+from nncomp.ir.ops.indexing import Lookup
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import InputError
 
@@ -16,7 +17,7 @@ _SMALL = 1 << 16  # elements that a result may have even if its operands have fe
 _MOST_SIZES = 64  # elements of a tensor of symbolic sizes
 _MOST_TAPS = 1 << 10
 _KEPT = ops.Input, ops.Constant, ops.Dequantize, ops.Store, Loop
-_COSTLY = ops.Gather, ops.MatMul  # to repeat in each call, as for a bias by relative position
+_COSTLY = Lookup, ops.MatMul  # to repeat in each call, as for a bias by relative position
 _SIZE_TYPES = ("int64", "int32", "bool")
 
 
