@@ -145,6 +145,12 @@ def test_several_filters_for_each_channel_are_depthwise(channels, filters):
     assert_compiles(graph, inputs, random_inputs(graph, w=1))
 
 
+@pytest.mark.parametrize(("width", "taps", "stride"), [(16, 7, 1), (53, 15, 1), (561, 8, 2)])
+def test_wide_depthwise_filters(width, taps, stride):
+    x, w = tensor("x", 1, 19, 3, width), weights(19, 1, 2, taps)
+    assert_compiles(graph_of(ops.Conv(x, w, (1, stride), (1, 1), (1, 3), (0, 3), 19) + 1))
+
+
 @pytest.mark.parametrize(
     ("stride", "dilation", "pads", "taps", "positions"),
     [(1, 3, [6, 6], 5, 9), (1, 1, [7, 0], 5, 9), (2, 1, [2, 1], 3, 9), (3, 2, [10, 4], 3, 8)],

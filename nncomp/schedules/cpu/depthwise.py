@@ -19,6 +19,7 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
 
 _MOST_TAPS = 64  # along the last axis, where they are unrolled
+_WIDE_TAPS = 7
 _MOST_MEMBERS = 8  # a wider group fills a register tile
 _FEWEST_TASKS, _CHANNELS_OF_A_PART = 32, 64
 
@@ -29,7 +30,7 @@ class DepthwiseConv(ScheduledDepthwise):
 
     def emit(self, kernel: KernelBuilder) -> None:
         (batch, channels, *rows, width), lanes = self.shape, kernel.target.lanes
-        run = 8 if not isinstance(width, int) else -(-width // -(-width // 8))
+        run = self._run_length(kernel.target)
         extents = (batch, *rows, dims.ceildiv(width, 16 * run))
         few = dims.typical(dims.product(extents)) < _FEWEST_TASKS
         size = _CHANNELS_OF_A_PART if few else dims.static([channels])[0]
@@ -43,6 +44,13 @@ class DepthwiseConv(ScheduledDepthwise):
                     for offset, total in enumerate(sums):
                         with kernel.when(None if interior else below(first + offset, width)):
                             kernel.store((image, channel, *row, first + offset), total, mask)
+
+    def _run_length(self, target: Target) -> int:
+        """A wide filter overhangs a short run so far that the loads hold up the arithmetic."""
+        if not isinstance(width := self.shape[-1], int):
+            return 8
+        longest = 16 if _WIDE_TAPS <= self.window.taps[-1] < target.vector_registers - 16 else 8
+        return -(-width // -(-width // longest))
 
     def _runs(self, kernel: KernelBuilder, piece: Dim, run: int) -> Iterator[tuple[Dim, int, bool]]:
         """The first output of each run in a piece of a row, how many it has, and whether it
