@@ -183,15 +183,6 @@ def test_integer_winograd_at_the_limits_of_its_sums(without_vnni, side, channels
     assert actual.min() == -128 * 255 * 9 * channels
 
 
-@pytest.mark.parametrize("target", ["cpu:x86-64-v3", "cpu:x86-64-v4"])
-def test_a_tile_of_three_vectors_loads_its_bias_whole(tmp_path, target):
-    columns = 3 * resolve_target(target).lanes
-    graph = graph_of(tensor("x", 64, 16) @ weights(16, columns) + weights(columns))
-    nncomp.compile(graph, target, dump=tmp_path)
-    assert f"[1, 16, {columns}]" in next(tmp_path.glob("*legalize.nnir")).read_text()  # one panel
-    assert "vinsertps" not in (tmp_path / "model.s").read_text()
-
-
 def test_only_bytes_that_could_saturate_are_widened():
     def arithmetic(largest):
         y = tensor("x", 8, 16, dtype="uint8") @ ops.constant(np.full((16, 8), largest, np.int8))

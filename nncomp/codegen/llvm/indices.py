@@ -11,6 +11,8 @@ from nncomp.codegen.llvm.abi import BIT, INT64, call, lanes_of, splat
 from nncomp.ir import dims
 from nncomp.ir.dims import Atom, Dim, Monomial, Symbol
 
+_ASSUMED_TURNS = 32  # by LLVM, of any loop
+
 
 def _hidden(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """The same int64, of which LLVM knows nothing."""
@@ -51,7 +53,11 @@ class Indices:
 
     @contextlib.contextmanager
     def loop(
-        self, begin: ir.Value, end: ir.Value, going: Callable[[], ir.Value] | None = None
+        self,
+        begin: ir.Value,
+        end: ir.Value,
+        going: Callable[[], ir.Value] | None = None,
+        most_turns: int = _ASSUMED_TURNS,
     ) -> Iterator[ir.Value]:
         before = self.builder.block
         with self.when(self.builder.icmp_signed("<", begin, end)):
@@ -62,7 +68,11 @@ class Indices:
             counter.add_incoming(following, self.builder.block)
             done = self.builder.append_basic_block("done")
             more = self.builder.icmp_signed("<", following, end)
-            self.builder.cbranch(self.builder.and_(more, going()) if going else more, top, done)
+            again = self.builder.and_(more, going()) if going else more
+            branch = self.builder.cbranch(again, top, done)
+            # Or LLVM takes a nest of short loops for the hottest code, and spills a tile for it.
+            if 1 < most_turns < _ASSUMED_TURNS:
+                branch.set_weights([most_turns - 1, 1])
             self.builder.position_at_end(done)
 
     def value(self, dim: Dim) -> ir.Value:

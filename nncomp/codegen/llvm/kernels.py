@@ -9,6 +9,7 @@ from nncomp.codegen.llvm import abi, amx, arithmetic, dots, memory
 from nncomp.codegen.llvm.abi import INT64, MAIN, POINTER, VOID, Closure, splat, word
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.codegen.numba.source import Source, phase_source
+from nncomp.ir import dims
 from nncomp.ir.dims import Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
@@ -18,6 +19,7 @@ from nncomp.ir.target import Target
 from nncomp.runtime.executable import Status
 
 _PARALLEL_CYCLES = 6000  # below this, other threads cost more than they save
+_X86_REGISTERS = {128: "xmm", 256: "ymm", 512: "zmm"}
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ class _Body:
         condition = loop.condition
         going = None if condition is None else lambda: self._value(condition)
         self._before_branch()
-        with self._indices.loop(begin, end, going) as counter:
+        with self._indices.loop(begin, end, going, dims.bounds(loop.extent)[1]) as counter:
             self._indices.define(loop.counter, counter)
             self._block(loop.body)
 
@@ -182,11 +184,8 @@ class _Body:
                 )
             case statements.Prefetch(buffer, offset):
                 memory.prefetch(indices, self._buffers[buffer.name], buffer.dtype, offset)
-            case statements.Fence(vectors):
-                values = [self._value(vector) for vector in vectors]
-                register = "v" if self._target.architecture == "x86_64" else "w"
-                kind = ir.FunctionType(VOID, [value.type for value in values])
-                builder.asm(kind, "", ",".join(register * len(values)), values, side_effect=True)
+            case statements.Fence():
+                self._fence(statement)
             case statements.MatrixInstruction():
                 amx.emit(indices, statement, self._buffers)
             case statements.CallRegion():
@@ -200,6 +199,15 @@ class _Body:
                 self._before_branch()
                 with indices.when(taken):
                     self._block(body)
+
+    def _fence(self, fence: statements.Fence) -> None:
+        values = [self._value(vector) for vector in fence.vectors]
+        registers = ["w"] * len(values)  # any of Arm's
+        if self._target.architecture == "x86_64":
+            name = _X86_REGISTERS[self._target.vector_bits]
+            registers = [f"{{{name}{fence.first_register + n}}}" for n in range(len(values))]
+        kind = ir.FunctionType(VOID, [value.type for value in values])
+        self._indices.builder.asm(kind, "", ",".join(registers), values, side_effect=True)
 
     def _call_region(self, call: statements.CallRegion) -> None:
         indices, builder, words = self._indices, self._indices.builder, []

@@ -88,10 +88,11 @@ class PrefetchSpan:
 
 @dataclass
 class Fence:
-    """A hint: these vectors are in registers here, and no later load starts earlier. Left alone,
-    a back end hoists the loads of an unrolled loop until it runs out of registers."""
+    """A hint: these vectors are in consecutive registers here, and no later load starts earlier.
+    Left alone, a back end hoists loads, and moves sums about, until it runs out of registers."""
 
     vectors: tuple[Expr, ...]
+    first_register: int
 
 
 @dataclass

@@ -147,5 +147,5 @@ def multiply(
                 element = kernel.let(left(row, step))
                 for total, column in zip(totals, columns):
                     kernel.assign(total, multiply_add(dtype, element, column, total))
-            kernel.append(Fence(tuple(total for totals in sums for total in totals)))
+                kernel.append(Fence(tuple(totals), row * vectors))
     return sums
