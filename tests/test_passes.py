@@ -115,6 +115,12 @@ def test_a_slice_within_one_piece_needs_no_others(axis, start, length, step, lef
     assert ops_after([simplify], ops.Slice(joined, axis, start, length, step)) == left
 
 
+@pytest.mark.parametrize(("dtype", "source"), [("float32", "Concat"), ("int64", "Neg")])
+def test_only_coordinates_are_taken_from_a_concatenation_that_stays(dtype, source):
+    joined = ops.Concat((-(x := tensor("x", 6, dtype=dtype)), x), 0)
+    assert simplify(graph_of(ops.Slice(joined, 0, 0, 3), joined)).outputs["y0"].x.op == source
+
+
 def test_a_broadcast_mask_that_hides_nothing_is_dropped():
     shown = ops.broadcast(ops.constant([True] * 6, "bool"), X.shape)
     assert ops_after([simplify], -(X + ops.Where(shown, X.like(0), -math.inf))) == ["Neg"]

@@ -8,7 +8,7 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.ops import Add, Broadcast, Constant, Div, Mul, Reshape, Sub, Transpose, scalar
 from nncomp.ir.types import FLOATS, HALVES
 from nncomp.ir.value import Value
-from nncomp.passes.engine import rewrite, rule
+from nncomp.passes.engine import has_one_user, rewrite, rule
 
 
 @rule(Reshape, Broadcast, Transpose, ops.Slice, ops.Pad, ops.Cast, ops.Concat)
@@ -38,6 +38,10 @@ def merge_views(node: Value) -> Value | None:
 
 @rule(ops.Slice)
 def slice_one_piece(node: ops.Slice) -> Value | None:
+    """If the whole has other readers, the piece would be stored as well. Stacked coordinates,
+    as a scatter takes them apart, cost less than that."""
+    if not (has_one_user(node.x) or node.dtype == "int64"):
+        return None
     match node:
         case ops.Slice(ops.Concat(pieces, joined), axis, start, length, 1) if axis == joined:
             for piece in pieces:

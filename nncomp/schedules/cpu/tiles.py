@@ -139,6 +139,8 @@ def multiply(
         [kernel.variable(initial(r, v) if initial else zero, lanes) for v in range(vectors)]
         for r in range(rows)
     ]
+    # Loads that start early overlap their misses, but integers leave them no room in 16 registers.
+    crowded = dtype != "float32" and kernel.target.vector_registers <= 16
     with kernel.loops(depth[:-1]) as outer:
         for position in kernel.unrolled(depth[-1], UNROLL):
             step = (*outer, position)
@@ -147,5 +149,8 @@ def multiply(
                 element = kernel.let(left(row, step))
                 for total, column in zip(totals, columns):
                     kernel.assign(total, multiply_add(dtype, element, column, total))
-                kernel.append(Fence(tuple(totals), row * vectors))
+                if crowded:
+                    kernel.append(Fence(tuple(totals), row * vectors))
+            if not crowded:
+                kernel.append(Fence(tuple(total for totals in sums for total in totals), 0))
     return sums
