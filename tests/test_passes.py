@@ -80,6 +80,12 @@ def test_near_misses_are_left_alone(value, kept):
     assert kept in ops_after([simplify, merge_duplicates, recognize], value)
 
 
+def test_a_scale_for_each_head_enlarges_no_query():
+    graph = recognize(graph_of(attention(scale=ops.constant([[[-1e5]], [[5e4]]], "float32"))))
+    fused = graph.outputs["y0"]
+    assert (fused.scale, fused.queries.right.data.ravel().tolist()) == (1e5 / 8, [-1, 0.5])
+
+
 def test_scales_fold_into_weights_only_along_columns():
     product = X @ weights(6, 6)
     assert ops_after([fold_scales], (product + weights(6)) * weights(6) + 1) == ["MatMul", "Add"]

@@ -112,11 +112,12 @@ def _unscaled(scores: Value) -> tuple[Value, float, Value | None]:
     """What is scaled, its factor, and a factor for each head, as cosine attention learns."""
     *_, (scores, outer) = _scalings(scores)
     match scores:
-        case Mul(x, ops.Constant(data) as by_head) if data.shape[-2:] == (1, 1):
+        case Mul(x, ops.Constant(data)) if data.size and data.shape[-2:] == (1, 1):
             safe = x.dtype == "float32" and all(map(_is_moderate, data.flat))
             if safe and x.shape == scores.shape:
                 *_, (x, inner) = _scalings(x)
-                return x, outer * inner, by_head
+                largest = float(np.abs(data).max())  # so that no query outgrows float16
+                return x, outer * inner * largest, ops.constant(data / largest, x.dtype)
     return scores, outer, None
 
 
