@@ -108,7 +108,7 @@ def recognize_layer_norm(node: Normalize) -> Value | None:
     return None
 
 
-def _unscaled(scores: Value) -> tuple[Value, float, Value | None]:
+def _unscaled(scores: Value) -> tuple[Value, float, np.ndarray | None]:
     """What is scaled, its factor, and a factor for each head, as cosine attention learns."""
     *_, (scores, outer) = _scalings(scores)
     match scores:
@@ -116,8 +116,7 @@ def _unscaled(scores: Value) -> tuple[Value, float, Value | None]:
             safe = x.dtype == "float32" and all(map(_is_moderate, data.flat))
             if safe and x.shape == scores.shape:
                 *_, (x, inner) = _scalings(x)
-                largest = float(np.abs(data).max())  # so that no query outgrows float16
-                return x, outer * inner * largest, ops.constant(data / largest, x.dtype)
+                return x, outer * inner, data
     return scores, outer, None
 
 
@@ -169,7 +168,9 @@ def recognize_attention(node: MatMul) -> Value | None:
         return None
     (*_, (queries, first)), (*_, (keys, second)) = map(_scalings, product.operands)
     keys, scale = ops.swap_last_axes(keys), scale * first * second
-    queries = queries if by_head is None else queries * by_head
+    if by_head is not None:
+        largest = float(np.abs(by_head).max())  # so that no query outgrows float16
+        queries, scale = queries * ops.constant(by_head / largest, queries.dtype), scale * largest
     return ops.Attention(queries, keys, node.right, masks[0], masks[1], scale, hidden, zero_nan)
 
 

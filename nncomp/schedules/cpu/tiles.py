@@ -10,6 +10,7 @@ scalars   | .. | .. |     for the whole depth.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
@@ -141,6 +142,7 @@ def multiply(
     ]
     # Loads that start early overlap their misses, but integers leave them no room in 16 registers.
     crowded = dtype != "float32" and kernel.target.vector_registers <= 16
+    fenced = 1 if crowded else rows  # rows between fences
     with kernel.loops(depth[:-1]) as outer:
         for position in kernel.unrolled(depth[-1], UNROLL):
             step = (*outer, position)
@@ -149,8 +151,7 @@ def multiply(
                 element = kernel.let(left(row, step))
                 for total, column in zip(totals, columns):
                     kernel.assign(total, multiply_add(dtype, element, column, total))
-                if crowded:
-                    kernel.append(Fence(tuple(totals), row * vectors))
-            if not crowded:
-                kernel.append(Fence(tuple(total for totals in sums for total in totals), 0))
+                if (row + 1) % fenced == 0:
+                    first = row + 1 - fenced
+                    kernel.append(Fence(tuple(chain(*sums[first : row + 1])), first * vectors))
     return sums
