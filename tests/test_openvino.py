@@ -72,6 +72,13 @@ def test_faults_are_named(old_file, old, new, message):
         nncomp.load(old_file)
 
 
+def test_bodies_that_nest_too_deeply_are_refused(old_file):
+    nested = "<body><layers><layer>" * 65 + "</layer></layers></body>" * 65
+    old_file.write_text(OLD.replace("</layer>", nested + "</layer>", 1))
+    with pytest.raises(nncomp.NncompError, match="nest more than 64 deep"):
+        nncomp.load(old_file)
+
+
 def test_missing_weights_are_named(old_file):
     old_file.with_suffix(".bin").unlink()
     with pytest.raises(nncomp.NncompError, match=r"cannot read .*model\.bin"):
@@ -105,6 +112,67 @@ def sequence(o, make, x, direction, gates, biases, **options):
     rows = o.reshape(o.gather(x, i(0), 1), i(2, 7, 6), False)
     return make(rows, *states, i(7, 4), *weights, 5, direction, **options).outputs()
 
+
+def cell(o, x, step):
+    """A body that takes a slice, a state and a weight, and gives their next state and its sine."""
+    piece, state = (o.parameter([-1, 4, 7, abs(step)], np.float32) for _ in range(2))
+    weight, counter = o.parameter([7, 1], np.float32), o.parameter([1], np.int32)
+    following = o.add(o.multiply(state, weight), piece)
+    return [piece, state, weight, counter], following, o.slice(x, i(0), i(abs(step)), i(1), i(3))
+
+
+def iterator(o, x, start, step, end):
+    from openvino import Model, op
+
+    (piece, state, weight, _), following, first = cell(o, x, step)
+    kept, shown = o.result(following), o.result(o.sin(following))
+    layer = op.tensor_iterator()
+    layer.set_body(Model([kept, shown], [piece, state, weight]))
+    layer.set_sliced_input(piece, x.output(0), start, step, abs(step), end, 3)
+    layer.set_merged_input(state, first.output(0), kept.output(0))
+    layer.set_invariant_input(weight, o.constant(w(7, 1)).output(0))
+    return [
+        layer.get_concatenated_slices(shown.output(0), start, step, abs(step), end, 3),
+        *(layer.get_iter_value(y.output(0), -1) for y in (shown, kept)),
+    ]
+
+
+def loop(o, x, count, stop):
+    from openvino import Model
+
+    (piece, state, weight, counter), following, first = cell(o, x, 1)
+    kept = o.result(o.add(following, o.convert(counter, "f32")))
+    going = o.result(o.less(counter, np.int32(stop)))
+    layer = o.loop(o.constant(np.int32(count)).output(0), o.constant(np.array(True)).output(0))
+    layer.set_function(Model([going, kept], [counter, piece, state, weight]))
+    layer.set_special_body_ports([0, 0])
+    layer.set_invariant_input(piece, o.relu(first).output(0))
+    layer.set_merged_input(state, first.output(0), kept.output(0))
+    layer.set_invariant_input(weight, o.constant(w(7, 1)).output(0))
+    rows = layer.get_concatenated_slices(kept.output(0), 0, 1, 1, -1, 3)
+    return [layer.get_iter_value(kept.output(0), -1), rows]
+
+
+def branch(o, x, condition):
+    from openvino import Model
+
+    a, b, c = (o.parameter([-1, 4, 7, 6], np.float32) for _ in range(3))
+    yes, no = [o.result(o.subtract(a, b)), o.result(o.sin(b))], [o.result(o.relu(c)), o.result(c)]
+    layer = o.if_op(condition.output(0))
+    layer.set_then_body(Model(yes, [a, b]))
+    layer.set_else_body(Model(no[::-1], [c]))
+    layer.set_input(o.cos(x).output(0), a, None)
+    layer.set_input(x.output(0), b, c)
+    return list(map(layer.set_output, yes, no))
+
+
+def reverse(o, x, axes, mode):
+    from openvino.utils.node_factory import NodeFactory
+
+    return NodeFactory("opset1").create("Reverse", [x, o.constant(axes)], {"mode": mode})
+
+
+REGIONS = np.float32([[0.5, 1, 4, 5.5], [2, 2, 2.25, 9]])
 
 # Each is a function of the opset and an image of shape [2, 4, 7, 6].
 LAYERS = {
@@ -237,6 +305,79 @@ LAYERS = {
         o.scatter_nd_update(x, i(1, 2).reshape(1, 2), w(1, 7, 6)),
         o.scatter_elements_update(x, np.ones((1, 1, 2, 6), np.int64), w(1, 1, 2, 6), 2, "sum"),
     ],
+    "bits": lambda o, x: [
+        f(o.floor(o.absolute(whole(o, x))), np.int32(2))
+        for f in (o.bitwise_left_shift, o.bitwise_right_shift)
+    ],
+    "patterns": lambda o, x: [
+        o.eye(i(3), sized(o, x, 3), i(-1), "f32", sized(o, x, 0, 1)),
+        o.one_hot(whole(o, x), 5, *np.float32([2, -1]), 1),
+        o.is_finite(o.log(o.floor(x))),
+    ],
+    "reordering": lambda o, x: [
+        *(o.roll(x, i(-9, 2, 1), i(2, -1, 0)), o.roll(x, np.int64(1), i(1))),
+        o.shuffle_channels(x, -1, 2),
+        *(reverse(o, x, i(1, 3), "index"), reverse(o, x, i(0, 1, 1, 0) > 0, "mask")),
+        o.reverse_sequence(x, i(1, 6, 3, 4), 1, -1),
+        batch := o.space_to_batch(x, i(1, 1, 3, 2), i(0, 0, 2, 0), i(0, 0, 0, 2)),
+        o.batch_to_space(batch, i(1, 1, 3, 2), i(0, 0, 1, 2), i(0, 0, 0, 1)),
+    ],
+    "searches": lambda o, x: [
+        *(o.bucketize(o.floor(x), np.float32([-1, 0, 0, 1]), "i32", end) for end in (False, True)),
+        *(o.search_sorted(np.float32([-1, 0, 0, 1]), o.floor(x), end) for end in (False, True)),
+        *(y for order in (False, True) for y in o.unique(whole(o, x), None, order).outputs()),
+        o.non_zero(o.relu(x), "i32"),
+    ],
+    "suppression": lambda o, x: [
+        y
+        for options in (("corner", True), ("center", False, "i32"))
+        for y in o.non_max_suppression(
+            *(abs(w(2, 42, 4)), o.reshape(x, i(2, 4, 42), False), i(5)),
+            *map(np.float32, (0.2, 0.5, 0)),
+            *options,
+        ).outputs()
+    ],
+    "transposed to a shape": lambda o, x: [
+        o.convolution_backprop_data(x, w(4, 3, 3, 3), TWOS, i(*sizes), ONES, ZEROS, ONES, pad)
+        for pad in ("explicit", "valid", "same_upper", "same_lower")
+        for sizes in ((14, 10), (12, 15))
+    ],
+    "other windows": lambda o, x: [
+        o.adaptive_avg_pool(x, np.int32([3, 8])),
+        o.adaptive_max_pool(x, np.int32([4, 5]), "i32").output(0),
+        o.lrn(x, i(1), 0.3, 0.7, 2.0, 3),
+        o.col2im(o.reshape(x, i(0, 28, 6), True), i(3, 5), i(2, 2), [1, 2], ONES, [0, 1], ZEROS),
+    ],
+    "sampling": lambda o, x: [
+        *(
+            o.interpolate(x, given, mode, kind, axes=i(2, 3))
+            for mode in ("bilinear_pillow", "bicubic_pillow")
+            for given, kind in ((i(10, 4), "sizes"), (np.float32([0.5, 1.3]), "scales"))
+        ),
+        o.grid_sample(x, w(2, 3, 5, 2), {}),
+        o.grid_sample(x, w(2, 3, 5, 2), {"mode": "bicubic", "padding_mode": "reflection"}),
+        o.grid_sample(x, w(2, 3, 5, 2), {"align_corners": True, "padding_mode": "border"}),
+        *(
+            o.roi_align(x, REGIONS, i(1, 0), 2, 3, samples, 0.8, "avg", mode)
+            for samples, mode in enumerate(("asymmetric", "half_pixel", "half_pixel_for_nn"))
+        ),
+    ],
+    "fourier": lambda o, x: [
+        terms := o.rdft(x, i(-1, 2)),
+        *(o.irdft(terms, i(3, -2), i(6, 7)), o.irdft(terms, i(1))),
+        *(o.dft(terms, i(-1, 1), i(-1, 6)), o.idft(terms, i(2), i(3))),
+        o.stft(o.reshape(x, i(0, -1), True), w(5), np.int64(8), np.int64(3), True),
+        o.stft(o.reshape(x, i(-1), True), w(6), np.int64(6), np.int64(7), False),
+    ],
+    "iterators": lambda o, x: [
+        y for way in ((0, 1, -1), (-1, -2, 0), (0, 3, -1)) for y in iterator(o, x, *way)
+    ],
+    "loops": lambda o, x: [y for limits in ((3, 9), (9, 3), (-1, 2)) for y in loop(o, x, *limits)],
+    "branches": lambda o, x: [
+        y
+        for extreme in (o.reduce_min(x, i(0, 1, 2, 3)), o.reduce_max(x, i(0, 1, 2, 3)), w())
+        for y in branch(o, x, o.less(extreme, np.float32(0)))
+    ],
 }
 
 
@@ -256,6 +397,14 @@ def test_layers_agree_with_openvino(name, tmp_path):
     actual = evaluate(nncomp.load(path), {"x": x})
     for mine, theirs in zip(actual.values(), expected.values(), strict=True):
         assert_close(mine, theirs)
+
+
+def test_an_iterator_over_part_of_an_axis_is_refused(tmp_path):
+    ov = pytest.importorskip("openvino")
+    x = ov.opset15.parameter([2, 4, 7, 6], np.float32)
+    ov.save_model(ov.Model(iterator(ov.opset15, x, 1, 2, 4)[1:], [x]), tmp_path / "model.xml")
+    with pytest.raises(nncomp.NncompError, match="must cover their axis"):
+        nncomp.load(tmp_path / "model.xml")
 
 
 @pytest.mark.parametrize("kind", ["u4", "i4", "u8", "i8"])

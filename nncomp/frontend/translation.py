@@ -1,10 +1,11 @@
 """What an importer knows of a model's sizes while it translates the nodes one by one."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nncomp.ir import dims, ops
+from nncomp.ir.control import body_inputs
 from nncomp.ir.dims import Dim
 from nncomp.ir.folding import Folder
 from nncomp.ir.graph import Graph, walk
@@ -32,6 +33,28 @@ class Translation:
             size = dims.symbol(f"size#{next(self._sizes)}", lower)
             self.binds[key] = ops.Bind(value, size=size)
         return self.binds[key].size
+
+    def region(
+        self,
+        inputs: Sequence[ops.Input],
+        outer: Sequence[Value],
+        translate: Callable[[list[Value]], list[Value]],
+    ) -> tuple[Graph, tuple[Value, ...]]:
+        """A body, and the tensors that it captures. `translate` is given what stands for `outer`.
+
+        Its guards and sizes stay inside it, since it may never run.
+        """
+        visible: list[Value] = []
+        captured: dict[Value, ops.Input] = {}
+        for x in outer:
+            if not isinstance(known := self.fold(x), ops.Constant | ops.Sizes):
+                known = captured.setdefault(x, *body_inputs([x], len(inputs) + len(captured)))
+            visible.append(known)
+        enclosing, self.made, self.binds = (self.made, self.binds), [], {}
+        results = {str(number): value for number, value in enumerate(translate(visible))}
+        body = self.graph([*inputs, *captured.values()], results)
+        self.made, self.binds = enclosing
+        return body, tuple(captured)
 
     def graph(self, inputs: Iterable[Value], outputs: Mapping[str, Value]) -> Graph:
         # A size may rest on the guards of a tensor whose elements nobody reads.

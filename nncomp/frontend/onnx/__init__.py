@@ -21,6 +21,6 @@ from nncomp.frontend.onnx import (  # noqa: F401
     windows,
 )
 from nncomp.frontend.onnx.importer import import_model
-from nncomp.frontend.onnx.vocabulary import Vocabulary
+from nncomp.frontend.onnx.vocabulary import Subgraph, Vocabulary
 
-__all__ = ["Vocabulary", "import_model"]
+__all__ = ["Subgraph", "Vocabulary", "import_model"]

@@ -15,7 +15,6 @@ from nncomp.frontend.onnx.functions import standard_body, with_attributes, witho
 from nncomp.frontend.onnx.node import CONVERTERS, Node
 from nncomp.frontend.translation import Translation
 from nncomp.ir import dims, ops
-from nncomp.ir.control import body_inputs
 from nncomp.ir.graph import Graph
 from nncomp.ir.inputs import Shapes, specialize_inputs
 from nncomp.ir.limits import MAX_NESTING
@@ -197,22 +196,12 @@ class _Importer(Translation):
         inputs: Sequence[ops.Input],
         given: Sequence[Value],
     ) -> tuple[Graph, tuple[Value, ...]]:
-        """Its guards and sizes stay inside it, since it may never run."""
-        visible: dict[str, Value] = {}
-        captured: dict[Value, ops.Input] = {}
-        for name in filter(scope.tensors.__contains__, survey.names_read_by(graph)):
-            outer, known = scope.tensors[name], self.fold(scope.tensors[name])
-            if not isinstance(known, ops.Constant | ops.Sizes):
-                known = captured.setdefault(
-                    outer, *body_inputs([outer], len(inputs) + len(captured))
-                )
-            visible[name] = known
-        enclosing, self.made, self.binds = (self.made, self.binds), [], {}
-        results = self._inline(scope, visible, given, graph)
-        named_results = {str(number): value for number, value in enumerate(results)}
-        body = self.graph([*inputs, *captured.values()], named_results)
-        self.made, self.binds = enclosing
-        return body, tuple(captured)
+        names = [name for name in survey.names_read_by(graph) if name in scope.tensors]
+
+        def translate(visible: list[Value]) -> list[Value]:
+            return self._inline(scope, dict(zip(names, visible)), given, graph)
+
+        return self.region(inputs, [scope.tensors[name] for name in names], translate)
 
     def _read_attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)

@@ -1,5 +1,8 @@
 """ONNX's ops for the other front ends, most of whose ops mean the same as one of these."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from nncomp.frontend.onnx.node import CONVERTERS, Node
@@ -8,11 +11,23 @@ from nncomp.frontend.translation import Translation
 from nncomp.ir.value import Value
 
 
+@dataclass(frozen=True)
+class Subgraph:
+    """The body of an If or a Loop. `translate` is given its own inputs, and then `outer`."""
+
+    outer: Sequence[Value]
+    translate: Callable[[Sequence[Value], Sequence[Value]], list[Value]]
+
+
 class Vocabulary(Translation):
     """Sizes and axes may be given as tensors or, as in older opsets, as attributes."""
 
     def node(self, op_type: str = "", count: int = 1, **attributes: Any) -> Node:
-        return Node(op_type, NEWEST_OPSET, (), attributes, count, "", self.fold, self.bind)
+        return Node(
+            *(op_type, NEWEST_OPSET, (), attributes, count, "", self.fold, self.bind),
+            lambda body: body.translate((), body.outer),
+            lambda body, inputs, own: self.region(inputs, body.outer, partial(body.translate, own)),
+        )
 
     def several(
         self, op_type: str, count: int, *inputs: Value | None, **attributes: Any

@@ -11,7 +11,7 @@ from nncomp.ir.value import Value
 # Each layer, and the ONNX op that takes the same inputs, where its name is another.
 _SAME_AS_ONNX = """
     Abs Acos Acosh-4 Add Asin Asinh-4 Atan Atanh-4 BitwiseAnd-13 BitwiseNot-13 BitwiseOr-13
-    BitwiseXor-13 Ceiling=Ceil ConvertLike=CastLike Cos Cosh Equal Erf Exp Floor FloorMod=Mod
+    BitwiseXor-13 ConvertLike=CastLike Cos Cosh Equal Erf Exp FloorMod=Mod
     Greater GreaterEqual=GreaterOrEqual HSwish-4=HardSwish Identity-16 IsNaN-10 Less
     LessEqual=LessOrEqual Log LogicalAnd=And LogicalNot=Not LogicalOr=Or LogicalXor-1-2=Xor
     Maximum=Max Minimum=Min Mish-4 Negative=Neg Power=Pow ReLU=Relu Relu Select=Where
@@ -66,6 +66,21 @@ def squared_difference(layer: Layer, a: Value, b: Value) -> Value:
 def is_infinite(layer: Layer, x: Value) -> Value:
     sides = {name: layer.flag(name, True) for name in ("detect_negative", "detect_positive")}
     return layer.onnx("IsInf", x, **sides)
+
+
+@converts("IsFinite-10")
+def is_finite(layer: Layer, x: Value) -> Value:
+    return ops.Abs(x) < math.inf
+
+
+@converts("BitwiseLeftShift-15 BitwiseRightShift-15")
+def shift(layer: Layer, x: Value, count: Value) -> Value:
+    return (ops.ShiftLeft if "Left" in layer.type else ops.ShiftRight)(x, count)
+
+
+@converts("Floor Ceiling")
+def round_one_way(layer: Layer, x: Value) -> Value:
+    return (ops.Floor if layer.type == "Floor" else ops.Ceil)(x) if x.dtype in FLOATS else x
 
 
 @converts("Round-5")
@@ -126,19 +141,3 @@ def fake_quantize(
     inside = ops.Round((x - low) / (high - low) * steps) / steps * (last - first) + first
     above = ops.Where(x > ops.Maximum(low, high), last, inside)
     return ops.Where(x <= ops.Minimum(low, high), first, above)
-
-
-@converts("CumSum-3")
-def cumulative_sum(layer: Layer, x: Value, axis: Value | None = None) -> Value:
-    along = layer.axis(axis, x.rank) if axis else 0
-    return ops.cumulate(x, "sum", along, layer.flag("exclusive"), layer.flag("reverse"))
-
-
-@converts("TopK-1-3-11")
-def top(layer: Layer, x: Value, count: Value) -> list[Value]:
-    layer.choose("sort", {"value": 0, "none": 0})
-    largest = layer.choose("mode", {"max": True, "min": False})
-    values, positions = layer.onnx.several(
-        "TopK", 2, x, count, axis=layer.integer("axis"), largest=largest
-    )
-    return [values, ops.cast(positions, layer.dtype("index_element_type", "i32"))]

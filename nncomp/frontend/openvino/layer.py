@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from xml.etree import ElementTree
 
 from nncomp.frontend.onnx import Vocabulary
-from nncomp.ir import dims
+from nncomp.ir import dims, ops
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -26,6 +27,7 @@ class Layer:
     output_count: int
     onnx: Vocabulary
     weights: bytes
+    element: ElementTree.Element
 
     def word(self, name: str, default: str | None = None) -> str:
         if (text := self.attributes.get(name, default)) is None:
@@ -57,6 +59,9 @@ class Layer:
 
     def dtype(self, name: str, default: str | None = None) -> str:
         return self.choose(name, _TYPES, default)
+
+    def as_output(self, positions: Value) -> Value:
+        return ops.cast(positions, self.dtype("output_type", "i64"))
 
     def known(self, value: Value, role: str) -> list[Any]:
         """The elements of an input that must be known at compile time."""

@@ -1,10 +1,13 @@
 """Converters for layers that compute shapes or move elements."""
 
+import functools
 import itertools
 
+from nncomp.frontend.onnx.node import checked_axis
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -22,6 +25,22 @@ def shape(layer: Layer, x: Value) -> Value:
 def arange(layer: Layer, *limits: Value) -> Value:
     dtype = layer.dtype("output_type") if layer.opset > 1 else limits[0].dtype
     return layer.onnx("Range", *(ops.cast(limit, dtype) for limit in limits))
+
+
+@converts("Eye-9")
+def eye(layer: Layer, rows: Value, columns: Value, diagonal: Value, *batch: Value) -> Value:
+    sizes = [size for x in (*batch, rows, columns) for size in layer.known(x, "shape")]
+    row, column = ops.along(ops.Iota(sizes[-2]), 0, 2), ops.Iota(sizes[-1])
+    return ops.broadcast(layer.as_output(ops.Equal(column - row, _vector(diagonal))), sizes)
+
+
+@converts("OneHot-1-16")
+def one_hot(layer: Layer, indices: Value, depth: Value, on: Value, off: Value) -> Value:
+    wraps = {"ignore_negative": False, "normalize": True}
+    if not layer.choose("negative_indices_mode", wraps, "ignore_negative"):
+        indices = ops.Where(indices < 0, ops.cast(depth, indices.dtype), indices)
+    values = ops.Concat((ops.reshape(off, (1,)), ops.reshape(on, (1,))), 0)
+    return layer.onnx("OneHot", indices, depth, values, axis=layer.integer("axis"))
 
 
 @converts("Reshape")
@@ -110,6 +129,34 @@ def strided_slice(
     return x
 
 
+@converts("Reverse")
+def reverse(layer: Layer, x: Value, axes: Value) -> Value:
+    masked = layer.choose("mode", {"index": False, "mask": True})
+    chosen = layer.static(axes, "axes")
+    return functools.reduce(
+        ops.flip, itertools.compress(range(x.rank), chosen) if masked else set(chosen), x
+    )
+
+
+@converts("ReverseSequence")
+def reverse_sequence(layer: Layer, x: Value, lengths: Value) -> Value:
+    axes = {"batch_axis": layer.integer("batch_axis", 0), "time_axis": layer.integer("seq_axis", 1)}
+    return layer.onnx("ReverseSequence", x, _vector(lengths), **axes)
+
+
+@converts("Roll-7")
+def roll(layer: Layer, x: Value, shifts: Value, axes: Value) -> Value:
+    chosen, amounts = layer.static(axes, "axes"), layer.known(shifts, "shifts")
+    for given, amount in zip(
+        chosen, amounts if shifts.rank else amounts * len(chosen), strict=True
+    ):
+        size = x.shape[axis := checked_axis(given, x.rank)]
+        moved = amount % dims.maximum(size, 1)
+        pieces = ops.Slice(x, axis, size - moved, moved), ops.Slice(x, axis, 0, size - moved)
+        x = ops.Concat(pieces, axis)
+    return x
+
+
 @converts("Pad-1-12")
 def pad(layer: Layer, x: Value, before: Value, after: Value, fill: Value | None = None) -> Value:
     amounts = ops.Concat((_vector(before), _vector(after)), 0)
@@ -195,3 +242,31 @@ def scatter_slices(layer: Layer, x: Value, indices: Value, updates: Value, axis:
 def move_blocks(layer: Layer, x: Value) -> Value:
     mode = layer.choose("mode", {"blocks_first": "DCR", "depth_first": "CRD"})
     return layer.onnx(layer.type, x, mode=mode, blocksize=layer.integer("block_size", 1))
+
+
+@converts("ShuffleChannels-1-3")
+def shuffle(layer: Layer, x: Value) -> Value:
+    axis, groups = checked_axis(layer.integer("axis", 1), x.rank), layer.integer("group", 1)
+    split = ops.Reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
+    return ops.Reshape(ops.move_axis(split, axis, axis + 1), x.shape)
+
+
+@converts("SpaceToBatch-2")
+def space_to_batch(layer: Layer, x: Value, blocks: Value, before: Value, after: Value) -> Value:
+    x = ops.pad(x, layer.known(before, "pads"), layer.known(after, "pads"))
+    for axis, block in reversed(list(enumerate(layer.static(blocks, "blocks")))[1:]):
+        rest = *x.shape[1:axis], x.shape[axis] // block, *x.shape[axis + 1 :]
+        split = ops.Reshape(x, (x.shape[0], *rest[:axis], block, *rest[axis:]))
+        x = ops.Reshape(ops.move_axis(split, axis + 1, 0), (block * x.shape[0], *rest))
+    return x
+
+
+@converts("BatchToSpace-2")
+def batch_to_space(layer: Layer, x: Value, blocks: Value, before: Value, after: Value) -> Value:
+    steps = zip(layer.static(blocks, "blocks"), *(layer.known(n, "crops") for n in (before, after)))
+    for axis, (block, first, last) in list(enumerate(steps))[1:]:
+        rest = x.shape[0] // block, *x.shape[1:]
+        moved = ops.move_axis(ops.Reshape(x, (block, *rest)), 0, axis + 1)
+        x = ops.Reshape(moved, replaced(rest, axis, rest[axis] * block))
+        x = ops.Slice(x, axis, first, x.shape[axis] - first - last)
+    return x

@@ -52,12 +52,19 @@ def convolution(layer: Layer, x: Value, weights: Value) -> Value:
 def transposed_convolution(
     layer: Layer, x: Value, weights: Value, sizes: Value | None = None
 ) -> Value:
-    if sizes:
-        raise ModelError("an input that gives the output's shape is not supported")
     (weights, groups), window = _ungrouped(layer, weights), _window(layer, x)
-    window.pop("auto_pad", None)  # without a shape to reach, each kind means no padding
-    extra = layer.integers("output_padding", "") or [0] * (x.rank - 2)
-    return layer.onnx("ConvTranspose", x, weights, group=groups, output_padding=extra, **window)
+    wanted, rank = layer.known(sizes, "output_shape") if sizes else [], x.rank - 2
+    opposites = {"SAME_UPPER": "SAME_LOWER", "SAME_LOWER": "SAME_UPPER"}
+    if wanted and window.get("auto_pad") in opposites:  # ONNX crops an odd element at the other end
+        window |= {"output_shape": wanted, "auto_pad": opposites[window["auto_pad"]]}
+    else:  # no padding is then worked out, and the shape decides only where the result ends
+        pads = window.pop("pads", [0] * 2 * rank)
+        window |= {"auto_pad": "", "pads": pads[:rank] + [0] * rank if wanted else pads}
+    extra = layer.integers("output_padding", "") or [0] * rank
+    y = layer.onnx("ConvTranspose", x, weights, group=groups, output_padding=extra, **window)
+    for axis, size in enumerate(wanted, 2):
+        y = ops.crop_or_pad(y, axis, 0, size)
+    return y
 
 
 @converts("MaxPool-1-8-14 AvgPool-1-14-16")
@@ -86,28 +93,18 @@ def pool(layer: Layer, x: Value) -> Value:
     return y
 
 
-@converts("Interpolate-4-11")
-def interpolate(layer: Layer, x: Value, *inputs: Value) -> Value:
-    by_sizes = layer.choose("shape_calculation_mode", {"sizes": True, "scales": False})
-    target, axes = (
-        (inputs[0], inputs[1:]) if layer.opset > 4 else (inputs[not by_sizes], inputs[2:])
-    )
-    if layer.flag("antialias") or any(
-        layer.integers("pads_begin", "") + layer.integers("pads_end", "")
-    ):
-        raise ModelError("antialiasing and padding are not supported")
-    modes = {"nearest": "nearest", "linear": "linear", "linear_onnx": "linear", "cubic": "cubic"}
-    roundings = {x: x for x in ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")}
-    mode = layer.choose("mode", modes)
-    return layer.onnx(
-        *("Resize", x, None, None if by_sizes else target, target if by_sizes else None),
-        axes=layer.static(axes[0], "axes") if axes else (),
-        mode=mode,
-        nearest_mode=mode == "nearest"
-        and layer.choose("nearest_mode", roundings, "round_prefer_floor"),
-        coordinate_transformation_mode=layer.word("coordinate_transformation_mode", "half_pixel"),
-        cubic_coeff_a=float(layer.word("cube_coeff", "-0.75")),
-    )
+@converts("AdaptiveAvgPool-8 AdaptiveMaxPool-8")
+def adaptive_pool(layer: Layer, x: Value, sizes: Value) -> Value:
+    kind = "max" if "Max" in layer.type else "mean"
+    return ops.adaptive_pool(x, layer.known(sizes, "sizes"), kind)
+
+
+@converts("LRN")
+def local_response_norm(layer: Layer, x: Value, axes: Value) -> Value:
+    if layer.static(axes, "axes") != (1,) or (size := layer.integer("size")) % 2 == 0:
+        raise ModelError("only a window of an odd number of channels is supported")
+    numbers = {name: layer.number(name) for name in ("alpha", "beta", "bias")}
+    return layer.onnx("LRN", x, size=size, **numbers)
 
 
 @converts("SoftMax-1-8 Softmax-1-8 LogSoftmax-5")

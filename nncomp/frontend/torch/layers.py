@@ -10,7 +10,6 @@ import numpy as np
 
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim
 from nncomp.ir.ops.compositions import positions_of_maxima
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
@@ -96,30 +95,13 @@ for _axes in (2, 3):
 
 
 @converts("adaptive_avg_pool1d", *(f"{x}adaptive_avg_pool{n}d" for x in ("", "_") for n in (2, 3)))
-def adaptive_pool(call: Call, x: Value, sizes: Sequence[Any], kind: str = "mean") -> Value:
-    if all(count == 1 for count in sizes):
-        return ops.reduce(x, kind, range(-len(sizes), 0))
-    for axis, count in enumerate(sizes, x.rank - len(sizes)):
-        x = ops.move_axis(_reduced_bins(ops.move_axis(x, axis, -1), count, kind), -1, axis)
-    return x
+def adaptive_pool(call: Call, x: Value, sizes: Sequence[Any]) -> Value:
+    return ops.adaptive_pool(x, sizes, "mean")
 
 
 @converts("adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_max_pool(call: Call, x: Value, sizes: Sequence[Any]) -> list[Value]:
-    return [adaptive_pool(call, x, sizes, "max")]
-
-
-def _reduced_bins(x: Value, count: Dim, kind: str) -> Value:
-    """Along the last axis. Bins may overlap, and differ in length."""
-    size, parts = ops.sizes([x.shape[-1]]), ops.sizes([count])
-    bins = ops.along(ops.Iota(count), 0, 2)
-    first, end = bins * size / parts, ((bins + 1) * size - 1) / parts + 1
-    positions = first + ops.Iota(dims.ceildiv(x.shape[-1], count) + 1)
-    seen = ops.Gather(x, ops.Minimum(positions, end - 1), x.rank - 1)
-    if kind == "max":
-        return ops.pick(ops.reduce(seen, "max", [-1]), -1, 0)
-    totals = ops.reduce(ops.Where(positions < end, seen, x.like(0)), "sum", [-1])
-    return ops.pick(totals / ops.cast(end - first, x.dtype), -1, 0)
+    return [ops.adaptive_pool(x, sizes, "max")]
 
 
 def _affine(y: Value, scale: Value | None, bias: Value | None, per_channel: bool = False) -> Value:

@@ -5,7 +5,7 @@ from typing import Any
 
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
 from nncomp.frontend.torch.shapes import index_select
-from nncomp.ir import dims, ops
+from nncomp.ir import ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.ops.kinds import identity
 from nncomp.ir.value import Value
@@ -61,32 +61,21 @@ def _running_extreme(kind: str, call: Call, x: Value, axis: int) -> list[Value]:
 CONVERTERS.update({f"cum{x}": functools.partial(_running_extreme, x) for x in ("max", "min")})
 
 
-def _place_among(rows: Value, x: Value, after_equals: bool) -> Value:
-    """A binary search in one sorted row, or in one for each row of `x`. A NaN goes last."""
-    length, found = ops.sizes([rows.shape[-1]]), ops.broadcast(ops.sizes([0]), x.shape)
-    look_up = ops.Gather if rows.rank == 1 else ops.GatherElements
-    for power in reversed(range(dims.bounds(rows.shape[-1])[1].bit_length())):
-        further = ops.Minimum(found + (1 << power), length)
-        last = look_up(rows, further - 1, rows.rank - 1)
-        found = ops.Where(last > x if after_equals else last >= x, found, further)
-    return found
-
-
 @converts("searchsorted")
 def search(call: Call, rows: Value, x: Any, _: Any, right: bool, side: Any, order: Any) -> Value:
     rows = ops.GatherElements(rows, order, rows.rank - 1) if order else rows
-    return _place_among(*call.promoted(rows, x), right or side == "right")
+    return ops.place_among(*call.promoted(rows, x), right or side == "right")
 
 
 @converts("bucketize")
 def bucketize(call: Call, x: Any, boundaries: Value, _: Any, right: bool) -> Value:
-    return _place_among(*call.promoted(boundaries, x), right)
+    return ops.place_among(*call.promoted(boundaries, x), right)
 
 
 @converts("repeat_interleave.Tensor")
 def repeated_positions(call: Call, counts: Value, _: Any) -> Value:
     ends = ops.cumulate(ops.cast(counts, "int64"), "sum", 0)
-    return _place_among(ends, ops.Iota(call.shape[0]), after_equals=True)
+    return ops.place_among(ends, ops.Iota(call.shape[0]), after_equals=True)
 
 
 @converts("_embedding_bag", "_embedding_bag_forward_only")
@@ -94,7 +83,10 @@ def bags(call: Call, table: Value, indices: Value, starts: Value, *options: Any)
     _, mode, _, weights, _, padding = options
     rows, kind = index_select(call, table, 0, indices), ("sum", "sum", "max")[mode]
     rows = rows * ops.along(weights, 0, 2) if weights else rows
-    bag = _place_among(ops.cast(starts, "int64"), ops.Iota(indices.shape[0]), after_equals=True) - 1
+    bag = (
+        ops.place_among(ops.cast(starts, "int64"), ops.Iota(indices.shape[0]), after_equals=True)
+        - 1
+    )
     bag = ops.Where(ops.Equal(indices, indices.like(padding)), bag.like(-1), bag)
     empty = ops.broadcast(rows.like(identity(kind, rows.dtype)), call.shape)
     ones, none = (ops.broadcast(rows.like(n), (x.shape[0], 1)) for n, x in ((1, bag), (0, empty)))

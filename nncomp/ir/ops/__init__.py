@@ -1,12 +1,14 @@
 """The ops. A class makes one node; a function in lower case composes several, or none."""
 
 from nncomp.ir.ops.compositions import (
+    adaptive_pool,
     checked_positions,
     cumulate,
     einsum,
     flip,
     move_axis,
     pick,
+    place_among,
     positions,
     random_normal,
     random_uniform,

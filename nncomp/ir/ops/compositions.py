@@ -12,6 +12,7 @@ from nncomp.ir.ops.elementwise import (
     Equal,
     LibraryFunction,
     Log,
+    Minimum,
     Not,
     ShiftRight,
     Sqrt,
@@ -68,6 +69,39 @@ def top(x: Value, count: Dim, axis: int, largest: bool) -> tuple[Value, Value]:
     """The best elements along an axis in order, and their positions."""
     found = move_axis(TopPositions(move_axis(x, axis, -1), count, largest), -1, axis)
     return GatherElements(x, found, axis), found
+
+
+def place_among(rows: Value, x: Value, after_equals: bool) -> Value:
+    """A binary search in one sorted row, or in one for each row of `x`. A NaN goes last."""
+    length, found = sizes([rows.shape[-1]]), broadcast(sizes([0]), x.shape)
+    look_up = Gather if rows.rank == 1 else GatherElements
+    for power in reversed(range(dims.bounds(rows.shape[-1])[1].bit_length())):
+        further = Minimum(found + (1 << power), length)
+        last = look_up(rows, further - 1, rows.rank - 1)
+        found = Where(last > x if after_equals else last >= x, found, further)
+    return found
+
+
+def adaptive_pool(x: Value, counts: Sequence[Dim], kind: str) -> Value:
+    """The "mean" or "max" of that many bins along each of the last axes."""
+    if all(count == 1 for count in counts):
+        return reduce(x, kind, range(-len(counts), 0))
+    for axis, count in enumerate(counts, x.rank - len(counts)):
+        x = move_axis(_reduced_bins(move_axis(x, axis, -1), count, kind), -1, axis)
+    return x
+
+
+def _reduced_bins(x: Value, count: Dim, kind: str) -> Value:
+    """Along the last axis. Bins may overlap, and differ in length."""
+    size, parts = sizes([x.shape[-1]]), sizes([count])
+    bins = along(Iota(count), 0, 2)
+    first, end = bins * size / parts, ((bins + 1) * size - 1) / parts + 1
+    positions = first + Iota(dims.ceildiv(x.shape[-1], count) + 1)
+    seen = Gather(x, Minimum(positions, end - 1), x.rank - 1)
+    if kind == "max":
+        return pick(reduce(seen, "max", [-1]), -1, 0)
+    totals = reduce(Where(positions < end, seen, x.like(0)), "sum", [-1])
+    return pick(totals / cast(end - first, x.dtype), -1, 0)
 
 
 def positions_of_maxima(pool: Pool) -> Value:
