@@ -72,6 +72,11 @@ def test_faults_are_named(old_file, old, new, message):
         nncomp.load(old_file)
 
 
+def test_shapes_give_a_rank_that_is_not_declared(old_file):
+    old_file.write_text(OLD.replace("1..8,2", "..."))
+    assert nncomp.load(old_file, shapes={"x": (3, 2)}).outputs["sum"].shape == (3, 2)
+
+
 def test_bodies_that_nest_too_deeply_are_refused(old_file):
     nested = "<body><layers><layer>" * 65 + "</layer></layers></body>" * 65
     old_file.write_text(OLD.replace("</layer>", nested + "</layer>", 1))

@@ -39,7 +39,9 @@ def import_ir(
     onnx = Vocabulary()
     try:
         entries = read_entries(_parse(xml), weights, onnx)
-        declared = {at: _declare(x) for at, x in entries.items() if x.layer.type == "Parameter"}
+        declared = {
+            at: _declare(x, shapes) for at, x in entries.items() if x.layer.type == "Parameter"
+        }
         wanted = _wanted_ports(entries, outputs)
     except (LookupError, ValueError) as error:
         if isinstance(error, NncompError):
@@ -64,7 +66,7 @@ def _parse(xml: bytes) -> ElementTree.Element:
     return root
 
 
-def _declare(entry: Entry) -> ops.Input:
+def _declare(entry: Entry, shapes: Shapes) -> ops.Input:
     name = (*entry.names(0), entry.name)[0]
     name = entry.name if entry.name in entry.names(0) else name
 
@@ -78,7 +80,9 @@ def _declare(entry: Entry) -> ops.Input:
 
     try:
         if (sizes := entry.layer.words("shape")) == ["..."]:
-            raise ModelError("its rank is not declared; convert the model with a shape for it")
+            if name not in shapes:
+                raise ModelError("its rank is not declared; give it with shapes=")
+            sizes = ["?"] * len(shapes[name])
         shape = tuple(size(*axis) for axis in enumerate(sizes))
         return ops.Input(name, entry.layer.dtype("element_type"), shape)
     except ValueError as error:
