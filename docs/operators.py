@@ -42,8 +42,9 @@ def page():
             ),
             section(
                 "ONNX ops that are refused",
-                "So are sequences, strings, and types narrower than 8 bits, but for integer "
-                "initializers of 2 or 4 bits that are only dequantised.",
+                "So are strings, and types narrower than 8 bits, but for integer initializers of 2 "
+                "or 4 bits that are only dequantised. A sequence may not be an input or an output, "
+                "enter a loop, or be read at a position that depends on data.",
                 {x.name for x in others} - bodies,
             ),
             section(

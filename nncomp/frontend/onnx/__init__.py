@@ -16,6 +16,7 @@ from nncomp.frontend.onnx import (  # noqa: F401
     reductions,
     resizing,
     sampling,
+    sequences,
     shapes,
     signals,
     windows,

@@ -10,6 +10,7 @@ import numpy as np
 from nncomp.frontend.onnx.files import dtype_name
 from nncomp.frontend.onnx.node import CONVERTERS, Node, converts
 from nncomp.ir import ops
+from nncomp.ir.ops.stretching import all_stretchable
 from nncomp.ir.types import FLOATS, HALVES, INTEGERS
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
@@ -33,7 +34,6 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Value]] = {
     "Min": lambda *xs: functools.reduce(ops.Minimum, xs),
     "Sum": lambda *xs: functools.reduce(ops.Add, xs),
     "Reciprocal": lambda x: 1 / x,
-    "CastLike": lambda x, other: ops.cast(x, other.dtype),
     "Relu": lambda x: ops.clip(x, 0, None),
     "PRelu": lambda x, slope: ops.Where(x < 0, x * slope, x),
     "HardSwish": lambda x: x * ops.clip(x * (1 / 6) + 0.5, 0, 1),
@@ -43,7 +43,7 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Value]] = {
     "Sign": lambda x: ops.Where(x > 0, x.like(1), ops.Where(x < 0, -x.like(1), x)),
 }
 for _name, _make in _WITHOUT_ATTRIBUTES.items():
-    CONVERTERS[_name] = lambda node, *inputs, make=_make: make(*inputs)
+    CONVERTERS[_name] = lambda node, *inputs, make=_make: make(*all_stretchable(inputs))
 
 
 def _softplus(x: Value) -> Value:
@@ -53,7 +53,8 @@ def _softplus(x: Value) -> Value:
 
 @converts("Mean")
 def mean(node: Node, *xs: Value) -> Value:
-    return ops.cast(functools.reduce(ops.Add, map(ops.widened, xs)) / len(xs), xs[0].dtype)
+    total = functools.reduce(ops.Add, map(ops.widened, all_stretchable(xs)))
+    return ops.cast(total / len(xs), xs[0].dtype)
 
 
 @converts("Clip")
@@ -104,6 +105,11 @@ def cast(node: Node, x: Value) -> Value:
     return ops.cast(x, dtype_name(node.attributes["to"]))
 
 
+@converts("CastLike")
+def cast_like(node: Node, x: Value, other: Value) -> Value:
+    return ops.cast(x, other.dtype)
+
+
 @converts("BitCast")
 def bit_cast(node: Node, x: Value) -> Value:
     return ops.Bitcast(
@@ -122,17 +128,19 @@ def power(node: Node, base: Value, exponent: Value) -> Value:
         dtype = "int64"
     else:
         dtype = "float32" if types.issubset((*HALVES, "float32")) else "float64"
+    base, exponent = all_stretchable([base, exponent])
     return ops.cast(ops.Pow(ops.cast(base, dtype), ops.cast(exponent, dtype)), base.dtype)
 
 
 @converts("Mod")
 def modulo(node: Node, x: Value, divisor: Value) -> Value:
-    return ops.Fmod(x, divisor) if node.get("fmod") else ops.Mod(x, divisor)
+    return (ops.Fmod if node.get("fmod") else ops.Mod)(*all_stretchable([x, divisor]))
 
 
 @converts("BitShift")
 def bit_shift(node: Node, x: Value, count: Value) -> Value:
-    return {"LEFT": ops.ShiftLeft, "RIGHT": ops.ShiftRight}[node.get("direction")](x, count)
+    shift = {"LEFT": ops.ShiftLeft, "RIGHT": ops.ShiftRight}[node.get("direction")]
+    return shift(*all_stretchable([x, count]))
 
 
 @converts("IsInf")

@@ -39,11 +39,29 @@ class _Branch:
 def branch(node: Node, condition: Value) -> Sequence[Value]:
     (known,) = node.entries(condition)
     if not isinstance(known, Value | dims.Polynomial):
-        return node.inline(node.attributes["then_branch" if known else "else_branch"])
+        return _inline(node, known)
     try:
         return _either(node, ops.reshape(condition, ()))
     except ModelError as error:
         raise ModelError(str(error).removesuffix(_ONE_BRANCH) + _ONE_BRANCH) from None
+
+
+def _inline(node: Node, taken: int) -> list[Value]:
+    return node.inline(node.attributes["then_branch" if taken else "else_branch"])
+
+
+def _unless_empty(node: Node, condition: Value) -> list[Value] | None:
+    """One branch, if only empty tensors take the other, as for `x[:, :1].squeeze(1)`."""
+    (known,) = node.entries(condition)
+    if isinstance(known, Value):
+        return None
+    filled = {x: dims.symbol(x.name, 1, x.upper) for x in dims.symbols(known) if x.lower == 0}
+    low, high = dims.bounds(dims.substitute(known, filled))
+    if low != high:
+        return None
+    results = _inline(node, low)
+    results[0].require_equal(known, low, "the rank changes if an axis is empty")
+    return results
 
 
 def _either(node: Node, condition: Value) -> Sequence[Value]:
@@ -52,6 +70,8 @@ def _either(node: Node, condition: Value) -> Sequence[Value]:
     pairs = list(zip(yes.results, no.results, strict=True))
     for first, second in pairs:
         if first.rank != second.rank:
+            if usual := _unless_empty(node, condition):
+                return usual
             raise ModelError(_disagreement(first, second))
     axes = [list(zip(first.shape, second.shape)) for first, second in pairs]
     chosen = _chosen_sizes(node, condition, yes, no, itertools.chain(*axes))

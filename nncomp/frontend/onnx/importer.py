@@ -9,10 +9,10 @@ from typing import Any
 
 import onnx
 
-from nncomp.frontend.onnx import survey
+from nncomp.frontend.onnx import sequences, survey
 from nncomp.frontend.onnx.files import dtype_name, read_model, read_tensor
 from nncomp.frontend.onnx.functions import standard_body, with_attributes, without_inputs
-from nncomp.frontend.onnx.node import CONVERTERS, Node
+from nncomp.frontend.onnx.node import CONVERTERS, Node, Tensors
 from nncomp.frontend.translation import Translation
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
@@ -52,7 +52,7 @@ def import_model(
     nodes = survey.needed_nodes(graph.node, wanted, stored | set(given))
     survey.check_supported(nodes, functions, opset)
     importer = _Importer(path, functions)
-    scope = _Scope(ChainMap({}, given, importer.read_initializers(graph)), opset, {}, "", 0)
+    scope = _Scope(ChainMap(importer.read_initializers(graph) | given), opset, {}, "", 0)
     results = dict(zip(wanted, importer.translate(nodes, wanted, scope)))
     if not all(isinstance(name, str) for name in [*given, *results]):
         raise ModelError("the name of an input or output is not valid UTF-8")
@@ -84,7 +84,7 @@ def _declare(entry: onnx.ValueInfoProto, shapes: Shapes) -> ops.Input:
 class _Scope:
     """A graph or one call of a function."""
 
-    tensors: MutableMapping[str, Value]
+    tensors: MutableMapping[str, Value | Tensors]
     opset: int
     attributes: Mapping[str, onnx.AttributeProto]  # of the calling node
     prefix: str
@@ -95,7 +95,16 @@ class _Scope:
             raise ModelError(
                 f"tensor {name!r} is never defined, or is an output that is not supported"
             )
-        return self.tensors[name]
+        if isinstance(found := self.tensors[name], Tensors):
+            raise ModelError(
+                f"{name!r} is a sequence, which only the sequence ops of its own graph may read"
+            )
+        return found
+
+    def sequence(self, name: str) -> Tensors:
+        if not isinstance(found := self.tensors.get(name), Tensors):
+            raise ModelError(f"{name!r} is not a sequence")
+        return found
 
 
 class _Importer(Translation):
@@ -103,7 +112,7 @@ class _Importer(Translation):
         super().__init__()
         self._path, self._functions = path, functions
 
-    def read_initializers(self, graph: onnx.GraphProto) -> dict[str, Value]:
+    def read_initializers(self, graph: onnx.GraphProto) -> dict[str, Value | Tensors]:
         typed = survey.names_whose_type_matters(graph)
         return {
             tensor.name: ops.Constant(read_tensor(tensor, self._path, tensor.name not in typed))
@@ -128,20 +137,21 @@ class _Importer(Translation):
                 problem = f"its inputs or attributes are not valid ({error})"
                 raise ModelError(f"node {name!r} ({node.op_type}): {problem}") from error
             scope.tensors.update((out, value) for out, value in zip(node.output, results) if value)
-            self.made += filter(None, results)
+            self.made += (value for value in results if isinstance(value, Value))
         return [scope.look_up(name) for name in outputs]
 
     def _translate_node(
         self, node: onnx.NodeProto, name: str, scope: _Scope
-    ) -> Sequence[Value | None]:
-        inputs = [scope.look_up(x) if x else None for x in node.input]
+    ) -> Sequence[Value | Tensors | None]:
+        op = survey.qualified_name(node)
+        read = [scope.sequence(node.input[0])] if op in sequences.READERS else []
+        inputs = [scope.look_up(x) if x else None for x in node.input[len(read) :]]
         inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, node, inputs, inner)
         # Before the checker, which would look for any file that a tensor among them names.
         attributes = {entry.name: self._read_attribute(entry) for entry in node.attribute}
         # The checker knows only the standard's ops, and needs the graph around some of those.
-        op = survey.qualified_name(node)
         standard = op == node.op_type and onnx.defs.has(op, scope.opset)
         if standard and op != "Constant" and not survey.subgraphs(node):
             onnx.checker.check_node(node, _checker_context(scope.opset))
@@ -153,8 +163,8 @@ class _Importer(Translation):
         )
         if op not in CONVERTERS:
             return self._call(standard_body(node, inputs, scope.opset), node, inputs, inner)
-        results = CONVERTERS[op](view, *inputs)
-        return [results] if isinstance(results, Value) else results
+        results = CONVERTERS[op](view, *read, *inputs)
+        return [results] if isinstance(results, Value | Tensors) else results
 
     def _call(
         self,
@@ -162,8 +172,10 @@ class _Importer(Translation):
         node: onnx.NodeProto,
         inputs: Sequence[Value | None],
         scope: _Scope,
-    ) -> list[Value | None]:
-        tensors = {name: value for name, value in zip(function.input, inputs) if value}
+    ) -> list[Value | Tensors | None]:
+        tensors: dict[str, Value | Tensors] = {
+            name: value for name, value in zip(function.input, inputs) if value
+        }
         attributes = {entry.name: entry for entry in [*function.attribute_proto, *node.attribute]}
         opset = survey.standard_opset(function.opset_import, scope.opset)
         wanted = [inner for inner, outer in zip(function.output, node.output) if outer]
@@ -178,7 +190,7 @@ class _Importer(Translation):
     def _inline(
         self,
         scope: _Scope,
-        outer: MutableMapping[str, Value],
+        outer: MutableMapping[str, Value | Tensors],
         given: Sequence[Value],
         graph: onnx.GraphProto,
     ) -> list[Value]:
@@ -201,7 +213,7 @@ class _Importer(Translation):
         def translate(visible: list[Value]) -> list[Value]:
             return self._inline(scope, dict(zip(names, visible)), given, graph)
 
-        return self.region(inputs, [scope.tensors[name] for name in names], translate)
+        return self.region(inputs, list(map(scope.look_up, names)), translate)
 
     def _read_attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)

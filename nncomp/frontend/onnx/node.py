@@ -12,8 +12,12 @@ from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
 
-def _no_subgraphs(*_: Any) -> Any:
-    raise ModelError("only an ONNX model has subgraphs")
+@dataclass(frozen=True)
+class Tensors:
+    """A sequence. It exists only while importing, so it cannot be an output or enter a loop."""
+
+    count: Dim
+    at: Callable[[Dim], Value]
 
 
 @dataclass
@@ -26,11 +30,9 @@ class Node:
     name: str
     fold: Callable[[Value], Value]  # the value as a Constant or Sizes, where it is one
     bind: Callable[[Value, int], Dim]  # a symbol for a computed scalar, with its lower bound
-    inline: Callable[[Any], list[Value]] = _no_subgraphs  # the results of one that is sure to run
+    inline: Callable[[Any], list[Value]]  # the results of one that is sure to run
     # A subgraph as a Graph of the given inputs and of what it captures, with values for its own.
-    region: Callable[
-        [Any, Sequence[ops.Input], Sequence[Value]], tuple[Graph, tuple[Value, ...]]
-    ] = _no_subgraphs
+    region: Callable[[Any, Sequence[ops.Input], Sequence[Value]], tuple[Graph, tuple[Value, ...]]]
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
@@ -111,8 +113,8 @@ def checked_axis(axis: int, rank: int) -> int:
 
 
 # A converter takes the node and then its inputs, with None for one that was left empty.
-Converter = TypeVar("Converter", bound=Callable[..., Value | Sequence[Value | None]])
-CONVERTERS: dict[str, Callable[..., Value | Sequence[Value | None]]] = {}
+Converter = TypeVar("Converter", bound=Callable[..., Value | Tensors | Sequence[Value | None]])
+CONVERTERS: dict[str, Callable[..., Value | Tensors | Sequence[Value | None]]] = {}
 
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:

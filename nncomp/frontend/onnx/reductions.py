@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import ops
+from nncomp.ir.ops.stretching import all_stretchable, stretchable
 from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
 
@@ -57,6 +58,7 @@ def matmul(node: Node, left: Value, right: Value) -> Value:
 
 def any_rank(left: Value, right: Value, multiply: Callable[[Value, Value], Value]) -> Value:
     """A vector counts as one row on the left, and as one column on the right."""
+    left, right = all_stretchable([left, right], kept=2)
     product = multiply(
         ops.reshape(left, (1, *left.shape)) if left.rank == 1 else left,
         ops.reshape(right, (*right.shape, 1)) if right.rank == 1 else right,
@@ -73,7 +75,7 @@ def gemm(node: Node, left: Value, right: Value, bias: Value | None = None) -> Va
     left = ops.swap_last_axes(left) if node.get("transA") and left.rank > 1 else left
     right = ops.Transpose(right, (1, 0) if node.get("transB") else (0, 1))
     product, beta = scaled(matmul(node, left, right), node.get("alpha", 1)), node.get("beta", 1)
-    return product + scaled(bias, beta) if bias and beta else product
+    return product + scaled(stretchable(bias, product.shape), beta) if bias and beta else product
 
 
 @converts("Einsum")

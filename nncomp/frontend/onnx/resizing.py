@@ -33,10 +33,11 @@ def _scaled(size: Dim, scale: float) -> Dim:
 def resize(node: Node, x: Value, *inputs: Value | None) -> Value:
     if node.opset < 11:
         inputs = None, inputs[0] if inputs else ops.constant(node.get("scales"), "float32")
-    region, scales, sizes = (
-        node.known(given, "size") if given and given.type.size != 0 else []
-        for given in (*inputs, None, None, None)[:3]
+    *numbers, wanted = (
+        x if x and x.type.size != 0 else None for x in (*inputs, None, None, None)[:3]
     )
+    region, scales = (node.known(given, "scale") if given else [] for given in numbers)
+    sizes = node.computed(wanted, "sizes")
     axes = node.axes(None, x.rank) or list(range(x.rank))
     old = [x.shape[axis] for axis in axes]
     if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch" and sizes:

@@ -61,6 +61,23 @@ def grid_sample(node: Node, x: Value, grid: Value) -> Value:
     return ops.cast(ops.move_axis(functools.reduce(ops.Add, corners), -1, 1), x.dtype)
 
 
+@converts("AffineGrid")
+def affine_grid(node: Node, matrices: Value, shape: Value) -> Value:
+    """The standard's own definition squeezes every axis of size 1, and so a batch of one."""
+    batch, _, *sizes = node.computed(shape, "size")
+    wide, rank = ops.widened(matrices), len(sizes)
+    wide = ops.Reshape(wide, (batch, *[1] * rank, rank, rank + 1))
+    y = ops.pick(wide, -1, rank)
+    for axis, size in enumerate(sizes):
+        steps = ops.cast(ops.Iota(size), wide.dtype) * 2
+        if node.get("align_corners"):
+            places = steps / real(dims.maximum(size - 1, 1), wide.dtype) - 1
+        else:
+            places = (steps + 1) / real(size, wide.dtype) - 1
+        y = y + ops.pick(wide, -1, rank - 1 - axis) * ops.along(places, 1 + axis, rank + 2)
+    return ops.cast(y, matrices.dtype)
+
+
 @converts("RoiAlign")
 def align_regions(node: Node, x: Value, regions: Value, images: Value) -> Value:
     shifted = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from nncomp.frontend.onnx.node import CONVERTERS, Node
+from nncomp.frontend.onnx.node import CONVERTERS, Node, Tensors
 from nncomp.frontend.onnx.survey import NEWEST_OPSET
 from nncomp.frontend.translation import Translation
 from nncomp.ir.value import Value
@@ -33,6 +33,7 @@ class Vocabulary(Translation):
         self, op_type: str, count: int, *inputs: Value | None, **attributes: Any
     ) -> list[Value]:
         results = CONVERTERS[op_type](self.node(op_type, count, **attributes), *inputs)
+        assert not isinstance(results, Tensors)
         return [results] if isinstance(results, Value) else list(filter(None, results))
 
     def __call__(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:

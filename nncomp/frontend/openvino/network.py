@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from nncomp.frontend.onnx import Vocabulary
 from nncomp.frontend.openvino.layer import CONVERTERS, Layer
 from nncomp.frontend.openvino.weights import has_four_bits
+from nncomp.ir.ops.stretching import all_stretchable
 from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError, NncompError
 
@@ -112,6 +113,7 @@ def _translate(entry: Entry, inputs: Sequence[Value]) -> list[Value]:
     try:
         layer.choose("auto_broadcast", {"numpy": 0, "none": 0}, "numpy")
         with named(entry.name):
+            inputs = all_stretchable(inputs) if "auto_broadcast" in layer.attributes else inputs
             made = CONVERTERS[layer.type, layer.opset](layer, *inputs)
         results = [made] if isinstance(made, Value) else list(made)
         for port, value in zip(entry.outputs, results):

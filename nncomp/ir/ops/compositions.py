@@ -26,6 +26,7 @@ from nncomp.ir.ops.reductions import reduce
 from nncomp.ir.ops.serial import Cumulate, ScatterRows
 from nncomp.ir.ops.sorting import TopPositions
 from nncomp.ir.ops.sources import Iota, sizes
+from nncomp.ir.ops.stretching import stretchable
 from nncomp.ir.ops.views import Reshape, Slice, Transpose, along, broadcast, reshape
 from nncomp.ir.ops.windows import Pool
 from nncomp.ir.types import replaced
@@ -173,11 +174,14 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
         raise ModelError(f"the equation {equation!r} does not fit its operands")
     extents: dict[str, Dim] = collections.defaultdict(lambda: 1)
     for term, x in zip(terms, operands):
-        extents.update((label, size) for label, size in zip(term, x.shape) if size != 1)
+        for label, size in zip(term, x.shape):
+            if extents[label] == 1 or not dims.at_most(size, 1):
+                extents[label] = size
 
     def arranged(x: Value, labels: str, *groups: str) -> Value:
         """With one axis for each group of labels, and summed over any other label."""
-        x = broadcast(x, [extents[label] for label in labels])
+        shape = [extents[label] for label in labels]
+        x = broadcast(stretchable(x, shape), shape)
         while repeated := next((label for label in labels if labels.count(label) > 1), None):
             first, second, size = labels.index(repeated), labels.rindex(repeated), extents[repeated]
             x = move_axis(move_axis(x, second, -1), first, -1)
