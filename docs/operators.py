@@ -9,7 +9,7 @@ from nncomp.frontend import onnx as onnx_front_end  # noqa: F401
 from nncomp.frontend import openvino
 from nncomp.frontend.onnx.node import CONVERTERS
 from nncomp.frontend.onnx.survey import NEWEST_OPSET, OF_ANY_OPSET
-from nncomp.frontend.torch import call
+from nncomp.frontend.torch import call, complex_numbers
 
 PAGE = Path(__file__).with_suffix(".md")
 
@@ -64,6 +64,11 @@ def page():
                 "ATen",
                 "Any op that PyTorch decomposes into these also compiles.",
                 (f"`{name}`" for name in call.CONVERTERS),
+            ),
+            section(
+                "ATen, of complex numbers",
+                "Likewise.",
+                (f"`{name}`" for name in complex_numbers.COMPLEX_CONVERTERS),
             ),
         ]
     )

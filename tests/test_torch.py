@@ -166,7 +166,73 @@ def searches(x):
     )
 
 
-@pytest.mark.parametrize("function", [volumes, special_pairs, searches])
+def antialiased(x):
+    return [
+        F.interpolate(x[None], mode=mode, antialias=True, **size)
+        for mode in ("bilinear", "bicubic")
+        for size in ({"size": (3, 11)}, {"scale_factor": (1.3, 0.4)})
+    ]
+
+
+TURNS = torch.polar(torch.ones(6), torch.arange(6.0))
+
+
+def complex_numbers(x):
+    z, w = torch.complex(x, x.flip(1)), torch.view_as_complex(x.reshape(4, 6, 2))
+    spectrum = torch.zeros(2, 4, 6, dtype=torch.complex64)
+    spectrum[:, 1:3] = w[:2] * 2j
+    results = (
+        *(z * w, x * z, z * x, z / w, x / z, z / 3, 1 / z, z - x, x.add(z, alpha=2), z + (1 - 2j)),
+        *(z.exp(), z.conj() * TURNS, TURNS.conj() * x, torch.polar(x.abs(), x[0]), z @ w.mT),
+        *(torch.cat([z, x], 1), z.where(x > 0, 1j), z.mean(1), *z.chunk(2, 2), spectrum),
+        *(F.pad(z, (1, 0)), z[:, [2, 0]], x.to(z.dtype), torch.einsum("bnc,mc->bm", z, w)),
+    )
+    return z.abs(), z.angle(), z.conj().imag * 2, *map(torch.view_as_real, results)
+
+
+def transforms(x):
+    fft, window = torch.fft, torch.hann_window(8)
+    frames = torch.stft(x.flatten(1), 8, 2, window=window, return_complex=True)
+    results = (
+        *(fft.fft(x), fft.rfft2(x, norm="ortho"), fft.ifft(x, 5, 1), fft.ihfft(x), frames),
+        fft.fftn(fft.ifft2(x * TURNS, norm="forward"), dim=(2, 0), norm="forward"),
+    )
+    return (
+        *(y.resolve_conj().real + 2 * y.resolve_conj().imag for y in results),
+        *(fft.irfft(x * TURNS, 9), fft.irfft2(x * TURNS, dim=(2, 1), norm="ortho")),
+        torch.istft(frames, 8, 2, window=window),
+    )
+
+
+def masks(x):
+    rows, y = x[..., 0] > 0, x.clone()
+    y[rows] = x[rows].softmax(0)
+    return (
+        *(y, x[rows], x[:, x[0] > 0], x[x > 9], x.nonzero(), *torch.where(x > 1)),
+        *(x[0].masked_select(x[:, :1] > 0), x.new_ones(x[x < 0].shape[0])),
+        x.repeat_interleave((x[0, 0].abs() * 2).long(), 2),
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (torch.fft.fft, "an output is complex"),
+        (lambda x: torch.fft.fft(x).sin().real, "aten.sin.default of complex numbers"),
+        (lambda x: torch.fft.fft(x).bool(), "drops an imaginary part"),
+        (lambda x: torch.fft.fft(x).add(x, alpha=1j).real, "its factor must be real"),
+        (torch.linalg.inv, "aten.linalg_inv_ex"),
+        (lambda x: x[: x.argmax().item()], "depends on data"),
+    ],
+)
+def test_what_cannot_be_imported_is_named(function, message):
+    with pytest.raises(nncomp.NncompError, match=message):
+        nncomp.load(module_of(function), example_inputs=torch.eye(3))
+
+
+@pytest.mark.parametrize(
+    "function", [volumes, special_pairs, searches, antialiased, complex_numbers, transforms, masks]
+)
 def test_rarer_ops(function):
     """They are made of ops whose kernels other tests check."""
     x = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0))

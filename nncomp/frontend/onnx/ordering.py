@@ -72,18 +72,10 @@ def _chosen(node: Node, flags: Value) -> Value:
     return ops.Slice(found, 0, 0, node.bound(node.entries(count)[0]))
 
 
-def _coordinates(flat: Value, shape: dims.Shape) -> list[Value]:
-    strides = (dims.maximum(dims.product(shape[axis + 1 :]), 1) for axis in range(len(shape)))
-    return [
-        ops.Mod(flat / ops.sizes([stride]), ops.sizes([dims.maximum(size, 1)]))
-        for stride, size in zip(strides, shape)
-    ]
-
-
 @converts("NonZero")
 def nonzero(node: Node, x: Value) -> Value:
     flat = _chosen(node, ops.cast(x, "bool"))
-    rows = [ops.Reshape(row, (1, *flat.shape)) for row in _coordinates(flat, x.shape)]
+    rows = [ops.Reshape(row, (1, *flat.shape)) for row in ops.coordinates(flat, x.shape)]
     return ops.Concat(tuple(rows), 0) if rows else ops.broadcast(flat.like(0), (0, *flat.shape))
 
 
@@ -135,5 +127,5 @@ def suppress(node: Node, boxes: Value, scores: Value, *limits: Value | None) -> 
     ranked, order = ops.top(scores, scores.shape[2], 2, largest=True)
     ordered = ops.GatherND(corners, ops.Reshape(order, (*order.shape, 1)), 1)
     flat = _chosen(node, ops.Suppress(ordered, ranked > least, overlap, most))
-    columns = [*_coordinates(flat, scores.shape)[:2], ops.Gather(_flat(order), flat, 0)]
+    columns = [*ops.coordinates(flat, scores.shape)[:2], ops.Gather(_flat(order), flat, 0)]
     return ops.Concat(tuple(ops.along(column, 0, 2) for column in columns), 1)

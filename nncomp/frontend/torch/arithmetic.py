@@ -58,6 +58,7 @@ _IN_THE_RESULTS_TYPE: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("clamp", "hardtanh"), ops.clip),
     "round.default": _whole(ops.Round),
     "trunc": _truncated,
+    "_neg_view": ops.Neg,
     "mul": lambda a, b: a & b if a.dtype == "bool" else a * b,
     "add": lambda a, b, factor: a | b & factor if a.dtype == "bool" else a + b * factor,
     "sub": lambda a, b, factor: a - b * factor,

@@ -1,13 +1,13 @@
 """What a converter knows of one ATen call, and the table of converters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Shape
+from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value
 
@@ -18,10 +18,14 @@ def dtype_name(dtype: Any) -> str:
 
 @dataclass(frozen=True)
 class Call:
-    """The type that PyTorch gave its first result, with 16-bit floats widened."""
+    """The type that PyTorch gave its first result, with 16-bit floats widened.
+
+    If that result has a size that depends on data, `shape` is empty, and `bind` names the size.
+    """
 
     dtype: str
     shape: Shape
+    bind: Callable[[Value, int], Dim]
 
     def value(self, x: Any, dtype: Any = None) -> Value:
         """A tensor, a number or a size, in the result's type unless another is given."""
@@ -48,6 +52,11 @@ class Call:
 # A converter takes the call and then its arguments by position, with the defaults filled in.
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}
+
+
+def converter_in(table: Mapping[str, Callable[..., Any]], op: Any) -> Callable[..., Any] | None:
+    name = str(op).removeprefix("aten.")
+    return table.get(name) or table.get(name.partition(".")[0])
 
 
 def converts(*names: str) -> Callable[[Converter], Converter]:

@@ -3,20 +3,23 @@
 import copy
 import operator
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from nncomp.frontend.torch.call import CONVERTERS, Call, dtype_name
+from nncomp.frontend.torch.call import CONVERTERS, Call, converter_in, dtype_name
+from nncomp.frontend.torch.complex_numbers import COMPLEX_CONVERTERS, Complex
 from nncomp.frontend.torch.floats import float_of_sizes
 from nncomp.frontend.torch.guards import guards_of
 from nncomp.frontend.torch.sizes import Sizes
+from nncomp.frontend.translation import Translation
 from nncomp.ir import ops
-from nncomp.ir.graph import Graph, walk
+from nncomp.ir.graph import Graph
 from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError, NncompError
@@ -30,11 +33,17 @@ _ALSO_DECOMPOSED = (
     *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
     *("grid_sampler_2d", "addmv", "dist"),
 )
+_FIND_SIZES = ("nonzero", "masked_select", "index", "repeat_interleave")
 
 
-def _converter(target: Any) -> Callable[..., Any] | None:
-    name = str(target).removeprefix("aten.")
-    return CONVERTERS.get(name) or CONVERTERS.get(name.partition(".")[0])
+def _has_complex(nodes: Iterable[torch.fx.Node]) -> bool:
+    examples = pytree.tree_leaves([node.meta.get("val") for node in nodes])
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in examples)
+
+
+def _converter(node: torch.fx.Node) -> Callable[..., Any] | None:
+    is_complex = _has_complex([node, *node.all_input_nodes])
+    return converter_in(COMPLEX_CONVERTERS if is_complex else CONVERTERS, node.target)
 
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
@@ -44,7 +53,7 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
         *torch.export.default_decompositions().items(),
         *torch._decomp.get_decompositions(further).items(),
     ]
-    table = {op: rule for op, rule in rules if not _converter(op)}
+    table = {op: rule for op, rule in rules if not converter_in(CONVERTERS, op)}
     program = copy.copy(program)
     program._guards_code = []  # torch would run this text, and hide who raises each condition
     try:
@@ -69,18 +78,20 @@ def _is_formula(node: torch.fx.Node) -> bool:
 def _needed(graph: torch.fx.Graph) -> list[torch.fx.Node]:
     """The nodes that outputs depend on. A size is read from its formula, not computed."""
     wanted = set(graph.output_node().all_input_nodes)
+    symbols: set[Any] = set()
     for node in reversed(graph.nodes):
-        if node in wanted and not _is_formula(node):
-            wanted.update(node.all_input_nodes)
+        if node in wanted or not symbols.isdisjoint(_found_sizes(node)):
+            wanted.update([node] if _is_formula(node) else [node, *node.all_input_nodes])
+            symbols.update(free_unbacked_symbols(node.meta.get("val")))
     return [node for node in graph.nodes if node in wanted]
 
 
 def _check_supported(nodes: list[torch.fx.Node]) -> None:
     unsupported = {
-        str(node.target): _source(node)
+        str(node.target) + " of complex numbers" * _has_complex([node]): _source(node)
         for node in nodes
         if node.op == "call_function" and node.target is not operator.getitem
-        if not _is_formula(node) and not _converter(node.target)
+        if not _is_formula(node) and not _converter(node)
     }
     if unsupported:
         lines = (f"  {op}: {where}" for op, where in sorted(unsupported.items()))
@@ -104,21 +115,23 @@ def _output_names(program: ExportedProgram) -> list[str]:
 def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -> Graph:
     program = _decomposed(exported)
     signature, nodes = program.graph_signature, _needed(program.graph)
-    if changed := [
-        spec.target for spec in signature.output_specs if spec.kind.name != "USER_OUTPUT"
-    ]:
+    if changed := [spec.target for spec in signature.output_specs if spec.target]:
         raise ModelError(f"the model changes {changed[0]!r} in place; return the new value instead")
     _check_supported(nodes)
+    if _has_complex(program.graph.output_node().all_input_nodes):
+        raise ModelError("an output is complex; return torch.view_as_real of it")
     sizes = Sizes(program, symbol_names)
     importer, inputs = _Importer(sizes), []
     tensors = {**program.state_dict, **program.constants}
-    constants: dict[Any, Value] = {}
+    constants: dict[Any, Value | Complex] = {}
     for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder")):
         example = node.meta.get("val")
         if spec.kind.name != "USER_INPUT":
             tensor = tensors[spec.target]  # tied weights are one tensor under two names
-            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
             importer.values[node] = constants[key] = constants.get(key) or _constant(tensor)
+        elif _has_complex([node]):
+            raise ModelError(f"input {node.name!r} is complex; take pairs, as view_as_complex does")
         elif isinstance(example, torch.Tensor):
             inputs.append(ops.Input(node.name, dtype_name(example.dtype), sizes.shape(example)))
             importer.values[node] = ops.widened(inputs[-1])
@@ -132,13 +145,15 @@ def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -
         for name, node in zip(_output_names(program), program.graph.output_node().args[0])
         if isinstance(value := importer.values.get(node), Value) and not _is_formula(node)
     }
-    made = (x for x in importer.values.values() if isinstance(x, Value))
-    of_ops = [guard for value in walk(made) for guard in value.guards]
-    return Graph(inputs, outputs, [*of_ops, *guards_of(exported, program, sizes)])
+    graph = importer.graph(inputs, outputs)
+    guards = [*graph.guards, *guards_of(exported, program, sizes)]
+    return Graph(inputs, outputs, guards, graph.binds)
 
 
-def _constant(tensor: torch.Tensor) -> Value:
+def _constant(tensor: torch.Tensor) -> Any:
     """A copy, so that later training does not change the graph."""
+    if tensor.is_complex():
+        return Complex(_constant(tensor.real), _constant(tensor.imag))
     dtype = getattr(torch, computed_as(dtype_name(tensor.dtype)))
     return ops.Constant(np.asarray(tensor.detach().to("cpu", dtype, copy=True).numpy()))
 
@@ -147,10 +162,16 @@ def _with_an_axis(x: Any) -> Any:
     return ops.Reshape(x, (1,)) if isinstance(x, Value) and not x.rank else x
 
 
-class _Importer:
+def _found_sizes(node: torch.fx.Node) -> Mapping[Any, Any]:
+    """The symbols for sizes of its result that depend on data, each with the path to it."""
+    return {} if _is_formula(node) else node.meta.get("unbacked_bindings", {})
+
+
+class _Importer(Translation):
     def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
         self.values: dict[Any, Any] = {}
-        self._sizes = sizes
+        self._formulas = sizes
 
     def translate(self, node: torch.fx.Node) -> None:
         modules = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
@@ -170,12 +191,15 @@ class _Importer:
     def _convert(self, node: torch.fx.Node) -> Any:
         example = node.meta["val"]
         if isinstance(example, int | torch.SymInt):
-            return self._sizes.size(example)
+            return self._formulas.size(example)
         if isinstance(example, torch.SymFloat):
-            return float_of_sizes(example.node.expr, self._sizes)
+            return float_of_sizes(example.node.expr, self._formulas)
         given, keywords = torch.fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
         first = example[0] if isinstance(example, tuple | list) else example
-        call = Call(computed_as(dtype_name(first.dtype)), self._sizes.shape(first))
+        if (found := _found_sizes(node)) and str(node.target).split(".")[1] not in _FIND_SIZES:
+            raise ModelError("its size depends on data in a way that is not supported")
+        shape = () if found else self._formulas.shape(first)
+        call = Call(computed_as(dtype_name(first.dtype.to_real())), shape, self.bind)
         if node.target is operator.getitem:
             results, position = given
             if position >= len(results):
@@ -187,10 +211,17 @@ class _Importer:
             if any(x.name in ("dim", "dimension") for x in arguments):  # a scalar may have one too
                 given = [_with_an_axis(x) for x in given]
             rest = arguments[len(given) :]
-            converter = _converter(node.target)
+            converter = _converter(node)
             assert converter
             result = converter(call, *given, *(keywords.get(x.name, x.default_value) for x in rest))
-        if not isinstance(result, Value):
+        if not isinstance(result, Value | Complex):
             return result
+        parts = [result] if isinstance(result, Value) else [result.real, result.imag]
+        if isinstance(result, Complex) != first.is_complex():
+            raise ModelError("it drops an imaginary part; take .real first")
+        for symbol, path in found.items():
+            self._formulas.symbols[symbol] = parts[0].shape[path[-1].idx]
         # A converter may leave axes of size 1, or a wider type; any other difference is refused.
-        return ops.reshape(ops.cast(result, call.dtype), call.shape)
+        parts = [ops.reshape(ops.cast(x, call.dtype), self._formulas.shape(first)) for x in parts]
+        self.made += parts
+        return Complex(*parts) if first.is_complex() else parts[0]

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
-from nncomp.frontend.torch.shapes import index_select
+from nncomp.frontend.torch.indexing import index_select
 from nncomp.ir import ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.ops.kinds import identity
@@ -75,7 +75,9 @@ def bucketize(call: Call, x: Any, boundaries: Value, _: Any, right: bool) -> Val
 @converts("repeat_interleave.Tensor")
 def repeated_positions(call: Call, counts: Value, _: Any) -> Value:
     ends = ops.cumulate(ops.cast(counts, "int64"), "sum", 0)
-    return ops.place_among(ends, ops.Iota(call.shape[0]), after_equals=True)
+    total = ops.pick(ops.reduce(ops.cast(counts, "int64"), "sum", [0]), 0, 0)
+    (length,) = call.shape or [call.bind(total, 0)]
+    return ops.place_among(ends, ops.Iota(length), after_equals=True)
 
 
 @converts("_embedding_bag", "_embedding_bag_forward_only")

@@ -3,6 +3,7 @@
 from nncomp.ir.ops.compositions import (
     adaptive_pool,
     checked_positions,
+    coordinates,
     cumulate,
     einsum,
     flip,

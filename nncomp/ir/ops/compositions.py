@@ -13,6 +13,7 @@ from nncomp.ir.ops.elementwise import (
     LibraryFunction,
     Log,
     Minimum,
+    Mod,
     Not,
     ShiftRight,
     Sqrt,
@@ -152,6 +153,15 @@ def true_positions(flags: Value) -> tuple[Value, Value]:
     column = Reshape(Iota(length), (length, 1))
     found = ScatterRows(broadcast(ones.like(0), column.shape), places, column)
     return Reshape(found, (length,)), Reshape(reduce(ones, "sum", [0]), ())
+
+
+def coordinates(flat: Value, shape: dims.Shape) -> list[Value]:
+    """On each axis, from positions in the flattened tensor."""
+    strides = (dims.maximum(dims.product(shape[axis + 1 :]), 1) for axis in range(len(shape)))
+    return [
+        Mod(flat / sizes([stride]), sizes([dims.maximum(size, 1)]))
+        for stride, size in zip(strides, shape)
+    ]
 
 
 def einsum(equation: str, operands: Sequence[Value]) -> Value:
