@@ -24,6 +24,7 @@ STRETCHED = [
     "y = Mod <fmod = 1> (x, tail)",
     "mask = Less(head, tail) y = Where(mask, top, x)",
     "y = Expand(tail, shape)",
+    "small = Shape(tail) y = Expand(top, small)",
     "y = CastLike(head, x)",
     "t = Transpose <perm = [0, 2, 1]> (x) y = MatMul(top, t)",
 ]

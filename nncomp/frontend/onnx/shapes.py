@@ -10,7 +10,7 @@ from nncomp.frontend.onnx.files import dtype_name
 from nncomp.frontend.onnx.node import Node, checked_axis, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
-from nncomp.ir.ops.stretching import stretchable
+from nncomp.ir.ops.stretching import expanded
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -145,8 +145,7 @@ def expand(node: Node, x: Value, wanted: Value) -> Value:
         if isinstance(sizes[axis], Value) and x.shape[axis] != 1:  # it may be 1, and stretch
             given, own = sizes[axis], ops.sizes([x.shape[axis]])
             sizes[axis] = ops.Where(ops.Equal(given, given.like(1)), own, given)
-    shape = list(map(node.bound, sizes))
-    return ops.broadcast(stretchable(x, shape), shape)
+    return expanded(x, list(map(node.bound, sizes)))
 
 
 @converts("Tile")
