@@ -66,6 +66,29 @@ def test_idioms_match_onnxruntime(nodes):
         assert_close(evaluate(graph, inputs)["y"], onnxruntime_outputs(model, inputs)["y"])
 
 
+def test_known_amounts_stay_known_among_computed_ones():
+    """This is how PyTorch's older exporter reorders the amounts of a pad."""
+    model = model_of("""flat = Reshape(x, last) amount = ArgMax(flat)
+        all = Concat <axis = 0> (zero, zero, one, amount, zero, zero)
+        form = Constant <value_ints = [-1, 2]> () pairs = Reshape(all, form)
+        back = Neg(end) flipped = Slice(pairs, last, back, zero, last) sides = Transpose(flipped)
+        amounts = Reshape(sides, last) y = Pad(x, amounts)""")
+    graph, inputs = nncomp.load(model), {"x": random_array((2, 3, 6))}
+    assert [str(size) for size in graph.outputs["y"].shape[::2]] == ["b", "6"]
+    assert_close(evaluate(graph, inputs)["y"], onnxruntime_outputs(model, inputs)["y"])
+
+
+def test_many_pads_by_computed_amounts():
+    layer = """s@ = Shape <start = 1, end = 2> (x@) f@ = Cast <to = 1> (s@) r@ = Sqrt(f@)
+        k@ = Cast <to = 7> (r@) d@ = Sub(k@, one) a@ = Concat <axis = 0> (last, d@)
+        p@ = Pad <mode = "edge"> (x@, a@, "", one) e@ = Shape <start = 1, end = 2> (p@)
+        x@@ = Slice(p@, zero, e@, one) """
+    layers = (layer.replace("@@", str(n + 1)).replace("@", str(n)) for n in range(6))
+    model = model_of(f"x0 = Identity(x) {''.join(layers)} y = Identity(x6)")
+    inputs = {"x": random_array((2, 10, 6))}
+    assert_close(evaluate(nncomp.load(model), inputs)["y"], onnxruntime_outputs(model, inputs)["y"])
+
+
 def test_a_slice_stretches_in_compiled_code_unless_it_is_empty():
     model = model_of("two = Add(one, one) row = Slice(x, one, two, one) y = Sub(x, row)")
     module = nncomp.compile(model).load()

@@ -46,7 +46,7 @@ class Folder:
         if isinstance(value, ops.Scheduled) and not value.operands:
             return value
         constants = [x for x in value.operands if isinstance(x, ops.Constant)]
-        if len(constants) < len(value.operands) or _is_symbolic(value):
+        if len(constants) < len(value.operands) or is_symbolic(value):
             return _fold_sizes(value) if size <= _MOST_SIZES else value
         grows = size > max(_SMALL, sum(x.data.size for x in set(constants)))
         growth = dims.typical(value.type.bytes) if grows else 0
@@ -67,7 +67,7 @@ class Folder:
         return ops.Constant(data)
 
 
-def _is_symbolic(value: Value) -> bool:
+def is_symbolic(value: Value) -> bool:
     tuples = (item if isinstance(item, tuple) else (item,) for item in value.arguments().values())
     return any(isinstance(item, dims.Polynomial) for items in tuples for item in items)
 
@@ -116,7 +116,7 @@ def _fold_sizes(value: Value) -> Value:
     operands = [known for x in value.operands if (known := entries(x)) is not None]
     if value.dtype not in _SIZE_TYPES or not operands or len(operands) < len(value.operands):
         return value
-    if _is_symbolic(value):
+    if is_symbolic(value):
         return value
     function = (_ARITHMETIC | _LOGIC if value.dtype == "bool" else _ARITHMETIC).get(type(value))
     match value:

@@ -1,5 +1,7 @@
 """Converters that slice, join, pad and gather."""
 
+from collections.abc import Sequence
+
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
@@ -86,12 +88,22 @@ def pad(
 
     if mode == "constant":  # padded first, so that a crop may go past the elements
         fill = ops.reshape(fill, ()) if fill else x.like(node.get("value", 0))
-        return cropped(ops.Pad(x, fill, tuple(before), tuple(after)))
-    x = cropped(x)
+        x = cropped(ops.Pad(x, fill, tuple(before), tuple(after)))
+    else:
+        x = cropped(x)
+        for axis, size in enumerate(x.shape):
+            if (before[axis], after[axis]) != (0, 0):
+                positions = ops.Iota(before[axis] + size + after[axis]) - ops.sizes([before[axis]])
+                x = ops.Gather(x, _border_sources(positions, size, mode), axis)
+    return _with_named_sizes(node, x, given)
+
+
+def _with_named_sizes(node: Node, x: Value, amounts: Sequence[Dim]) -> Value:
+    """Amounts from data may have either sign. A formula of them would grow in every later slice."""
+    signed = {symbol for symbol in dims.symbols(*amounts) if symbol.lower < 0}
     for axis, size in enumerate(x.shape):
-        if (before[axis], after[axis]) != (0, 0):
-            positions = ops.Iota(before[axis] + size + after[axis]) - ops.sizes([before[axis]])
-            x = ops.Gather(x, _border_sources(positions, size, mode), axis)
+        if signed.intersection(dims.symbols(size)):
+            x = ops.Slice(x, axis, 0, node.bind(ops.sizes([size]), 0))
     return x
 
 

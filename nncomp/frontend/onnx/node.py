@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.folding import is_symbolic
 from nncomp.ir.graph import Graph
 from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.value import Value
@@ -65,6 +68,12 @@ class Node:
                 return [entry for piece in pieces for entry in self.entries(piece)]
             case ops.Reshape(x):
                 return self.entries(x)
+            case ops.View() if _is_short(value) and _is_short(
+                x := value.x
+            ):  # as pads are reordered
+                found = self.entries(x)
+                places = np.arange(len(found)).reshape(dims.static(x.shape))
+                return [found[place] for place in value.evaluate(places).flat]
         (count,) = dims.static([value.type.size])
         if count > 2 * MAX_RANK:
             raise ModelError(f"it takes {count} sizes from one tensor")
@@ -104,6 +113,10 @@ class Node:
 
     def axis(self, rank: int, default: int = 0) -> int:
         return checked_axis(self.get("axis", default), rank)
+
+
+def _is_short(x: Value) -> bool:
+    return not is_symbolic(x) and isinstance(x.type.size, int) and x.type.size <= 2 * MAX_RANK
 
 
 def checked_axis(axis: int, rank: int) -> int:
