@@ -310,6 +310,13 @@ LAYERS = {
         o.scatter_nd_update(x, i(1, 2).reshape(1, 2), w(1, 7, 6)),
         o.scatter_elements_update(x, np.ones((1, 1, 2, 6), np.int64), w(1, 1, 2, 6), 2, "sum"),
     ],
+    "slices that stretch": lambda o, x: [
+        o.multiply(
+            x, first := o.slice(x, half := o.divide(sized(o, x, 0), i(2)), o.add(half, i(1)), i(1))
+        ),
+        o.scaled_dot_product_attention(x, x, x, o.matmul(first, first, False, True)),
+        o.add(x, o.slice(x, o.mod(o.subtract(i(1), sized(o, x, 0)), i(2)), i(99), i(99))),
+    ],
     "bits": lambda o, x: [
         f(o.floor(o.absolute(whole(o, x))), np.int32(2))
         for f in (o.bitwise_left_shift, o.bitwise_right_shift)

@@ -66,6 +66,16 @@ def test_idioms_match_onnxruntime(nodes):
         assert_close(evaluate(graph, inputs)["y"], onnxruntime_outputs(model, inputs)["y"])
 
 
+def test_a_remainder_of_sizes_is_a_formula():
+    model = model_of("""offset = Sub(n, three) rest = Mod <fmod = 1> (offset, three)
+        start = Reshape(rest, one) y = Slice(x, start, end, one)""")
+    graph = nncomp.load(model)
+    assert not graph.binds
+    for length in range(1, 7):
+        inputs = {"x": random_array((1, length, 6))}
+        assert_close(evaluate(graph, inputs)["y"], onnxruntime_outputs(model, inputs)["y"])
+
+
 def test_known_amounts_stay_known_among_computed_ones():
     """This is how PyTorch's older exporter reorders the amounts of a pad."""
     model = model_of("""flat = Reshape(x, last) amount = ArgMax(flat)

@@ -88,12 +88,17 @@ def _truncated_quotient(a: Dim, b: Dim) -> Dim | None:
     return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
 
 
+def _truncated_remainder(a: Dim, b: Dim) -> Dim | None:
+    return None if (quotient := _truncated_quotient(a, b)) is None else a - quotient * b
+
+
 _ARITHMETIC: dict[type[Value], Callable[..., Dim | None]] = {
     ops.Add: lambda a, b: a + b,
     ops.Sub: lambda a, b: a - b,
     ops.Mul: lambda a, b: a * b,
     ops.Div: _truncated_quotient,
     ops.Mod: lambda a, b: a % b if b != 0 and dims.at_most(0, b) else None,
+    ops.Fmod: _truncated_remainder,
     ops.Neg: lambda a: -a,
     ops.Abs: dims.absolute,
     ops.Minimum: dims.minimum,

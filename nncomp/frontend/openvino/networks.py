@@ -5,6 +5,7 @@ from typing import Any
 
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import dims, ops
+from nncomp.ir.ops.stretching import all_stretchable, stretchable
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -155,6 +156,8 @@ def attention(
     mask: Value | None = None,
     scale: Value | None = None,
 ) -> Value:
+    queries, keys, values = all_stretchable([queries, keys, values], kept=2)
+    mask = mask and stretchable(mask, (*queries.shape[:-1], keys.shape[-2]))
     if layer.flag("causal"):
         mask = ops.Iota(keys.shape[-2]) <= ops.along(ops.Iota(queries.shape[-2]), 0, 2)
     factor = (
