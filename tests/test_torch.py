@@ -209,7 +209,7 @@ def masks(x):
     y[rows] = x[rows].softmax(0)
     return (
         *(y, x[rows], x[:, x[0] > 0], x[x > 9], x.nonzero(), *torch.where(x > 1)),
-        *(x[0].masked_select(x[:, :1] > 0), x.new_ones(x[x < 0].shape[0])),
+        *(x.masked_select(x[:, :1] > 0), x.new_ones(x[x < 0].shape[0])),
         x.repeat_interleave((x[0, 0].abs() * 2).long(), 2),
     )
 
