@@ -205,10 +205,11 @@ def transforms(x):
 
 
 def masks(x):
-    rows, y = x[..., 0] > 0, x.clone()
+    rows, y, every = x[..., 0] > 0, x.clone(), x[x.abs() >= 0]
+    torch._check(every.shape[0] == x.numel())
     y[rows] = x[rows].softmax(0)
     return (
-        *(y, x[rows], x[:, x[0] > 0], x[x > 9], x.nonzero(), *torch.where(x > 1)),
+        *(y, every, x[rows], x[:, x[0] > 0], x[x > 9], x.nonzero(), *torch.where(x > 1)),
         *(x.masked_select(x[:, :1] > 0), x.new_ones(x[x < 0].shape[0])),
         x.repeat_interleave((x[0, 0].abs() * 2).long(), 2),
     )

@@ -68,11 +68,9 @@ class Node:
                 return [entry for piece in pieces for entry in self.entries(piece)]
             case ops.Reshape(x):
                 return self.entries(x)
-            case ops.View() if _is_short(value) and _is_short(
-                x := value.x
-            ):  # as pads are reordered
-                found = self.entries(x)
-                places = np.arange(len(found)).reshape(dims.static(x.shape))
+            case ops.View() if _is_short(value) and _is_short(value.x):  # as pads are reordered
+                found = self.entries(value.x)
+                places = np.arange(len(found)).reshape(dims.static(value.x.shape))
                 return [found[place] for place in value.evaluate(places).flat]
         (count,) = dims.static([value.type.size])
         if count > 2 * MAX_RANK:

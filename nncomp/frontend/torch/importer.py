@@ -41,9 +41,12 @@ def _has_complex(nodes: Iterable[torch.fx.Node]) -> bool:
     return any(isinstance(x, torch.Tensor) and x.is_complex() for x in examples)
 
 
+def _is_complex_op(node: torch.fx.Node) -> bool:
+    return _has_complex([node, *node.all_input_nodes])
+
+
 def _converter(node: torch.fx.Node) -> Callable[..., Any] | None:
-    is_complex = _has_complex([node, *node.all_input_nodes])
-    return converter_in(COMPLEX_CONVERTERS if is_complex else CONVERTERS, node.target)
+    return converter_in(COMPLEX_CONVERTERS if _is_complex_op(node) else CONVERTERS, node.target)
 
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
@@ -88,7 +91,7 @@ def _needed(graph: torch.fx.Graph) -> list[torch.fx.Node]:
 
 def _check_supported(nodes: list[torch.fx.Node]) -> None:
     unsupported = {
-        str(node.target) + " of complex numbers" * _has_complex([node]): _source(node)
+        str(node.target) + " of complex numbers" * _is_complex_op(node): _source(node)
         for node in nodes
         if node.op == "call_function" and node.target is not operator.getitem
         if not _is_formula(node) and not _converter(node)
@@ -164,7 +167,9 @@ def _with_an_axis(x: Any) -> Any:
 
 def _found_sizes(node: torch.fx.Node) -> Mapping[Any, Any]:
     """The symbols for sizes of its result that depend on data, each with the path to it."""
-    return {} if _is_formula(node) else node.meta.get("unbacked_bindings", {})
+    paths = {} if _is_formula(node) else node.meta.get("unbacked_bindings") or {}
+    # A torch._check may have replaced one with a size that is known.
+    return {x: paths[x] for x in paths if x in free_unbacked_symbols(node.meta["val"])}
 
 
 class _Importer(Translation):
@@ -214,14 +219,16 @@ class _Importer(Translation):
             converter = _converter(node)
             assert converter
             result = converter(call, *given, *(keywords.get(x.name, x.default_value) for x in rest))
-        if not isinstance(result, Value | Complex):
-            return result
+        return self._fitted(result, node, call) if isinstance(result, Value | Complex) else result
+
+    def _fitted(self, result: Value | Complex, node: torch.fx.Node, call: Call) -> Value | Complex:
+        """A converter may leave axes of size 1, or a wider type. Other differences are refused."""
+        example = node.meta["val"]
         parts = [result] if isinstance(result, Value) else [result.real, result.imag]
-        if isinstance(result, Complex) != first.is_complex():
+        if isinstance(result, Complex) != example.is_complex():
             raise ModelError("it drops an imaginary part; take .real first")
-        for symbol, path in found.items():
+        for symbol, path in _found_sizes(node).items():
             self._formulas.symbols[symbol] = parts[0].shape[path[-1].idx]
-        # A converter may leave axes of size 1, or a wider type; any other difference is refused.
-        parts = [ops.reshape(ops.cast(x, call.dtype), self._formulas.shape(first)) for x in parts]
+        parts = [ops.reshape(ops.cast(x, call.dtype), self._formulas.shape(example)) for x in parts]
         self.made += parts
-        return Complex(*parts) if first.is_complex() else parts[0]
+        return Complex(*parts) if example.is_complex() else parts[0]
