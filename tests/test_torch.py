@@ -185,6 +185,7 @@ def complex_numbers(x):
         *(z * w, x * z, z * x, z / w, x / z, z / 3, 1 / z, z - x, x.add(z, alpha=2), z + (1 - 2j)),
         *(z.exp(), z.conj() * TURNS, TURNS.conj() * x, torch.polar(x.abs(), x[0]), z @ w.mT),
         *(torch.cat([z, x], 1), z.where(x > 0, 1j), z.mean(1), *z.chunk(2, 2), spectrum),
+        *(F.pad(z, (1, 2), "reflect"), z.masked_select(x > 0), torch.ops.aten.div.Scalar(z, 2j)),
         *(F.pad(z, (1, 0)), z[:, [2, 0]], x.to(z.dtype), torch.einsum("bnc,mc->bm", z, w)),
     )
     return z.abs(), z.angle(), z.conj().imag * 2, *map(torch.view_as_real, results)

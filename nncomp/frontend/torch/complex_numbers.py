@@ -107,7 +107,7 @@ def _to_real(call: Call, x: Complex, axes: Sequence[int], scaling: int, _: Dim) 
 _LINEAR = {
     (0,): """view.default _unsafe_view squeeze unsqueeze _to_copy clone alias detach lift_fresh_copy
         expand permute select.int slice.Tensor split_with_sizes cat repeat flip diagonal unfold
-        index.Tensor index_select gather neg sum mean cumsum scalar_tensor""",
+        index.Tensor _unsafe_index index_select masked_select gather neg sum mean cumsum scalar_tensor""",
     (0, 1): "add sub slice_scatter select_scatter",
     (0, 2): "constant_pad_nd index_put",
     (1, 2): "where.self",
@@ -118,7 +118,7 @@ COMPLEX_CONVERTERS: dict[str, Callable[..., Any]] = {
     **{x: functools.partial(_by_parts, x, at) for at in _LINEAR for x in _LINEAR[at].split()},
     **{x: functools.partial(_product, x) for x in ("mul", "mm", "bmm", "matmul")},
     **dict.fromkeys(("_conj", "_conj_physical"), lambda call, x: Complex(x.real, -x.imag)),
-    "div.Tensor": _quotient,
+    **dict.fromkeys(("div.Tensor", "div.Scalar"), _quotient),
     "reciprocal": lambda call, x: _quotient(call, 1, x),
     "abs": lambda call, x: CONVERTERS["hypot"](call, x.real, x.imag),
     "angle": lambda call, x: CONVERTERS["atan2"](call, x.imag, x.real),
