@@ -9,6 +9,7 @@ from nncomp import driver, runtime
 from nncomp.cache import load_compiled
 
 _MOST_MODULES = 8  # kept for each graph, one for each combination of sizes
+_FROM_DATA = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
 def _is_weight(x: Any) -> bool:
@@ -39,7 +40,8 @@ def backend(
     compiled: dict[Any, Any] = {}
 
     def build(arguments: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
-        plain: dict[int, Any] = {}  # results that are numbers, by position
+        plain: dict[int, Any] = {}  # results that are fixed numbers, by position
+        items: set[int] = set()  # and those that depend on data, which come out as tensors
         fixed = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
         for at in floats:
             fixed[at] = arguments[at].detach().cpu().numpy().copy()  # its item() is a plain number
@@ -47,10 +49,13 @@ def backend(
         class Frozen(torch.nn.Module):
             def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
                 passed = dict(zip(free, inputs))
-                results = graph.forward(*(passed.get(at, x) for at, x in enumerate(fixed)))
-                plain.update(
-                    (at, x) for at, x in enumerate(results) if not isinstance(x, torch.Tensor)
-                )
+                results = list(graph.forward(*(passed.get(at, x) for at, x in enumerate(fixed))))
+                for at, x in enumerate(results):
+                    if type(x) in _FROM_DATA:
+                        results[at] = torch.scalar_tensor(x, dtype=_FROM_DATA[type(x)])
+                        items.add(at)
+                    elif not isinstance(x, torch.Tensor):
+                        plain[at] = x
                 return tuple(x for x in results if isinstance(x, torch.Tensor))
 
         places = (x.device for x in fixed if isinstance(x, torch.Tensor) and x.is_cuda)
@@ -64,7 +69,8 @@ def backend(
         module = load_compiled(
             imported, runtime.device(str(device)), torch.get_num_threads(), **chosen
         )
-        return module, plain, [fixed[at] for at in weights]  # alive, so no address is used again
+        alive = [fixed[at] for at in weights]  # so that no address is used again
+        return module, plain, items, alive
 
     def run(*arguments: Any) -> list[Any]:
         tensors = [arguments[at].detach() for at in free]
@@ -74,13 +80,14 @@ def backend(
             *(arguments[at].item() for at in floats),
             *(_state(arguments[at]) for at in weights),
         )
-        module, plain, _ = compiled[key] = compiled.pop(key, None) or build(arguments, tensors)
+        compiled[key] = compiled.pop(key, None) or build(arguments, tensors)
+        module, plain, items, _ = compiled[key]
         if len(compiled) > _MOST_MODULES:
             del compiled[next(iter(compiled))]
         results = module.run({spec.name: x for spec, x in zip(module.inputs, tensors)})
         outputs: list[Any] = list(map(torch.from_dlpack, results.values()))
         for at, number in plain.items():
             outputs.insert(at, number)
-        return outputs
+        return [x.item() if at in items else x for at, x in enumerate(outputs)]
 
     return run

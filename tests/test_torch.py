@@ -224,7 +224,6 @@ def masks(x):
         (lambda x: torch.fft.fft(x).bool(), "drops an imaginary part"),
         (lambda x: torch.fft.fft(x).add(x, alpha=1j).real, "its factor must be real"),
         (torch.linalg.inv, "aten.linalg_inv_ex"),
-        (lambda x: x[: x.argmax().item()], "depends on data"),
     ],
 )
 def test_what_cannot_be_imported_is_named(function, message):

@@ -99,12 +99,17 @@ def _chosen_sizes(
 ) -> dict[tuple[Dim, Dim], Dim]:
     """A symbol for each pair of sizes that are found in a branch, or are never equal.
 
-    Any other pair is guarded to be equal, so that it stays known before the run.
+    Any other pair is guarded to be equal, so that it stays known before the run, unless the front
+    end says that `sizes_vary`.
     """
     varying = [
         (a, b)
         for a, b in dict.fromkeys(sizes)
-        if yes.finds(a) or no.finds(b) or dims.at_most(a + 1, b) or dims.at_most(b + 1, a)
+        if yes.finds(a)
+        or no.finds(b)
+        or dims.at_most(a + 1, b)
+        or dims.at_most(b + 1, a)
+        or (a != b and node.get("sizes_vary", False))
     ]
     firsts, seconds = yes.measure([a for a, _ in varying]), no.measure([b for _, b in varying])
     picked = (ops.Where(condition, a, b) for a, b in zip(firsts, seconds))

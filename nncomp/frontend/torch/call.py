@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from nncomp.frontend.onnx import Vocabulary
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.dims import Shape
 from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value
 
@@ -16,16 +17,23 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def as_tensor(x: Any) -> Value:
+    """A tensor, a bool or a size."""
+    if isinstance(x, Value):
+        return x
+    return ops.constant(x) if isinstance(x, bool) else ops.sizes([x])
+
+
 @dataclass(frozen=True)
 class Call:
     """The type that PyTorch gave its first result, with 16-bit floats widened.
 
-    If that result has a size that depends on data, `shape` is empty, and `bind` names the size.
+    If that result has a size that depends on data, `shape` is empty.
     """
 
     dtype: str
     shape: Shape
-    bind: Callable[[Value, int], Dim]
+    onnx: Vocabulary
 
     def value(self, x: Any, dtype: Any = None) -> Value:
         """A tensor, a number or a size, in the result's type unless another is given."""

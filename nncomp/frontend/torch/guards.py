@@ -7,9 +7,8 @@ matching the strides of a tensor in the graph.
 """
 
 import contextlib
-import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
@@ -23,7 +22,6 @@ from nncomp.frontend.torch.capture import TORCH_FOLDER
 from nncomp.frontend.torch.saved_conditions import saved_conditions
 from nncomp.frontend.torch.sizes import Sizes
 from nncomp.ir import dims
-from nncomp.ir.dims import Dim
 from nncomp.ir.guards import Guard
 from nncomp.runtime.errors import ModelError
 
@@ -50,8 +48,16 @@ def guards_of(exported: ExportedProgram, decomposed: ExportedProgram, sizes: Siz
             del frames[condition]
     frames |= dict.fromkeys(_axes_that_cross_passed(exported))
     # A file does not say who raised a condition, but decomposing raised those on strides again.
-    stated, placed = [*saved_conditions(exported), *_asserted(decomposed)], dict(raised)
+    stated, placed = [*saved_conditions(exported), *_asserted(decomposed.graph)], dict(raised)
     frames |= {condition: None for condition in stated if condition not in placed}
+    return _guards(frames, sizes)
+
+
+def asserted_guards(graph: torch.fx.Graph, sizes: Sizes) -> list[Guard]:
+    return _guards(dict.fromkeys(_asserted(graph)), sizes)
+
+
+def _guards(frames: Mapping[Any, FrameSummary | None], sizes: Sizes) -> list[Guard]:
     guards = [
         _guard(condition, frame, sizes)
         for condition, frame in frames.items()
@@ -60,7 +66,7 @@ def guards_of(exported: ExportedProgram, decomposed: ExportedProgram, sizes: Siz
     # Tracing takes every symbol to be 2 or more, and says so only when it decomposes a file.
     as_traced = {
         symbol: dims.symbol(symbol.name, max(symbol.lower, 2), symbol.upper)
-        for symbol in dims.symbols(*sizes.symbols.values())
+        for symbol in sizes.of_inputs
     }
     return [guard for guard in guards if not guard.substitute(as_traced).is_proved()]
 
@@ -78,9 +84,14 @@ def _is_about_strides(condition: Any, frame: FrameSummary) -> bool:
     return place.startswith(_STRIDES)
 
 
+def _all_nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:
+    for module in program.graph_module.modules():
+        yield from module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+
+
 def _merging_tests(program: ExportedProgram) -> Iterator[Any]:
     """Whether two axes of a slice can become one without a copy, as reshape and matmul ask."""
-    values = (node.meta.get("val") for node in program.graph.nodes)
+    values = (node.meta.get("val") for node in _all_nodes(program))
     layouts = {str((x.shape, x.stride())): x for x in values if isinstance(x, torch.Tensor)}
     for x in layouts.values():
         for axis in range(1, x.ndim):
@@ -91,8 +102,8 @@ def _merging_tests(program: ExportedProgram) -> Iterator[Any]:
 
 def _axes_that_cross_passed(program: ExportedProgram) -> Iterator[Any]:
     """Without `dim`, it takes the first axis of size 3. Its tests look like those on strides."""
-    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.cross.default):
-        if node.args[2:] in ((), (None,)):
+    for node in _all_nodes(program):
+        if node.target is torch.ops.aten.cross.default and node.args[2:] in ((), (None,)):
             for size in node.all_input_nodes[0].meta["val"].shape:
                 if statically_known_true(size == 3):
                     break
@@ -100,10 +111,8 @@ def _axes_that_cross_passed(program: ExportedProgram) -> Iterator[Any]:
                     yield (size != 3).node.expr
 
 
-def _asserted(program: ExportedProgram) -> list[Any]:
-    checks = program.graph.find_nodes(
-        op="call_function", target=torch.ops.aten._assert_scalar.default
-    )
+def _asserted(graph: torch.fx.Graph) -> list[Any]:
+    checks = graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
     values = (node.meta["val"] for check in checks for node in check.all_input_nodes)
     return [value.node.expr for value in values if isinstance(value, torch.SymBool)]
 
@@ -119,33 +128,10 @@ def _guard(condition: Any, frame: FrameSummary | None, sizes: Sizes) -> Guard:
         if type(condition).__name__ == "Equality" and all(x.is_integer for x in condition.args):
             return Guard(sizes.size(condition.lhs), "==", sizes.size(condition.rhs), reason)
         with contextlib.suppress(ModelError):
-            return Guard(_excess(condition, sizes, exact=True), "<=", 0, reason)
-        excess = _excess(condition, sizes, exact=False)
+            return Guard(sizes.excess(condition, exact=True), "<=", 0, reason)
+        excess = sizes.excess(condition, exact=False)
         return Guard(excess, "<=", 0, f"{reason}, and not in a tie, which rounding decides")
     except ModelError as error:
         raise ModelError(
             f"{reason}, which nncomp cannot check. Compare integers, or make these axes static"
         ) from error
-
-
-def _excess(condition: Any, sizes: Sizes, exact: bool) -> Dim:
-    """A formula that is above zero where the condition fails and, unless `exact`, at a tie."""
-    kind = type(condition).__name__
-    if kind in ("And", "Or"):
-        parts = (_excess(part, sizes, exact) for part in condition.args)
-        return functools.reduce(dims.maximum if kind == "And" else dims.minimum, parts)
-    if kind == "Not" and exact:
-        return 1 - _excess(condition.args[0], sizes, exact)
-    if not condition.is_Relational or (kind == "Equality" and not exact):
-        raise ModelError(f"{condition} is not a comparison that can be checked")
-    difference = sizes.difference(condition.lhs, condition.rhs, exact)
-    distance = dims.absolute(difference)
-    tie = 0 if exact else 1
-    return {
-        "<=": difference + tie,
-        "<": difference + 1,
-        ">=": tie - difference,
-        ">": 1 - difference,
-        "==": distance,
-        "!=": 1 - distance,
-    }[condition.rel_op]

@@ -72,7 +72,7 @@ def fill_in_order(call: Call, x: Value, mask: Value, source: Value) -> Value:
 def _true_points(call: Call, mask: Value) -> list[Value]:
     """For each axis, where along it the true elements lie."""
     found, count = ops.true_positions(ops.reshape(ops.cast(mask, "bool"), (mask.type.size,)))
-    return ops.coordinates(ops.Slice(found, 0, 0, call.bind(count, 0)), mask.shape)
+    return ops.coordinates(ops.Slice(found, 0, 0, call.onnx.bind(count, 0)), mask.shape)
 
 
 @converts("nonzero.default")

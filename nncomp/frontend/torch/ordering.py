@@ -76,7 +76,7 @@ def bucketize(call: Call, x: Any, boundaries: Value, _: Any, right: bool) -> Val
 def repeated_positions(call: Call, counts: Value, _: Any) -> Value:
     ends = ops.cumulate(ops.cast(counts, "int64"), "sum", 0)
     total = ops.pick(ops.reduce(ops.cast(counts, "int64"), "sum", [0]), 0, 0)
-    (length,) = call.shape or [call.bind(total, 0)]
+    (length,) = call.shape or [call.onnx.bind(total, 0)]
     return ops.place_among(ends, ops.Iota(length), after_equals=True)
 
 

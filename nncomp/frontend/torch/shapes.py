@@ -12,7 +12,7 @@ from nncomp.ir.value import Value
 
 @converts(
     *("view.default", "_unsafe_view", "squeeze", "unsqueeze", "_to_copy"),
-    *("clone", "alias", "detach", "lift_fresh_copy"),
+    *("clone", "alias", "detach", "lift_fresh_copy", "_local_scalar_dense"),
 )
 def same_elements(call: Call, x: Value, *_: Any) -> Value:
     return x
@@ -66,7 +66,10 @@ def _slice_start(start: Dim | None, size: Dim) -> Dim:
 
 @converts("slice.Tensor")
 def slice_axis(call: Call, x: Value, axis: int, start: Dim | None, end: Any, step: int) -> Value:
-    return ops.Slice(x, axis % x.rank, _slice_start(start, x.shape[axis]), call.shape[axis], step)
+    first = _slice_start(start, size := x.shape[axis])
+    last = size if end is None else _slice_start(end, size)
+    count = call.shape[axis] if call.shape else dims.ceildiv(dims.maximum(last - first, 0), step)
+    return ops.Slice(x, axis % x.rank, first, count, step)
 
 
 @converts("slice_scatter")

@@ -1,5 +1,6 @@
 """Turns PyTorch's formulas of sizes, which are SymPy expressions, into Dims."""
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping
@@ -8,10 +9,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
+from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
 
@@ -73,8 +76,21 @@ class Sizes:
                 int(min(limits.upper, dims.MAX_SYMBOLIC_SIZE)),
             )
             for symbol, limits in program.range_constraints.items()
-            if symbol.is_Symbol and not symbol.name.startswith("u")
+            if symbol.is_Symbol and not free_unbacked_symbols(symbol)
         }
+        self.of_inputs = dims.symbols(*self.symbols.values())  # the others depend on data
+        self.floats: dict[Any, Value] = {}
+        self._ranges = program.range_constraints
+
+    def nested(self) -> "Sizes":
+        """For an inner graph, which can name the sizes around it, but not the tensors."""
+        inner = copy.copy(self)
+        inner.symbols, inner.floats = dict(self.symbols), {}
+        return inner
+
+    def lowest(self, symbol: Any) -> int:
+        limit = -dims.MAX_SYMBOLIC_SIZE
+        return int(max(self._ranges[symbol].lower, limit)) if symbol in self._ranges else limit
 
     def shape(self, tensor: torch.Tensor) -> dims.Shape:
         return tuple(map(self.size, tensor.shape))
@@ -91,11 +107,37 @@ class Sizes:
             return _ROUNDINGS[kind](_floor_divide(above, below), -_floor_divide(-above, below))
         if kind == "Abs":
             return dims.absolute(self.size(formula.args[0]))
+        if kind == "Piecewise" and len(formula.args) == 2:  # as a bool becomes a number
+            (first, condition), (second, _) = formula.args
+            holds = dims.is_negative(self.excess(condition, exact=True) - 1)
+            return holds * self.size(first) + (1 - holds) * self.size(second)
         if kind not in _FORMULAS:
-            raise ModelError(f"the size {formula} depends on data, or is not a formula of integers")
+            raise ModelError(f"the size {formula} is not a formula of integers")
         return functools.reduce(_FORMULAS[kind], map(self.size, formula.args))
 
-    def difference(self, left: Any, right: Any, exact: bool) -> Dim:
+    def excess(self, condition: Any, exact: bool) -> Dim:
+        """A formula that is above zero where the condition fails and, unless `exact`, at a tie."""
+        kind = type(condition).__name__
+        if kind in ("And", "Or"):
+            parts = (self.excess(part, exact) for part in condition.args)
+            return functools.reduce(dims.maximum if kind == "And" else dims.minimum, parts)
+        if kind == "Not" and exact:
+            return 1 - self.excess(condition.args[0], exact)
+        if not condition.is_Relational or (kind == "Equality" and not exact):
+            raise ModelError(f"{condition} is not a comparison that can be checked")
+        difference = self._difference(condition.lhs, condition.rhs, exact)
+        distance = dims.absolute(difference)
+        tie = 0 if exact else 1
+        return {
+            "<=": difference + tie,
+            "<": difference + 1,
+            ">=": tie - difference,
+            ">": 1 - difference,
+            "==": distance,
+            "!=": 1 - distance,
+        }[condition.rel_op]
+
+    def _difference(self, left: Any, right: Any, exact: bool) -> Dim:
         """An integer with the sign of `left - right`, either of which may be a float.
 
         Unless `exact`, the floats may round, and then a zero leaves the sign open.

@@ -1,0 +1,39 @@
+"""Converters for torch.cond and torch.while_loop, which are ONNX's If and Loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nncomp.frontend.onnx import Subgraph
+from nncomp.frontend.torch.call import Call, as_tensor, converts
+from nncomp.ir.value import Value
+
+Function = Callable[[Sequence[Value]], list[Value]]  # translates an inner graph, at each call
+
+
+@converts("cond")
+def branch(
+    call: Call, condition: Any, then: Function, otherwise: Function, operands: Sequence[Any]
+) -> list[Value]:
+    tensors = list(map(as_tensor, operands))
+    return call.onnx.several(
+        *("If", 0, call.value(condition, "bool")),
+        then_branch=Subgraph(tensors, lambda _, outer: then(outer)),
+        else_branch=Subgraph(tensors, lambda _, outer: otherwise(outer)),
+        sizes_vary=True,
+    )
+
+
+@converts("while_loop")
+def loop(
+    call: Call, test: Function, step: Function, carried: Sequence[Any], others: Sequence[Any]
+) -> list[Value]:
+    def goes_on(*operands: Value) -> Value:
+        return call.value(test(operands)[0], "bool")
+
+    def iterate(own: Sequence[Value], outer: Sequence[Value]) -> list[Value]:
+        states = step([*own[2:], *outer])  # the first two are the count and the condition
+        return [goes_on(*states, *outer), *states]
+
+    start, fixed = list(map(as_tensor, carried)), list(map(as_tensor, others))
+    body = Subgraph(fixed, iterate)
+    return call.onnx.several("Loop", 0, None, goes_on(*start, *fixed), *start, body=body)
