@@ -86,6 +86,14 @@ def test_a_number_out_of_range_is_refused():
             module(torch.full((3, 4), position))
 
 
+def test_a_division_that_the_export_gets_wrong_is_refused():
+    """PyTorch takes n // 2 // -2 for n // -4."""
+    graph = nncomp.load(exported(lambda x, _: x * (x.shape[0] // 2 // -2)))
+    assert (evaluate(graph, {"x": np.ones((6, 4), np.float32)})["output"] == -2).all()
+    with pytest.raises(nncomp.NncompError, match="a // b // c"):
+        evaluate(graph, {"x": np.ones((5, 4), np.float32)})
+
+
 def test_an_unsupported_op_in_a_branch_is_named():
     program = exported(lambda x, _: torch.cond(x.sum() > 0, torch.lgamma, torch.neg, (x,)))
     with pytest.raises(nncomp.NncompError, match=r"unsupported ops:\s+aten\.lgamma"):

@@ -8,6 +8,7 @@ matching the strides of a tensor in the graph.
 
 import contextlib
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from traceback import FrameSummary
@@ -20,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nncomp.frontend.torch.capture import TORCH_FOLDER
 from nncomp.frontend.torch.saved_conditions import saved_conditions
-from nncomp.frontend.torch.sizes import Sizes
+from nncomp.frontend.torch.sizes import Sizes, floor_divide
 from nncomp.ir import dims
 from nncomp.ir.guards import Guard
 from nncomp.runtime.errors import ModelError
@@ -50,11 +51,27 @@ def guards_of(exported: ExportedProgram, decomposed: ExportedProgram, sizes: Siz
     # A file does not say who raised a condition, but decomposing raised those on strides again.
     stated, placed = [*saved_conditions(exported), *_asserted(decomposed.graph)], dict(raised)
     frames |= {condition: None for condition in stated if condition not in placed}
-    return _guards(frames, sizes)
+    return [*_guards(frames, sizes), *_merged_divisions(decomposed.graph, sizes)]
 
 
-def asserted_guards(graph: torch.fx.Graph, sizes: Sizes) -> list[Guard]:
-    return _guards(dict.fromkeys(_asserted(graph)), sizes)
+def inner_guards(graph: torch.fx.Graph, sizes: Sizes) -> list[Guard]:
+    """Those of a branch or of a loop's body, which need hold only when it runs."""
+    return [*_guards(dict.fromkeys(_asserted(graph)), sizes), *_merged_divisions(graph, sizes)]
+
+
+def _merged_divisions(graph: torch.fx.Graph, sizes: Sizes) -> Iterator[Guard]:
+    """PyTorch's formula for `a // b // c` is `a // (b * c)`, which may be wrong for c < 0."""
+    reason = "PyTorch's export miscalculates a // b // c with c below 0; write -(a // b) // -c"
+    for node in graph.find_nodes(op="call_function", target=operator.floordiv):
+        if not isinstance(node.meta.get("val"), torch.SymInt):
+            continue
+        examples = torch.fx.node.map_arg((*node.args, node), lambda x: x.meta["val"])
+        try:
+            dividend, divisor, quotient = map(sizes.size, examples)
+        except ModelError:  # then no output rests on it
+            continue
+        if not dims.at_most(0, divisor) and (right := floor_divide(dividend, divisor)) != quotient:
+            yield Guard(right, "==", quotient, reason)
 
 
 def _guards(frames: Mapping[Any, FrameSummary | None], sizes: Sizes) -> list[Guard]:

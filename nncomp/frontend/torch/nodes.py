@@ -12,7 +12,7 @@ from nncomp.frontend.onnx import Vocabulary
 from nncomp.frontend.torch import survey
 from nncomp.frontend.torch.call import Call, as_tensor, dtype_name
 from nncomp.frontend.torch.complex_numbers import Complex
-from nncomp.frontend.torch.guards import asserted_guards
+from nncomp.frontend.torch.guards import inner_guards
 from nncomp.frontend.torch.scalars import scalar_of
 from nncomp.frontend.torch.sizes import Sizes
 from nncomp.ir import dims, ops
@@ -64,7 +64,7 @@ class Translator(Vocabulary):
         returned = pytree.tree_leaves(graph.output_node().args)
         results = [as_tensor(self.values.get(x, x)) for x in returned]
         self.made.append(witness := ops.sizes([0]))
-        witness.guards.extend(asserted_guards(graph, self._formulas))
+        witness.guards.extend(inner_guards(graph, self._formulas))
         self.values, self._formulas = enclosing
         return results
 

@@ -22,7 +22,7 @@ def _sign(divisor: Dim) -> Dim:
     return 1 - 2 * dims.is_negative(divisor)
 
 
-def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
+def floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     """Python's `//`. A Dim's own divisor is never negative."""
     if dims.at_most(0, divisor):
         return dims.floordiv(dividend, divisor)
@@ -30,15 +30,15 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
 
 
 def _remainder(dividend: Dim, divisor: Dim) -> Dim:
-    return dividend - _floor_divide(dividend, divisor) * divisor
+    return dividend - floor_divide(dividend, divisor) * divisor
 
 
 _FORMULAS: dict[str, Callable[[Any, Any], Dim]] = {
     "Add": operator.add,
     "Mul": operator.mul,
     "Pow": lambda base, power: dims.product([base] * power),
-    "FloorDiv": _floor_divide,
-    "CleanDiv": _floor_divide,
+    "FloorDiv": floor_divide,
+    "CleanDiv": floor_divide,
     "Mod": _remainder,
     "PythonMod": _remainder,
     "Min": dims.minimum,
@@ -104,7 +104,7 @@ class Sizes:
         kind = type(formula).__name__
         if kind in _ROUNDINGS:
             above, below = self._quotient(formula.args[0])
-            return _ROUNDINGS[kind](_floor_divide(above, below), -_floor_divide(-above, below))
+            return _ROUNDINGS[kind](floor_divide(above, below), -floor_divide(-above, below))
         if kind == "Abs":
             return dims.absolute(self.size(formula.args[0]))
         if kind == "Piecewise" and len(formula.args) == 2:  # as a bool becomes a number
