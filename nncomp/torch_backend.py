@@ -80,14 +80,16 @@ def backend(
             *(arguments[at].item() for at in floats),
             *(_state(arguments[at]) for at in weights),
         )
-        compiled[key] = compiled.pop(key, None) or build(arguments, tensors)
-        module, plain, items, _ = compiled[key]
+        entry = compiled[key] = compiled.pop(key, None) or build(arguments, tensors)
+        module, plain, items, _ = entry
         if len(compiled) > _MOST_MODULES:
             del compiled[next(iter(compiled))]
         results = module.run({spec.name: x for spec, x in zip(module.inputs, tensors)})
         outputs: list[Any] = list(map(torch.from_dlpack, results.values()))
         for at, number in plain.items():
             outputs.insert(at, number)
-        return [x.item() if at in items else x for at, x in enumerate(outputs)]
+        for at in items:
+            outputs[at] = outputs[at].item()
+        return outputs
 
     return run

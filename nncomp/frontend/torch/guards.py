@@ -51,12 +51,12 @@ def guards_of(exported: ExportedProgram, decomposed: ExportedProgram, sizes: Siz
     # A file does not say who raised a condition, but decomposing raised those on strides again.
     stated, placed = [*saved_conditions(exported), *_asserted(decomposed.graph)], dict(raised)
     frames |= {condition: None for condition in stated if condition not in placed}
-    return [*_guards(frames, sizes), *_merged_divisions(decomposed.graph, sizes)]
+    return _guards(decomposed.graph, frames, sizes)
 
 
 def inner_guards(graph: torch.fx.Graph, sizes: Sizes) -> list[Guard]:
     """Those of a branch or of a loop's body, which need hold only when it runs."""
-    return [*_guards(dict.fromkeys(_asserted(graph)), sizes), *_merged_divisions(graph, sizes)]
+    return _guards(graph, dict.fromkeys(_asserted(graph)), sizes)
 
 
 def _merged_divisions(graph: torch.fx.Graph, sizes: Sizes) -> Iterator[Guard]:
@@ -74,7 +74,9 @@ def _merged_divisions(graph: torch.fx.Graph, sizes: Sizes) -> Iterator[Guard]:
             yield Guard(right, "==", quotient, reason)
 
 
-def _guards(frames: Mapping[Any, FrameSummary | None], sizes: Sizes) -> list[Guard]:
+def _guards(
+    graph: torch.fx.Graph, frames: Mapping[Any, FrameSummary | None], sizes: Sizes
+) -> list[Guard]:
     guards = [
         _guard(condition, frame, sizes)
         for condition, frame in frames.items()
@@ -85,7 +87,8 @@ def _guards(frames: Mapping[Any, FrameSummary | None], sizes: Sizes) -> list[Gua
         symbol: dims.symbol(symbol.name, max(symbol.lower, 2), symbol.upper)
         for symbol in sizes.of_inputs
     }
-    return [guard for guard in guards if not guard.substitute(as_traced).is_proved()]
+    unproved = [guard for guard in guards if not guard.substitute(as_traced).is_proved()]
+    return [*unproved, *_merged_divisions(graph, sizes)]
 
 
 def _in_torch(frame: FrameSummary) -> bool:

@@ -94,10 +94,11 @@ def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -
     importer.translate(program.graph)
     outputs = {}
     for name, node in zip(_output_names(program), program.graph.output_node().args[0]):
-        example = node.meta.get("val") if isinstance(node, torch.fx.Node) else node
-        if isinstance(example, torch.Tensor):
+        if not isinstance(node, torch.fx.Node):  # None, or a fixed number
+            continue
+        if isinstance(example := node.meta.get("val"), torch.Tensor):
             outputs[name] = ops.cast(importer.values[node], dtype_name(example.dtype))
-        elif example is not node and survey.symbols_of(node):  # a number that depends on data
+        elif survey.symbols_of(node):  # a number that depends on data
             outputs[name] = as_tensor(importer.values[node])
     graph = importer.graph(inputs, outputs)
     guards = [*graph.guards, *guards_of(exported, program, sizes)]

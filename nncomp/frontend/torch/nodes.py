@@ -63,7 +63,7 @@ class Translator(Vocabulary):
         self.translate(graph)
         returned = pytree.tree_leaves(graph.output_node().args)
         results = [as_tensor(self.values.get(x, x)) for x in returned]
-        self.made.append(witness := ops.sizes([0]))
+        self.made.append(witness := ops.sizes([0]))  # a region collects its guards from values
         witness.guards.extend(inner_guards(graph, self._formulas))
         self.values, self._formulas = enclosing
         return results

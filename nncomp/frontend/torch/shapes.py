@@ -67,8 +67,11 @@ def _slice_start(start: Dim | None, size: Dim) -> Dim:
 @converts("slice.Tensor")
 def slice_axis(call: Call, x: Value, axis: int, start: Dim | None, end: Any, step: int) -> Value:
     first = _slice_start(start, size := x.shape[axis])
-    last = size if end is None else _slice_start(end, size)
-    count = call.shape[axis] if call.shape else dims.ceildiv(dims.maximum(last - first, 0), step)
+    if call.shape:
+        count = call.shape[axis]
+    else:  # it depends on data, and PyTorch has no formula for it
+        last = size if end is None else _slice_start(end, size)
+        count = dims.ceildiv(dims.maximum(last - first, 0), step)
     return ops.Slice(x, axis % x.rank, first, count, step)
 
 
