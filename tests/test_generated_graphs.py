@@ -69,6 +69,7 @@ def test_matmul(data, rows, depth, columns, target):
         ((5, 70), (symbol("n"), 70), True),
         ((3, 7, symbol("n")), (3, symbol("n"), 77), False),
         ((1, 33), (33, symbol("n")), False),
+        ((1, symbol("n")), (symbol("n"), 1030), False),
     ],
 )
 def test_a_thin_product_reads_a_computed_operand_in_place(left, right, transposed):

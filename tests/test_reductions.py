@@ -2,10 +2,20 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import maybe_symbolic, targets
-from support import RUNNABLE_TARGETS, assert_close, graph_of, program_of, random_array, tensor
+from support import (
+    RUNNABLE_TARGETS,
+    assert_close,
+    assert_compiles,
+    beside_a_wall,
+    graph_of,
+    program_of,
+    random_array,
+    random_inputs,
+    tensor,
+)
 
 import nncomp
 from nncomp.ir import dims, format_graph, ops, parse_graph, symbol
@@ -38,6 +48,39 @@ def assert_reduces(data, sizes, target):
 )
 def test_long_reductions_in_any_order(data, sizes, target):
     assert_reduces(data, sizes, target)
+
+
+@settings(max_examples=settings().max_examples * 2)
+@given(
+    st.data(),
+    st.sampled_from(
+        [(19, 1027), (5, 18, 263), (2, 9, 1, 1100), (4, 33, 7, 41), (17, 2, 4608), (2052, 300)]
+    ),
+    st.sampled_from(["float32", "float32", "float16", "float64", "int8", "int64", "bool"]),
+    targets,
+)
+def test_the_columns_of_a_wide_matrix(data, sizes, dtype, target):
+    axes = tuple(axis for axis, size in enumerate(sizes[:-1]) if size > 8 or sizes[-1] == 1100)
+    kind = data.draw(st.sampled_from(["max", "min"] + ["sum", "sum"] * (dtype != "bool")))
+    declared = [maybe_symbolic(data.draw, f"n{at}", n) for at, n in enumerate(sizes[:-1])]
+    module = nncomp.compile(
+        graph_of(ops.reduce(tensor("x", *declared, sizes[-1], dtype=dtype), kind, axes)), target
+    ).load()
+    x = random_array(sizes, dtype)
+    if dtype == "bool":  # few enough that the columns differ
+        x = (random_array(sizes) > 2) == (kind == "max")
+    if "float" in dtype:
+        x.flat[-1] = np.nan
+    expected = NUMPY[kind](x.astype(float if "float" in dtype else dtype), axes, keepdims=True)
+    assert_close(module(beside_a_wall(x)).numpy(), expected.astype(dtype))
+
+
+def test_columns_are_added_along_the_rows_for_any_number_of_them():
+    x, scales = tensor("x", symbol("n"), 2100), tensor("scales", symbol("n"), 1)
+    graph = graph_of(ops.Tanh(ops.reduce(x * scales, "sum", [0]) / 8))
+    assert_compiles(graph, *(random_inputs(graph, n=n) for n in (0, 1, 4, 7)))
+    (step,) = program_of(graph).steps
+    assert step.kernel.phases[0].tasks.extent == 9  # of 256 columns
 
 
 @given(st.data(), st.sampled_from([(9, 5, 12), (2, 3, 8, 10), (3, 96)]))

@@ -20,7 +20,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as, replaced, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import plans
+from nncomp.schedules.cpu import columns, plans
 from nncomp.schedules.cpu.plans import Compute, Plan, Store
 from nncomp.schedules.cpu.transposing import emit_transposing
 from nncomp.schedules.order import Terms, memory_order
@@ -40,7 +40,11 @@ def emit_formula(kernel: KernelBuilder, value: Value, store: Store | None = None
 
 def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
     terms = Terms(kernel, node)
-    _emit_loops(kernel, node, terms.extents, partial(_reduce, kernel, terms), kernel.store)
+    compute = partial(_reduce, kernel, terms)
+    if axes := columns.find_axes(kernel, terms, compute):
+        columns.emit_columns(kernel, terms, _start(node), *axes)
+    else:
+        _emit_loops(kernel, node, terms.extents, compute, kernel.store)
 
 
 class ConcatByPiece(ops.Scheduled, ops.Concat):
@@ -122,19 +126,24 @@ def _emit_loops(
                 body(plans.index_at(shape, positions, plan, position), mask, plan)
 
 
-def _reduce(kernel: KernelBuilder, terms: Terms, index: Shape, mask: Mask, plan: Plan) -> Expr:
-    node = terms.node
+def _start(node: ops.Reduction) -> Expr:
+    """What a total begins as, in the type that it is kept in."""
     dtype = wide = computed_as(node.dtype)
     count = dims.product(node.extents)
     if (dtype, node.combiner) == ("float32", "sum") and not dims.at_most(count, _LONG_SUM):
         wide = "float64"
-    wide = "uint8" if dtype == "bool" else wide
-    start = identity(node.combiner, dtype)
-    total = kernel.variable(literal(start, wide), plan.lanes)
+    return literal(identity(node.combiner, dtype), "uint8" if dtype == "bool" else wide)
+
+
+def _reduce(kernel: KernelBuilder, terms: Terms, index: Shape, mask: Mask, plan: Plan) -> Expr:
+    node, start = terms.node, _start(terms.node)
+    total = kernel.variable(start, plan.lanes)
     for inner, tail in _positions(kernel, terms.extents, plan.across, plan.lanes):
-        term = terms.load(index, inner, expressions.both(mask, tail)).cast(wide)
+        term = terms.load(index, inner, expressions.both(mask, tail)).cast(start.dtype)
         kernel.assign(total, COMBINERS[node.combiner](total, kernel.let(masked(tail, term, start))))
-    return (across_lanes(node.combiner, total) if plan.across else total).cast(dtype)
+    return (across_lanes(node.combiner, total) if plan.across else total).cast(
+        computed_as(node.dtype)
+    )
 
 
 def _positions(

@@ -4,6 +4,7 @@ That depends on everything that was fused, so each choice is built once as a tri
 whose memory accesses are cheapest wins.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -60,18 +61,23 @@ def choose(
     return plan
 
 
+def longest_run(
+    kernel: KernelBuilder, shape: Shape, least: int, runs: Iterable[list[int]], body: Body
+) -> tuple[int, ...]:
+    """Of the runs of axes along which `body` streams through at least `least` elements."""
+    for run in sorted(map(tuple, runs), key=len, reverse=True):
+        filled = dims.typical(dims.product(shape[axis] for axis in run)) >= least
+        if filled and _is_plain(kernel, shape, body, Plan(run, 0, kernel.target.lanes)):
+            return run
+    return ()
+
+
 def transposed_axes(
     kernel: KernelBuilder, value: Value, compute: Compute, store: Store, order: list[int]
 ) -> Axes | None:
     """For `emit_transposing`, if each side has a run of axes along which it streams."""
     shape, lanes = value.shape, kernel.target.lanes
-
-    def longest(runs: Iterable[list[int]], body: Body) -> tuple[int, ...]:
-        for run in sorted(map(tuple, runs), key=len, reverse=True):
-            filled = dims.typical(dims.product(shape[axis] for axis in run)) >= lanes
-            if filled and _is_plain(kernel, shape, body, Plan(run, 0, lanes)):
-                return run
-        return ()
+    longest = functools.partial(longest_run, kernel, shape, lanes)
 
     def store_alone(index: Shape, mask: Mask, _: Plan) -> None:
         store(index, Variable(computed_as(value.dtype), lanes, "unused"), mask)
