@@ -255,6 +255,12 @@ def below(position: Dim, limit: Dim, width: int = 1) -> Mask:
     return index(difference) < 0
 
 
+def indices_in(mask: Mask) -> list[Dim]:
+    if isinstance(mask, Apply):
+        return [dim for argument in mask.arguments for dim in indices_in(argument)]
+    return [mask.dim] if isinstance(mask, Index) else []
+
+
 def both(*masks: Mask) -> Mask:
     combined = None
     for mask in masks:

@@ -11,7 +11,6 @@ from nncomp.ir.kernel.expressions import (
     Expr,
     Mask,
     across_lanes,
-    lane,
     literal,
     masked,
 )
@@ -21,6 +20,7 @@ from nncomp.ir.types import computed_as, replaced, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import columns, plans
+from nncomp.schedules.cpu.interior import index_of, inside_and_out, with_interior
 from nncomp.schedules.cpu.plans import Compute, Plan, Store
 from nncomp.schedules.cpu.transposing import emit_transposing
 from nncomp.schedules.order import Terms, memory_order
@@ -83,6 +83,7 @@ def _emit_loops(
         return
     order = memory_order(kernel, shape, lambda index: body(index, None, Plan(())))
     plan = plans.choose(kernel, shape, reduced, body, order)
+    plan, interior = with_interior(kernel, shape, body, plan)
     cost, lanes = plans.cycles_per_term(kernel, shape, reduced, body, plan), plan.lanes
     outer = [axis for axis in order if axis not in plan.inner]
     row = dims.product(shape[axis] for axis in plan.inner)
@@ -119,11 +120,12 @@ def _emit_loops(
                 positions |= dict.fromkeys(last, first + step)
                 first, count = 0, row
             for position, mask in kernel.vectors(count, lanes) if plan.inner else [(0, None)]:
-                position += first
+                vector = (first + position) // lanes
                 if len(plan.inner) > 1 and not whole_rows:  # divisions then cancel as in the trial
-                    vector = kernel.bind(position // lanes, dims.ceildiv(row, lanes))
-                    position = vector * lanes + lane(lanes)
-                body(plans.index_at(shape, positions, plan, position), mask, plan)
+                    vector = kernel.bind(vector, dims.ceildiv(row, lanes))
+                steps = (*(positions.get(axis, 0) for axis in range(len(shape))), vector)
+                for case in inside_and_out(kernel, steps, interior if mask is None else {}):
+                    body(index_of(shape, plan, case), mask, plan)
 
 
 def _start(node: ops.Reduction) -> Expr:

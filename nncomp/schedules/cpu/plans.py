@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Shape
-from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import (
     Expr,
     Load,
     Mask,
     Variable,
+    indices_in,
     is_contiguous,
     lane,
     short_stride,
@@ -114,13 +114,7 @@ def _is_plain(kernel: KernelBuilder, shape: Shape, body: Body, plan: Plan) -> bo
 
 def _vector_divisions(access: Load | Write) -> int:
     """In its offset or its mask, as when a vector may straddle two pixels of a padded image."""
-
-    def indices(x: Mask) -> list[Dim]:
-        if isinstance(x, expressions.Apply):
-            return [dim for argument in x.arguments for dim in indices(argument)]
-        return [x.dim] if isinstance(x, expressions.Index) else []
-
-    atoms = {x for dim in (access.offset, *indices(access.mask)) for x in dims.atoms(dim)}
+    atoms = {x for dim in (access.offset, *indices_in(access.mask)) for x in dims.atoms(dim)}
     return sum(isinstance(x, dims.Call) and dims.lanes(dims.of(x)) > 1 for x in atoms)
 
 
