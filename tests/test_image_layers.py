@@ -1,6 +1,7 @@
 """The schedules that put a convolution or a norm of images into another form."""
 
 import numpy as np
+import onnx
 import pytest
 import strategies
 from hypothesis import assume, given, settings
@@ -302,3 +303,45 @@ def test_an_enlarged_output_is_written_from_whole_rows():
     }""")
     program = program_of(nncomp.load(model), "cpu:x86-64-v3")
     assert {is_contiguous(x.offset) for x in image_accesses(program, 4 * 16 * 64 * 64)} == {True}
+
+
+def assert_enlarges(data, size, channels, target):
+    """A nearest resize has no kernel of its own, and what reads it gives ONNX Runtime's result."""
+    down, across = data.draw(st.sampled_from([1, 2, 3])), data.draw(st.sampled_from([2, 4]))
+    reader = data.draw(
+        st.sampled_from(
+            [
+                "Conv<pads = [1, 1, 1, 1]>(large, wide)",
+                "Conv<strides = [1, 3]>(large, wide)",
+                "Conv(large, point)",
+                "MaxPool<kernel_shape = [2, 3], pads = [0, 1, 0, 1]>(large)",
+                "Concat<axis = 1>(large, large)",
+                "Neg(large)",
+            ]
+        )
+    )
+    source = data.draw(st.sampled_from(["Identity(x)", "Conv(x, point)"]))
+    model = onnx_model(f"""g (float[1, {channels}, 3, {size}] x) => (float[] y) {{
+        small = {source}
+        scales = Constant<value_floats = [1.0, 1.0, {down}.0, {across}.0]>()
+        large = Resize(small, , scales)
+        y = {reader}
+    }}""")
+    for name, taps in ("wide", 3), ("point", 1):
+        filters = random_array((channels, channels, taps, taps))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(filters, name))
+    graph, x = nncomp.load(model), random_array((1, channels, 3, size))
+    assert not any("Gather" in step.ops for step in program_of(graph, "cpu").steps)
+    expected = onnxruntime_outputs(model, {"x": x})["y"]
+    assert_close(nncomp.compile(graph, target).load()(x).numpy(), expected)
+
+
+@given(st.data(), st.sampled_from([5, 16, 37]), st.sampled_from([3, 32]), targets)
+def test_a_nearest_resize_is_a_view(data, size, channels, target):
+    assert_enlarges(data, size, channels, target)
+
+
+@settings(max_examples=settings().max_examples // 4)
+@given(st.data())
+def test_a_nearest_resize_on_a_gpu(any_gpu, data):
+    assert_enlarges(data, 3, 4, "cuda")

@@ -3,6 +3,7 @@
 import collections
 import math
 
+import numpy as np
 import pytest
 from support import (
     assert_close,
@@ -119,6 +120,31 @@ def test_lookups_of_constants_grow_by_at_most_half_of_the_weights(rows, left):
 def test_a_slice_within_one_piece_needs_no_others(axis, start, length, step, left):
     joined = ops.Concat((-X, ops.Tanh(X)), 1)
     assert ops_after([simplify], ops.Slice(joined, axis, start, length, step)) == left
+
+
+@pytest.mark.parametrize(
+    ("indices", "axis", "left"),
+    [
+        (np.arange(6).repeat(3), 1, []),
+        (np.arange(6).repeat(4), 2, []),
+        (np.arange(6).reshape(2, 3).repeat(3, 0).repeat(2, 1), 2, []),
+        (np.arange(6).reshape(1, 6).repeat(5, 0), 1, []),
+        (np.arange(6).repeat(3), 2, ["Gather"]),
+        (np.arange(5).repeat(2), 1, ["Gather"]),
+        (np.arange(13) // 2 % 6, 1, ["Gather"]),
+        (np.arange(12) % 6, 1, ["Gather"]),
+        (np.arange(6).reshape(3, 2).T.repeat(2, 1), 1, ["Gather"]),
+        (np.array([0, 0, 1, 1, 2, 2, 3, 3, 4, 5, 5, 5]), 1, ["Gather"]),
+    ],
+)
+def test_repeated_elements_are_a_view(indices, axis, left):
+    assert ops_after([simplify], ops.Gather(X, ops.constant(indices, "int64"), axis)) == left
+
+
+@pytest.mark.parametrize(("dtype", "left"), [("float32", "Mul"), ("int8", "MatMul")])
+def test_an_outer_product_of_floats_is_elementwise(dtype, left):
+    column, row = tensor("a", 2, 1, 5, 1, dtype=dtype), tensor("b", 3, 1, 4, dtype=dtype)
+    assert ops_after([simplify], column @ row) == [left]
 
 
 @pytest.mark.parametrize(("dtype", "source"), [("float32", "Concat"), ("int64", "Neg")])

@@ -1,6 +1,9 @@
 """Rules that remove work, or give one spelling to what has several."""
 
+import math
 from dataclasses import replace
+
+import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.folding import Folder
@@ -99,6 +102,35 @@ def expand_small_power(node: ops.Pow) -> Value | None:
     return ops.broadcast(powers[exponent](), node.shape) if exponent in powers else None
 
 
+@rule(ops.MatMul)
+def multiply_outer_product(node: ops.MatMul) -> Value | None:
+    """With a depth of one there is nothing to add up, and a plain product fuses."""
+    return node.left * node.right if node.extents == (1,) and node.dtype in FLOATS else None
+
+
+@rule(ops.Gather)
+def repeat_by_view(node: ops.Gather) -> Value | None:
+    """Each element taken several times in a row, as a nearest resize by a whole factor does."""
+    x, axis, rank = node.x, node.axis, node.indices.rank
+    if not isinstance(node.indices, Constant) or not rank or not node.indices.data.size:
+        return None
+    indices = node.indices.data
+    lines = (np.moveaxis(indices, at, -1)[(0,) * (rank - 1)] for at in range(rank))
+    repeats = [max(int((line == 0).sum()), 1) for line in lines]
+    if axis == x.rank - 1 and repeats[-1].bit_count() > 1:  # no vector would hold whole repeats
+        return None
+    pairs = [(length // times, times) for length, times in zip(indices.shape, repeats)]
+    once, every = [n for size, _ in pairs for n in (size, 1)], [n for pair in pairs for n in pair]
+    if (size := math.prod(once)) != x.shape[axis]:
+        return None
+    expected = np.broadcast_to(np.arange(size).reshape(once), every)
+    if not np.array_equal(indices.ravel(), expected.ravel()):
+        return None
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    repeated = Broadcast(Reshape(x, (*before, *once, *after)), (*before, *every, *after))
+    return Reshape(repeated, node.shape)
+
+
 @rule(ops.Pool)
 def crop_window(node: ops.Pool) -> Value | None:
     """Drop the last taps where they see only padding, as in a huge window used as a global one."""
@@ -127,6 +159,8 @@ RULES = (
     constant_to_the_right,
     drop_neutral_operand,
     expand_small_power,
+    multiply_outer_product,
+    repeat_by_view,
     crop_window,
 )
 

@@ -113,9 +113,13 @@ def _is_plain(kernel: KernelBuilder, shape: Shape, body: Body, plan: Plan) -> bo
 
 
 def _vector_divisions(access: Load | Write) -> int:
-    """In its offset or its mask, as when a vector may straddle two pixels of a padded image."""
+    """In its offset or its mask, as when a vector may straddle two pixels of a padded image.
+    One of the lane number alone is a constant."""
     atoms = {x for dim in (access.offset, *indices_in(access.mask)) for x in dims.atoms(dim)}
-    return sum(isinstance(x, dims.Call) and dims.lanes(dims.of(x)) > 1 for x in atoms)
+    calls = (dims.of(x) for x in atoms if isinstance(x, dims.Call))
+    return sum(
+        dims.lanes(x) > 1 and dims.symbols(x) != dims.symbols(lane(dims.lanes(x))) for x in calls
+    )
 
 
 def _vector_extent(shape: Shape, reduced: Shape, plan: Plan) -> Dim:
