@@ -89,3 +89,14 @@ def test_a_short_stride_reads_nothing_beyond_its_tensor(target, step, dtype):
     arrays = (random_array([abs(step) * (count - 1) + 1], dtype) for count in (1, 7, 16, 64, 83))
     feeds = ({"x": beside_a_wall(x, at_end)} for x in arrays for at_end in (False, True))
     assert_compiles(graph, *feeds, target=target, tolerance=0)
+
+
+@pytest.mark.parametrize(("batch", "channels"), [(symbol("batch"), 1), (1, 32)])
+def test_vectors_do_not_span_whole_planes(batch, channels):
+    """As a pixel shuffle by three would, whose rows need a division in every lane."""
+    x = tensor("x", batch, channels, 3, 3, 16, 16)
+    graph = graph_of(ops.Reshape(ops.Transpose(x, (0, 1, 4, 2, 5, 3)), (batch, channels, 48, 48)))
+    (step,) = program_of(graph, "cpu:x86-64-v3").steps
+    *_, write = memory_accesses(step.kernel.phases[0].tasks.body)
+    assert is_contiguous(write.offset)
+    assert_compiles(graph, random_inputs(graph, batch=2))

@@ -17,7 +17,7 @@ from nncomp.schedules.order import Terms, memory_order
 
 FEWEST_COLUMNS, _FEWEST_ROWS = 256, 16
 _WIDTHS, _TASKS = (128, 256, 512, 1024), 8  # a wider task is faster, but leaves fewer to share out
-_ROWS_AT_ONCE = 4
+_ROWS_AT_ONCE = 4  # with more, those of a round length evict each other
 
 
 def find_axes(
@@ -45,7 +45,7 @@ def emit_columns(
 ) -> None:
     """Each total begins as `start`."""
     node, plan = terms.node, plans.Plan(inner, 0, kernel.target.lanes)
-    matrices = [node.shape[axis] for axis in outer]
+    matrices, combine = [node.shape[axis] for axis in outer], COMBINERS[node.combiner]
     columns = dims.product(node.shape[axis] for axis in inner)
     width = min(_WIDTHS, key=lambda n: abs(n * _TASKS - dims.typical(node.type.size)))
     cycles = node.type.size * dims.product(terms.extents) // 4
@@ -60,10 +60,12 @@ def emit_columns(
 
         def add(rows: Sequence[Shape]) -> None:
             for column, mask in kernel.vectors(count, plan.lanes):
+                parts = [terms.load(index(column), row, mask) for row in rows]
+                if (parts[0].dtype, start.dtype) == ("float32", "float64"):  # widen a sum once
+                    parts = [sum(parts[1:], parts[0])]
                 total = kernel.let(kernel.read(totals, column))
-                for row in rows:
-                    term = kernel.let(terms.load(index(column), row, mask).cast(start.dtype))
-                    total = kernel.let(COMBINERS[node.combiner](total, term))
+                for part in parts:
+                    total = kernel.let(combine(total, kernel.let(part.cast(start.dtype))))
                 kernel.write(totals, column, total)
 
         for column, _ in kernel.vectors(count, plan.lanes):

@@ -27,6 +27,8 @@ from nncomp.ir.types import computed_as, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.cpu.transposing import Axes
 
+_FAR = 256  # elements
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -112,6 +114,13 @@ def _is_plain(kernel: KernelBuilder, shape: Shape, body: Body, plan: Plan) -> bo
     return all(is_contiguous(x.offset) and not _vector_divisions(x) for x in accesses)
 
 
+def _is_far_flung(offset: Dim) -> bool:
+    """Whether neighbouring lanes lie far apart."""
+    (number,) = dims.symbols(lane(dims.lanes(offset)))
+    step = dims.substitute(offset, {number: 1}) - dims.substitute(offset, {number: 0})
+    return abs(dims.typical(step)) > _FAR
+
+
 def _vector_divisions(access: Load | Write) -> int:
     """In its offset or its mask, as when a vector may straddle two pixels of a padded image.
     One of the lane number alone is a constant."""
@@ -130,11 +139,16 @@ def cycles_per_term(
     kernel: KernelBuilder, shape: Shape, reduced: Shape, body: Body, plan: Plan
 ) -> float:
     terms, lanes, per_vector = max(dims.typical(dims.product(reduced)), 1), plan.lanes, 1.0
-    for access in _trial(kernel, shape, body, plan):
+    for access in (accesses := _trial(kernel, shape, body, plan)):
         cost = -(-lanes // kernel.target.lanes) if is_contiguous(access.offset) else 1.5 * lanes
         if isinstance(access, Load) and (stride := short_stride(access.offset)):
             cost = 1 + abs(stride)
         cost += 4 * lanes * _vector_divisions(access)
         per_vector += cost / (terms if isinstance(access, Write) else 1)
-    length = max(dims.typical(_vector_extent(shape, reduced, plan)), 1)
+    length = max(dims.typical(extent := _vector_extent(shape, reduced, plan)), 1)
+    vectors = [x.offset for x in accesses if dims.lanes(x.offset) > 1]
+    if plan.inner and vectors and all(map(_is_far_flung, vectors)):
+        # The lanes evict each other from the cache. If symbolic, they are often a batch of one.
+        per_vector *= 1.5
+        length = length if isinstance(extent, int) else 1
     return (per_vector * -(-length // lanes) + (8 if lanes > 1 else 1)) / length
