@@ -6,7 +6,7 @@ these totals are in local memory, and long pieces of a few rows stream past them
 
 from collections.abc import Sequence
 
-from nncomp.ir import dims
+from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder, part_length
 from nncomp.ir.kernel.expressions import Expr, Mask
@@ -20,15 +20,17 @@ _WIDTHS, _TASKS = (128, 256, 512, 1024), 8  # a wider task is faster, but leaves
 _ROWS_AT_ONCE = 4  # with more, those of a round length evict each other
 
 
+def is_large(node: ops.Reduction) -> bool:
+    results, rows = dims.typical(node.type.size), dims.typical(dims.product(node.extents))
+    return results >= _TASKS * _WIDTHS[0] and rows >= _FEWEST_ROWS
+
+
 def find_axes(
     kernel: KernelBuilder, terms: Terms, compute: plans.Compute
 ) -> tuple[Sequence[int], tuple[int, ...]] | None:
     """The axes of the result that number the matrices, and those that make their columns."""
     node = terms.node
-    if node.rereads or kernel.target.lanes == 1:
-        return None
-    results, rows = dims.typical(node.type.size), dims.typical(dims.product(node.extents))
-    if results < _TASKS * _WIDTHS[0] or rows < _FEWEST_ROWS:
+    if node.rereads or kernel.target.lanes == 1 or not is_large(node):
         return None
 
     def body(index: Shape, mask: Mask, plan: plans.Plan) -> None:

@@ -14,7 +14,7 @@ from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu.columns import FEWEST_COLUMNS
+from nncomp.schedules.cpu.columns import FEWEST_COLUMNS, is_large
 from nncomp.schedules.cpu.matmul import packed_product
 
 _MOST_USES_IN_PLACE = 16  # with more, rows that lie far apart evict each other from the cache
@@ -46,7 +46,7 @@ def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | N
     by_column = _distance(right, right.rank - 2) < _distance(right, right.rank - 1)
     if right.shape[-1] == 1 or (by_column and left.shape[-2] == 1):
         y = ops.reduce(left * ops.swap_last_axes(right), "sum", [left.rank - 1])
-    elif uses <= 1 and left.shape[-2] == 1 and columns >= FEWEST_COLUMNS:
+    elif uses <= 1 and left.shape[-2] == 1 and columns >= FEWEST_COLUMNS and is_large(node):
         y = ops.reduce(ops.swap_last_axes(left) * right, "sum", [left.rank - 2])
     elif by_column and _LEAST_RATIO * uses <= min(depth, columns):
         left, right = ops.swap_last_axes(right), ops.swap_last_axes(left)
