@@ -7,7 +7,7 @@ from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 
 _FEW_RESULTS = 256  # which may be only a few vectors
-_FEW_COLUMNS = 2048  # where the last axis stays, and a task wants a long piece of it
+_FEW_COLUMNS = 2048  # where the last axis stays, and a CPU's task wants a long piece of it
 _LEAST_TERMS, _LEAST_ELEMENTS = 2048, 1 << 16  # that are worth a second kernel
 _TERMS_IN_A_PART, _FEWEST_PARTS, _MOST_PARTS = 64, 8, 512
 
@@ -24,7 +24,7 @@ def _parts(size: Dim, most: int) -> Dim:
 
 def in_two_stages(node: ops.Reduce, target: Target, choices: Choices) -> Value | None:
     results, terms = (dims.typical(dims.product(sizes)) for sizes in (node.shape, node.extents))
-    few = _FEW_RESULTS if node.rank - 1 in node.axes else _FEW_COLUMNS
+    few = _FEW_RESULTS if target.is_gpu or node.rank - 1 in node.axes else _FEW_COLUMNS
     if results > few or terms < _LEAST_TERMS or results * terms < _LEAST_ELEMENTS:
         return None
     x, shape, most = node.x, node.x.shape, min(terms // _TERMS_IN_A_PART, _MOST_PARTS)
