@@ -170,7 +170,37 @@ def antialiased(x):
     return [
         F.interpolate(x[None], mode=mode, antialias=True, **size)
         for mode in ("bilinear", "bicubic")
-        for size in ({"size": (3, 11)}, {"scale_factor": (1.3, 0.4)})
+        for size in ({"size": (3, 11)}, {"scale_factor": (1.3, 0.4)}, {"scale_factor": (1.1, 2)})
+    ]
+
+
+def resized(x):
+    """A scale of 1.1 leaves these sizes as they are, which only a cubic resize does not heed."""
+    images = {"linear": x, "bilinear": x[None], "bicubic": x[None], "trilinear": x[None, None]}
+    return [
+        F.interpolate(image, mode=mode, align_corners=corners, **{name: size[2 - image.ndim :]})
+        for mode, image in images.items()
+        for name, size, corners in (
+            ("size", (3, 1, 13), True),
+            ("scale_factor", (0.5, 2.3, 1.1), False),
+        )
+    ]
+
+
+def sampled(x):
+    grid = x.reshape(1, 2, 4, 6)
+    return [
+        *(
+            F.grid_sample(x[None], grid[..., :2], mode, padding, align_corners=mode == "nearest")
+            for mode, padding in (
+                ("bilinear", "zeros"),
+                ("nearest", "border"),
+                ("bicubic", "reflection"),
+            )
+        ),
+        F.grid_sample(x[None, None], grid[None, ..., :3], align_corners=False),
+        F.adaptive_avg_pool2d(x, (2, 3)),
+        F.adaptive_max_pool2d(x, (1, 2)),
     ]
 
 
@@ -232,7 +262,18 @@ def test_what_cannot_be_imported_is_named(function, message):
 
 
 @pytest.mark.parametrize(
-    "function", [volumes, special_pairs, searches, antialiased, complex_numbers, transforms, masks]
+    "function",
+    [
+        volumes,
+        special_pairs,
+        searches,
+        antialiased,
+        resized,
+        sampled,
+        complex_numbers,
+        transforms,
+        masks,
+    ],
 )
 def test_rarer_ops(function):
     """They are made of ops whose kernels other tests check."""
@@ -460,6 +501,14 @@ def test_a_resize_to_one_pixel():
     module = nncomp.compile(model, example_inputs=torch.ones(3), dynamic_shapes=[[Dim.AUTO]]).load()
     for length in (1, 7):
         assert_close(module(x := torch.ones(length)), model(x))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_bytes_are_resized_to_within_one(mode):
+    model = module_of(lambda x: F.interpolate(x, (23, 7), mode=mode))
+    x = (torch.arange(300).reshape(1, 3, 10, 10) ** 2 % 256).to(torch.uint8)
+    actual = torch.from_dlpack(nncomp.compile(model, example_inputs=x).load()(x))
+    torch.testing.assert_close(actual, model(x), atol=1, rtol=0)
 
 
 def test_a_size_that_rounds_is_refused():

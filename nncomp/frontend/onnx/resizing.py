@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +31,11 @@ def _scaled(size: Dim, scale: float) -> Dim:
     return size * ratio.numerator // ratio.denominator
 
 
+def in_resizing_order(steps: Iterable[Any], old: Iterable[Dim], new: Iterable[Dim]) -> list[Any]:
+    """The last axis gathers single elements, so its step goes while the tensor is smallest."""
+    return sorted(steps, reverse=dims.typical(dims.product(new)) > dims.typical(dims.product(old)))
+
+
 @converts("Resize", "Upsample")
 def resize(node: Node, x: Value, *inputs: Value | None) -> Value:
     if node.opset < 11:
@@ -50,12 +57,10 @@ def resize(node: Node, x: Value, *inputs: Value | None) -> Value:
     if node.get("mode", "nearest") != "nearest":
         y = ops.cast(x, computed_as(x.dtype) if x.dtype in FLOATS else "float64")
     steps = list(zip(axes, sizes, scales or [None] * len(axes), crops, strict=True))
-    # The last axis gathers single elements, so it goes while the tensor is smallest.
-    grows = dims.typical(dims.product(sizes)) > dims.typical(dims.product(old))
-    for axis, size, scale, crop in sorted(steps, reverse=grows):
+    for axis, size, scale, crop in in_resizing_order(steps, old, sizes):
         if size != x.shape[axis] or scale not in (None, 1) or crop != (0, 1):
             positions = _source_positions(node, x.shape[axis], size, scale, crop)
-            y = _interpolate(node, y, axis, positions, scale)
+            y = interpolate(node, y, axis, positions, scale)
             beyond = (positions < 0) | (positions > real(x.shape[axis] - 1))
             outside.append(ops.along(beyond, axis, x.rank))
     if outside and node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
@@ -109,7 +114,7 @@ def cubic_weight(distance: Value, a: float) -> Value:
     return ops.Where(distance <= 1, near, ops.Where(distance < 2, far, distance.like(0)))
 
 
-def _interpolate(node: Node, x: Value, axis: int, positions: Value, scale: float | None) -> Value:
+def interpolate(node: Node, x: Value, axis: int, positions: Value, scale: float | None) -> Value:
     size, mode = x.shape[axis], node.get("mode", "nearest")
     if mode == "nearest":
         shrinks = node.opset < 11 and (scale or 1) < 1

@@ -24,12 +24,8 @@ from nncomp.runtime.errors import ModelError
 
 # An export keeps these whole, and PyTorch can write them in ops that have converters.
 _ALSO_DECOMPOSED = (
-    *(
-        f"upsample_{kind}"
-        for kind in ("nearest1d", "nearest2d", "linear1d", "bilinear2d", "bicubic2d")
-    ),
     *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
-    *("grid_sampler_2d", "addmv", "dist"),
+    *("upsample_nearest1d", "upsample_nearest2d", "addmv", "dist"),
 )
 
 

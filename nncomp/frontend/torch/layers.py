@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from nncomp.frontend.onnx import Vocabulary
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.ops.compositions import positions_of_maxima
@@ -103,19 +102,6 @@ def adaptive_pool(call: Call, x: Value, sizes: Sequence[Any]) -> Value:
 @converts("adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_max_pool(call: Call, x: Value, sizes: Sequence[Any]) -> list[Value]:
     return [ops.adaptive_pool(x, sizes, "max")]
-
-
-def _antialiased(mode: str, call: Call, x: Value, _: Any, corners: bool, *scales: Any) -> Value:
-    if corners:
-        raise ModelError("antialiasing with align_corners is not supported")
-    options = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5, "axes": [2, 3]}
-    given = ops.constant(scales, "float64") if all(scales) else None
-    sizes = ops.sizes(call.shape[2:], (2,))
-    return Vocabulary()("Resize", x, None, given, sizes, mode=mode, **options)
-
-
-for _mode in ("linear", "cubic"):
-    CONVERTERS[f"_upsample_bi{_mode}2d_aa.default"] = functools.partial(_antialiased, _mode)
 
 
 def _affine(y: Value, scale: Value | None, bias: Value | None, per_channel: bool = False) -> Value:

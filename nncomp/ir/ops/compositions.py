@@ -95,6 +95,9 @@ def adaptive_pool(x: Value, counts: Sequence[Dim], kind: str) -> Value:
 
 def _reduced_bins(x: Value, count: Dim, kind: str) -> Value:
     """Along the last axis. Bins may overlap, and differ in length."""
+    if count != 0 and x.shape[-1] % count == 0:
+        equal = Reshape(x, (*x.shape[:-1], count, x.shape[-1] // count))
+        return pick(reduce(equal, kind, [-1]), -1, 0)
     size, parts = sizes([x.shape[-1]]), sizes([count])
     bins = along(Iota(count), 0, 2)
     first, end = bins * size / parts, ((bins + 1) * size - 1) / parts + 1
