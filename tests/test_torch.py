@@ -174,6 +174,15 @@ def antialiased(x):
     ]
 
 
+def instance_norms(x):
+    scale, mean = torch.arange(4.0) - 1, torch.arange(4.0).cos()
+    return [
+        F.instance_norm(x, weight=scale, bias=mean, eps=0.1),
+        F.instance_norm(x, mean, scale.abs(), scale, use_input_stats=False, eps=0.1),
+        F.batch_norm(x, None, None, scale, mean, training=True),
+    ]
+
+
 def resized(x):
     """A scale of 1.1 leaves these sizes as they are, which only a cubic resize does not heed."""
     images = {"linear": x, "bilinear": x[None], "bicubic": x[None], "trilinear": x[None, None]}
@@ -268,6 +277,7 @@ def test_what_cannot_be_imported_is_named(function, message):
         special_pairs,
         searches,
         antialiased,
+        instance_norms,
         resized,
         sampled,
         complex_numbers,

@@ -133,9 +133,19 @@ def batch_norm(
 
 
 @converts("_native_batch_norm_legit.no_stats")
-def instance_norm(call: Call, x: Value, scale: Any, bias: Any, *options: Any) -> list[Value]:
+def batch_norm_by_itself(call: Call, x: Value, scale: Any, bias: Any, *options: Any) -> list[Value]:
     y = ops.move_axis(ops.Normalize(ops.move_axis(x, 1, 0), 1, options[2]), 0, 1)
     return [_affine(y, scale, bias, per_channel=True)]
+
+
+@converts("instance_norm")
+def instance_norm(call: Call, x: Value, scale: Any, bias: Any, *options: Any) -> Value:
+    mean, variance, uses_own, momentum, epsilon, _ = options
+    if not uses_own:
+        return batch_norm(call, x, scale, bias, mean, variance, momentum, epsilon)[0]
+    if mean or variance:
+        raise ModelError("it updates its running statistics, as in training; call .eval() first")
+    return _affine(ops.Normalize(x, 2, epsilon), scale, bias, per_channel=True)
 
 
 @converts("_softmax")
