@@ -130,6 +130,7 @@ def test_a_slice_within_one_piece_needs_no_others(axis, start, length, step, lef
         (np.arange(6).reshape(2, 3).repeat(3, 0).repeat(2, 1), 2, []),
         (np.arange(6).reshape(1, 6).repeat(5, 0), 1, []),
         (np.arange(6).repeat(3), 2, ["Gather"]),
+        (np.arange(6).reshape(6, *[1] * 7), 1, ["Gather"]),  # a view would have too many axes
         (np.arange(5).repeat(2), 1, ["Gather"]),
         (np.arange(13) // 2 % 6, 1, ["Gather"]),
         (np.arange(12) % 6, 1, ["Gather"]),

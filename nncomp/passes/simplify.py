@@ -8,6 +8,7 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.folding import Folder
 from nncomp.ir.graph import Graph
+from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.ops import Add, Broadcast, Constant, Div, Mul, Reshape, Sub, Transpose, scalar
 from nncomp.ir.types import FLOATS, HALVES
 from nncomp.ir.value import Value
@@ -105,16 +106,18 @@ def expand_small_power(node: ops.Pow) -> Value | None:
 @rule(ops.MatMul)
 def multiply_outer_product(node: ops.MatMul) -> Value | None:
     """With a depth of one there is nothing to add up, and a plain product fuses."""
-    return node.left * node.right if node.extents == (1,) and node.dtype in FLOATS else None
+    outer = node.left.shape[-1] == node.right.shape[-2] == 1
+    return node.left * node.right if outer and node.dtype in FLOATS else None
 
 
 @rule(ops.Gather)
 def repeat_by_view(node: ops.Gather) -> Value | None:
     """Each element taken several times in a row, as a nearest resize by a whole factor does."""
     x, axis, rank = node.x, node.axis, node.indices.rank
-    if not isinstance(node.indices, Constant) or not rank or not node.indices.data.size:
+    if not isinstance(node.indices, Constant) or not 0 < rank <= MAX_RANK - node.rank:
         return None
-    indices = node.indices.data
+    if not (indices := node.indices.data).size:
+        return None
     lines = (np.moveaxis(indices, at, -1)[(0,) * (rank - 1)] for at in range(rank))
     repeats = [max(int((line == 0).sum()), 1) for line in lines]
     if axis == x.rank - 1 and repeats[-1].bit_count() > 1:  # no vector would hold whole repeats

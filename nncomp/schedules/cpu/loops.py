@@ -143,9 +143,8 @@ def _reduce(kernel: KernelBuilder, terms: Terms, index: Shape, mask: Mask, plan:
     for inner, tail in _positions(kernel, terms.extents, plan.across, plan.lanes):
         term = terms.load(index, inner, expressions.both(mask, tail)).cast(start.dtype)
         kernel.assign(total, COMBINERS[node.combiner](total, kernel.let(masked(tail, term, start))))
-    return (across_lanes(node.combiner, total) if plan.across else total).cast(
-        computed_as(node.dtype)
-    )
+    result = across_lanes(node.combiner, total) if plan.across else total
+    return result.cast(computed_as(node.dtype))
 
 
 def _positions(
