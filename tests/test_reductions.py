@@ -54,13 +54,20 @@ def test_long_reductions_in_any_order(data, sizes, target):
 @given(
     st.data(),
     st.sampled_from(
-        [(19, 1027), (5, 18, 263), (2, 9, 1, 1100), (4, 33, 7, 41), (17, 2, 4608), (2052, 300)]
+        [
+            ((19, 1027), (0,)),
+            ((5, 18, 263), (1,)),
+            ((2, 9, 1, 1100), (0, 1, 2)),
+            ((4, 33, 7, 41), (1,)),
+            ((17, 2, 4608), (0,)),
+            ((2052, 300), (0,)),
+        ]
     ),
     st.sampled_from(["float32", "float32", "float16", "float64", "int8", "int64", "bool"]),
     targets,
 )
-def test_the_columns_of_a_wide_matrix(data, sizes, dtype, target):
-    axes = tuple(axis for axis, size in enumerate(sizes[:-1]) if size > 8 or sizes[-1] == 1100)
+def test_the_columns_of_a_wide_matrix(data, case, dtype, target):
+    sizes, axes = case
     kind = data.draw(st.sampled_from(["max", "min"] + ["sum", "sum"] * (dtype != "bool")))
     declared = [maybe_symbolic(data.draw, f"n{at}", n) for at, n in enumerate(sizes[:-1])]
     module = nncomp.compile(
