@@ -505,6 +505,16 @@ def test_floats_that_come_from_sizes():
             assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiasing_ignores_a_scale_that_leaves_a_dynamic_size_as_it_is(mode):
+    model = module_of(lambda x: F.interpolate(x, None, (0.5, 1.125), mode, antialias=True))
+    shapes = [{2: Dim.AUTO, 3: Dim.AUTO}]
+    graph = nncomp.load(model, example_inputs=torch.ones(1, 2, 12, 16), dynamic_shapes=shapes)
+    for width in (7, 8):
+        x = torch.randn(1, 2, 9, width, generator=torch.Generator().manual_seed(0))
+        assert_close(evaluate(graph, {"x": x.numpy()})["output"], model(x))
+
+
 def test_a_resize_to_one_pixel():
     line = torch.arange(5.0)[None, None] + 2
     model = module_of(lambda x: x * F.interpolate(line, x.shape, mode="linear", align_corners=True))
@@ -513,9 +523,11 @@ def test_a_resize_to_one_pixel():
         assert_close(module(x := torch.ones(length)), model(x))
 
 
-@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
-def test_bytes_are_resized_to_within_one(mode):
-    model = module_of(lambda x: F.interpolate(x, (23, 7), mode=mode))
+@pytest.mark.parametrize(
+    ("mode", "antialias"), [("bilinear", False), ("bicubic", False), ("bicubic", True)]
+)
+def test_bytes_are_resized_to_within_one(mode, antialias):
+    model = module_of(lambda x: F.interpolate(x, (23, 7), mode=mode, antialias=antialias))
     x = (torch.arange(300).reshape(1, 3, 10, 10) ** 2 % 256).to(torch.uint8)
     actual = torch.from_dlpack(nncomp.compile(model, example_inputs=x).load()(x))
     torch.testing.assert_close(actual, model(x), atol=1, rtol=0)

@@ -141,7 +141,7 @@ def interpolate(node: Node, x: Value, axis: int, positions: Value, scale: float 
             cubic_weight(distance, node.get("cubic_coeff_a", -0.75)) if mode == "cubic" else weight
         )
         if node.get("exclude_outside"):
-            weight = ops.Where((tap >= 0) & (tap < real(size)), weight, tap.like(0))
+            weight = ops.Where((tap >= 0) & (tap < real(size, tap.dtype)), weight, tap.like(0))
         weights.append(weight)
     total = functools.reduce(ops.Add, weights)
     terms = (

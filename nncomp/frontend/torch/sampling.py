@@ -6,6 +6,7 @@ PyTorch's decompositions gather every corner of every result. One axis at a time
 import functools
 from typing import Any
 
+from nncomp.frontend.onnx.node import Node
 from nncomp.frontend.onnx.resizing import in_resizing_order, interpolate, real
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
 from nncomp.ir import dims, ops
@@ -14,22 +15,30 @@ from nncomp.ir.types import FLOATS, integer_range
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
+_ANTIALIASED = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5}
+
 
 def _source_positions(
-    mode: str, old: Dim, new: Dim, corners: bool, scale: float | None, dtype: str
+    node: Node, old: Dim, new: Dim, corners: bool, scale: float | None, dtype: str
 ) -> Value:
     """In the image's own type, as PyTorch rounds them."""
     index = ops.cast(ops.Iota(new), dtype)
     if corners:
         return index * (real(old - 1, dtype) / real(dims.maximum(new - 1, 1), dtype))
     step = index.like(1 / scale) if scale else real(old, dtype) / real(new, dtype)
-    if mode == "linear":  # which ignores a scale that leaves the size as it is
+    if node.get("mode") == "linear" or node.get("antialias"):
+        # These ignore a scale that leaves the size as it is.
         step = ops.Where(ops.Equal(ops.sizes([old]), ops.sizes([new])), step.like(1), step)
     return (index + 0.5) * step - 0.5
 
 
-def _upsample(mode: str, call: Call, x: Value, _: Any, corners: bool, *scales: Any) -> Value:
+def _upsample(
+    options: dict[str, Any], call: Call, x: Value, _: Any, corners: bool, *scales: Any
+) -> Value:
     """The scales come one by one or, in the `vec` overloads, as a list or None."""
+    node = call.onnx.node(**options)
+    if corners and node.get("antialias"):
+        raise ModelError("antialiasing with align_corners is not supported")
     if len(scales) == 1 and not isinstance(scales[0], float):
         scales = tuple(scales[0] or [None] * (x.rank - 2))
     y, axes = x, range(2, x.rank)
@@ -38,27 +47,21 @@ def _upsample(mode: str, call: Call, x: Value, _: Any, corners: bool, *scales: A
     for axis in axes[::-1] if whole else in_resizing_order(axes, x.shape, call.shape):
         old, new, scale = x.shape[axis], call.shape[axis], scales[axis - 2]
         if old != new or scale not in (None, 1):
-            positions = _source_positions(mode, old, new, corners, scale, y.dtype)
-            y = interpolate(call.onnx.node(mode=mode), y, axis, positions, scale)
+            positions = _source_positions(node, old, new, corners, scale, y.dtype)
+            y = interpolate(node, y, axis, positions, scale)
             y = ops.clip(ops.Floor(y + 0.5), *integer_range(x.dtype)) if whole else y
     return y
 
 
-def _antialiased(mode: str, call: Call, x: Value, _: Any, corners: bool, *scales: Any) -> Value:
-    if corners:
-        raise ModelError("antialiasing with align_corners is not supported")
-    options = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5, "axes": [2, 3]}
-    used = [1 if old == new else s for old, new, s in zip(x.shape[2:], call.shape[2:], scales)]
-    given = ops.constant(used, "float64") if all(scales) else None
-    sizes = ops.sizes(call.shape[2:], (2,))
-    return call.onnx("Resize", x, None, given, sizes, mode=mode, **options)
-
-
-for _mode in ("linear", "cubic"):
-    CONVERTERS[f"upsample_bi{_mode}2d"] = functools.partial(_upsample, _mode)
-    CONVERTERS[f"_upsample_bi{_mode}2d_aa.default"] = functools.partial(_antialiased, _mode)
-for _name in ("linear1d", "trilinear3d"):
-    CONVERTERS[f"upsample_{_name}"] = functools.partial(_upsample, "linear")
+for _name, _options in {
+    "upsample_linear1d": {"mode": "linear"},
+    "upsample_bilinear2d": {"mode": "linear"},
+    "upsample_trilinear3d": {"mode": "linear"},
+    "upsample_bicubic2d": {"mode": "cubic"},
+    "_upsample_bilinear2d_aa": {"mode": "linear", **_ANTIALIASED},
+    "_upsample_bicubic2d_aa": {"mode": "cubic", **_ANTIALIASED},
+}.items():
+    CONVERTERS[_name] = functools.partial(_upsample, _options)
 
 
 @converts("grid_sampler_2d", "grid_sampler_3d")
