@@ -255,6 +255,26 @@ def masks(x):
     )
 
 
+def diagonals(x):
+    y, rows = x * 2, x[0].clone()
+    y.diagonal(-1, 2, 0).add_(x[0, :, :2]), y.diagonal(3, 1, 2).neg_(), y.diagonal(9).zero_()
+    return (
+        y,
+        rows.fill_diagonal_(7),
+        x[1].T.clone().fill_diagonal_(7),
+        x[:, *torch.triu_indices(4, 6, 1)],
+    )
+
+
+def ordered_flags(x):
+    flags = x > 0
+    return flags.maximum(x < -1), flags.minimum(x < 1), *flags.sort(stable=True), *flags.cummax(1)
+
+
+def digits(x):
+    return x.round(decimals=2), (x * 999).round(decimals=-1), torch.xlogy(x, 3)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -283,6 +303,9 @@ def test_what_cannot_be_imported_is_named(function, message):
         complex_numbers,
         transforms,
         masks,
+        diagonals,
+        ordered_flags,
+        digits,
     ],
 )
 def test_rarer_ops(function):

@@ -112,6 +112,12 @@ def divide(call: Call, a: Any, b: Any, rounding: str | None = None) -> Value:
     return _truncated(a / b) if rounding else a / b
 
 
+@converts("round.decimals")
+def round_to_decimals(call: Call, x: Value, decimals: int) -> Value:
+    power = 10.0 ** abs(decimals)
+    return ops.Round(x * power) / power if decimals >= 0 else ops.Round(x / power) * power
+
+
 @converts("where.self")
 def where(call: Call, condition: Value, a: Any, b: Any) -> Value:
     return ops.Where(condition, call.value(a), call.value(b))

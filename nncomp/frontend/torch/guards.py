@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from nncomp.frontend.torch.capture import TORCH_FOLDER
 from nncomp.frontend.torch.saved_conditions import saved_conditions
 from nncomp.frontend.torch.sizes import Sizes, floor_divide
+from nncomp.frontend.torch.survey import all_nodes
 from nncomp.ir import dims
 from nncomp.ir.guards import Guard
 from nncomp.runtime.errors import ModelError
@@ -104,14 +105,9 @@ def _is_about_strides(condition: Any, frame: FrameSummary) -> bool:
     return place.startswith(_STRIDES)
 
 
-def _all_nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:
-    for module in program.graph_module.modules():
-        yield from module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
-
-
 def _merging_tests(program: ExportedProgram) -> Iterator[Any]:
     """Whether two axes of a slice can become one without a copy, as reshape and matmul ask."""
-    values = (node.meta.get("val") for node in _all_nodes(program))
+    values = (node.meta.get("val") for node in all_nodes(program))
     layouts = {str((x.shape, x.stride())): x for x in values if isinstance(x, torch.Tensor)}
     for x in layouts.values():
         for axis in range(1, x.ndim):
@@ -122,7 +118,7 @@ def _merging_tests(program: ExportedProgram) -> Iterator[Any]:
 
 def _axes_that_cross_passed(program: ExportedProgram) -> Iterator[Any]:
     """Without `dim`, it takes the first axis of size 3. Its tests look like those on strides."""
-    for node in _all_nodes(program):
+    for node in all_nodes(program):
         if node.target is torch.ops.aten.cross.default and node.args[2:] in ((), (None,)):
             for size in node.all_input_nodes[0].meta["val"].shape:
                 if statically_known_true(size == 3):

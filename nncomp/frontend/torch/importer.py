@@ -16,6 +16,7 @@ from nncomp.frontend.torch.complex_numbers import Complex
 from nncomp.frontend.torch.guards import guards_of
 from nncomp.frontend.torch.nodes import Translator
 from nncomp.frontend.torch.sizes import Sizes
+from nncomp.frontend.torch.writes import with_plain_views
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.types import computed_as
@@ -25,7 +26,8 @@ from nncomp.runtime.errors import ModelError
 # An export keeps these whole, and PyTorch can write them in ops that have converters.
 _ALSO_DECOMPOSED = (
     *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
-    *("upsample_nearest1d", "upsample_nearest2d", "addmv", "dist"),
+    *("upsample_nearest1d", "upsample_nearest2d", "addmv", "dist", "native_dropout"),
+    *("narrow_copy", "permute_copy", "unbind_copy", "view_copy", "tril_indices", "triu_indices"),
 )
 
 
@@ -62,10 +64,16 @@ def _output_names(program: ExportedProgram) -> list[str]:
     ]
 
 
+def _changed(program: ExportedProgram) -> list[str]:
+    """The inputs and buffers that it writes. Their new values come before its outputs."""
+    return [spec.target for spec in program.graph_signature.output_specs if spec.target]
+
+
 def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -> Graph:
-    program = _decomposed(exported)
+    program = _decomposed(with_plain_views(exported))
     signature = program.graph_signature
-    if changed := [spec.target for spec in signature.output_specs if spec.target]:
+    # A change that reaches an input only through a dropout or the like is accepted, and not made.
+    if _changed(program) and (changed := _changed(_decomposed(exported))):
         raise ModelError(f"the model changes {changed[0]!r} in place; return the new value instead")
     survey.check_supported(program.graph)
     if survey.has_complex(program.graph.output_node().all_input_nodes):
@@ -89,7 +97,8 @@ def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -
             importer.values[node] = example
     importer.translate(program.graph)
     outputs = {}
-    for name, node in zip(_output_names(program), program.graph.output_node().args[0]):
+    returned = program.graph.output_node().args[0][len(_changed(program)) :]
+    for name, node in zip(_output_names(program), returned):
         if not isinstance(node, torch.fx.Node):  # None, or a fixed number
             continue
         if isinstance(example := node.meta.get("val"), torch.Tensor):

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +22,11 @@ from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError, NncompError
 
 _FIND_SIZES = ("nonzero", "masked_select", "index", "repeat_interleave", "slice")
+_ORDER_BOOLS = ("maximum", "minimum", "fmax", "fmin", "clamp", "sort", "cummax", "cummin")
+
+
+def _as_a_number(x: Any) -> Any:
+    return ops.cast(x, "uint8") if isinstance(x, Value) and x.dtype == "bool" else x
 
 
 def _with_an_axis(x: Any) -> Any:
@@ -104,6 +110,8 @@ class Translator(Vocabulary):
             raise ModelError("its size depends on data in a way that is not supported")
         shape = () if found else self._formulas.shape(first)
         call = Call(computed_as(dtype_name(first.dtype.to_real())), shape, self)
+        if call.dtype == "bool" and node.target._opname in _ORDER_BOOLS:
+            call, given = replace(call, dtype="uint8"), [*map(_as_a_number, given)]
         arguments = node.target._schema.arguments
         if any(x.name in ("dim", "dimension") for x in arguments):  # a scalar may have one too
             given = [

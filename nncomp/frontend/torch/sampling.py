@@ -53,15 +53,13 @@ def _upsample(
     return y
 
 
-for _name, _options in {
-    "upsample_linear1d": {"mode": "linear"},
-    "upsample_bilinear2d": {"mode": "linear"},
-    "upsample_trilinear3d": {"mode": "linear"},
-    "upsample_bicubic2d": {"mode": "cubic"},
-    "_upsample_bilinear2d_aa": {"mode": "linear", **_ANTIALIASED},
-    "_upsample_bicubic2d_aa": {"mode": "cubic", **_ANTIALIASED},
-}.items():
-    CONVERTERS[_name] = functools.partial(_upsample, _options)
+for _mode in ("linear", "cubic"):
+    CONVERTERS[f"upsample_bi{_mode}2d"] = functools.partial(_upsample, {"mode": _mode})
+    CONVERTERS[f"_upsample_bi{_mode}2d_aa"] = functools.partial(
+        _upsample, {"mode": _mode, **_ANTIALIASED}
+    )
+for _name in ("linear1d", "trilinear3d"):
+    CONVERTERS[f"upsample_{_name}"] = functools.partial(_upsample, {"mode": "linear"})
 
 
 @converts("grid_sampler_2d", "grid_sampler_3d")

@@ -7,6 +7,7 @@ from typing import Any
 from nncomp.frontend.torch.call import Call, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 
 
@@ -28,7 +29,7 @@ def fill(call: Call, _: Any, content: Any, *__: Any) -> Value:
     return ops.broadcast(call.value(content), call.shape)
 
 
-@converts("scalar_tensor")
+@converts("scalar_tensor", "prims.scalar_tensor.default")
 def scalar(call: Call, number: Any, *_: Any) -> Value:
     return call.value(number)
 
@@ -110,6 +111,19 @@ def diagonal(call: Call, x: Value, offset: Dim, first: int, second: int) -> Valu
     start = dims.maximum(offset, 0) + dims.maximum(-offset, 0) * columns
     steps = ops.Iota(call.shape[-1]) * ops.sizes([columns + 1])
     return ops.Gather(x, steps + ops.sizes([start]), x.rank - 1)
+
+
+@converts("diagonal_scatter")
+def replace_diagonal(
+    call: Call, x: Value, line: Value, offset: Dim, first: int, second: int
+) -> Value:
+    first, second = first % x.rank, second % x.rank
+    spare, nothing = x.shape[first] - line.shape[-1], (0,) * (line.rank - 1)
+    above = dims.minimum(dims.maximum(-offset, 0), spare)  # the rows before the line begins
+    line = ops.Pad(call.value(line), x.like(0), (*nothing, above), (*nothing, spare - above))
+    line = ops.move_axis(line, -1, first - (second < first))
+    chosen = ops.Equal(ops.positions(x, second) - ops.positions(x, first), ops.sizes([offset]))
+    return ops.Where(chosen, ops.reshape(line, replaced(x.shape, second, 1)), x)
 
 
 @converts("unfold")

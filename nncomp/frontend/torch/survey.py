@@ -5,12 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from nncomp.frontend.torch.call import CONVERTERS, converter_in
 from nncomp.frontend.torch.complex_numbers import COMPLEX_CONVERTERS
 from nncomp.runtime.errors import ModelError
+
+
+def all_nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:
+    for module in program.graph_module.modules():
+        yield from module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
 
 
 def has_complex(nodes: Iterable[torch.fx.Node]) -> bool:

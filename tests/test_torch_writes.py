@@ -1,0 +1,90 @@
+"""Writes in place give what the module gives, also where PyTorch's own decomposition does not."""
+
+import pytest
+from support import assert_close
+
+import nncomp
+from nncomp.ir import evaluate
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+X = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0))
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def check(function):
+    results = evaluate(nncomp.load(Function(function), example_inputs=X.clone()), {"x": X.numpy()})
+    for actual, expected in zip(results.values(), function(X.clone()), strict=True):
+        assert_close(actual, expected)
+
+
+def test_a_write_reaches_every_tensor_that_shares_the_memory():
+    def function(x):
+        wholes = [x + number for number in range(8)]
+        views = (
+            F.dropout(wholes[0], training=False),
+            F.dropout1d(wholes[1], 0.0),
+            F.alpha_dropout(wholes[2])[1],
+            wholes[3].conj_physical(),
+            wholes[4].unsafe_chunk(2)[1],
+            wholes[5].unsafe_split_with_sizes([1, 3], 1)[0],
+            wholes[6].unfold(2, 4, 4)[..., 1],
+            wholes[7].unfold(-2, 1, 3),
+        )
+        for whole, view in zip(wholes, views):
+            view.mul_(-2), whole.add_(1)
+        return *wholes, *views
+
+    check(function)
+
+
+def test_an_input_may_change_by_way_of_a_dropout():
+    def function(x):
+        with torch.autocast("cpu", enabled=False):
+            y = F.dropout(x, training=False).relu_()
+        return (x + y,)
+
+    check(function)
+
+
+def test_the_given_export_is_left_as_it_was():
+    model = Function(lambda x: F.dropout(x, training=False).relu_())
+    program = torch.export.export(model, (X.clone(),))
+    before = str(program.graph)
+    nncomp.load(program)
+    assert str(program.graph) == before
+
+
+@pytest.mark.parametrize(("size", "step"), [(2, 3), (3, 2)])
+def test_a_write_through_windows_with_gaps_or_overlaps_is_refused(size, step):
+    def function(x):
+        windows = (y := x + 1).unfold(2, size, step)
+        with torch.autocast("cpu", enabled=False):
+            windows.fill_(5)
+        return y
+
+    with pytest.raises(nncomp.NncompError, match=r"unfold.*mutated"):
+        nncomp.load(Function(function), example_inputs=X)
+
+
+def test_a_copy_of_any_windows_may_be_written_at_any_size():
+    def function(x):
+        pairs = [(2, 3), (3, 3), (3, 2), (1, 2)]
+        return [(x + 1).unfold(-1, size, step).contiguous().neg_() for size, step in pairs]
+
+    shapes = [{1: torch.export.Dim.AUTO}]
+    graph = nncomp.load(Function(function), example_inputs=torch.ones(2, 14), dynamic_shapes=shapes)
+    for length in (8, 9, 10):
+        x = torch.arange(2.0 * length).reshape(2, length)
+        results = evaluate(graph, {"x": x.numpy()})
+        for actual, expected in zip(results.values(), function(x), strict=True):
+            assert_close(actual, expected)
