@@ -225,6 +225,7 @@ def complex_numbers(x):
         *(z.exp(), z.conj() * TURNS, TURNS.conj() * x, torch.polar(x.abs(), x[0]), z @ w.mT),
         *(torch.cat([z, x], 1), z.where(x > 0, 1j), z.mean(1), *z.chunk(2, 2), spectrum),
         *(F.pad(z, (1, 2), "reflect"), z.masked_select(x > 0), torch.ops.aten.div.Scalar(z, 2j)),
+        *(F.pad(z, (1, 2), "circular"), z.diagonal_scatter(x[0].T[:, :2].to(z.dtype))),
         *(F.pad(z, (1, 0)), z[:, [2, 0]], x.to(z.dtype), torch.einsum("bnc,mc->bm", z, w)),
     )
     return z.abs(), z.angle(), z.conj().imag * 2, *map(torch.view_as_real, results)

@@ -88,3 +88,17 @@ def test_a_copy_of_any_windows_may_be_written_at_any_size():
         results = evaluate(graph, {"x": x.numpy()})
         for actual, expected in zip(results.values(), function(x), strict=True):
             assert_close(actual, expected)
+
+
+def test_slices_are_assigned_at_any_size():
+    def function(x):
+        y = x + 1
+        y[:, 1:], y[-1:] = x[:, :-1], 3
+        y[:2, ::2], y[:, :2] = 5, y[:, :1] * 2
+        return F.pad(y[None], (2, -1, 1, 2), "circular")
+
+    options = {"example_inputs": torch.ones(5, 9), "dynamic_shapes": [[torch.export.Dim.AUTO] * 2]}
+    module = nncomp.compile(Function(function), **options).load()
+    for rows, columns in ((2, 19), (7, 4)):
+        x = torch.arange(float(rows * columns)).reshape(rows, columns)
+        assert_close(module(x), function(x))

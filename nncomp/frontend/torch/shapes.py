@@ -80,16 +80,19 @@ def slice_axis(call: Call, x: Value, axis: int, start: Dim | None, end: Any, ste
 def replace_slice(
     call: Call, x: Value, part: Value, axis: int, start: Dim | None, end: Any, step: int
 ) -> Value:
-    axis, first = axis % x.rank, _slice_start(start, x.shape[axis])
-    offset, count = ops.Iota(x.shape[axis]) - ops.sizes([first]), part.shape[axis]
-    inside = (
-        (offset >= 0)
-        & (offset < ops.sizes([count * step]))
-        & ops.Equal(ops.Mod(offset, offset.like(step)), offset.like(0))
-    )
+    axis, size, count = axis % x.rank, x.shape[axis], part.shape[axis]
     if count == 0:
         return x
-    moved = ops.Gather(call.value(part), ops.Where(inside, offset / step, offset.like(0)), axis)
+    first, part = _slice_start(start, size), call.value(part)
+    offset = ops.Iota(size) - ops.sizes([first])
+    inside = (offset >= 0) & (offset < ops.sizes([count * step]))
+    if step == 1:  # padding is read in whole vectors, and a gather one element at a time
+        nothing = (0,) * x.rank
+        before, after = (replaced(nothing, axis, n) for n in (first, size - first - count))
+        moved: Value = ops.Pad(part, x.like(0), before, after)
+    else:
+        inside &= ops.Equal(ops.Mod(offset, offset.like(step)), offset.like(0))
+        moved = ops.Gather(part, ops.Where(inside, offset / step, offset.like(0)), axis)
     return ops.Where(ops.along(inside, axis, x.rank), moved, x)
 
 
@@ -170,4 +173,16 @@ def pad(call: Call, x: Value, amounts: Sequence[Dim], filler: Any) -> Value:
     x = ops.Pad(x, call.value(filler), before, after)
     for axis, size in enumerate(call.shape):
         x = ops.Slice(x, axis, before[axis] - sides[0][axis], size)
+    return x
+
+
+@converts("_pad_circular")
+def wrap_around(call: Call, x: Value, amounts: Sequence[Dim]) -> Value:
+    """The amounts are as above. What a negative one crops does not come round."""
+    for axis, *sides in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2]):
+        before, after = (dims.maximum(amount, 0) for amount in sides)
+        kept = call.shape[axis] - before - after
+        x = ops.Slice(x, axis, before - sides[0], kept)
+        pieces = ops.Slice(x, axis, kept - before, before), x, ops.Slice(x, axis, 0, after)
+        x = ops.Concat(pieces, axis)
     return x
