@@ -7,6 +7,7 @@ from typing import Any
 from nncomp.frontend.torch.call import Call, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.ops.assigning import assign_slices
 from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 
@@ -80,29 +81,15 @@ def slice_axis(call: Call, x: Value, axis: int, start: Dim | None, end: Any, ste
 def replace_slice(
     call: Call, x: Value, part: Value, axis: int, start: Dim | None, end: Any, step: int
 ) -> Value:
-    axis, size, count = axis % x.rank, x.shape[axis], part.shape[axis]
-    if count == 0:
-        return x
-    first, part = _slice_start(start, size), call.value(part)
-    offset = ops.Iota(size) - ops.sizes([first])
-    inside = (offset >= 0) & (offset < ops.sizes([count * step]))
-    if step == 1:  # padding is read in whole vectors, and a gather one element at a time
-        nothing = (0,) * x.rank
-        before, after = (replaced(nothing, axis, n) for n in (first, size - first - count))
-        moved: Value = ops.Pad(part, x.like(0), before, after)
-    else:
-        inside &= ops.Equal(ops.Mod(offset, offset.like(step)), offset.like(0))
-        moved = ops.Gather(part, ops.Where(inside, offset / step, offset.like(0)), axis)
-    return ops.Where(ops.along(inside, axis, x.rank), moved, x)
+    first = _slice_start(start, x.shape[axis])
+    return assign_slices(x, call.value(part), {axis % x.rank: (first, step)})
 
 
 @converts("select_scatter")
 def replace_row(call: Call, x: Value, row: Value, axis: int, position: Dim) -> Value:
     axis %= x.rank
-    chosen = ops.Equal(ops.positions(x, axis), ops.sizes([_from_start(position, x.shape[axis])]))
-    return ops.Where(
-        chosen, ops.reshape(call.value(row), (*x.shape[:axis], 1, *x.shape[axis + 1 :])), x
-    )
+    row = ops.reshape(call.value(row), replaced(x.shape, axis, 1))
+    return assign_slices(x, row, {axis: (_from_start(position, x.shape[axis]), 1)})
 
 
 @converts("diagonal")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
+from nncomp.ir.ops.assigning import scatter_as_slices
 from nncomp.ir.ops.elementwise import (
     Cast,
     Equal,
@@ -137,7 +138,10 @@ def scatter_points(
     for indices, size in zip(points, x.shape):
         rows = rows * sizes([size]) + checked_positions(indices, size)
     count, width = rows.type.size, dims.product(x.shape[len(points) :])
-    updates = reshape(broadcast(updates, rows.shape + x.shape[len(points) :]), (count, width))
+    updates = broadcast(updates, rows.shape + x.shape[len(points) :])
+    if kind == "replace" and (assigned := scatter_as_slices(x, points, updates)):
+        return assigned
+    updates = reshape(updates, (count, width))
     matrix = reshape(x, (dims.product(x.shape[: len(points)]), width))
     return reshape(ScatterRows(matrix, reshape(rows, (count,)), updates, kind), x.shape)
 
