@@ -59,6 +59,7 @@ def _placed(x: Value, axis: int, start: Dim, step: int, size: Dim) -> Value:
 def scatter_as_slices(x: Value, points: Sequence[Value], updates: Value) -> Value | None:
     """If each of `points` is fixed, or rises evenly along the next leading axis of `updates`."""
     rest = x.shape[len(points) :]
+    # Each point is read at a symbolic index, and must come out as a start plus a step times it.
     grid = updates.shape[: updates.rank - len(rest)]
     index = tuple(0 if n == 1 else dims.symbol(f"probe{at}", 0, n - 1) for at, n in enumerate(grid))
     unused = [(probe, count) for probe, count in zip(index, grid) if count != 1]

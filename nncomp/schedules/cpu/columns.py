@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder, part_length
-from nncomp.ir.kernel.expressions import Expr, Mask
+from nncomp.ir.kernel.expressions import Expr
 from nncomp.ir.ops.kinds import COMBINERS
 from nncomp.ir.types import computed_as
 from nncomp.schedules.cpu import plans
-from nncomp.schedules.order import Terms, memory_order
+from nncomp.schedules.order import Terms
 
 FEWEST_COLUMNS, _FEWEST_ROWS = 256, 16
 _WIDTHS, _TASKS = (128, 256, 512, 1024), 8  # a wider task is faster, but leaves fewer to share out
@@ -32,11 +32,7 @@ def find_axes(
     node = terms.node
     if node.rereads or kernel.target.lanes == 1 or not is_large(node):
         return None
-
-    def body(index: Shape, mask: Mask, plan: plans.Plan) -> None:
-        kernel.store(index, compute(index, mask, plan), mask)
-
-    order = memory_order(kernel, node.shape, lambda index: body(index, None, plans.Plan(())))
+    body, order = plans.body_and_order(kernel, node.shape, compute, kernel.store)
     runs = (order[first:] for first in range(len(order)))
     inner = plans.longest_run(kernel, node.shape, FEWEST_COLUMNS, runs, body)
     return (order[: -len(inner)], inner) if inner else None

@@ -23,7 +23,7 @@ from nncomp.schedules.cpu import columns, plans
 from nncomp.schedules.cpu.interior import index_of, inside_and_out, with_interior
 from nncomp.schedules.cpu.plans import Compute, Plan, Store
 from nncomp.schedules.cpu.transposing import emit_transposing
-from nncomp.schedules.order import Terms, memory_order
+from nncomp.schedules.order import Terms
 
 _TASK_CYCLES = 2048
 _STRIP = 32
@@ -76,12 +76,9 @@ def concat_by_piece(node: ops.Concat, target: Target, choices: Choices) -> Value
 def _emit_loops(
     kernel: KernelBuilder, value: Value, reduced: Shape, compute: Compute, store: Store
 ) -> None:
-    def body(index: Shape, mask: Mask, plan: Plan) -> None:
-        store(index, compute(index, mask, plan), mask)
-
     if 0 in (shape := value.shape):
         return
-    order = memory_order(kernel, shape, lambda index: body(index, None, Plan(())))
+    body, order = plans.body_and_order(kernel, shape, compute, store)
     plan = plans.choose(kernel, shape, reduced, body, order)
     plan, interior = with_interior(kernel, shape, body, plan)
     cost, lanes = plans.cycles_per_term(kernel, shape, reduced, body, plan), plan.lanes

@@ -26,6 +26,7 @@ from nncomp.ir.kernel.statements import Write
 from nncomp.ir.types import computed_as, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.cpu.transposing import Axes
+from nncomp.schedules.order import memory_order
 
 _FAR = 256  # elements
 
@@ -43,6 +44,17 @@ class Plan:
 Body = Callable[[Shape, Mask, Plan], object]
 Compute = Callable[[Shape, Mask, Plan], Expr]
 Store = Callable[[Shape, Expr, Mask], None]
+
+
+def body_and_order(
+    kernel: KernelBuilder, shape: Shape, compute: Compute, store: Store
+) -> tuple[Body, list[int]]:
+    """What stores one computed vector, and the axes in the order of the memory that it writes."""
+
+    def body(index: Shape, mask: Mask, plan: Plan) -> None:
+        store(index, compute(index, mask, plan), mask)
+
+    return body, memory_order(kernel, shape, lambda index: body(index, None, Plan(())))
 
 
 def choose(
