@@ -550,8 +550,9 @@ def test_a_resize_to_one_pixel():
 @pytest.mark.parametrize(
     ("mode", "antialias"), [("bilinear", False), ("bicubic", False), ("bicubic", True)]
 )
-def test_bytes_are_resized_to_within_one(mode, antialias):
-    model = module_of(lambda x: F.interpolate(x, (23, 7), mode=mode, antialias=antialias))
+@pytest.mark.parametrize("size", [(23, 7), (7, 23)])
+def test_bytes_are_resized_to_within_one(mode, antialias, size):
+    model = module_of(lambda x: F.interpolate(x, size, mode=mode, antialias=antialias))
     x = (torch.arange(300).reshape(1, 3, 10, 10) ** 2 % 256).to(torch.uint8)
     actual = torch.from_dlpack(nncomp.compile(model, example_inputs=x).load()(x))
     torch.testing.assert_close(actual, model(x), atol=1, rtol=0)
