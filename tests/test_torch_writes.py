@@ -2,6 +2,7 @@
 
 import pytest
 from support import assert_close
+from test_torch import module_of
 
 import nncomp
 from nncomp.ir import evaluate
@@ -11,18 +12,8 @@ F = torch.nn.functional
 X = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0))
 
 
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-        self.eval()
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def check(function):
-    results = evaluate(nncomp.load(Function(function), example_inputs=X.clone()), {"x": X.numpy()})
+    results = evaluate(nncomp.load(module_of(function), example_inputs=X.clone()), {"x": X.numpy()})
     for actual, expected in zip(results.values(), function(X.clone()), strict=True):
         assert_close(actual, expected)
 
@@ -57,7 +48,7 @@ def test_an_input_may_change_by_way_of_a_dropout():
 
 
 def test_the_given_export_is_left_as_it_was():
-    model = Function(lambda x: F.dropout(x, training=False).relu_())
+    model = module_of(lambda x: F.dropout(x, training=False).relu_())
     program = torch.export.export(model, (X.clone(),))
     before = str(program.graph)
     nncomp.load(program)
@@ -73,7 +64,7 @@ def test_a_write_through_windows_with_gaps_or_overlaps_is_refused(size, step):
         return y
 
     with pytest.raises(nncomp.NncompError, match=r"unfold.*mutated"):
-        nncomp.load(Function(function), example_inputs=X)
+        nncomp.load(module_of(function), example_inputs=X)
 
 
 def test_a_copy_of_any_windows_may_be_written_at_any_size():
@@ -82,7 +73,9 @@ def test_a_copy_of_any_windows_may_be_written_at_any_size():
         return [(x + 1).unfold(-1, size, step).contiguous().neg_() for size, step in pairs]
 
     shapes = [{1: torch.export.Dim.AUTO}]
-    graph = nncomp.load(Function(function), example_inputs=torch.ones(2, 14), dynamic_shapes=shapes)
+    graph = nncomp.load(
+        module_of(function), example_inputs=torch.ones(2, 14), dynamic_shapes=shapes
+    )
     for length in (8, 9, 10):
         x = torch.arange(2.0 * length).reshape(2, length)
         results = evaluate(graph, {"x": x.numpy()})
@@ -98,7 +91,7 @@ def test_slices_are_assigned_at_any_size():
         return F.pad(y[None], (2, -1, 1, 2), "circular")
 
     options = {"example_inputs": torch.ones(5, 9), "dynamic_shapes": [[torch.export.Dim.AUTO] * 2]}
-    module = nncomp.compile(Function(function), **options).load()
+    module = nncomp.compile(module_of(function), **options).load()
     for rows, columns in ((2, 19), (7, 4)):
         x = torch.arange(float(rows * columns)).reshape(rows, columns)
         assert_close(module(x), function(x))

@@ -108,9 +108,7 @@ def replace_diagonal(
     call: Call, x: Value, line: Value, offset: Dim, first: int, second: int
 ) -> Value:
     first, second = first % x.rank, second % x.rank
-    spare, nothing = x.shape[first] - line.shape[-1], (0,) * (line.rank - 1)
-    above = dims.minimum(dims.maximum(-offset, 0), spare)  # the rows before the line begins
-    line = ops.Pad(call.value(line), x.like(0), (*nothing, above), (*nothing, spare - above))
+    line = ops.crop_or_pad(call.value(line), line.rank - 1, dims.minimum(offset, 0), x.shape[first])
     line = ops.move_axis(line, -1, first - (second < first))
     chosen = ops.Equal(ops.positions(x, second) - ops.positions(x, first), ops.sizes([offset]))
     return ops.Where(chosen, ops.reshape(line, replaced(x.shape, second, 1)), x)

@@ -12,10 +12,11 @@ import numpy as np
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.ops.elementwise import Add, And, Cast, Equal, Mod, Mul, Sub, Where
-from nncomp.ir.ops.indexing import Concat, Pad
+from nncomp.ir.ops.indexing import Concat
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.ops.sources import Constant, Iota, Sizes, sizes
-from nncomp.ir.ops.views import Slice, along, behind_views, broadcast, reshape
+from nncomp.ir.ops.views import along, behind_views, broadcast, reshape
+from nncomp.ir.ops.windows import crop_or_pad
 from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 
@@ -40,20 +41,18 @@ def assign_slices(x: Value, part: Value, slices: Mapping[int, tuple[Dim, int]]) 
             if step > 1:
                 inside &= Equal(Mod(offset, offset.like(step)), offset.like(0))
             if count != 1:  # a single position broadcasts
-                part = _placed(part, axis, start, step, size)
+                part = crop_or_pad(_repeated(part, axis, step), axis, -start, size)
             tests.append(along(inside, axis, x.rank))
     return Where(functools.reduce(And, tests), part, x) if tests else part
 
 
-def _placed(x: Value, axis: int, start: Dim, step: int, size: Dim) -> Value:
-    """Repeated and padded. Unlike a gather, that is read in whole vectors, and `x` may be empty."""
-    leading, trailing, span = x.shape[: axis + 1], x.shape[axis + 1 :], x.shape[axis] * step
-    if step > 1:
-        x = broadcast(reshape(x, (*leading, 1, *trailing)), (*leading, step, *trailing))
-        x = reshape(x, (*leading[:-1], span, *trailing))
-        x = Slice(x, axis, 0, span := dims.minimum(span, size - start))
-    before, after = (replaced((0,) * x.rank, axis, n) for n in (start, size - start - span))
-    return Pad(x, x.like(0), before, after)
+def _repeated(x: Value, axis: int, times: int) -> Value:
+    """Unlike a gather, this is read in whole vectors, and `x` may be empty."""
+    if times == 1:
+        return x
+    leading, trailing = x.shape[: axis + 1], x.shape[axis + 1 :]
+    spread = broadcast(reshape(x, (*leading, 1, *trailing)), (*leading, times, *trailing))
+    return reshape(spread, replaced(x.shape, axis, x.shape[axis] * times))
 
 
 def scatter_as_slices(x: Value, points: Sequence[Value], updates: Value) -> Value | None:
