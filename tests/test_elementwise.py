@@ -83,6 +83,8 @@ def test_vector_maths_over_the_whole_range(target):
         ops.Exp: np.exp,
         ops.Log: np.log,
         ops.Log1p: np.log1p,
+        lambda x: ops.LibraryFunction(x, "log2"): np.log2,
+        lambda x: ops.LibraryFunction(x, "log10"): np.log10,
         ops.Tanh: np.tanh,
         ops.Erf: np.vectorize(math.erf),
         ops.Sigmoid: lambda x: 1 / (1 + np.exp(-x)),
@@ -111,6 +113,15 @@ def test_angles_keep_their_digits_near_each_zero_and_beside_huge_ones(target):
         )
         np.testing.assert_array_equal(shuffled.numpy(), result.numpy()[order])
         assert np.signbit(result.numpy()[-1]) == np.signbit(expected[-1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_logarithms_are_exact_at_the_powers_of_their_base(dtype):
+    twos, tens = np.arange(-149, 128), np.arange(-37, 39)
+    a, b = tensor("a", len(twos), dtype=dtype), tensor("b", len(tens), dtype=dtype)
+    graph = graph_of(ops.LibraryFunction(a, "log2"), ops.LibraryFunction(b, "log10"))
+    results = nncomp.compile(graph).load()((2.0**twos).astype(dtype), (10.0**tens).astype(dtype))
+    assert [y.numpy().tolist() for y in results] == [twos.tolist(), tens.tolist()]
 
 
 def test_a_long_sum_keeps_its_digits():

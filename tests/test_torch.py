@@ -226,6 +226,7 @@ def complex_numbers(x):
         *(torch.cat([z, x], 1), z.where(x > 0, 1j), z.mean(1), *z.chunk(2, 2), spectrum),
         *(F.pad(z, (1, 2), "reflect"), z.masked_select(x > 0), torch.ops.aten.div.Scalar(z, 2j)),
         *(F.pad(z, (1, 2), "circular"), z.diagonal_scatter(x[0].T[:, :2].to(z.dtype))),
+        x * torch.linspace(1j, 2 - 3j, 6),
         *(F.pad(z, (1, 0)), z[:, [2, 0]], x.to(z.dtype), torch.einsum("bnc,mc->bm", z, w)),
     )
     return z.abs(), z.angle(), z.conj().imag * 2, *map(torch.view_as_real, results)
@@ -273,7 +274,16 @@ def ordered_flags(x):
 
 
 def digits(x):
-    return x.round(decimals=2), (x * 999).round(decimals=-1), torch.xlogy(x, 3)
+    whole = (x * 3).long()
+    return (
+        *(x.round(decimals=2), (x * 999).round(decimals=-1), torch.xlogy(x, 3)),
+        *((2 ** (whole + 14)).log2().long(), (10 ** whole.abs()).double().log10().long()),
+        *(
+            F.threshold(whole, -0.5, 7.5),
+            F.threshold(whole + 2**30, 0.5, 3.0),
+            F.threshold(x, 1, 2),
+        ),
+    )
 
 
 @pytest.mark.parametrize(
@@ -505,6 +515,22 @@ def test_sizes_with_a_negative_divisor():
     module = nncomp.compile(module_of(function), **options).load()
     for shape in itertools.product((5, 8, 13), (2, 5, 7)):
         assert_close(module(x := torch.randn(shape)), function(x))
+
+
+def test_evenly_spaced_positions_truncate_as_pytorchs_do():
+    def function(x):
+        counts, (length,) = (0, 1, 2, 15, 23, 39, 50), x.shape
+        return (
+            torch.cat([torch.linspace(2.5, length, n, dtype=torch.int64) for n in counts]),
+            torch.cat([torch.linspace(0, length, n).long() for n in counts]),
+            torch.linspace(x[0], 9, 4),
+        )
+
+    options = {"example_inputs": torch.ones(4), "dynamic_shapes": [{0: Dim.AUTO}]}
+    module = nncomp.compile(module_of(function), **options).load()
+    for length in range(1, 200):
+        for actual, expected in zip(module(x := torch.ones(length)), function(x), strict=True):
+            assert_close(actual, expected)
 
 
 def test_floats_that_come_from_sizes():

@@ -109,7 +109,7 @@ _LINEAR = {
         expand permute select.int slice.Tensor split_with_sizes cat repeat flip diagonal unfold
         index.Tensor _unsafe_index index_select masked_select gather neg sum mean cumsum
         scalar_tensor _pad_circular""",
-    (0, 1): "add sub slice_scatter select_scatter diagonal_scatter",
+    (0, 1): "add sub slice_scatter select_scatter diagonal_scatter linspace",
     (0, 2): "constant_pad_nd index_put",
     (1, 2): "where.self",
     (1,): "full full_like copy",

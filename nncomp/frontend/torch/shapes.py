@@ -48,6 +48,16 @@ def arange(call: Call, start: Any, end: Any, step: Any, *_: Any) -> Value:
     )
 
 
+@converts("linspace")
+def evenly_spaced(call: Call, start: Any, end: Any, count: int, *_: Any) -> Value:
+    """It rounds where PyTorch's kernel does, since models truncate these to positions."""
+    dtype = call.dtype if "float" in call.dtype else "float64"
+    start, end = (call.value(call.value(x), dtype) for x in (start, end))
+    step = (end - start) / max(count - 1, 1)
+    at, start, end, step = (ops.cast(x, "float64") for x in (ops.Iota(count), start, end, step))
+    return ops.Where(at < max(count // 2, 1), start + step * at, end - step * (count - 1 - at))
+
+
 @converts("permute")
 def permute(call: Call, x: Value, order: Sequence[int]) -> Value:
     return ops.Transpose(x, tuple(axis % x.rank for axis in order))

@@ -26,6 +26,7 @@ LOG2_E = 1 / math.log(2)
 RAISE = 64  # bits, which lift every denormal into the normal range
 _LN2_HIGH = 0.693145751953125  # few enough bits that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_LOG10_2_HIGH = 0.301025390625  # as few bits
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 # Pieces of 8 bits and a rest, so that their products with a count of 16 bits are exact.
 _HALF_PI = (201 * 2.0**-7, 127 * 2.0**-18, -43 * 2.0**-26, 17 * 2.0**-34, 2.56334415e-12)
@@ -92,8 +93,8 @@ def exp_of_nonpositive(x: Expr) -> Expr:
     return exp2_up_to_128(x * LOG2_E)
 
 
-@_float32_only
-def log(x: Expr) -> Expr:
+def _logarithm(x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """`combine` takes the n and log(m) below."""
     denormal = x < 2.0**-126
     # Split x into 2**n * m, with m between sqrt(1/2) and sqrt(2).
     word = select(denormal, x * 2.0**24, x).bitcast("int32")
@@ -103,8 +104,25 @@ def log(x: Expr) -> Expr:
     s = (m - 1.0) / (m + 1.0)
     # log(m) = 2 atanh(s), |s| <= 0.1716; relative error 8e-10
     near = fma(s * s * s, _polynomial(s * s, (0.666667765, 0.39977527, 0.298721536)), s + s)
-    result = select(x < math.inf, fma(n, _LN2_HIGH, fma(n, _LN2_LOW, near)), x)
+    result = select(x < math.inf, combine(n, near), x)
     return select(x <= 0.0, select(x < 0.0, math.nan, -math.inf), result)
+
+
+@_float32_only
+def log(x: Expr) -> Expr:
+    return _logarithm(x, lambda n, rest: fma(n, _LN2_HIGH, fma(n, _LN2_LOW, rest)))
+
+
+@_float32_only
+def log2(x: Expr) -> Expr:
+    """Like `log10`, it is exact at the powers of its base, where models round it to an integer."""
+    return _logarithm(x, lambda n, rest: fma(rest, LOG2_E, n))
+
+
+@_float32_only
+def log10(x: Expr) -> Expr:
+    low, scale = math.log10(2) - _LOG10_2_HIGH, math.log10(math.e)
+    return _logarithm(x, lambda n, rest: fma(n, _LOG10_2_HIGH, fma(rest, scale, n * low)))
 
 
 @_float32_only

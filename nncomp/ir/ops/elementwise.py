@@ -326,7 +326,7 @@ class LibraryFunction(Unary):
     function: str
     functions = (
         *("sin", "cos", "tan", "asin", "acos", "atan"),
-        *("sinh", "cosh", "asinh", "acosh", "atanh", "expm1"),
+        *("sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log2", "log10"),
     )
 
     def infer_dtype(self) -> str:
@@ -340,4 +340,6 @@ class LibraryFunction(Unary):
         (x,) = elements
         if self.function in ("sin", "cos", "tan"):
             return maths.trigonometric(kernel, self.function, x, mask)
-        return maths.atan(x) if self.function == "atan" else apply(f"libm.{self.function}", x)
+        if self.function in ("atan", "log2", "log10"):
+            return getattr(maths, self.function)(x)
+        return apply(f"libm.{self.function}", x)
