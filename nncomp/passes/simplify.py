@@ -47,11 +47,10 @@ def slice_one_piece(node: ops.Slice) -> Value | None:
     if not (has_one_user(node.x) or node.dtype == "int64"):
         return None
     match node:
-        case ops.Slice(ops.Concat(pieces, joined), axis, start, length, 1) if axis == joined:
-            for piece in pieces:
-                if dims.at_most(0, start) and dims.at_most(start + length, piece.shape[axis]):
-                    return ops.Slice(piece, axis, start, length)
-                start -= piece.shape[axis]
+        case ops.Slice(ops.Concat() as whole, axis, start, length, 1) if axis == whole.axis:
+            if place := whole.locate(start, length):
+                piece, start = place
+                return ops.Slice(piece, axis, start, length)
     return None
 
 

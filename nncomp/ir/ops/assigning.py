@@ -4,8 +4,7 @@ Exporters write it as a scatter that lists every position. Such lists are read b
 """
 
 import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -20,11 +19,6 @@ from nncomp.ir.ops.windows import crop_or_pad
 from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 
-_ARITHMETIC: dict[type[Value], Callable[[Dim, Dim], Dim]] = {
-    Add: operator.add,
-    Sub: operator.sub,
-    Mul: operator.mul,
-}
 _DEEPEST = 8  # ops in the formula of a position, which bounds the search
 
 
@@ -98,20 +92,16 @@ def _element(x: Value, index: Shape, depth: int = 0) -> Dim | None:
             return _linear(data, index)
         case Sizes(entries) if isinstance(at := x.type.offset(index), int):
             return entries[at]
-        case Concat(pieces, axis):
-            for piece in pieces:
-                if dims.at_most(0, index[axis]) and dims.at_most(
-                    index[axis] + 1, piece.shape[axis]
-                ):
-                    return _element(piece, index, depth + 1)
-                index = replaced(index, axis, index[axis] - piece.shape[axis])
+        case Concat(_, axis) if place := x.locate(index[axis], 1):
+            piece, position = place
+            return _element(piece, replaced(index, axis, position), depth + 1)
         case Cast(source) if (found := _element(source, index, depth + 1)) is not None:
             return found if max(map(abs, dims.bounds(found))) < 2**31 else None
         case Add() | Sub() | Mul():
             left, right = (
                 _element(y, broadcast_index(y.shape, index), depth + 1) for y in x.operands
             )
-            return None if left is None or right is None else _ARITHMETIC[type(x)](left, right)
+            return None if left is None or right is None else type(x).formula(left, right)
     return None
 
 

@@ -43,6 +43,14 @@ class Concat(Formula):
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         return np.concatenate(operands, self.axis)
 
+    def locate(self, start: Dim, length: Dim) -> tuple[Value, Dim] | None:
+        """The piece that is known to hold this stretch of the axis, and the start within it."""
+        for piece in self.pieces:
+            if dims.at_most(0, start) and dims.at_most(start + length, piece.shape[self.axis]):
+                return piece, start
+            start -= piece.shape[self.axis]
+        return None
+
     def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
         position, result = index[self.axis], None
         for piece in self.pieces:
