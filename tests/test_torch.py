@@ -277,6 +277,7 @@ def digits(x):
     whole = (x * 3).long()
     return (
         *(x.round(decimals=2), (x * 999).round(decimals=-1), torch.xlogy(x, 3)),
+        *(torch.hypot(5.0 * sides, 12.0 * sides).ceil() for sides in (whole + 9, whole.double())),
         *((2 ** (whole + 14)).log2().long(), (10 ** whole.abs()).double().log10().long()),
         *(
             F.threshold(whole, -0.5, 7.5),

@@ -42,6 +42,14 @@ def _angle(y: Value, x: Value) -> Value:
     return _with_sign_of(ops.Where(_has_sign_bit(x), math.pi - angle, angle), y)
 
 
+def _length(a: Value, b: Value) -> Value:
+    """No square overflows or vanishes. The scale is a power of two, so (5, 12) gives just 13."""
+    high, limit = ops.Maximum(ops.Abs(a), ops.Abs(b)), 2.0 ** (400 if a.dtype == "float64" else 50)
+    scale = ops.Where(high < 1 / limit, a.like(limit**2), a.like(1))
+    scale = ops.Where(high > limit, a.like(limit**-2), scale)
+    return ops.Sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale
+
+
 def _past_nan(op: type[ops.Binary]) -> Callable[[Value, Value], Value]:
     return lambda a, b: ops.Where(ops.Equal(a, a), ops.Where(ops.Equal(b, b), op(a, b), a), b)
 
@@ -70,7 +78,7 @@ _IN_THE_RESULTS_TYPE: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("bitwise_right_shift", "__rshift__"), ops.ShiftRight),
     "copysign": _with_sign_of,
     "atan2": _angle,
-    "hypot": lambda a, b: ops.Maximum(ops.Abs(a), ops.Abs(b)) * ops.Sqrt(1 + _slope(a, b) ** 2),
+    "hypot": _length,
     "exp2": lambda x: 2**x,
     "remainder": ops.Mod,
     "reciprocal": lambda x: 1 / x,
