@@ -136,7 +136,7 @@ def special_pairs(x):
     row = torch.cat([x[0, 0, :3], torch.tensor([0, -0.0, 1e30, torch.inf, -torch.inf])])
     a, b = row[:, None], torch.cat([row, torch.tensor([torch.nan])])
     return (
-        *(a.atan2(b), b.atan2(a), a.hypot(row).log(), 1 / a.copysign(row), row.signbit()),
+        *(a.atan2(b), b.atan2(a), a.hypot(b).log(), 1 / a.copysign(row), row.signbit()),
         *(a.fmax(b), b.fmin(a), x.exp2(), (x * 9).int() << 3, (x * 9).int() >> x.abs().int()),
         *(
             *torch.var_mean(x, (0, 2)),

@@ -44,10 +44,12 @@ def _angle(y: Value, x: Value) -> Value:
 
 def _length(a: Value, b: Value) -> Value:
     """No square overflows or vanishes. The scale is a power of two, so (5, 12) gives just 13."""
-    high, limit = ops.Maximum(ops.Abs(a), ops.Abs(b)), 2.0 ** (400 if a.dtype == "float64" else 50)
+    high = _past_nan(ops.Maximum)(ops.Abs(a), ops.Abs(b))  # an infinity wins over a NaN
+    limit = 2.0 ** (400 if a.dtype == "float64" else 50)
     scale = ops.Where(high < 1 / limit, a.like(limit**2), a.like(1))
     scale = ops.Where(high > limit, a.like(limit**-2), scale)
-    return ops.Sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale
+    length = ops.Sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale
+    return ops.Where(high < math.inf, length, high)
 
 
 def _past_nan(op: type[ops.Binary]) -> Callable[[Value, Value], Value]:
