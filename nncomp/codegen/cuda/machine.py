@@ -30,7 +30,7 @@ def compile_function(
     source: str, name: str, parameters: Mapping[str, str], threads: int, target: Target
 ) -> Compiled:
     namespace = device.NAMESPACE | tensor_cores.NAMESPACE | {"__name__": "nncomp_kernel"}
-    exec(source, namespace)  # no text from a model is in it
+    exec(_in_short_blocks(source), namespace)  # no text from a model is in it
     signature = types.void(
         *(
             types.CPointer(getattr(types, kind[:-1])) if "*" in kind else getattr(types, kind)
@@ -50,6 +50,11 @@ def compile_function(
     # With no rounding named, the assembler may fuse a product into some of its sums and not others.
     ptx = re.sub(r"\bmul\.(f32|f64)\b", r"mul.rn.\1", ptx)
     return Compiled(ptx, *_assemble(ptx, architecture))
+
+
+def _in_short_blocks(source: str) -> str:
+    """numba's time grows with the square of a run without a branch. LLVM drops these empty ones."""
+    return re.sub(r"(?:.*\n){128}( +)", r"\g<0>if first_check: pass\n\1", source)
 
 
 def _assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
