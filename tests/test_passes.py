@@ -18,6 +18,7 @@ from support import (
 import nncomp
 from nncomp.examples import small_transformer
 from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol, verify
+from nncomp.ir.kernel.statements import flattened
 from nncomp.passes import rewrite, rule
 from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbols
 from nncomp.passes.recognize import recognize
@@ -177,6 +178,27 @@ def test_views_and_epilogues_fuse_into_a_matmul():
     product = ops.Slice(X, 0, 1, 1) @ weights(6, 8)
     y = ops.Gelu(ops.reshape(product + weights(8), (6, 2, 4))) + tensor("residual", 6, 2, 4)
     assert len(program_of(graph_of(y)).steps) == 1
+
+
+def test_two_pieces_compute_what_they_share():
+    angles = X * 3
+    joined = ops.Concat((ops.Tanh(angles), ops.Exp(angles)), 2)
+    assert len(program_of(graph_of(joined)).steps) == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "shape"), [("cpu", (1, 64)), ("cuda:sm_80", (1, 64)), ("cuda:sm_80", ())]
+)
+def test_the_pieces_of_a_recurrence_do_not_each_start_it_again(target, shape):
+    def statements(length):
+        states = [tensor("x", *shape)]
+        for _ in range(length):
+            states.append(ops.Tanh(states[-1]))
+        rows = tuple(ops.reshape(x, shape or (1,)) for x in states)
+        steps = program_of(graph_of(ops.Concat(rows, 0)), target).steps
+        return sum(len(list(flattened(x.tasks.body))) for y in steps for x in y.kernel.phases)
+
+    assert statements(30) < 2.6 * statements(15)
 
 
 @pytest.mark.parametrize("width", [16, 5])

@@ -20,8 +20,12 @@ from nncomp.passes.extensions import Extension, first_answer
 from nncomp.passes.settings import current_target
 
 _DEEPEST = 32  # ops in a row within one kernel, which bounds the size of its code
-_MANY = frozenset({"many"})
-_INLINED = frozenset({"inlined"})  # read many times, by an op that would rather not see it stored
+_MOST_PIECES = 2  # of one Concat that may each compute a formula again
+_MOST_READINGS = 4  # likewise of one number, on a GPU
+
+Reading = tuple[Hashable, int]  # the op whose index is read, and which of its pieces reads it
+_MANY = frozenset({("many", 0)})
+_INLINED = frozenset({("inlined", 0)})  # many too, by an op that would rather not see it stored
 
 
 def is_anchor(value: Value) -> bool:
@@ -182,34 +186,38 @@ def _choose_stored(
     """Readers first: each value learns at how many different indices its kernels would read it."""
     stored: set[Value] = set()
     results, on_gpu = set(graph.outputs.values()), current_target().is_gpu
-    readings: dict[Value, set[Hashable]] = {value: set() for value in graph.values}
+    readings: dict[Value, set[Reading]] = {value: set() for value in graph.values}
     depths = dict.fromkeys(graph.values, 0)
     for value in reversed(graph.values):
         own = readings.pop(value)
-        once = len(own) == 1 and own not in (_MANY, _INLINED)
+        once = len({reader for reader, _ in own}) == 1 and len(own) <= _MOST_PIECES
+        once = once and own not in (_MANY, _INLINED)
         if value in end_of:
             store = end_of[value] is value
         else:
             free = isinstance(value, ops.View) or not value.operands or answers.get(value) is False
-            free = free or (on_gpu and isinstance(value, ops.Elementwise) and value.type.size == 1)
+            if on_gpu and isinstance(value, ops.Elementwise) and value.type.size == 1:
+                free = free or len(own) <= _MOST_READINGS
             if own == _INLINED:
                 free = free or isinstance(value, ops.Pad) or _is_outer_product(value)
             store = value in outputs or depths[value] >= _DEEPEST or not (once or free)
         users = graph.users[value]
         if store or is_in_memory(value):
-            own, once, depths[value] = {value}, True, 0
+            own, once, depths[value] = {(value, 0)}, True, 0
             marked = len(users) == 1 and type(users[0]) is ops.Store and value not in results
             if not marked and not is_in_memory(value):
                 stored.add(value)
-        for operand in value.operands:
+        for place, operand in enumerate(value.operands):
             if isinstance(value, ops.Scheduled) and operand in value.inlined_operands():
-                reading: Collection[Hashable] = _INLINED
+                reading: Collection[Reading] = _INLINED
             elif own == _INLINED:
                 reading = _INLINED
             elif isinstance(value, ops.Elementwise):
                 reading = own if operand.type.size == value.type.size else _MANY
+            elif once and not getattr(value, "rereads", False):
+                reading = {(value, place if isinstance(value, ops.Concat) else 0)}
             else:
-                reading = {value} if once and not getattr(value, "rereads", False) else _MANY
+                reading = _MANY
             readings[operand].update(reading)
             depths[operand] = max(depths[operand], depths[value] + 1)
     return stored
