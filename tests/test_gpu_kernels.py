@@ -115,6 +115,13 @@ def test_arithmetic_on_one_number_takes_no_launch(any_gpu):
     assert len(module._variant["steps"]) == 2
 
 
+@pytest.mark.parametrize(("axis", "width"), [(0, 6), (1, 6), (1, 1)])
+def test_many_pieces_that_share_a_fill(any_gpu, axis, width):
+    x, fill = tensor("x", 2, width), tensor("fill")
+    pieces = tuple(ops.Pad(x * scale, fill, (0, 1), (0, 1)) for scale in range(2, 14))
+    check(graph_of(ops.Concat(pieces, axis) + fill))
+
+
 def test_products_of_one_element(any_gpu):
     check(graph_of(ops.Reshape(tensor("a", 2, 1, 3) @ tensor("b", 2, 3, 1), (2,))))
 

@@ -1,6 +1,7 @@
 """Turns each Store, with everything fused into it, into a kernel. Equal kernels are built once."""
 
 import contextlib
+import copy
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -118,6 +119,14 @@ class _FusedKernel(KernelBuilder):
                 weights = {b: x for x, b in self.buffers.items() if isinstance(x, ops.Constant)}
                 schedules.for_target(self.target).take_turn(self, thread, {} if sparse else weights)
             yield index, thread
+
+    @contextlib.contextmanager
+    def when(self, condition: Mask) -> Iterator[None]:
+        """What a branch loads is not known after it."""
+        outer, self._loaded = self._loaded, copy.copy(self._loaded)
+        with super().when(condition):
+            yield
+        self._loaded = outer
 
     def prefetch(self, value: Value, index: Sequence[Dim]) -> None:
         if place := self.locate(value, index):

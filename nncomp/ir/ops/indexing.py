@@ -13,10 +13,12 @@ from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask, below, both, masked, select
 from nncomp.ir.ops.kinds import Formula, View, common_dtype
 from nncomp.ir.ops.sources import Constant
-from nncomp.ir.types import TensorType, replaced
+from nncomp.ir.types import TensorType, computed_as, replaced
 from nncomp.ir.value import Value
 from nncomp.runtime.dtypes import DTYPE_NAMES
 from nncomp.runtime.errors import InputError
+
+_FEW_PIECES = 8  # are all computed, so that their loads overlap; of more, only the one wanted
 
 
 def within(index: Sequence[Dim], shape: Sequence[Dim]) -> Mask:
@@ -52,13 +54,17 @@ class Concat(Formula):
         return None
 
     def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
-        position, result = index[self.axis], None
+        lanes = max(1 if mask is None else mask.lanes, *map(dims.lanes, index))
+        result = kernel.variable(expressions.literal(0, computed_as(self.dtype)), lanes)
+        position = index[self.axis]
         for piece in self.pieces:
             inside = within([position], [piece.shape[self.axis]])
-            element = kernel.load(piece, replaced(index, self.axis, position), both(mask, inside))
-            result = element if result is None else kernel.let(masked(inside, element, result))
+            skips = len(self.pieces) > _FEW_PIECES and inside is not None and inside.lanes == 1
+            with kernel.when(inside if skips else None):
+                within_piece = replaced(index, self.axis, position)
+                element = kernel.load(piece, within_piece, both(mask, inside))
+                kernel.assign(result, masked(inside, element, result))
             position -= piece.shape[self.axis]
-        assert result is not None
         return result
 
 
