@@ -523,6 +523,7 @@ def test_evenly_spaced_positions_truncate_as_pytorchs_do():
         counts, (length,) = (0, 1, 2, 15, 23, 39, 50), x.shape
         return (
             torch.cat([torch.linspace(2.5, length, n, dtype=torch.int64) for n in counts]),
+            torch.cat([torch.linspace(-35, length, n, dtype=torch.int64) for n in counts]),
             torch.cat([torch.linspace(0, length, n).long() for n in counts]),
             torch.linspace(x[0], 9, 4),
         )

@@ -55,7 +55,12 @@ def evenly_spaced(call: Call, start: Any, end: Any, count: int, *_: Any) -> Valu
     start, end = (call.value(call.value(x), dtype) for x in (start, end))
     step = (end - start) / max(count - 1, 1)
     at, start, end, step = (ops.cast(x, "float64") for x in (ops.Iota(count), start, end, step))
-    return ops.Where(at < max(count // 2, 1), start + step * at, end - step * (count - 1 - at))
+    early = at < max(count // 2, 1)
+    origin, steps = ops.Where(early, start, end), ops.Where(early, at, at - (count - 1))
+    if "float" in call.dtype:
+        return origin + step * steps
+    high = ops.cast(ops.cast(step, "float32"), "float64")  # so that neither product rounds
+    return origin + high * steps + (step - high) * steps
 
 
 @converts("permute")
