@@ -116,11 +116,15 @@ def test_angles_keep_their_digits_near_each_zero_and_beside_huge_ones(target):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_logarithms_are_exact_at_the_powers_of_their_base(dtype):
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_logarithms_are_exact_at_the_powers_of_their_base(request, target, dtype):
+    if target == "cuda":
+        request.getfixturevalue("real_gpu")
     twos, tens = np.arange(-149, 128), np.arange(-37, 39)
     a, b = tensor("a", len(twos), dtype=dtype), tensor("b", len(tens), dtype=dtype)
     graph = graph_of(ops.LibraryFunction(a, "log2"), ops.LibraryFunction(b, "log10"))
-    results = nncomp.compile(graph).load()((2.0**twos).astype(dtype), (10.0**tens).astype(dtype))
+    module = nncomp.compile(graph, target).load()
+    results = module((2.0**twos).astype(dtype), (10.0**tens).astype(dtype))
     assert [y.numpy().tolist() for y in results] == [twos.tolist(), tens.tolist()]
 
 

@@ -125,6 +125,12 @@ def log10(x: Expr) -> Expr:
     return _logarithm(x, lambda n, rest: fma(n, _LOG10_2_HIGH, fma(rest, scale, n * low)))
 
 
+def whole_if_adjacent(x: Expr) -> Expr:
+    """A float64 that is a unit in the last place from an integer becomes that integer."""
+    whole = apply("round", x)
+    return select(abs(x - whole) <= abs(whole) * 2.0**-52, whole, x)
+
+
 @_float32_only
 def log1p(x: Expr) -> Expr:
     u = x + 1.0  # the ratio below cancels this rounding

@@ -340,6 +340,8 @@ class LibraryFunction(Unary):
         (x,) = elements
         if self.function in ("sin", "cos", "tan"):
             return maths.trigonometric(kernel, self.function, x, mask)
+        if self.function in ("log2", "log10") and x.dtype == "float64" and kernel.target.is_gpu:
+            return maths.whole_if_adjacent(apply(f"libm.{self.function}", x))  # CUDA's just miss
         if self.function in ("atan", "log2", "log10"):
             return getattr(maths, self.function)(x)
         return apply(f"libm.{self.function}", x)
