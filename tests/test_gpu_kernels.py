@@ -115,10 +115,10 @@ def test_arithmetic_on_one_number_takes_no_launch(any_gpu):
     assert len(module._variant["steps"]) == 2
 
 
-@pytest.mark.parametrize(("axis", "width"), [(0, 6), (1, 6), (1, 1)])
-def test_many_pieces_that_share_a_fill(any_gpu, axis, width):
+@pytest.mark.parametrize(("axis", "width", "count"), [(0, 6, 12), (1, 6, 33), (1, 1, 12)])
+def test_many_pieces_that_share_a_fill(any_gpu, axis, width, count):
     x, fill = tensor("x", 2, width), tensor("fill")
-    pieces = tuple(ops.Pad(x * scale, fill, (0, 1), (0, 1)) for scale in range(2, 14))
+    pieces = tuple(ops.Pad(x * (n + 2), fill, (0, 1), (0, 1)) for n in range(count))
     check(graph_of(ops.Concat(pieces, axis) + fill))
 
 

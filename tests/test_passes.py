@@ -201,6 +201,16 @@ def test_the_pieces_of_a_recurrence_do_not_each_start_it_again(target, shape):
     assert statements(30) < 2.6 * statements(15)
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
+def test_hundreds_of_pieces_share_a_few_small_kernels(target):
+    graph = graph_of(ops.Concat(tuple(X * scale for scale in range(2, 579)), 1))
+    kernels = {step.kernel for step in program_of(graph, target).steps}
+    assert len(kernels) <= 6
+    assert max(len(kernel.buffers) for kernel in kernels) < 40
+    if target == "cpu":
+        assert_compiles(graph)
+
+
 @pytest.mark.parametrize("width", [16, 5])
 @pytest.mark.parametrize(("target", "products"), [("cpu", 3), ("cuda:sm_80", 1)])
 def test_heads_reach_attention_without_a_copy(target, products, width):

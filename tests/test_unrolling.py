@@ -104,7 +104,7 @@ def test_a_loop_whose_end_is_known_at_compile_time(model):
 
 
 def test_steps_that_a_counter_numbers_share_their_kernels(any_gpu):
-    programs = (program_of(nncomp.load(counted(steps)), "cuda:sm_80") for steps in (16, 40))
+    programs = (program_of(nncomp.load(counted(steps)), "cuda:sm_80") for steps in (34, 50))
     assert len({len({step.kernel.name for step in x.steps}) for x in programs}) == 1
     inputs = {"x": random_array((3, 2)), "start": random_array(2)}
     results = nncomp.compile(counted(3), "cuda").load().run(inputs)
@@ -153,7 +153,7 @@ def test_steps_share_their_kernels_and_weights():
         kernels = {step.kernel.name for step in program.steps}
         return len(kernels), sum(x.nbytes for x in program.weights if x.size > 1)
 
-    assert sizes(16) == sizes(40)
+    assert sizes(34) == sizes(50)
 
 
 @pytest.mark.parametrize(

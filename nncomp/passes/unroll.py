@@ -3,7 +3,6 @@
 A branch is a loop of at most one iteration. That always runs, and its results may go unused.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from nncomp.ir import dims, ops
@@ -18,8 +17,6 @@ from nncomp.passes.cleanup import fold_constants
 from nncomp.passes.loops import Results, replace_loops
 from nncomp.passes.settings import current_target
 from nncomp.runtime.errors import ModelError
-
-_JOINED_AT_ONCE = 8  # rows, since a Concat's kernel has code for each piece
 
 
 def unroll_loops(graph: Graph) -> Graph:
@@ -90,7 +87,7 @@ class _Unroller:
             states = [ops.Where(taken, new, old) for new, old in zip(states, loop.states)]
         if not rows:
             return done, states, [ops.broadcast(x.like(0), x.shape) for x in loop.results()[2]]
-        stacks = map(_joined, zip(*rows))
+        stacks = (ops.Concat(pieces, 0) for pieces in zip(*rows))
         return done, states, [ops.crop_or_pad(x, 0, 0, loop.capacity) for x in stacks]
 
 
@@ -100,10 +97,3 @@ def _check_size(count: int, body: Graph) -> None:
             f"a GPU runs a loop unrolled, and {count:,} iterations of {len(body.values):,} nodes "
             f"are too many; the limit is {MAX_UNROLLED_NODES:,} nodes"
         )
-
-
-def _joined(rows: Sequence[Value]) -> Value:
-    if len(rows) <= _JOINED_AT_ONCE:
-        return ops.Concat(tuple(rows), 0)
-    starts = range(0, len(rows), _JOINED_AT_ONCE)
-    return _joined([ops.Store(_joined(rows[at : at + _JOINED_AT_ONCE])) for at in starts])

@@ -3,7 +3,7 @@
 from nncomp.ir import ops
 from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.value import Value
-from nncomp.schedules import group_norm, reductions
+from nncomp.schedules import concat, group_norm, reductions
 from nncomp.schedules.choices import Schedule
 from nncomp.schedules.cpu import (
     amx,
@@ -39,7 +39,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.Softmax: [rows.row_softmax],
     ops.LogSoftmax: [rows.row_log_softmax],
     ops.Normalize: [group_norm.by_channel, rows.row_normalize],
-    ops.Concat: [loops.concat_by_piece],
+    ops.Concat: [concat.in_groups, loops.concat_by_piece],
 }
 
 __all__ = ["SCHEDULES", "emit_formula", "emit_reduction"]

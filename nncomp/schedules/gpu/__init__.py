@@ -2,7 +2,7 @@
 
 from nncomp.ir import ops
 from nncomp.ir.value import Value
-from nncomp.schedules import group_norm, reductions
+from nncomp.schedules import concat, group_norm, reductions
 from nncomp.schedules.choices import Schedule
 from nncomp.schedules.gpu import attention, conv, loops, matmul, rows, scan, sorting
 from nncomp.schedules.gpu.loops import emit_formula, emit_reduction
@@ -16,6 +16,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.Softmax: [rows.warp_softmax],
     ops.LogSoftmax: [rows.warp_log_softmax],
     ops.Normalize: [group_norm.by_channel, rows.warp_normalize],
+    ops.Concat: [concat.in_groups],
     ops.Cumulate: [scan.block_cumulate],
     ops.TopPositions: [sorting.merge_sort],
     ops.ScatterRows: [sorting.sorted_scatter],
