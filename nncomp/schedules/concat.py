@@ -5,7 +5,8 @@ from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 
-_MOST_ON_A_CPU, _MOST_ON_A_GPU = 128, 32  # pieces, which then take a few seconds to compile
+# A stage copies everything again, so it is only for a kernel that would be slow to compile.
+_MOST_ON_A_CPU, _MOST_ON_A_GPU = 256, 32
 _GROUP = 16
 
 
