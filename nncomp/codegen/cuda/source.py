@@ -5,7 +5,6 @@ The functions that it calls are in `device` and `tensor_cores`, and again in `si
 
 import collections
 import functools
-import operator
 from collections.abc import Iterator, Sequence
 
 from nncomp.codegen import scalars
@@ -238,8 +237,7 @@ class _Printer:
 
     def _load(self, buffer: Buffer, offset: Dim, lanes: int, mask: Mask) -> Lanes:
         if mask is not None and mask.lanes > lanes:  # one element, for any lane that wants it
-            each = [expressions.pick([(mask, number)]) for number in range(mask.lanes)]
-            mask = functools.reduce(operator.or_, each)
+            mask = expressions.any_lane(mask)
         loaded: Lanes = []
         once = functools.cache(self._indices.temporary)
         for span, place, flag in self._pieces(buffer, offset, lanes, mask):
