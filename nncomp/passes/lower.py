@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nncomp import schedules
@@ -12,32 +12,30 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.guards import Guard
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable, both, lane, literal, masked
-from nncomp.ir.kernel.statements import Check, Copy, Kernel, Prefetch
+from nncomp.ir.kernel.statements import Check, Copy, Define, Kernel, Prefetch
 from nncomp.ir.limits import MAX_GPU_ELEMENTS
 from nncomp.ir.ops.views import behind_views
 from nncomp.ir.program import Message, Program, Step
 from nncomp.ir.target import Target
 from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value
-from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values
+from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory
 from nncomp.passes.memory import plan_memory
+from nncomp.passes.sharing import Group, kernel_groups, needs_buffer
 from nncomp.runtime.errors import ModelError
-
-
-def _needs_buffer(value: Value) -> bool:
-    return is_in_memory(value) and ops.scalar(value) is None
 
 
 class _FusedKernel(KernelBuilder):
     """Supplies the hooks: a load computes the formulas before it, a store those after it."""
 
-    def __init__(self, target: Target, values: list[Value], tensors: list[Value]) -> None:
+    def __init__(self, target: Target, group: Group) -> None:
         super().__init__(target)
+        values, tensors = group.values, group.tensors
         self.checks: dict[tuple[int, Message], int] = {}  # by position among `values`, and text
         self.buffers = {
             value: Buffer(f"tensor{number}", value.dtype) for number, value in enumerate(tensors)
         }
-        self._root, self._values = tensors[-1], values
+        self._root, self._values, self._counters = tensors[-1], values, group.counters
         self._anchor = next(filter(is_anchor, values), None)
         self._epilogue = epilogue_of(self._anchor, values) if self._anchor else []
         self._current: dict[Value, Expr] = {}  # the epilogue's elements so far
@@ -49,7 +47,7 @@ class _FusedKernel(KernelBuilder):
         elif isinstance(self._anchor, ops.Reduction):
             schedules.for_target(self.target).emit_reduction(self, self._anchor)
         else:
-            schedules.for_target(self.target).emit_formula(self, self._root.operands[0])
+            schedules.for_target(self.target).emit_formula(self, self._values[-1])
 
     def load(self, value: Value, index: Sequence[Dim], mask: Mask = None) -> Expr:
         if value in self._current:
@@ -88,7 +86,7 @@ class _FusedKernel(KernelBuilder):
 
     def locate(self, value: Value, index: Sequence[Dim]) -> tuple[Buffer, Dim] | None:
         value, index = behind_views(value, index)
-        return (self.buffers[value], value.type.offset(index)) if _needs_buffer(value) else None
+        return (self.buffers[value], value.type.offset(index)) if needs_buffer(value) else None
 
     def copy(
         self, buffer: Buffer, offset: Dim, value: Value, index: Sequence[Dim], mask: Mask
@@ -102,7 +100,7 @@ class _FusedKernel(KernelBuilder):
                 inside = both(inside, source.inside(at))
             source = source.x
         lanes = dims.lanes(offset)
-        if _needs_buffer(source) and (inside is None or inside.lanes == 1):
+        if needs_buffer(source) and (inside is None or inside.lanes == 1):
             start = source.type.offset(at) - lane(lanes)
             if dims.lanes(start) == 1 and all(
                 factor % lanes == 0 for _, factor in dims.terms(start)
@@ -112,13 +110,25 @@ class _FusedKernel(KernelBuilder):
         self.write(buffer, offset, masked(mask, self.load(value, index, mask), 0))
 
     @contextlib.contextmanager
+    def parallel(self, extents: Sequence[Dim], cycles: Dim) -> Iterator[Shape]:
+        with super().parallel(extents, cycles) as index:
+            if not self.target.is_gpu:  # which must take its turn first
+                self._read_counters()
+            yield index
+
+    @contextlib.contextmanager
     def blocks(self, extents: Sequence[Dim], threads: int) -> Iterator[tuple[Shape, Dim]]:
         with super().blocks(extents, threads) as (index, thread):
             if "griddepcontrol" in self.target.extensions:
                 sparse = any(isinstance(x, ops.Lookup) for x in self._values)
                 weights = {b: x for x, b in self.buffers.items() if isinstance(x, ops.Constant)}
                 schedules.for_target(self.target).take_turn(self, thread, {} if sparse else weights)
+            self._read_counters()
             yield index, thread
+
+    def _read_counters(self) -> None:
+        for counter, constant in self._counters.items():
+            self.append(Define(counter, self.load(constant, ())))
 
     @contextlib.contextmanager
     def when(self, condition: Mask) -> Iterator[None]:
@@ -135,7 +145,7 @@ class _FusedKernel(KernelBuilder):
     def prefetch_result(self, index: Sequence[Dim]) -> None:
         assert self._anchor
         element = Variable(computed_as(self._anchor.dtype), 1, "unused")
-        known = {*dims.symbols(*index), *dims.symbols(*self._anchor.shape)}
+        known = {*dims.symbols(*index), *dims.symbols(*self._anchor.shape), *self._counters}
         large = {b for x, b in self.buffers.items() if x.type.size == self._root.type.size}
         for access in self.accesses_of(lambda: self.store(index, element)):
             if access.buffer in large and known.issuperset(dims.symbols(access.offset)):
@@ -160,63 +170,26 @@ class _Built:
     checks: list[tuple[int, Message]]
 
 
-def _structure(values: list[Value], tensors: Collection[Value]) -> Hashable:
-    """Equal for kernels that differ only in what `tensors` hold."""
-    positions = {value: position for position, value in enumerate(values)}
-    return *(x.type for x in tensors), *(
-        _traits(x, values) if x in tensors else x.signature(positions.__getitem__) for x in values
-    )
-
-
-def _traits(tensor: Value, values: list[Value]) -> Hashable:
-    """All that a kernel may assume of a tensor's elements: the range of constant indices."""
-    if not isinstance(tensor, ops.Constant):
-        return None
-    indexes = any(isinstance(x, ops.Lookup) and x.viewed_indices is tensor for x in values)
-    return (tensor.data.min(initial=0), tensor.data.max(initial=0)) if indexes else ()
-
-
-def _tensors_in_memory(groups: Mapping[ops.Store, list[Value]]) -> dict[ops.Store, list[Value]]:
-    """For each kernel, what it reads and then what it writes.
-
-    A scalar is a literal, unless kernels that are otherwise equal disagree on it, as quantised
-    layers do on their scales. Reading it from memory then lets them share their code.
-    """
-    families: dict[Hashable, list[ops.Store]] = {}
-    for root, values in groups.items():
-        fixed = {x for v in values if not isinstance(v, ops.Elementwise) for x in v.operands}
-        free = [x for x in values if _needs_buffer(x) or (is_in_memory(x) and x not in fixed)]
-        families.setdefault(_structure(values, [*free, root]), []).append(root)
-    tensors: dict[ops.Store, list[Value]] = {}
-    for roots in families.values():
-        columns = zip(*(groups[root] for root in roots))
-        varies = [len({repr(ops.scalar(x)) for x in column}) > 1 for column in columns]
-        for root in roots:
-            read = (x for x, differs in zip(groups[root], varies) if differs or _needs_buffer(x))
-            tensors[root] = [*read, root]
-    return {root: tensors[root] for root in groups}
-
-
 def lower(graph: Graph, target: Target) -> Program:
-    groups = {value: kernel_values(value) for value in graph.values if isinstance(value, ops.Store)}
-    tensors = _tensors_in_memory(groups)
-    memory = plan_memory(graph, list(tensors.values()))
+    groups = kernel_groups(value for value in graph.values if isinstance(value, ops.Store))
+    memory = plan_memory(graph, [group.tensors for group in groups.values()])
     built: dict[Hashable, _Built] = {}
     steps = []
-    for root, values in groups.items():
+    for root, group in groups.items():
+        values = group.values
         if 0 in root.shape:
             continue
         if target.is_gpu:
             _check_fit_for_gpu([*values, root])
-        if (key := _structure(values, tensors[root])) not in built:
-            builder = _FusedKernel(target, values, tensors[root])
+        if (key := group.structure()) not in built:
+            builder = _FusedKernel(target, group)
             builder.build()
             kernel = Kernel(f"kernel{len(built)}", list(builder.buffers.values()), builder.phases)
             built[key] = _Built(kernel, list(builder.checks))
         anchor = next(filter(is_anchor, values), root)
         step = Step(
             built[key].kernel,
-            tuple(memory.places[value] for value in tensors[root]),
+            tuple(memory.places[value] for value in group.tensors),
             tuple((f"{values[at].describe()}: ", *parts) for at, parts in built[key].checks),
             anchor.name or root.x.name,
             tuple(x.op for x in values if not is_in_memory(x) and not isinstance(x, ops.View)),
@@ -268,4 +241,4 @@ def _bytes_moved(root: ops.Store, values: list[Value]) -> Dim:
     for x in values:
         if isinstance(x, ops.Lookup | ops.Slice):
             parts[x.x] = dims.minimum(parts.get(x.x, 0) + x.type.bytes, x.x.type.bytes)
-    return root.type.bytes + sum(parts.get(x, x.type.bytes) for x in filter(_needs_buffer, values))
+    return root.type.bytes + sum(parts.get(x, x.type.bytes) for x in filter(needs_buffer, values))
