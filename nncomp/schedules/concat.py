@@ -6,7 +6,7 @@ from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 
 # A stage copies everything again, so it is only for a kernel that would be slow to compile.
-_MOST_ON_A_CPU, _MOST_ON_A_GPU = 256, 32
+_MOST_ON_A_CPU, _MOST_ON_A_GPU = 512, 32
 _GROUP = 16
 
 

@@ -1,6 +1,6 @@
 """Emits a kernel: one task function for each phase, and a function that launches them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -74,14 +74,16 @@ def _emit_task(
     in_python = setting.backend == "numba" and statements.CallRegion not in kinds
     if in_python or statements.CallFunction in kinds:
         return _emit_python_task(module, name, kernel, phase.tasks, setting)
+    names = statements.buffer_names([phase.tasks])  # of a long concatenation's, only a few
+    used = {at: buffer for at, buffer in enumerate(kernel.buffers) if buffer.name in names}
     # Only parameters can be `noalias`, so the loops get a function of their own.
-    kind = ir.FunctionType(VOID, [POINTER, INT64, INT64, *[POINTER] * len(kernel.buffers)])
+    kind = ir.FunctionType(VOID, [POINTER, INT64, INT64, *[POINTER] * len(used)])
     body = _function(module, kind, f"{name}.loops")
     for argument in body.args[3:]:
         argument.add_attribute("noalias")
-    _Body(body, kernel.buffers, setting).emit(phase)
+    _Body(body, used.values(), setting).emit(phase)
 
-    task, builder, buffers = _start_task(module, name, kernel)
+    task, builder, buffers = _start_task(module, name, used)
     builder.call(body, [*task.args[:3], *buffers])
     builder.ret_void()
     return task
@@ -95,7 +97,7 @@ def _emit_python_task(
             name.removeprefix(f"{MAIN}.").replace(".", "_"), kernel, tasks, setting.symbols
         )
     )
-    task, builder, buffers = _start_task(module, name, kernel)
+    task, builder, buffers = _start_task(module, name, range(len(kernel.buffers)))
     closure, begin, end, _ = task.args
     context, table = (
         builder.load(word(builder, closure, at), typ=POINTER)
@@ -112,17 +114,17 @@ def _emit_python_task(
 
 
 def _start_task(
-    module: ir.Module, name: str, kernel: Kernel
+    module: ir.Module, name: str, positions: Iterable[int]
 ) -> tuple[ir.Function, ir.IRBuilder, list[ir.Value]]:
     task = _function(module, abi.TASK, name)
     task.attributes.add("noinline")
     builder, closure = ir.IRBuilder(task.append_basic_block()), task.args[0]
-    places = range(Closure.BUFFERS, Closure.BUFFERS + len(kernel.buffers))
+    places = (Closure.BUFFERS + at for at in positions)
     return task, builder, [builder.load(word(builder, closure, at), typ=POINTER) for at in places]
 
 
 class _Body:
-    def __init__(self, function: ir.Function, buffers: Sequence[Buffer], setting: Setting) -> None:
+    def __init__(self, function: ir.Function, buffers: Iterable[Buffer], setting: Setting) -> None:
         self._target, self._emit_region = setting.target, setting.emit_region
         self._closure, self._begin, self._end, *pointers = function.args
         self._stack = ir.IRBuilder(function.append_basic_block("stack"))

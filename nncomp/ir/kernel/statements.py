@@ -188,6 +188,7 @@ Statement: TypeAlias = (
     | CallRegion
     | CallFunction
 )
+_WITH_PARTS = Expr | Statement | Rows | Array
 
 
 def flattened(block: Iterable[Statement]) -> Iterator[Statement]:
@@ -204,6 +205,22 @@ def memory_accesses(block: Iterable[Statement]) -> Iterator[Load | Write]:
         match statement:
             case Define(_, Load() as access) | (Write() as access):
                 yield access
+
+
+def buffer_names(block: Iterable[Statement]) -> set[str]:
+    """Of the memory that a block touches in any way."""
+    names: set[str] = set()
+    seen: set[int] = set()  # since expressions share their parts
+    pending: list[Any] = list(block)
+    while pending:
+        if isinstance(item := pending.pop(), Buffer):
+            names.add(item.name)
+        elif isinstance(item, list | tuple):
+            pending += item
+        elif isinstance(item, _WITH_PARTS) and id(item) not in seen:
+            seen.add(id(item))
+            pending += vars(item).values()
+    return names
 
 
 @dataclass
