@@ -1,11 +1,22 @@
-"""Scatters that assign slices, and their near misses, against NumPy and ONNX Runtime."""
+"""Assignments to slices, alone and in chains, against NumPy and ONNX Runtime."""
 
 import numpy as np
 import pytest
-from support import assert_close, graph_of, onnx_model, onnxruntime_outputs, random_array, tensor
+from support import (
+    assert_close,
+    assert_compiles,
+    graph_of,
+    onnx_model,
+    onnxruntime_outputs,
+    program_of,
+    random_array,
+    tensor,
+)
 
 import nncomp
 from nncomp.ir import evaluate, ops
+from nncomp.ir.ops.assigning import assign_slices
+from nncomp.passes.assignments import join_assignments
 
 
 def scatters(graph):
@@ -85,3 +96,106 @@ def test_an_exported_assignment_on_axes_of_any_size(start, step):
     for shape in ((2, 1, 3), (1, 2, 3), (3, 21, 3), (2, 22, 3)):
         inputs = {"x": random_array(shape)}
         assert_close(module.run(inputs)["y"], onnxruntime_outputs(model, inputs)["y"])
+
+
+def sliced(x, box):
+    for axis, (start, length) in box.items():
+        x = ops.Slice(x, axis, start, length)
+    return x
+
+
+def assigned(x, box, part):
+    return assign_slices(x, part, {axis: (start, 1) for axis, (start, _) in box.items()})
+
+
+def recurrence(x, steps):
+    """As an export to ONNX has `y[:, step] = y[:, step - 1] * 0.5 + x[:, step]`."""
+    y = x
+    for step in range(1, steps):
+        row = ops.Gather(y, ops.sizes([step - 1]), 1) * 0.5 + ops.Gather(x, ops.sizes([step]), 1)
+        y = assigned(y, {1: (step, 1)}, ops.reshape(row, (2, 1, 8)))
+    return y
+
+
+def overlap_add(x, steps):
+    y = x * 0
+    for step in range(steps - 3):
+        y = assigned(y, box := {1: (step, 4)}, sliced(y, box) + sliced(x, box))
+    return y
+
+
+def transposed_overlap_add(x, steps):
+    order = (1, 0, 2)
+    y = ops.Transpose(x, order)
+    for step in range(steps - 3):
+        part = sliced(ops.Transpose(y, order), {1: (step, 4)}) + 1
+        y = assigned(y, {0: (step, 4)}, ops.Transpose(part, order))
+    return y
+
+
+def nested(x, steps):
+    """As PyTorch has `y[row, step] = ...`, with the row as the inner loop."""
+    y = x
+    for step in range(steps):
+        for row in ({0: (0, 1)}, {0: (1, 1)}):
+            part = -sliced(x, row | {1: (steps - 1 - step, 1)})
+            y = assigned(y, row, assigned(sliced(y, row), {1: (step, 1)}, part))
+    return y
+
+
+@pytest.mark.parametrize("fill", [recurrence, overlap_add, transposed_overlap_add, nested])
+def test_a_loop_that_fills_a_tensor_moves_each_element_a_few_times(fill):
+    short, long = (graph_of(fill(tensor("x", 2, steps, 8), steps)) for steps in (15, 30))
+    moved = [sum(step.bytes for step in program_of(graph).steps) for graph in (short, long)]
+    assert moved[1] < 2.4 * moved[0]
+    assert_compiles(short)
+
+
+def test_a_filled_tensor_on_a_gpu(any_gpu):
+    assert_compiles(graph_of(overlap_add(tensor("x", 1, 9, 2), 9)), target="cuda")
+
+
+def test_an_axis_whose_masks_are_too_long_to_fold():
+    y = overlap_add(tensor("x", 1, 70_000), 12)
+    assert sum(x.bytes for x in program_of(graph_of(y)).steps) < 5 * y.type.bytes
+
+
+def test_a_few_assignments_stay_one_formula():
+    graph = graph_of(overlap_add(tensor("x", 2, 7, 8), 7))
+    assert join_assignments(graph) is graph
+
+
+def test_any_chain_of_assignments_keeps_its_results():
+    random, joined = np.random.default_rng(0), 0
+    for _ in range(60):
+        data = random_array(tuple(random.integers(2, 9, random.integers(1, 4))))
+        y, expected, kept = (x := tensor("x", *data.shape)), data.copy(), []
+        axes = [axis for axis in range(data.ndim) if random.random() < 0.6] or [0]
+        for _ in range(random.integers(5, 10)):
+            lengths = {axis: int(random.integers(1, data.shape[axis])) for axis in axes}
+            to, source = (
+                {at: (int(random.integers(data.shape[at] - n + 1)), n) for at, n in lengths.items()}
+                for _ in range(2)
+            )
+            whole, array = (y, expected) if random.random() < 0.3 else (x, data)
+            expected[index_of(to, data)] = array[index_of(source, data)] + 1
+            y = assigned(y, to, sliced(whole, source) + 1)
+            kept += [(y, expected.copy())] * (random.random() < 0.05)
+        values, arrays = zip((y, expected), *kept)
+        graph = join_assignments(graph_of(*values))
+        joined += any(isinstance(value, ops.Concat) for value in graph.values)
+        for actual, array in zip(evaluate(graph, {"x": data}).values(), arrays, strict=True):
+            np.testing.assert_array_equal(actual, array)
+    assert joined > 20
+
+
+def index_of(box, array):
+    spans = (box.get(axis, (0, size)) for axis, size in enumerate(array.shape))
+    return tuple(slice(start, start + length) for start, length in spans)
+
+
+def test_masks_that_are_no_boxes_stay():
+    y = x = tensor("x", 12, 12)
+    for step in range(2, 8):
+        y = ops.Where(ops.constant(np.eye(12, k=step, dtype=bool)), x * step, y)
+    assert join_assignments(graph := graph_of(y)) is graph

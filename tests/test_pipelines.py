@@ -91,7 +91,7 @@ def test_each_pass_matters_alone_and_text_reads_back_after_it():
     assert [run.name for run in runs] == [*NAMES, "legalize"]
     assert {run.name for run in runs if not run.changed} <= {
         *("unroll_loops", "merge_projections", "match_signs", "lower_precision"),
-        *("settle_loops", "assign_layouts", "legalize"),
+        *("settle_loops", "join_assignments", "assign_layouts", "legalize"),
     }
     assert not runs[-1].changed
     for at, run in enumerate(runs):
@@ -116,7 +116,7 @@ def test_a_pipeline_is_a_list_with_names():
         return graph
 
     seen, whole = [], default_pipeline()
-    assert whole["simplify":"recognize"].names == ["simplify", "merge_duplicates"]
+    assert whole["simplify":"merge_duplicates"].names == ["simplify", "join_assignments"]
     assert ([mine] + whole[-1:] + [mine]).names == ["mine", "assign_layouts", "mine"]  # noqa: RUF005
     assert whole.after("fuse", mine).names[-3:] == ["fuse", "mine", "assign_layouts"]
     assert whole.before("fuse", mine).without("fuse").names[-2:] == ["mine", "assign_layouts"]

@@ -1,5 +1,6 @@
 """The passes that a compile runs, in order. Any of them may be left out."""
 
+from nncomp.passes.assignments import join_assignments
 from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbols
 from nncomp.passes.fuse import fuse
 from nncomp.passes.integers import find_integer_products
@@ -26,6 +27,7 @@ def default_pipeline() -> Pipeline:
             find_integer_products,
             settle_loops,
             simplify,
+            join_assignments,
             merge_duplicates,
             recognize,
             fold_scales,

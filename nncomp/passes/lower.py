@@ -240,5 +240,8 @@ def _bytes_moved(root: ops.Store, values: list[Value]) -> Dim:
     parts: dict[Value, Dim] = {}
     for x in values:
         if isinstance(x, ops.Lookup | ops.Slice):
-            parts[x.x] = dims.minimum(parts.get(x.x, 0) + x.type.bytes, x.x.type.bytes)
+            whole = x.x
+            while isinstance(whole, ops.Rearrangement):
+                whole = whole.x
+            parts[whole] = dims.minimum(parts.get(whole, 0) + x.type.bytes, whole.type.bytes)
     return root.type.bytes + sum(parts.get(x, x.type.bytes) for x in filter(needs_buffer, values))

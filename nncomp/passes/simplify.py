@@ -110,6 +110,18 @@ def multiply_outer_product(node: ops.MatMul) -> Value | None:
 
 
 @rule(ops.Gather)
+def pick_by_view(node: ops.Gather) -> Value | None:
+    """One fixed position, as ONNX has `x[:, 3]`. One that may be out of range keeps its check."""
+    if (position := scalar(node.indices)) is None:
+        return None
+    size = node.x.shape[node.axis]
+    position += size if position < 0 else 0
+    if not (dims.at_most(0, position) and dims.at_most(position + 1, size)):
+        return None
+    return ops.reshape(ops.Slice(node.x, node.axis, position, 1), node.shape)
+
+
+@rule(ops.Gather)
 def repeat_by_view(node: ops.Gather) -> Value | None:
     """Each element taken several times in a row, as a nearest resize by a whole factor does."""
     x, axis, rank = node.x, node.axis, node.indices.rank
@@ -162,6 +174,7 @@ RULES = (
     drop_neutral_operand,
     expand_small_power,
     multiply_outer_product,
+    pick_by_view,
     repeat_by_view,
     crop_window,
 )
