@@ -180,6 +180,21 @@ def test_views_and_epilogues_fuse_into_a_matmul():
     assert len(program_of(graph_of(y)).steps) == 1
 
 
+def test_a_result_that_a_loop_extends_is_copied_once():
+    joined = X
+    for scale in range(2, 12):
+        joined = ops.Concat((joined, X * scale), 1)
+    assert len(program_of(graph_of(joined)).steps) == 1
+    assert_compiles(graph_of(joined))
+
+
+def test_a_result_that_a_loop_doubles_keeps_its_two_pieces():
+    joined = X
+    for _ in range(10):
+        joined = ops.Concat((joined, joined), 1)
+    assert len(simplify(graph_of(joined)).outputs["y0"].pieces) == 2
+
+
 def test_two_pieces_compute_what_they_share():
     angles = X * 3
     joined = ops.Concat((ops.Tanh(angles), ops.Exp(angles)), 2)

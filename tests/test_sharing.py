@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_compiles, graph_of, program_of, random_inputs, tensor, weights
 
+import nncomp
 from nncomp.ir import ops, symbol
 
 BODIES = {
@@ -70,3 +71,14 @@ def test_a_start_that_would_scatter_a_vector_stays_a_literal():
 def test_steps_on_a_gpu(any_gpu, stride):
     graph = steps_over(tensor("x", 1, 4, 48), 2, range(0, 5 * stride, stride), 8, "left")
     assert_compiles(graph, target="cuda")
+
+
+def test_lookups_share_a_kernel_unless_one_needs_a_check():
+    x = tensor("x", 9, 16)
+    inside = [ops.Gather(x, ops.constant([at, 1, 2 * at]), 0) for at in range(5)]
+    assert len(kernels_of(graph_of(*inside))) == 1
+    assert_compiles(graph_of(*inside, ops.Gather(x, ops.constant([-1, 1, 2]), 0)))
+    graph = graph_of(*inside, ops.Gather(x, ops.constant([9, 1, 2]), 0))
+    module = nncomp.compile(graph).load()
+    with pytest.raises(nncomp.NncompError, match="index 9 is out of range"):
+        module.run(random_inputs(graph))

@@ -54,11 +54,11 @@ def _structure(
 
 
 def _traits(tensor: Value, values: list[Value]) -> Hashable:
-    """All that a kernel may assume of a tensor's elements: the range of constant indices."""
+    """All that a kernel may assume of a tensor's elements: which axes constant indices fit."""
     if not isinstance(tensor, ops.Constant):
         return None
-    indexes = any(isinstance(x, ops.Lookup) and x.viewed_indices is tensor for x in values)
-    return (tensor.data.min(initial=0), tensor.data.max(initial=0)) if indexes else ()
+    lookups = (x for x in values if isinstance(x, ops.Lookup) and x.viewed_indices is tensor)
+    return tuple(lookup.all_within(size) for lookup in lookups for size in lookup.x.shape)
 
 
 def _only_moves_address(view: ops.Slice) -> bool:

@@ -14,6 +14,8 @@ from nncomp.ir.types import FLOATS, HALVES
 from nncomp.ir.value import Value
 from nncomp.passes.engine import has_one_user, rewrite, rule
 
+_MOST_MERGED = 512  # pieces, since each step of a loop lists them all again
+
 
 @rule(Reshape, Broadcast, Transpose, ops.Slice, ops.Pad, ops.Cast, ops.Concat)
 def drop_identity(node: Value) -> Value | None:
@@ -38,6 +40,21 @@ def merge_views(node: Value) -> Value | None:
         case Transpose(Transpose(x, inner), outer):
             return Transpose(x, tuple(inner[axis] for axis in outer))
     return None
+
+
+@rule(ops.Concat)
+def merge_concats(node: ops.Concat) -> Value | None:
+    """A result that a loop extends in each step is then copied once."""
+    if type(node) is not ops.Concat:  # a scheduled one keeps its pieces
+        return None
+    pieces: list[Value] = []
+    for x in node.pieces:
+        if type(x) is ops.Concat and x.axis == node.axis and has_one_user(x):
+            pieces += x.pieces if node.pieces.count(x) == 1 else [x]
+        else:
+            pieces.append(x)
+    merged = len(node.pieces) < len(pieces) <= _MOST_MERGED
+    return ops.Concat(tuple(pieces), node.axis) if merged else None
 
 
 @rule(ops.Slice)
@@ -167,6 +184,7 @@ def crop_window(node: ops.Pool) -> Value | None:
 RULES = (
     drop_identity,
     merge_views,
+    merge_concats,
     slice_one_piece,
     drop_widening,
     delay_broadcast,

@@ -139,7 +139,7 @@ class Lookup(Formula):
             source = source.x
         return source
 
-    def _all_within(self, size: Dim) -> bool:
+    def all_within(self, size: Dim) -> bool:
         source = self.viewed_indices
         if not isinstance(source, Constant) or not source.data.size:
             return False
@@ -150,7 +150,7 @@ class Lookup(Formula):
     ) -> tuple[Dim, Mask]:
         """The position that `indices` holds at `index`, and the mask that makes it safe to read."""
         given = kernel.load(self.indices, index, mask).cast("int64")
-        if self._all_within(self.x.shape[axis]):
+        if self.all_within(self.x.shape[axis]):
             return kernel.bind(masked(mask, given, 0), self.x.shape[axis]), mask
         size = expressions.index(self.x.shape[axis])
         position = kernel.let(select(given < 0, given + size, given))
