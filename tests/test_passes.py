@@ -188,6 +188,18 @@ def test_a_result_that_a_loop_extends_is_copied_once():
     assert_compiles(graph_of(joined))
 
 
+def test_a_loop_that_reads_the_end_of_its_result_needs_no_kernel_for_each_length():
+    def extended(steps):
+        joined = X
+        for _ in range(steps):
+            joined = ops.Concat((joined, ops.Tanh(ops.Slice(joined, 1, joined.shape[1] - 6, 6))), 1)
+        return graph_of(joined)
+
+    short, long = ({step.kernel for step in program_of(extended(n)).steps} for n in (10, 20))
+    assert len(short) == len(long)
+    assert_compiles(extended(10))
+
+
 def test_a_result_that_a_loop_doubles_keeps_its_two_pieces():
     joined = X
     for _ in range(10):
