@@ -5,8 +5,9 @@ unfinished tensor are sent to what was written there. Then only the last link of
 readers, and it becomes a Concat.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,9 +42,10 @@ Stretch = tuple[range, list[_Write]]  # with the writes that show in it, the las
 
 def join_assignments(graph: Graph) -> Graph:
     """Make one concatenation of a long chain of assignments to slices."""
+    box_of = functools.cache(_box_of)
     for _ in range(MAX_RANK):  # PyTorch nests a chain for each axis
-        changed = _Chains(graph).with_direct_reads()
-        changed = _Chains(changed).joined()
+        changed = _Chains(graph, box_of).with_direct_reads()
+        changed = _Chains(changed, box_of).joined()
         if changed.values == graph.values:
             break
         graph = simplify(fold_constants(changed))
@@ -51,9 +53,9 @@ def join_assignments(graph: Graph) -> Graph:
 
 
 class _Chains:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, box_of: Callable[[Value, int], Box]) -> None:
         self._graph, self._outputs = graph, set(graph.outputs.values())
-        self._boxes: dict[tuple[Value, int], Box] = {}
+        self._box_of = box_of
         self._long: set[Value] = set()
         in_a_row: dict[Value, int] = {}  # so that the masks of other models are never computed
         for value in graph.values:
@@ -68,11 +70,9 @@ class _Chains:
         writes, shape = [], value.shape
         while isinstance(value, ops.Where) and value.shape == shape:
             mask, part, value = value.operands
-            if (key := (mask, len(shape))) not in self._boxes:
-                self._boxes[key] = _box_of(*key)
-            if not self._boxes[key]:
+            if not (box := self._box_of(mask, len(shape))):
                 break
-            writes.append(_Write(self._boxes[key], part, value))
+            writes.append(_Write(box, part, value))
         return writes
 
     def with_direct_reads(self) -> Graph:

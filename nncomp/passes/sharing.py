@@ -32,7 +32,12 @@ def needs_buffer(value: Value) -> bool:
 
 def kernel_groups(stores: Iterable[ops.Store]) -> dict[ops.Store, Group]:
     groups = {store: Group(kernel_values(store), {}) for store in stores}
-    for family in _families(groups, any_starts=True):
+    sliced = {
+        store: group
+        for store, group in groups.items()
+        if any(isinstance(x, ops.Slice) for x in group.values)
+    }
+    for family in _families(sliced, any_starts=True):
         groups |= _with_counters(family)
     for family in _families(groups, any_starts=False):
         groups |= _with_tensors(family)
