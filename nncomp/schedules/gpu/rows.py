@@ -1,4 +1,5 @@
-"""Softmax and the norms over the last axis: a warp takes a row, and reduces it with shuffles."""
+"""Softmax and the norms over the last axis: a warp reduces a row with shuffles, and several
+warps share a long one."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.gpu.tiles import THREADS, WARP, per_copy
 
 _MOST_AT_ONCE = 8  # vectors that a thread takes as one, so that their loads overlap
+_MOST_WARPS = 16  # for one row, which leaves 128 registers to each thread
 
 
 def across_threads(
@@ -36,19 +38,32 @@ def across_threads(
     return value
 
 
-def _vectors(length: Dim) -> tuple[int, int]:
-    """The most vectors that one thread takes of a row, and their width."""
-    width = per_copy("float32") if length % per_copy("float32") == 0 else 1
-    return dims.bounds(dims.ceildiv(length, WARP * width))[1], width
+def _width(length: Dim) -> int:
+    return per_copy("float32") if length % per_copy("float32") == 0 else 1
+
+
+def _warps(length: Dim) -> int:
+    """The fewest, as a power of two, that hold a row in their registers."""
+    needed = math.ceil(max(dims.typical(length), 1) / (WARP * _width(length) * _MOST_AT_ONCE))
+    return min(1 << (needed - 1).bit_length(), _MOST_WARPS)
+
+
+def _vectors(length: Dim) -> int:
+    """The most that one thread takes of a row."""
+    return dims.bounds(dims.ceildiv(length, _warps(length) * WARP * _width(length)))[1]
 
 
 class _WarpRow(rows.Row):
     def __init__(self, kernel: KernelBuilder, x: Value, index: Shape, thread: Dim) -> None:
         super().__init__(kernel, x, index)
         self._thread, length = thread, x.shape[-1]
-        vectors, self._width = _vectors(length)
+        vectors, self._width, self._threads = (
+            _vectors(length),
+            _width(length),
+            _warps(length) * WARP,
+        )
         self._at_once = math.ceil(vectors / math.ceil(vectors / _MOST_AT_ONCE))
-        self._turns = dims.ceildiv(length, self._at_once * WARP * self._width)
+        self._turns = dims.ceildiv(length, self._at_once * self._threads * self._width)
         self._kept: tuple[Dim, Mask, Expr] | None = None  # a short row stays in registers
         if vectors <= _MOST_AT_ONCE:
             self._kept = (*(place := self._turn(0)), self.load(*place))
@@ -62,7 +77,7 @@ class _WarpRow(rows.Row):
 
     def _turn(self, turn: Dim) -> tuple[Dim, Mask]:
         width, lanes = self._width, lane(self._at_once * self._width)
-        vector = (turn * self._at_once + lanes // width) * WARP + self._thread
+        vector = (turn * self._at_once + lanes // width) * self._threads + self._thread
         inside = below(vector, self.x.shape[-1] // width)
         return vector * width + lanes % width, None if inside is None else self.kernel.let(inside)
 
@@ -76,24 +91,33 @@ class _WarpRow(rows.Row):
         for column, mask in self.columns():
             terms = kernel.let(masked(mask, term(self.load(column, mask)), start))
             kernel.assign(total, combine(total, kernel.let(across_lanes(combiner, terms))))
-        return across_threads(kernel, combine, kernel.let(total), WARP)
+        in_warp = across_threads(kernel, combine, kernel.let(total), WARP)
+        if (warps := self._threads // WARP) == 1:
+            return in_warp
+        totals = kernel.allocate_shared(warps, "float32")
+        with kernel.when(below(self._thread % WARP, 1)):
+            kernel.write(totals, self._thread // WARP, in_warp)
+        kernel.barrier()
+        one = kernel.let(kernel.read(totals, self._thread % warps))
+        return across_threads(kernel, combine, one, warps)
 
 
 def _each_row(kernel: KernelBuilder, x: Value) -> Iterator[rows.Row]:
-    count = dims.product(x.shape[:-1])
+    count, threads = dims.product(x.shape[:-1]), _warps(x.shape[-1]) * WARP
     # Few rows go in small blocks, which reach more multiprocessors.
     per_block = min(max(dims.typical(count) // kernel.target.multiprocessors, 1), THREADS // WARP)
-    with kernel.blocks([dims.ceildiv(count, per_block)], per_block * WARP) as ((block,), thread):
-        number = block * per_block + thread // WARP
+    per_block = per_block if threads == WARP else 1  # a barrier is for all of a block
+    with kernel.blocks([dims.ceildiv(count, per_block)], per_block * threads) as ((block,), thread):
+        number = block * per_block + thread // threads
         with kernel.when(below(number, count)):  # a whole warp takes the branch, or none of it
             index = unflatten(kernel.bind(number, count), x.shape[:-1])
-            yield _WarpRow(kernel, x, index, thread % WARP)
+            yield _WarpRow(kernel, x, index, thread % threads)
 
 
 class _OverRows(ops.Scheduled):
     @property
     def rereads(self) -> bool:  # type: ignore[override]
-        return _vectors(self.shape[-1])[0] > _MOST_AT_ONCE
+        return _vectors(self.shape[-1]) > _MOST_AT_ONCE
 
 
 class WarpSoftmax(_OverRows, ops.Softmax):
