@@ -1,12 +1,12 @@
 """A stable merge sort, and the scatter that it allows. In both, a thread finds by bisection what
 belongs in its element of the result. So nothing is atomic, and every run gives the same bits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim
+from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, index, maximum, minimum, select
 from nncomp.ir.limits import MAX_GPU_ELEMENTS
@@ -40,37 +40,48 @@ class MergeRuns(ops.TopPositions):
 
     order: Value
     ends: Value  # of the first two runs; not attributes, so that passes share a kernel
+    wanted: Dim = MAX_GPU_ELEMENTS  # of each run; the rest cannot reach the result, and are zeros
     is_for_gpu = True
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        x, order, ends = operands
+        (x, order, ends), places = operands, np.indices(operands[0].shape)[-1]
         ranks = np.argsort(ops.TopPositions(self.x, x.shape[-1], self.largest).evaluate(x))
-        keys = np.take_along_axis(ranks, order, -1), np.indices(x.shape)[-1] // ends[1]
-        return np.take_along_axis(order, np.lexsort(keys), -1)[..., : self.count]
+        dropped = places % ends[0] >= self.wanted
+        keys = np.take_along_axis(ranks, order, -1), dropped, places // ends[1]
+        merged = np.take_along_axis(order, np.lexsort(keys), -1)
+        return np.where(places % ends[1] < self.wanted, merged, 0)[..., : self.count]
 
     def emit(self, kernel: KernelBuilder) -> None:
-        length = self.x.shape[-1]
         with each_thread(kernel, self.type.size) as number:
             *row, place = unflatten(number, self.shape)
-
-            def position(at: Expr) -> Expr:
-                return kernel.load(self.order, (*row, kernel.bind(at, length)))
-
-            def beats(first: Expr, second: Expr) -> Expr:
-                return self.beats(kernel, tuple(row), position(first), position(second))
-
             ends = [kernel.load(self.ends, (n,)) for n in range(2)]
-            start = kernel.let(index(place) & -ends[1])
-            split, end = (kernel.let(minimum(start + x, index(length))) for x in ends)
-            # The next elements of the two runs are at `left` and at `both - left`.
-            both = kernel.let(index(place) + split)
-            least, most = maximum(start, both - end), minimum(split, index(place))
-            left = _bisect(kernel, least, most, length, lambda at: beats(at, both - 1 - at))
-            right = kernel.let(both - left)
-            chosen = kernel.variable(select(left < split, left, right))
-            with kernel.when((left < split) & (right < end)):
-                kernel.assign(chosen, select(beats(left, right), left, right))
-            kernel.store((*row, place), position(chosen))
+            start, found = kernel.let(index(place) & -ends[1]), kernel.variable(index(0))
+            with kernel.when(index(place) - start < index(self.wanted)):
+                kernel.assign(found, self._merged(kernel, tuple(row), index(place), start, ends))
+            kernel.store((*row, place), found)
+
+    def _merged(
+        self, kernel: KernelBuilder, row: Shape, place: Expr, start: Expr, ends: Sequence[Expr]
+    ) -> Expr:
+        """It reads no further into either run than `place` is into the merged one."""
+        length = self.x.shape[-1]
+
+        def position(at: Expr) -> Expr:
+            return kernel.load(self.order, (*row, kernel.bind(at, length)))
+
+        def beats(first: Expr, second: Expr) -> Expr:
+            return self.beats(kernel, row, position(first), position(second))
+
+        split, end = (kernel.let(minimum(start + x, index(length))) for x in ends)
+        # The next elements of the two runs are at `left` and at `both - left`.
+        both = kernel.let(place + split)
+        least, most = maximum(start, both - end), minimum(split, place)
+        left = _bisect(kernel, least, most, length, lambda at: beats(at, both - 1 - at))
+        right = kernel.let(both - left)
+        chosen = kernel.variable(select(left < split, left, right))
+        with kernel.when((left < split) & (right < end)):
+            kernel.assign(chosen, select(beats(left, right), left, right))
+        return position(chosen)
 
 
 def merge_sort(node: ops.TopPositions, target: Target, choices: Choices) -> Value:
@@ -80,7 +91,7 @@ def merge_sort(node: ops.TopPositions, target: Target, choices: Choices) -> Valu
     for number in range(passes):
         count = length if number + 1 < passes else node.count
         ends = ops.constant([1 << number, 2 << number], "int64")
-        order = MergeRuns(x, count, node.largest, order, ends)
+        order = MergeRuns(x, count, node.largest, order, ends, node.count)
     return order
 
 
