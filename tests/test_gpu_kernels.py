@@ -106,7 +106,7 @@ def test_a_norm_adds_the_splits_if_it_reads_each_row_once(any_gpu, monkeypatch):
 
     monkeypatch.setattr(tiling, "choose", lambda *_: ((32, 32, 32), 3, 2))
     check(layer(24))
-    assert [len(program_of(layer(n), "cuda").steps) for n in (24, 1024, 1028)] == [2, 2, 3]
+    assert [len(program_of(layer(n), "cuda").steps) for n in (24, 16384, 16388)] == [2, 2, 3]
 
 
 def test_arithmetic_on_one_number_takes_no_launch(any_gpu):
@@ -124,6 +124,23 @@ def test_many_pieces_that_share_a_fill(any_gpu, axis, width, count):
 
 def test_products_of_one_element(any_gpu):
     check(graph_of(ops.Reshape(tensor("a", 2, 1, 3) @ tensor("b", 2, 3, 1), (2,))))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "tiled"),
+    [
+        ((900, 3, 3), (900, 3, 3), False),
+        ((30_000, 3), (3, 3), False),
+        ((9, 3, 3), (9, 3, 3), True),
+        ((30_000, 3), (3, 64), True),
+        ((900, 1, 25), (900, 25, 64), True),
+        ((900, 3, symbol("n")), (900, symbol("n"), 3), True),
+    ],
+)
+def test_many_tiny_products_take_no_tiles(left, right, tiled):
+    graph = graph_of(tensor("a", *left) @ tensor("b", *right))
+    steps = program_of(graph, "cuda:sm_90").steps
+    assert any("BlockMatMul" in step.ops for step in steps) == tiled
 
 
 @each_unit(simulated=["float32", "bfloat16 mma", "bfloat16 wgmma"])
@@ -231,6 +248,14 @@ def test_softmax_and_norms(any_gpu, length):
     check(graph_of(*softmaxes, ops.Normalize(x, 1, 1e-5) * weights(length)))
 
 
+@pytest.mark.parametrize(("length", "threads"), [(1028, 64), (515, 128)])
+def test_warps_share_a_long_row(any_gpu, length, threads):
+    x = tensor("x", 2, length) + 100
+    graph = graph_of(ops.Softmax(x, 1), ops.LogSoftmax(x, 1), ops.Normalize(x, 1, 1e-5))
+    check(graph)
+    assert program_of(graph, "cuda").steps[-1].kernel.phases[0].threads == threads
+
+
 def test_a_softmax_of_huge_products(any_gpu):
     """The peak must cancel exactly, so the product must not fuse into the subtraction."""
     graph = graph_of(ops.Softmax(tensor("x", 2, 128) * 0.3, 1))
@@ -269,7 +294,8 @@ def test_top_positions(any_gpu, dtype, largest):
     ties = np.resize(strategies.awkward_values(dtype, 1)[:25], (2, 37))
     check(graph, {"x": ties}, random_inputs(graph, n=3))
     merges = Pipeline([select_schedules]).run(graph, "cuda")
-    assert_close(evaluate(merges, {"x": ties})["y1"], evaluate(graph, {"x": ties})["y1"])
+    for name, expected in evaluate(graph, {"x": ties}).items():
+        assert_close(evaluate(merges, {"x": ties})[name], expected)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("replace", "bool"), ("sum", "float32")])
@@ -294,10 +320,25 @@ def test_large_attention(unit, queries, keys, head):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("length", [1024, 4100, symbol("n")], ids=str)
+@pytest.mark.parametrize(
+    "length", [1024, 4100, 16384, 50257, symbol("n"), symbol("m", 700)], ids=str
+)
 def test_long_rows(real_gpu, length):
     graph = graph_of(ops.Softmax(x := tensor("x", 9, length), 1), ops.Normalize(x, 1, 1e-5))
-    check(graph, random_inputs(graph, n=777), random_inputs(graph, n=1))
+    check(graph, random_inputs(graph, n=777, m=2777), random_inputs(graph, n=1, m=700))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_many_tiny_products(real_gpu, precision):
+    pairs = tensor("a", 900, 3, 4) @ tensor("b", 900, 4, 2)
+    check(graph_of(pairs, ops.Tanh(tensor("x", 30_000, 3) @ weights(3, 3))), precision=precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 16, 100])
+def test_the_best_few_of_many(real_gpu, count):
+    check(graph_of(ops.TopPositions(tensor("x", 3, 3001, dtype="int32"), count, True)))
 
 
 @pytest.mark.gpu

@@ -155,7 +155,8 @@ def operands_of(node: Value, target: Target) -> tuple[Value, Value]:
     return left, right if right.dtype == left.dtype else node.operands[1]
 
 
-def block_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value:
-    return ops.reshape(
-        product(*products.with_equal_rank(*operands_of(node, target)), target), node.shape
-    )
+def block_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
+    left, right = products.with_equal_rank(*operands_of(node, target))
+    if tiling.wastes_tiles(left, right, target):
+        return None
+    return ops.reshape(product(left, right, target), node.shape)

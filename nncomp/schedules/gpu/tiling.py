@@ -53,6 +53,20 @@ _UNITS: dict[type[Accumulator], _Unit] = {
 _MOST_RESIDENT = 4  # blocks on one multiprocessor
 _BYTES_PER_CYCLE = 45  # between it and the cache
 _LATENCY, _STEP, _LAUNCH = 800, 120, 3000  # of a copy, a barrier, and the kernel that adds splits
+_LEAST_SIDE = 32  # of a tile
+_FEW_RESULTS, _FEW_TERMS = 128, 8  # in it, and in each of their sums
+
+
+def wastes_tiles(left: Value, right: Value, target: Target) -> bool:
+    """Whether there are many tiles with next to nothing in each, as for a batch of 3 x 3 matrices.
+    A thread for each result then runs far fewer instructions."""
+    sides = left.shape[-2], right.shape[-1]
+    depth, *used = (dims.bounds(size)[1] for size in (left.shape[-1], *sides))
+    results = math.prod(min(side, _LEAST_SIDE) for side in used)
+    batch = max(dims.typical(dims.product(x.shape[:-2])) for x in (left, right))
+    tiles = batch * math.prod(math.ceil(dims.typical(side) / _LEAST_SIDE) for side in sides)
+    many = tiles > target.multiprocessors * _MOST_RESIDENT
+    return many and depth <= _FEW_TERMS and results <= _FEW_RESULTS
 
 
 def choose(left: Value, right: Value, target: Target) -> Tiling:
