@@ -199,3 +199,33 @@ def test_masks_that_are_no_boxes_stay():
     for step in range(2, 8):
         y = ops.Where(ops.constant(np.eye(12, k=step, dtype=bool)), x * step, y)
     assert join_assignments(graph := graph_of(y)) is graph
+
+
+def row_widths(graph):
+    return [x.shape[1] for x in graph.values if isinstance(x, ops.ScatterRows)]
+
+
+def test_any_scatter_with_expanded_indices_matches_numpy():
+    random, widths = np.random.default_rng(0), []
+    for _ in range(200):
+        shape = random.integers(1, 5, random.integers(1, 5))
+        axis, covered = random.integers(len(shape)), np.maximum(shape - random.integers(3) // 2, 1)
+        covered[axis] = random.integers(1, 7)
+        shape, covered = tuple(shape.tolist()), tuple(covered.tolist())
+        given = random.integers(-shape[axis], shape[axis], [random.choice([1, n]) for n in covered])
+        x, updates = random_array(shape, "int32"), random_array(covered, "int32", 1)
+        indices = ops.broadcast(tensor("i", *given.shape, dtype="int64"), covered)
+        y = ops.scatter_elements(ops.constant(x), indices, ops.constant(updates), int(axis), "sum")
+        points, expected = list(np.indices(covered)), x.copy()
+        points[axis] = np.broadcast_to(given, covered)
+        np.add.at(expected, tuple(points), updates)
+        assert_close(evaluate(graph_of(y), {"i": given})["y0"], expected)
+        widths += row_widths(graph_of(y))
+    assert sum(width > 1 for width in widths) > 30
+
+
+@pytest.mark.parametrize(("count", "width"), [(50, 32), (1, 8)])
+def test_a_few_updates_do_not_transpose_what_they_update(count, width):
+    indices = ops.broadcast(tensor("i", count, 1, dtype="int64"), (4, count, 8))
+    y = ops.scatter_elements(tensor("x", 4, 100, 8), indices, tensor("y", 4, count, 8), 1)
+    assert row_widths(graph_of(y)) == [width]

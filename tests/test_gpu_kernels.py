@@ -306,6 +306,16 @@ def test_scatter_with_repeated_and_missing_rows(any_gpu, kind, dtype):
     check(graph, random_inputs(graph, n=32), random_inputs(graph, n=0))
 
 
+@pytest.mark.parametrize("ascending", [False, True])
+def test_rows_whose_order_is_known_are_not_sorted_in_each_run(any_gpu, ascending):
+    rows = ops.Iota(5) * 2 / 3 if ascending else ops.constant([3, 0, 9, 3, -1], "int64")
+    graph = graph_of(
+        ops.ScatterRows(tensor("x", 4, 3), rows, tensor("y", 5, 3), "replace", ascending)
+    )
+    check(graph)
+    assert not any("MergeRuns" in step.ops for step in program_of(graph, "cuda").steps)
+
+
 # The rest are too large for the simulator.
 
 

@@ -89,8 +89,13 @@ def bags(call: Call, table: Value, indices: Value, starts: Value, *options: Any)
         ops.place_among(ops.cast(starts, "int64"), ops.Iota(indices.shape[0]), after_equals=True)
         - 1
     )
-    bag = ops.Where(ops.Equal(indices, indices.like(padding)), bag.like(-1), bag)
-    empty = ops.broadcast(rows.like(identity(kind, rows.dtype)), call.shape)
-    ones, none = (ops.broadcast(rows.like(n), (x.shape[0], 1)) for n, x in ((1, bag), (0, empty)))
-    y, counts = ops.ScatterRows(empty, bag, rows, kind), ops.ScatterRows(none, bag, ones, "sum")
+    nothing = rows.like(identity(kind, rows.dtype))
+    skipped = ops.along(ops.Equal(indices, indices.like(padding)), 0, 2)
+    rows, ones = ops.Where(skipped, nothing, rows), ops.cast(ops.Not(skipped), rows.dtype)
+    empty, none = (
+        ops.broadcast(nothing, call.shape),
+        ops.broadcast(rows.like(0), (call.shape[0], 1)),
+    )
+    y = ops.ScatterRows(empty, bag, rows, kind, ascending=True)
+    counts = ops.ScatterRows(none, bag, ones, "sum", ascending=True)
     return [ops.Where(counts > 0, y / counts if mode == 1 else y, y.like(0)) if mode else y]

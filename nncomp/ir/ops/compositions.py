@@ -29,7 +29,7 @@ from nncomp.ir.ops.serial import Cumulate, ScatterRows
 from nncomp.ir.ops.sorting import TopPositions
 from nncomp.ir.ops.sources import Iota, sizes
 from nncomp.ir.ops.stretching import stretchable
-from nncomp.ir.ops.views import Reshape, Slice, Transpose, along, broadcast, reshape
+from nncomp.ir.ops.views import Reshape, Slice, Transpose, along, behind_views, broadcast, reshape
 from nncomp.ir.ops.windows import Pool
 from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
@@ -149,8 +149,27 @@ def scatter_points(
 def scatter_elements(
     x: Value, indices: Value, updates: Value, axis: int, kind: str = "replace"
 ) -> Value:
-    points = [indices if at == axis else positions(indices, at) for at in range(x.rank)]
-    return scatter_points(x, points, updates, kind)
+    """Along the axes over which `indices` was only expanded, elements move together as rows."""
+    rows = [at for at in range(x.rank) if at != axis and _is_expanded(indices, at, x.shape[at])]
+    if not dims.at_most(x.type.size, 4 * indices.type.size):  # too few to repay a transposition
+        rows = [at for at in rows if {*range(at, x.rank)} <= {*rows}]
+    others = [at for at in range(x.rank) if at not in rows]
+    order = (*others, *rows)
+    if rows:
+        x, updates = (Transpose(y, order) for y in (x, broadcast(updates, indices.shape)))
+        for at in reversed(rows):
+            indices = pick(indices, at, 0)
+    points = [indices if at == axis else positions(indices, n) for n, at in enumerate(others)]
+    y = scatter_points(x, points, updates, kind)
+    return Transpose(y, tuple(map(order.index, range(x.rank)))) if rows else y
+
+
+def _is_expanded(x: Value, axis: int, length: Dim) -> bool:
+    """Whether an axis has this length, and shows the same elements at each of its positions."""
+    if x.shape[axis] != length or 0 in x.shape or not dims.at_most(2, length):
+        return False
+    index = [dims.symbol(f"probe{at}", 0, size - 1) for at, size in enumerate(x.shape)]
+    return dims.as_atom(index[axis]) not in dims.symbols(*behind_views(x, index)[1])
 
 
 def true_positions(flags: Value) -> tuple[Value, Value]:

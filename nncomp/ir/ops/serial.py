@@ -55,6 +55,7 @@ class ScatterRows(Serial):
     rows: Value
     updates: Value
     kind: str = "replace"
+    ascending: bool = False  # whether `rows` is known to be sorted
 
     def infer(self) -> TensorType:
         self.require([x.rank for x in self.operands] == [2, 1, 2], "the ranks must be 2, 1 and 2")

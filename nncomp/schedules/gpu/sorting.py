@@ -7,6 +7,7 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.folding import Folder
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, index, maximum, minimum, select
 from nncomp.ir.limits import MAX_GPU_ELEMENTS
@@ -128,6 +129,9 @@ class SortedScatter(ops.ScatterRows):
 def sorted_scatter(node: ops.ScatterRows, target: Target, choices: Choices) -> Value:
     if (count := node.rows.shape[0]) == 0:
         return node.x
-    order = ops.TopPositions(node.rows, count, False)
-    rows, updates = (ops.Gather(x, order, 0) for x in (node.rows, node.updates))
+    rows, updates = node.rows, node.updates
+    if not node.ascending:
+        fold = Folder(()).fold  # constant rows are sorted now
+        order = fold(ops.TopPositions(rows, count, False))
+        rows, updates = fold(ops.Gather(rows, order, 0)), ops.Gather(updates, order, 0)
     return SortedScatter(node.x, rows, updates, node.kind)
