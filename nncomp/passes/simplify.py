@@ -10,6 +10,8 @@ from nncomp.ir.folding import Folder
 from nncomp.ir.graph import Graph
 from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.ops import Add, Broadcast, Constant, Div, Mul, Reshape, Sub, Transpose, scalar
+from nncomp.ir.ops.formulas import element_formula, is_within
+from nncomp.ir.ops.views import SlidingWindows
 from nncomp.ir.types import FLOATS, HALVES
 from nncomp.ir.value import Value
 from nncomp.passes.engine import has_one_user, rewrite, rule
@@ -134,7 +136,7 @@ def pick_by_view(node: ops.Gather) -> Value | None:
         return None
     size = node.x.shape[node.axis]
     position += size if position < 0 else 0
-    if not (dims.at_most(0, position) and dims.at_most(position + 1, size)):
+    if not is_within(position, size):
         return None
     return ops.reshape(ops.Slice(node.x, node.axis, position, 1), node.shape)
 
@@ -161,6 +163,23 @@ def repeat_by_view(node: ops.Gather) -> Value | None:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     repeated = Broadcast(Reshape(x, (*before, *once, *after)), (*before, *every, *after))
     return Reshape(repeated, node.shape)
+
+
+@rule(ops.Gather)
+def slide_by_view(node: ops.Gather) -> Value | None:
+    """Positions that rise evenly along two axes or more, as in `unfold` and a signal's frames."""
+    lengths = node.indices.shape
+    probes = [dims.Symbol(f"probe{at}", 0, length - 1) for at, length in enumerate(lengths)]
+    index = tuple(0 if n == 1 else dims.of(probe) for probe, n in zip(probes, lengths))
+    position = element_formula(node.indices, index) if len(lengths) > 1 else None
+    if position is None or not is_within(position, node.x.shape[node.axis]):
+        return None
+    coefficients = dict(dims.terms(position))
+    steps = tuple(coefficients.get((probe,), 0) for probe in probes)
+    start = position - sum(step * at for step, at in zip(steps, index))
+    if min(steps) < 0 or sum(map(bool, steps)) < 2 or {*probes} & {*dims.symbols(start)}:
+        return None
+    return SlidingWindows(node.x, node.axis, start, lengths, steps)
 
 
 @rule(ops.Pool)
@@ -195,6 +214,7 @@ RULES = (
     multiply_outer_product,
     pick_by_view,
     repeat_by_view,
+    slide_by_view,
     crop_window,
 )
 

@@ -9,17 +9,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nncomp.ir import dims
-from nncomp.ir.dims import Dim, Shape
-from nncomp.ir.ops.elementwise import Add, And, Cast, Equal, Mod, Mul, Sub, Where
-from nncomp.ir.ops.indexing import Concat
+from nncomp.ir.dims import Dim
+from nncomp.ir.ops.elementwise import And, Equal, Mod, Where
+from nncomp.ir.ops.formulas import element_formula
 from nncomp.ir.ops.kinds import broadcast_index
-from nncomp.ir.ops.sources import Constant, Iota, Sizes, sizes
-from nncomp.ir.ops.views import along, behind_views, broadcast, reshape
+from nncomp.ir.ops.sources import Constant, Iota, sizes
+from nncomp.ir.ops.views import along, broadcast, reshape
 from nncomp.ir.ops.windows import crop_or_pad
 from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
-
-_DEEPEST = 8  # ops in the formula of a position, which bounds the search
 
 
 def assign_slices(x: Value, part: Value, slices: Mapping[int, tuple[Dim, int]]) -> Value:
@@ -59,7 +57,7 @@ def scatter_as_slices(x: Value, points: Sequence[Value], updates: Value) -> Valu
     origin = {dims.symbols(probe)[0]: 0 for probe, _ in unused}
     counts, slices = [], {}
     for axis, (point, size) in enumerate(zip(points, x.shape)):
-        if (position := _element(point, broadcast_index(point.shape, index))) is None:
+        if (position := element_formula(point, broadcast_index(point.shape, index))) is None:
             return None
         start = dims.substitute(position, origin)
         probe, count = unused.pop(0) if unused and position != start else (0, 1)
@@ -78,41 +76,3 @@ def scatter_as_slices(x: Value, points: Sequence[Value], updates: Value) -> Valu
     if isinstance(x, Constant) and not x.data.ravel().view(np.uint8).any():
         x = broadcast(x.like(0), x.shape)  # an exporter stores the whole of `zeros_like`
     return assign_slices(x, reshape(updates, (*counts, *rest)), slices)
-
-
-def _element(x: Value, index: Shape, depth: int = 0) -> Dim | None:
-    """An element of an integer tensor, if it has a formula in the `index`."""
-    x, index = behind_views(x, index)
-    if x.dtype not in ("int32", "int64") or 0 in x.shape or depth > _DEEPEST:
-        return None
-    match x:
-        case Iota():
-            return index[0]
-        case Constant(data):
-            return _linear(data, index)
-        case Sizes(entries) if isinstance(at := x.type.offset(index), int):
-            return entries[at]
-        case Concat(_, axis) if place := x.locate(index[axis], 1):
-            piece, position = place
-            return _element(piece, replaced(index, axis, position), depth + 1)
-        case Cast(source) if (found := _element(source, index, depth + 1)) is not None:
-            return found if max(map(abs, dims.bounds(found))) < 2**31 else None
-        case Add() | Sub() | Mul():
-            left, right = (
-                _element(y, broadcast_index(y.shape, index), depth + 1) for y in x.operands
-            )
-            return None if left is None or right is None else type(x).formula(left, right)
-    return None
-
-
-def _linear(data: np.ndarray, index: Shape) -> Dim | None:
-    """`data[index]`, if it changes by a fixed step along each axis whose position is symbolic."""
-    data = data[(*(slice(at, at + 1) if isinstance(at, int) else slice(None) for at in index), ...)]
-    element: Dim = int(data.flat[0])
-    for axis, at in enumerate(index):
-        if data.shape[axis] > 1:
-            steps = np.diff(data, axis=axis)
-            if (steps != steps.flat[0]).any():
-                return None
-            element += int(steps.flat[0]) * at
-    return element

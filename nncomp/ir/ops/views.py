@@ -1,6 +1,7 @@
 """Views: the same elements under other indices."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -89,6 +90,37 @@ class Slice(View):
 
     def source_index(self, index: Shape) -> Shape:
         return replaced(index, self.axis, self.start + index[self.axis] * self.step)
+
+
+class SlidingWindows(View):
+    """Several axes in place of one, each with its own step along it. All elements must exist."""
+
+    axis: int
+    start: Dim
+    lengths: Shape
+    steps: tuple[int, ...]
+    rereads = True
+
+    def infer(self) -> TensorType:
+        fits = 0 <= self.axis < self.x.rank and len(self.lengths) == len(self.steps)
+        self.require(fits and min((0, *self.steps)) == 0, "the axis or a step is not valid")
+        last = self._position([length - 1 for length in self.lengths])
+        for excess in (-self.start, last + 1 - self.x.shape[self.axis]):
+            excess = dims.minimum(excess, dims.product(self.lengths))
+            self.require_at_most(excess, 0, "the windows reach too far")
+        before, after = self.x.shape[: self.axis], self.x.shape[self.axis + 1 :]
+        return TensorType(self.x.dtype, (*before, *self.lengths, *after))
+
+    def _position(self, index: Sequence[Any]) -> Any:
+        return self.start + sum(at * step for at, step in zip(index, self.steps))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        positions = self._position(list(np.indices(dims.static(self.lengths))))
+        return np.take(operands[0], positions, self.axis)
+
+    def source_index(self, index: Shape) -> Shape:
+        end = self.axis + len(self.steps)
+        return *index[: self.axis], self._position(index[self.axis : end]), *index[end:]
 
 
 class Broadcast(View):
