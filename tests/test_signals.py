@@ -2,8 +2,17 @@
 
 import numpy as np
 import pytest
-from support import assert_close, assert_compiles, graph_of, random_array, random_inputs, tensor
+from support import (
+    assert_close,
+    assert_compiles,
+    graph_of,
+    onnx_model,
+    random_array,
+    random_inputs,
+    tensor,
+)
 
+import nncomp
 from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol
 from nncomp.passes.simplify import simplify
 
@@ -49,3 +58,48 @@ def test_frames_of_a_signal_of_any_length():
 
 def test_frames_on_a_gpu(any_gpu):
     assert_compiles(*frames_of_any_signal()[:3], target="cuda")
+
+
+def fourier(shape, length, inverse=0, onesided=0):
+    model = onnx_model(
+        f"""dft (float{list(shape)} x) => (y) <int64 length = {{{length}}}> {{
+            y = DFT <axis = 1, inverse = {inverse}, onesided = {onesided}> (x, length) }}"""
+    )
+    return nncomp.load(model)
+
+
+@pytest.mark.parametrize(
+    ("points", "length"),
+    [
+        (256, 256),
+        (400, 400),
+        (225, 225),
+        (211, 211),
+        (330, 330),
+        (90, 420),
+        (999, 512),
+        (9, 1 << 16),
+    ],
+)
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
+def test_long_transforms_match_numpy(name, points, length):
+    x = random_array((2, points, 1 if name == "rfft" else 2))
+    graph = fourier(x.shape, length, int(name[0] == "i"), int("r" in name))
+    (y,) = evaluate(graph, {"x": x}).values()
+    expected = getattr(np.fft, name)(x[..., 0] if name == "rfft" else x @ [1, 1j], length)
+    actual = y[..., 0] if name == "irfft" else y @ [1, 1j]
+    np.testing.assert_allclose(actual, expected, 0, 3e-6 * abs(expected).max())
+    if name == "rfft":  # the phase of a real term is 0 or pi, and never -pi
+        real_terms = y[:, [0] if length % 2 else [0, -1], 1]
+        assert real_terms.tobytes() == bytes(real_terms.nbytes)
+
+
+def test_a_long_transform_needs_no_square_matrix():
+    graph = fourier((1, 48_000, 1), 48_000, onesided=1)
+    assert max(x.type.size for x in graph.values) < 4 * 48_000
+    assert_compiles(graph)
+
+
+def test_a_loud_signal_does_not_overflow_between_the_stages():
+    graph, x = fourier((2, 256, 1), 256, onesided=1), np.full((2, 256, 1), 32_000, "float32")
+    assert_compiles(graph, {"x": x}, precision="float16", tolerance=2e-3)

@@ -11,20 +11,52 @@ from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value
 
+_LONGEST_DIRECT, _LEAST_FACTOR = 200, 4  # of a transform, where two stages do not yet pay
 
-def _fourier(x: Value, length: Dim, kept: Dim, inverse: bool = False) -> Value:
-    """The first `kept` terms for [..., points, 1 or 2], as one matrix product."""
-    *batch, points, parts = x.shape
-    wide = ops.Reshape(ops.widened(x), (*batch, 1, points * parts))
+
+def _roots(turns: Value, length: Dim, inverse: bool, dtype: str) -> tuple[Value, Value]:
+    """The cosines and sines of so many `length`-ths of a turn."""
     steps, whole_turn = ops.Iota(length), ops.sizes([length])
     angle = ops.cast(steps, "float64") * (math.tau if inverse else -math.tau)
     angle /= ops.cast(whole_turn, "float64")
-    cosines, sines = (ops.cast(ops.LibraryFunction(angle, f), wide.dtype) for f in ("cos", "sin"))
+    cosines, sines = (ops.cast(ops.LibraryFunction(angle, f), dtype) for f in ("cos", "sin"))
     # Exactly zero at half a turn, or the phase of a real term would take the sign of a rounding.
-    exact = ops.Where(ops.Equal(steps * 2, whole_turn), wide.like(0), sines)
+    sines = ops.Where(ops.Equal(steps * 2, whole_turn), sines.like(0), sines)
     # A large matrix is made in every run, so it only looks up its angles.
-    turns = ops.Mod(ops.along(ops.Iota(points), 0, 4) * ops.along(ops.Iota(kept), 2, 4), whole_turn)
-    cosine, sine = (ops.Gather(table, turns, 0) for table in (cosines, exact))
+    turns = ops.Mod(turns, whole_turn)
+    return ops.Gather(cosines, turns, 0), ops.Gather(sines, turns, 0)
+
+
+def _fourier(x: Value, length: Dim, kept: Dim, inverse: bool = False) -> Value:
+    """The first `kept` terms for [..., points, 1 or 2]."""
+    x = ops.widened(x)
+    if isinstance(length, int) and length > _LONGEST_DIRECT:
+        # An even second factor keeps the middle term of a real signal real.
+        divisors = (n for n in range(_LEAST_FACTOR, math.isqrt(length) + 1) if length % n == 0)
+        if first := max((n for n in divisors if length // n % 2 == length % 2), default=0):
+            return _in_two_stages(x, first, length // first, kept, inverse)
+    return _as_one_product(x, length, kept, inverse)
+
+
+def _in_two_stages(x: Value, first: int, second: int, kept: Dim, inverse: bool) -> Value:
+    """Cooley and Tukey's way: fold into a matrix, transform its columns, turn, transform rows."""
+    (*batch, _, parts), length = x.shape, first * second
+    x = ops.Reshape(ops.crop_or_pad(x, x.rank - 2, 0, length), (*batch, first, second, parts))
+    y = ops.move_axis(_fourier(ops.move_axis(x, -3, -2), first, first, inverse), -3, -2)
+    turns = ops.along(ops.Iota(first), 0, 3) * ops.along(ops.Iota(second), 0, 2)
+    cosine, sine = _roots(turns, length, inverse, y.dtype)
+    scale = 1 if inverse else 1 << first.bit_length()  # so that float16 holds what lies between
+    y = y * (cosine / scale) + ops.flip(y, y.rank - 1) * (ops.Concat((-sine, sine), 2) / scale)
+    y = _fourier(y, second, rows := dims.ceildiv(kept, first), inverse) * scale
+    y = ops.Reshape(ops.move_axis(y, -3, -2), (*batch, rows * first, 2))
+    return ops.Slice(y, y.rank - 2, 0, kept)
+
+
+def _as_one_product(x: Value, length: Dim, kept: Dim, inverse: bool) -> Value:
+    *batch, points, parts = x.shape
+    wide = ops.Reshape(x, (*batch, 1, points * parts))
+    turns = ops.along(ops.Iota(points), 0, 4) * ops.along(ops.Iota(kept), 2, 4)
+    cosine, sine = _roots(turns, length, inverse, x.dtype)
     rows = ops.Concat((cosine, sine), 3), ops.Concat((-sine, cosine), 3)
     matrix = ops.Reshape(ops.Concat(rows[: 1 + (parts != 1)], 1), (points * parts, kept * 2))
     y = ops.Reshape(wide @ matrix, (*batch, kept, 2))
