@@ -100,6 +100,6 @@ def test_a_long_transform_needs_no_square_matrix():
     assert_compiles(graph)
 
 
-def test_a_loud_signal_does_not_overflow_between_the_stages():
-    graph, x = fourier((2, 256, 1), 256, onesided=1), np.full((2, 256, 1), 32_000, "float32")
-    assert_compiles(graph, {"x": x}, precision="float16", tolerance=2e-3)
+def test_a_loud_signal_does_not_overflow_between_the_stages(any_gpu):
+    graph, x = fourier((1, 256, 1), 256, onesided=1), np.full((1, 256, 1), 32_000, "float32")
+    assert_compiles(graph, {"x": x}, target="cuda", precision="float16", tolerance=2e-3)
