@@ -81,6 +81,7 @@ def test_vector_maths_over_the_whole_range(target):
     x = tensor("x", len(values))
     functions = {
         ops.Exp: np.exp,
+        lambda x: ops.LibraryFunction(x, "expm1"): np.expm1,
         ops.Log: np.log,
         ops.Log1p: np.log1p,
         lambda x: ops.LibraryFunction(x, "log2"): np.log2,
@@ -95,6 +96,40 @@ def test_vector_maths_over_the_whole_range(target):
             expected = reference(values.astype(float)).astype(np.float32)
         relative = 1e-5 if op is ops.Sigmoid else 5e-7
         np.testing.assert_allclose(result.numpy(), expected, relative, 2e-38, err_msg=op.__name__)
+
+
+def pairs_of_floats():
+    """Special values, any bits, and pairs whose power is finite or whose quotient is near whole."""
+    random, count = np.random.default_rng(0), 100_000
+    special = np.array([0, 1e-45, 0.5, 1, 1 + 2**-23, 2, 2.5, 3, 2**24 - 1, 3e38, np.inf, np.nan])
+    special = np.meshgrid(*[np.append(special, -special)] * 2)
+    x, y = random.integers(0, 1 << 32, (2, count)).astype(np.uint32).view("f")
+    near_one = (1 + random.normal(size=count) * 10.0 ** random.uniform(-7, 0, count)).astype("f")
+    reach, whole = random.uniform(-150, 128, count), np.rint(2 ** random.uniform(0, 31, count))
+    with np.errstate(all="ignore"):
+        pairs = [special, (x, y), (y * whole, y), (-near_one, whole)]
+        pairs += [(base, reach / np.log2(base)) for base in (abs(x), near_one)]
+        return [np.concatenate([z.ravel() for z in side]).astype("f") for side in zip(*pairs)]
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_powers_and_remainders_keep_every_digit(target):
+    a, b = (tensor(name, symbol("n")) for name in "ab")
+    module, (x, y) = (
+        nncomp.compile(graph_of(a**b, ops.Fmod(a, b)), target).load(),
+        pairs_of_floats(),
+    )
+    with np.errstate(all="ignore"):
+        expected = [f(x.astype(float), y.astype(float)).astype("f") for f in (np.power, np.fmod)]
+    for actual, wanted, most in zip(module(x, y), expected, (1, 0)):
+        actual, numbers = actual.numpy(), ~np.isnan(wanted)
+        np.testing.assert_array_equal(~np.isnan(actual), numbers)
+        units = abs(actual.view("int32").astype(int) - wanted.view("int32"))[numbers]
+        assert units.max() <= most
+        assert units.mean() < 1e-3
+    exact = [(n, k) for n in range(-40, 41) for k in range(25) if abs(n**k) <= 1 << 24]
+    exact += [(2, k) for k in range(-149, 128)]
+    assert module(*np.array(exact, "f").T)[0].numpy().tolist() == [n**k for n, k in exact]
 
 
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)

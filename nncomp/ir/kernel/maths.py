@@ -42,7 +42,7 @@ def _float32_only(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     return choose
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fma(result, x, coefficient)
@@ -58,7 +58,7 @@ def _exp_over_power(x: Expr, n: Expr) -> Expr:
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     # |r| <= log(2) / 2; relative error 2e-9
     fit = (1.0, 1.0, 0.499999942, 0.166664313, 0.041668002, 0.00837415533, 0.00138436534)
-    return _polynomial(r, fit)
+    return polynomial(r, fit)
 
 
 @_float32_only
@@ -86,24 +86,34 @@ def exp2_up_to_128(x: Expr) -> Expr:
     # |r| <= 1/2; relative error 9e-8
     fit = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151266, 0.00132647269)
     power = (shifted.bitcast("int32") << 23).bitcast("float32")
-    return _polynomial(x - (shifted - (_ROUNDER + 127)), fit) * power
+    return polynomial(x - (shifted - (_ROUNDER + 127)), fit) * power
 
 
 def exp_of_nonpositive(x: Expr) -> Expr:
     return exp2_up_to_128(x * LOG2_E)
 
 
-def _logarithm(x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    """`combine` takes the n and log(m) below."""
+@_float32_only
+def expm1(x: Expr) -> Expr:
+    series = [1 / math.factorial(n) for n in range(1, 9)]  # |x| <= 1/2; relative error 2e-8
+    return select(abs(x) < 0.5, x * polynomial(x, series), exp(x) - 1.0)
+
+
+def near_one(x: Expr) -> tuple[Expr, Expr]:
+    """The n and m for which a positive x is 2**n * m, with m between sqrt(1/2) and sqrt(2)."""
     denormal = x < 2.0**-126
-    # Split x into 2**n * m, with m between sqrt(1/2) and sqrt(2).
     word = select(denormal, x * 2.0**24, x).bitcast("int32")
     exponent = (word - 0x3F3504F3) >> 23
     m = (word - (exponent << 23)).bitcast("float32")
-    n = exponent.cast("float32") - select(denormal, 24.0, 0.0)
+    return exponent.cast("float32") - select(denormal, 24.0, 0.0), m
+
+
+def _logarithm(x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """`combine` takes that n, and log(m)."""
+    n, m = near_one(x)
     s = (m - 1.0) / (m + 1.0)
     # log(m) = 2 atanh(s), |s| <= 0.1716; relative error 8e-10
-    near = fma(s * s * s, _polynomial(s * s, (0.666667765, 0.39977527, 0.298721536)), s + s)
+    near = fma(s * s * s, polynomial(s * s, (0.666667765, 0.39977527, 0.298721536)), s + s)
     result = select(x < math.inf, combine(n, near), x)
     return select(x <= 0.0, select(x < 0.0, math.nan, -math.inf), result)
 
@@ -141,7 +151,7 @@ def log1p(x: Expr) -> Expr:
 def tanh(x: Expr) -> Expr:
     # |x| <= 0.625; relative error 4e-9
     fit = (-0.333332839, 0.133314913, -0.0537434979, 0.0206505868, -0.00571704451)
-    near = fma(x * x * x, _polynomial(x * x, fit), x)
+    near = fma(x * x * x, polynomial(x * x, fit), x)
     decay = exp2_up_to_128(abs(x) * (-2 * LOG2_E))
     return apply("copysign", select(abs(x) < 0.625, near, (1.0 - decay) / (1.0 + decay)), x)
 
@@ -153,8 +163,8 @@ def erf(x: Expr) -> Expr:
             -0.000802084227, 7.88912284e-05)  # fmt: skip
     far = (-2.66841671, -3.80722434, -1.21636264, -0.0598728374, 0.0142695412,
            -0.00263459697, 0.000267726792)  # fmt: skip
-    tail = exp2_up_to_128(_polynomial(minimum(abs(x), 4.0) - 1.0, far))
-    return select(abs(x) < 1.0, x * _polynomial(x * x, near), apply("copysign", 1.0 - tail, x))
+    tail = exp2_up_to_128(polynomial(minimum(abs(x), 4.0) - 1.0, far))
+    return select(abs(x) < 1.0, x * polynomial(x * x, near), apply("copysign", 1.0 - tail, x))
 
 
 @_float32_only
@@ -163,7 +173,7 @@ def atan(x: Expr) -> Expr:
     # 0 <= t <= 1; relative error 2e-8
     fit = (-0.333331525, 0.199937671, -0.14211002, 0.106657691, -0.0755166113, 0.0432047658,
            -0.0163632408, 0.00291944528)  # fmt: skip
-    angle = fma(t * t * t, _polynomial(t * t, fit), t)
+    angle = fma(t * t * t, polynomial(t * t, fit), t)
     return apply("copysign", select(abs(x) > 1.0, math.pi / 2 - angle, angle), x)
 
 
@@ -173,8 +183,8 @@ def trigonometric(kernel: KernelBuilder, name: str, x: Expr, mask: Mask) -> Expr
         return apply(f"libm.{name}", x)
     quadrant, r = _quarter_turns(kernel, abs(x), mask)
     # |r| <= 0.795; relative errors 4e-9 and 2e-10
-    sine = fma(r * r * r, _polynomial(r * r, (-0.166666538, 0.00833210442, -0.000195074594)), r)
-    cosine = _polynomial(r * r, (1.0, -0.5, 0.0416666456, -0.00138872943, 2.44294188e-05))
+    sine = fma(r * r * r, polynomial(r * r, (-0.166666538, 0.00833210442, -0.000195074594)), r)
+    cosine = polynomial(r * r, (1.0, -0.5, 0.0416666456, -0.00138872943, 2.44294188e-05))
 
     def turned(turns: Expr, sign: Expr | int) -> Expr:
         word = select((turns & 1).equals(0), sine, cosine).bitcast("int32")
@@ -230,7 +240,7 @@ def gelu(x: Expr) -> Expr:
     fit = (-0.999999435, -1.15113385, -0.458980918, -0.0531442966, 0.00792345433,
            -0.000727699809, 2.92071518e-05)  # fmt: skip
     t = select(abs(x) < 6.0, abs(x), 0.0)
-    return fma(-t, exp2_up_to_128(_polynomial(t, fit)), maximum(x, 0.0))
+    return fma(-t, exp2_up_to_128(polynomial(t, fit)), maximum(x, 0.0))
 
 
 def gelu_tanh(x: Expr) -> Expr:

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from nncomp.ir.kernel import expressions, maths
+from nncomp.ir.kernel import expressions, maths, wide_maths
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask, apply, masked, select
 from nncomp.ir.ops.kinds import Elementwise, common_dtype
@@ -59,14 +59,14 @@ class _Division(Binary):
     def combine(self, kernel: KernelBuilder, mask: Mask, *elements: Expr) -> Expr:
         left, right = elements
         if self.dtype in FLOATS:
-            return self.on_floats(left, right)
+            return self.on_floats(kernel, mask, left, right)
         kernel.check(self, masked(mask, right.equals(0), False), "integer division by zero")
         negates = right.equals(-1) if self.dtype.startswith("int") else right.equals(0)
         safe = select(right.equals(0) | negates, 1, right)
         return self.on_integers(select(negates, -left, left), safe)
 
-    def on_floats(self, left: Expr, right: Expr) -> Expr:
-        return apply("libm.fmod", left, right)
+    def on_floats(self, kernel: KernelBuilder, mask: Mask, left: Expr, right: Expr) -> Expr:
+        return wide_maths.remainder(kernel, left, right, mask)
 
     def on_integers(self, left: Expr, right: Expr) -> Expr:
         return apply("rem", left, right)
@@ -79,10 +79,11 @@ class Div(_Division):
     def numpy(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return left / right if left.dtype.kind == "f" else (left - np.fmod(left, right)) // right
 
-    def on_floats(self, left: Expr, right: Expr) -> Expr:
+    def on_floats(self, kernel: KernelBuilder, mask: Mask, left: Expr, right: Expr) -> Expr:
         return left / right
 
-    on_integers = on_floats
+    def on_integers(self, left: Expr, right: Expr) -> Expr:
+        return left / right
 
 
 class Fmod(_Division):
@@ -114,7 +115,7 @@ class Pow(Binary):
     def combine(self, kernel: KernelBuilder, mask: Mask, *elements: Expr) -> Expr:
         base, exponent = elements
         if self.dtype in FLOATS:
-            return apply("libm.pow", base, exponent)
+            return wide_maths.power(kernel, base, exponent)
         lanes = max(base.lanes, exponent.lanes)
         power = kernel.variable(expressions.literal(1, self.dtype), lanes)
         square, rest = kernel.variable(base), kernel.variable(exponent)
@@ -342,6 +343,6 @@ class LibraryFunction(Unary):
             return maths.trigonometric(kernel, self.function, x, mask)
         if self.function in ("log2", "log10") and x.dtype == "float64" and kernel.target.is_gpu:
             return maths.whole_if_adjacent(apply(f"libm.{self.function}", x))  # CUDA's just miss
-        if self.function in ("atan", "log2", "log10"):
+        if self.function in ("atan", "expm1", "log2", "log10"):
             return getattr(maths, self.function)(x)
         return apply(f"libm.{self.function}", x)
