@@ -287,6 +287,32 @@ def test_running_totals(any_gpu, shape, axis, kind, dtype):
     check(graph, *(random_inputs(graph, n=n) for n in (37, 0) if graph.symbols))
 
 
+def long_lines(kind, dtype):
+    """Of a static length that no part divides, and of a symbolic one."""
+    first, second = (
+        tensor(name, *shape, dtype=dtype)
+        for name, shape in (("x", (2, 9001, 2)), ("y", (symbol("n"), 700)))
+    )
+    flat = ops.Reshape(second, (second.type.size,))
+    graph = graph_of(ops.Cumulate(first, kind, 1), ops.Cumulate(flat, kind, 0))
+    feeds = [random_inputs(graph, n=n) for n in (20, 1, 0)]
+    odd = [{name: x | 1 for name, x in feed.items()} for feed in feeds if kind == "product"]
+    return graph, *(odd or feeds)  # products of odd numbers wrap, and never reach zero
+
+
+LONG_LINES = [("sum", "float32"), ("product", "int32"), ("max", "float16"), ("min", "uint8")]
+
+
+@pytest.mark.parametrize(("kind", "dtype"), LONG_LINES)
+def test_a_few_long_lines_are_cut_into_parts(kind, dtype):
+    graph, *feeds = long_lines(kind, dtype)
+    parts = Pipeline([select_schedules]).run(graph, "cuda:sm_90")
+    assert sum(isinstance(x, ops.Cumulate) for x in parts.values) == 4
+    for feed in feeds:
+        for name, expected in evaluate(graph, feed).items():
+            assert_close(evaluate(parts, feed)[name], expected)
+
+
 @pytest.mark.parametrize(("dtype", "largest"), [("float32", True), ("int8", False)])
 def test_top_positions(any_gpu, dtype, largest):
     x = tensor("x", 2, length := symbol("n", 3, 40), dtype=dtype)
@@ -343,6 +369,12 @@ def test_long_rows(real_gpu, length):
 def test_many_tiny_products(real_gpu, precision):
     pairs = tensor("a", 900, 3, 4) @ tensor("b", 900, 4, 2)
     check(graph_of(pairs, ops.Tanh(tensor("x", 30_000, 3) @ weights(3, 3))), precision=precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "dtype"), LONG_LINES)
+def test_running_totals_of_long_lines(real_gpu, kind, dtype):
+    check(*long_lines(kind, dtype))
 
 
 @pytest.mark.gpu

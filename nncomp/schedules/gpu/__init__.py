@@ -17,7 +17,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.LogSoftmax: [rows.warp_log_softmax],
     ops.Normalize: [group_norm.by_channel, rows.warp_normalize],
     ops.Concat: [concat.in_groups],
-    ops.Cumulate: [scan.block_cumulate],
+    ops.Cumulate: [scan.in_parts, scan.block_cumulate],
     ops.TopPositions: [sorting.merge_sort],
     ops.ScatterRows: [sorting.sorted_scatter],
 }

@@ -15,6 +15,8 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.gpu.tiles import THREADS
 
 _LEAST_PIECE = 4  # elements
+_PART, _LEAST_PARTS = 1024, 8  # elements for one block, and how many repay two more launches
+_OPS = {"sum": ops.Add, "product": ops.Mul, "max": ops.Maximum, "min": ops.Minimum}
 
 
 class BlockCumulate(ops.Cumulate):
@@ -59,6 +61,21 @@ class BlockCumulate(ops.Cumulate):
             for index in indices():
                 add(running, kernel.load(self.x, index))
                 kernel.store(index, running)
+
+
+def in_parts(node: ops.Cumulate, target: Target, choices: Choices) -> Value | None:
+    """A few long lines would keep only a few blocks busy, so each part of them gets one."""
+    axis, shape, kind = node.axis, node.shape, node.kind
+    parts, lines = dims.ceildiv(shape[axis], _PART), dims.product(replaced(shape, axis, 1))
+    if dims.typical(parts) < _LEAST_PARTS or dims.typical(lines) >= target.multiprocessors:
+        return None
+    x = ops.crop_or_pad(ops.widened(node.x), axis, 0, parts * _PART)
+    split = ops.Reshape(x, (*shape[:axis], parts, _PART, *shape[axis + 1 :]))
+    within, none = ops.Cumulate(split, kind, axis + 1), (0,) * split.rank
+    totals = ops.Cumulate(ops.Slice(within, axis + 1, _PART - 1, 1), kind, axis)
+    earlier = ops.Pad(totals, x.like(identity(kind, x.dtype)), replaced(none, axis, 1), none)
+    y = ops.Reshape(_OPS[kind](ops.Slice(earlier, axis, 0, parts), within), x.shape)
+    return ops.cast(ops.Slice(y, axis, 0, shape[axis]), node.dtype)
 
 
 def block_cumulate(node: ops.Cumulate, target: Target, choices: Choices) -> Value:
