@@ -82,6 +82,8 @@ def test_vector_maths_over_the_whole_range(target):
     functions = {
         ops.Exp: np.exp,
         lambda x: ops.LibraryFunction(x, "expm1"): np.expm1,
+        lambda x: ops.LibraryFunction(x, "asin"): np.arcsin,
+        lambda x: ops.LibraryFunction(x, "acos"): np.arccos,
         ops.Log: np.log,
         ops.Log1p: np.log1p,
         lambda x: ops.LibraryFunction(x, "log2"): np.log2,

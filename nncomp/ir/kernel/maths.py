@@ -177,6 +177,16 @@ def atan(x: Expr) -> Expr:
     return apply("copysign", select(abs(x) > 1.0, math.pi / 2 - angle, angle), x)
 
 
+@_float32_only
+def asin(x: Expr) -> Expr:
+    return atan(x / apply("sqrt", (1.0 - x) * (1.0 + x)))
+
+
+@_float32_only
+def acos(x: Expr) -> Expr:
+    return 2.0 * atan(apply("sqrt", (1.0 - x) / (1.0 + x)))
+
+
 def trigonometric(kernel: KernelBuilder, name: str, x: Expr, mask: Mask) -> Expr:
     """The "sin", "cos" or "tan"."""
     if x.dtype != "float32":

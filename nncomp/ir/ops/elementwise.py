@@ -322,7 +322,7 @@ class GeluTanh(Unary):
 
 
 class LibraryFunction(Unary):
-    """A function of C's math library. Most are too rare in networks to deserve a polynomial."""
+    """A function of C's math library. The hyperbolic ones are too rare to deserve a polynomial."""
 
     function: str
     functions = (
@@ -343,6 +343,6 @@ class LibraryFunction(Unary):
             return maths.trigonometric(kernel, self.function, x, mask)
         if self.function in ("log2", "log10") and x.dtype == "float64" and kernel.target.is_gpu:
             return maths.whole_if_adjacent(apply(f"libm.{self.function}", x))  # CUDA's just miss
-        if self.function in ("atan", "expm1", "log2", "log10"):
+        if self.function in ("asin", "acos", "atan", "expm1", "log2", "log10"):
             return getattr(maths, self.function)(x)
         return apply(f"libm.{self.function}", x)
