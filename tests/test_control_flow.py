@@ -58,6 +58,32 @@ FILTERED = """g (float[n] x, float floor) => (float[k] y, int64[one, k] where, f
             three = Constant <value_floats = [3.0, 4.0, 5.0]> ()
         }>
 }"""
+# As TorchScript exports lists that a loop appends to. A second loop extends the first one's.
+APPENDING = """g (float[2, n] x, int64 count) => (joined, stacked, final, w)
+    <bool yes = {1}, int64 end = {-1}> {
+    none = SequenceEmpty()
+    one = SequenceConstruct(x)
+    sums, w, rows, trail = Loop(count, yes, none, x, one) <body = b
+        (int64 i, bool c, seq(float[1, n]) s, float[2, n] v, seq(float[2, n]) r)
+        => (bool more, seq(float[1, n]) s2, next, seq(float[2, n]) r2, old) {
+        more = Identity(c)
+        old = Neg(v)
+        next = Cos(v)
+        axis = Constant <value_ints = [0]> ()
+        sum = ReduceSum(next, axis)
+        s2 = SequenceInsert(s, sum)
+        r2 = SequenceInsert(r, next)
+    }>
+    longer = Loop(count, yes, rows) <body = d
+        (int64 j, bool e, seq(float[2, n]) t) => (bool again, seq(float[2, n]) t2) {
+        again = Identity(e)
+        row = Gather(trail, j)
+        t2 = SequenceInsert(t, row)
+    }>
+    joined = ConcatFromSequence <axis = -1> (longer)
+    stacked = ConcatFromSequence <axis = 2, new_axis = 1> (sums)
+    final = SequenceAt(longer, end)
+}"""
 MASKED = """g (float[a, b] x) => (float[k] picked, int64[k] order, float[one, k] row)
     <float zero = {0}, int64 start = {0}, int64 step = {1}> {
     positive = Greater(x, zero)
@@ -78,6 +104,7 @@ MASKED = """g (float[a, b] x) => (float[k] picked, int64[k] order, float[one, k]
             WHILE,
             [{"x": random_array(n), "floor": np.array(f, "f")} for n, f in ((3, 9), (70, 0.01))],
         ),
+        (APPENDING, [{"x": random_array((2, n)), "count": np.array(n)} for n in (1, 5)]),
         (BRANCH, [{"x": random_array(5), "at": np.array(at)} for at in (2, 99)]),
         (FILTERED, [{"x": random_array(40), "floor": np.array(f, "f")} for f in (0, 9, -9)]),
         (
@@ -178,6 +205,20 @@ def test_an_error_inside_a_body_stops_the_run():
     with pytest.raises(nncomp.NncompError, match="index -9 is out of range"):
         module([1, 2], -9)
     assert module([1, 2], -1).numpy() == 2
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "t2 = SequenceInsert(t, row, j)",
+        "t2 = SequenceErase(t)",
+        "t1 = SequenceInsert(t, row) t2 = SequenceInsert(t1, row)",
+        "last = SequenceAt(t, end) t2 = SequenceInsert(t, last)",
+    ],
+)
+def test_a_loop_may_only_append_to_a_sequence(nodes):
+    with pytest.raises(nncomp.NncompError, match="may append one tensor"):
+        nncomp.load(onnx_model(APPENDING.replace("t2 = SequenceInsert(t, row)", nodes)))
 
 
 def test_a_state_that_grows_is_refused():

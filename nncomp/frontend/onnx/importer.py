@@ -144,6 +144,11 @@ class _Importer(Translation):
         self, node: onnx.NodeProto, name: str, scope: _Scope
     ) -> Sequence[Value | Tensors | None]:
         op = survey.qualified_name(node)
+        for state, given in enumerate(node.input[2:] if op == "Loop" else []):
+            if isinstance(sequence := scope.tensors.get(given), Tensors):
+                *others, rows = self._translate_node(sequences.stacking(node, state), name, scope)
+                assert isinstance(rows, Value)
+                return [*others[:state], sequences.extended(sequence, rows), *others[state:]]
         read = [scope.sequence(node.input[0])] if op in sequences.READERS else []
         inputs = [scope.look_up(x) if x else None for x in node.input[len(read) :]]
         inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)

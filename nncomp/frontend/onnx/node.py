@@ -17,10 +17,11 @@ from nncomp.runtime.errors import ModelError
 
 @dataclass(frozen=True)
 class Tensors:
-    """A sequence. It exists only while importing, so it cannot be an output or enter a loop."""
+    """A sequence. It exists only while importing, so it cannot be an output."""
 
     count: Dim
     at: Callable[[Dim], Value]
+    stack: Value | None = None  # all of them along a first axis, if a loop made them
 
 
 @dataclass

@@ -1,11 +1,15 @@
-"""Converters for sequences of tensors, which exporters write for splits of a symbolic axis."""
+"""Converters for sequences of tensors, which exporters write for splits of a symbolic axis, and
+for the list that a loop appends to."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
+import onnx
+
 from nncomp.frontend.onnx import indexing
 from nncomp.frontend.onnx.node import Node, Tensors, converts
-from nncomp.frontend.onnx.survey import check_node_count
+from nncomp.frontend.onnx.survey import check_node_count, names_read_by
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value
@@ -82,8 +86,43 @@ def erase(node: Node, sequence: Tensors, position: Value | None = None) -> Tenso
 
 @converts("ConcatFromSequence")
 def concat(node: Node, sequence: Tensors) -> Value:
+    if stack := sequence.stack:
+        y = ops.move_axis(stack, 0, axis := node.axis(stack.rank - 1 + node.get("new_axis", 0)))
+        if node.get("new_axis"):
+            return y
+        joined = y.shape[axis] * y.shape[axis + 1]
+        return ops.Reshape(y, (*y.shape[:axis], joined, *y.shape[axis + 2 :]))
     pieces = _listed(sequence)
     axis = node.axis(pieces[0].rank + node.get("new_axis", 0))
     if node.get("new_axis"):
         pieces = [ops.Reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces]
     return ops.Concat(tuple(pieces), axis)
+
+
+def stacking(loop: onnx.NodeProto, state: int) -> onnx.NodeProto:
+    """The Loop without a state that is a sequence. Its last output stacks what it appended."""
+    loop = copy.deepcopy(loop)
+    body = onnx.helper.get_node_attr_value(loop, "body")
+    before, after = body.input.pop(2 + state).name, body.output.pop(1 + state).name
+    del loop.input[2 + state]
+    for node in body.node:
+        match node.op_type, list(filter(None, node.input)), list(node.output):
+            case "SequenceInsert", [sequence, row], [result] if (sequence, result) == (
+                before,
+                after,
+            ):
+                body.node.remove(node)
+                body.output.add(name=row)
+                if not {before, after} & {*names_read_by(body)}:
+                    return loop
+                break
+    raise ModelError("a loop may append one tensor to a sequence in each step, and not read it")
+
+
+def extended(sequence: Tensors, rows: Value) -> Tensors:
+    if sequence.stack:
+        earlier = [sequence.stack]
+    else:
+        earlier = [ops.Reshape(x, (1, *x.shape)) for x in _listed(sequence)]
+    stack = ops.Concat((*earlier, rows), 0)
+    return Tensors(stack.shape[0], lambda position: ops.pick(stack, 0, position), stack)
