@@ -368,7 +368,11 @@ def test_long_rows(real_gpu, length):
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_many_tiny_products(real_gpu, precision):
     pairs = tensor("a", 900, 3, 4) @ tensor("b", 900, 4, 2)
-    check(graph_of(pairs, ops.Tanh(tensor("x", 30_000, 3) @ weights(3, 3))), precision=precision)
+    exact = tensor("u", 900, 2, 5, dtype="uint8") @ tensor("s", 900, 5, 3, dtype="int8")
+    check(
+        graph_of(pairs, exact, ops.Tanh(tensor("x", 30_000, 3) @ weights(3, 3))),
+        precision=precision,
+    )
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from nncomp.frontend.onnx import (  # noqa: F401
     indexing,
     language,
     layers,
+    noise,
     ordering,
     quantized,
     recurrent,

@@ -105,17 +105,13 @@ def stacking(loop: onnx.NodeProto, state: int) -> onnx.NodeProto:
     body = onnx.helper.get_node_attr_value(loop, "body")
     before, after = body.input.pop(2 + state).name, body.output.pop(1 + state).name
     del loop.input[2 + state]
-    for node in body.node:
-        match node.op_type, list(filter(None, node.input)), list(node.output):
-            case "SequenceInsert", [sequence, row], [result] if (sequence, result) == (
-                before,
-                after,
-            ):
-                body.node.remove(node)
-                body.output.add(name=row)
-                if not {before, after} & {*names_read_by(body)}:
-                    return loop
-                break
+    for node in [x for x in body.node if x.op_type == "SequenceInsert" and x.output == [after]]:
+        sequence, row, *position = node.input
+        body.node.remove(node)
+        body.output.add(name=row)
+        is_read = {before, after} & {*names_read_by(body)}
+        if sequence == before and not any(position) and not is_read:
+            return loop
     raise ModelError("a loop may append one tensor to a sequence in each step, and not read it")
 
 

@@ -1,11 +1,7 @@
-"""Converters for Fourier transforms and random numbers."""
+"""Converters for Fourier transforms."""
 
 import math
-import zlib
 
-import numpy as np
-
-from nncomp.frontend.onnx.files import dtype_name
 from nncomp.frontend.onnx.node import Node, checked_axis, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
@@ -106,25 +102,3 @@ def short_time_fourier(
     return ops.cast(
         _fourier(frames, size, size // 2 + 1 if node.get("onesided", 1) else size), x.dtype
     )
-
-
-@converts("RandomUniform", "RandomNormal", "RandomUniformLike", "RandomNormalLike")
-def random(node: Node, like: Value | None = None) -> Value:
-    seed = zlib.crc32(
-        np.float32(node.get("seed")).tobytes() if "seed" in node.attributes else node.name.encode()
-    )
-    shape = like.shape if like else node.attributes["shape"]
-    dtype = (
-        dtype_name(node.get("dtype"))
-        if "dtype" in node.attributes
-        else like.dtype
-        if like
-        else "float32"
-    )
-    if "Normal" in node.op_type:
-        y = ops.random_normal(shape, seed) * node.get("scale", 1.0) + node.get("mean", 0.0)
-    else:
-        y = ops.random_uniform(shape, seed) * (
-            node.get("high", 1.0) - node.get("low", 0.0)
-        ) + node.get("low", 0.0)
-    return ops.cast(y, dtype)

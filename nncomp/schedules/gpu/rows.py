@@ -57,11 +57,8 @@ class _WarpRow(rows.Row):
     def __init__(self, kernel: KernelBuilder, x: Value, index: Shape, thread: Dim) -> None:
         super().__init__(kernel, x, index)
         self._thread, length = thread, x.shape[-1]
-        vectors, self._width, self._threads = (
-            _vectors(length),
-            _width(length),
-            _warps(length) * WARP,
-        )
+        self._width, self._threads = _width(length), _warps(length) * WARP
+        vectors = _vectors(length)
         self._at_once = math.ceil(vectors / math.ceil(vectors / _MOST_AT_ONCE))
         self._turns = dims.ceildiv(length, self._at_once * self._threads * self._width)
         self._kept: tuple[Dim, Mask, Expr] | None = None  # a short row stays in registers
