@@ -129,6 +129,10 @@ def test_an_empty_axis_is_refused_where_it_matters(nodes, message):
         ("y = SequenceAt(x, first)", "'x' is not a sequence"),
         ("s = SequenceConstruct(x) y = SequenceAt(s, second)", "out of range"),
         ("s = SplitToSequence(x) y = ConcatFromSequence <axis = 0> (s)", "b must be static"),
+        (
+            "z = NonZero(x) s = SplitToSequence <axis=1> (z) y = ConcatFromSequence <axis=0> (s)",
+            "depends on data must be static here$",
+        ),
     ],
 )
 def test_sequences_that_cannot_be_resolved_are_refused(nodes, message):

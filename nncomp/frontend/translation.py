@@ -30,7 +30,7 @@ class Translation:
                 key = each.signature(self._numbers.__getitem__)
                 self._numbers[each] = self._computations.setdefault(key, len(self._computations))
         if (key := (self._numbers[value], lower)) not in self.binds:
-            size = dims.symbol(f"size#{next(self._sizes)}", lower)
+            size = dims.symbol(f"{dims.FROM_DATA}{next(self._sizes)}", lower)
             self.binds[key] = ops.Bind(value, size=size)
         return self.binds[key].size
 

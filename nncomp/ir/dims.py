@@ -16,6 +16,8 @@ from typing import Any, TypeAlias
 from nncomp.ir.limits import MAX_FORMULA_LENGTH, MAX_SYMBOLIC_SIZE
 from nncomp.runtime.errors import ModelError
 
+FROM_DATA = "size#"  # starts the name of a size that the model computes, which cannot be pinned
+
 
 @dataclass(frozen=True)
 class Symbol:
@@ -186,6 +188,8 @@ def static(shape: Iterable[Dim]) -> tuple[int, ...]:
     """Sizes that must be known now."""
     sizes = tuple(shape)
     if found := symbols(*sizes):
+        if any(x.name.startswith(FROM_DATA) for x in found):
+            raise ModelError("a size that depends on data must be static here")
         raise ModelError(f"the size {found[0].name} must be static here; pin it with shapes=")
     return tuple(size for size in sizes if isinstance(size, int))
 
