@@ -81,10 +81,10 @@ def test_bytes_use_tensor_cores_and_asynchronous_copies(compiled):
     assert "ld.global" not in compiled[-1].ptx
 
 
-@pytest.mark.parametrize("width", [1024, 16384])
-def test_a_norm_of_the_most_splits(compiled, monkeypatch, width):
+@pytest.mark.parametrize(("depth", "width"), [(4096, 1024), (1024, 16384)])
+def test_a_norm_of_the_most_splits(compiled, monkeypatch, depth, width):
     monkeypatch.setattr(tiling, "choose", lambda *_: ((64, 64, 64), 16, 3))
-    graph = graph_of(ops.Normalize(tensor("x", 8, 1024) @ tensor("w", 1024, width), 1, 1e-5))
+    graph = graph_of(ops.Normalize(tensor("x", 8, depth) @ weights(depth, width), 1, 1e-5))
     nncomp.compile(graph, "cuda:sm_90a", precision="float16")
     assert_in_registers(compiled)
 

@@ -92,6 +92,16 @@ def unflatten(offset: Dim, shape: Sequence[Dim]) -> Shape:
     return tuple(index)
 
 
+def probes_of(shape: Sequence[Dim]) -> list[dims.Symbol]:
+    """For each axis, a symbol that stands for any position on it."""
+    return [dims.Symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)]
+
+
+def any_index(shape: Sequence[Dim]) -> Shape:
+    """Those symbols, as an index that stands for any element."""
+    return tuple(map(dims.of, probes_of(shape)))
+
+
 def replaced(items: Sequence[Dim], axis: int, item: Dim) -> Shape:
     """A shape or index with one entry changed."""
     result = list(items)

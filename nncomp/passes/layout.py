@@ -9,7 +9,7 @@ output.
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.graph import Graph
-from nncomp.ir.types import TensorType, bits
+from nncomp.ir.types import TensorType, any_index, bits
 from nncomp.ir.value import Value
 from nncomp.passes.extensions import Extension, first_answer
 from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values, with_kernels
@@ -72,11 +72,6 @@ def _innermost(rank: int, axis: int) -> Layout:
     return () if axis == rank - 1 else (*range(axis), *range(axis + 1, rank), axis)
 
 
-def _probe(value: Value) -> Shape:
-    """An index that stands for any element."""
-    return tuple(dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(value.shape))
-
-
 def _source(value: Value, index: Shape) -> tuple[Value, Shape]:
     while isinstance(value, ops.View | ops.Pad):
         index, value = value.source_index(index), value.x
@@ -98,7 +93,7 @@ def _layout_for(value: Value, index: Shape, probe: Dim) -> Layout | None:
 
 
 def _is_contiguous_along(operand: Value, axis: int) -> bool:
-    probe = _probe(operand)
+    probe = any_index(operand.shape)
     source, index = _source(operand, probe)
     offset = source.type.offset(index)
     steady = not _moves_with(offset, probe[axis]) or not _moves_with(
@@ -113,7 +108,7 @@ def _wishes(graph: Graph) -> dict[Value, Layout]:
         if isinstance(value, ops.Scheduled):
             for operand, axis in zip(value.operands, value.contiguous_axes()):
                 if axis is not None and operand.shape[axis] != 1:
-                    probe = _probe(operand)
+                    probe = any_index(operand.shape)
                     source, index = _source(operand, probe)
                     if (layout := _layout_for(source, index, probe[axis])) is not None:
                         wishes.setdefault(source, layout)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.ops.views import behind_views
+from nncomp.ir.types import any_index
 from nncomp.ir.value import Value
 from nncomp.passes.fuse import is_in_memory, kernel_values
 
@@ -68,7 +69,7 @@ def _traits(tensor: Value, values: list[Value]) -> Hashable:
 
 def _only_moves_address(view: ops.Slice) -> bool:
     """Whether its start is a number, and any other would be read with the same strides."""
-    index = [dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(view.x.shape)]
+    index = any_index(view.x.shape)
     source, at = behind_views(view.x, index)
     if not isinstance(view.start, int) or not needs_buffer(source):
         return False

@@ -12,7 +12,7 @@ from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.ops import Add, Broadcast, Constant, Div, Mul, Reshape, Sub, Transpose, scalar
 from nncomp.ir.ops.formulas import element_formula, is_within
 from nncomp.ir.ops.views import SlidingWindows
-from nncomp.ir.types import FLOATS, HALVES
+from nncomp.ir.types import FLOATS, HALVES, probes_of
 from nncomp.ir.value import Value
 from nncomp.passes.engine import has_one_user, rewrite, rule
 
@@ -169,7 +169,7 @@ def repeat_by_view(node: ops.Gather) -> Value | None:
 def slide_by_view(node: ops.Gather) -> Value | None:
     """Positions that rise evenly along two axes or more, as in `unfold` and a signal's frames."""
     lengths = node.indices.shape
-    probes = [dims.Symbol(f"probe{at}", 0, length - 1) for at, length in enumerate(lengths)]
+    probes = probes_of(lengths)
     index = tuple(0 if n == 1 else dims.of(probe) for probe, n in zip(probes, lengths))
     position = element_formula(node.indices, index) if len(lengths) > 1 else None
     if position is None or not is_within(position, node.x.shape[node.axis]):

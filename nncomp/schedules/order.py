@@ -6,11 +6,12 @@ from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask
+from nncomp.ir.types import probes_of
 
 
 def memory_order(kernel: KernelBuilder, shape: Shape, store: Callable[[Shape], None]) -> list[int]:
     """The result's axes that are not 1, from the outermost to the innermost."""
-    probes = [dims.Symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)]
+    probes = probes_of(shape)
     offset = kernel.accesses_of(lambda: store(tuple(map(dims.of, probes))))[-1].offset
     return _by_distance(offset, probes, shape)
 
@@ -30,7 +31,7 @@ class Terms:
         self.node, self._kernel, extents = node, kernel, node.extents
         self._order = list(range(len(extents)))
         if not node.rereads and len(extents) > 1 and 0 not in (*node.shape, *extents):
-            probes = [dims.Symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(extents)]
+            probes = probes_of(extents)
             first, inner = (0,) * node.rank, tuple(map(dims.of, probes))
             loads = kernel.accesses_of(lambda: node.term(kernel, first, inner, None))
             # The operand that is broadcast along the fewest of these axes is the largest.

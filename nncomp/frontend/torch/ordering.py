@@ -92,10 +92,7 @@ def bags(call: Call, table: Value, indices: Value, starts: Value, *options: Any)
     nothing = rows.like(identity(kind, rows.dtype))
     skipped = ops.along(ops.Equal(indices, indices.like(padding)), 0, 2)
     rows, ones = ops.Where(skipped, nothing, rows), ops.cast(ops.Not(skipped), rows.dtype)
-    empty, none = (
-        ops.broadcast(nothing, call.shape),
-        ops.broadcast(rows.like(0), (call.shape[0], 1)),
-    )
-    y = ops.ScatterRows(empty, bag, rows, kind, ascending=True)
+    y = ops.ScatterRows(ops.broadcast(nothing, call.shape), bag, rows, kind, ascending=True)
+    none = ops.broadcast(rows.like(0), (call.shape[0], 1))
     counts = ops.ScatterRows(none, bag, ones, "sum", ascending=True)
     return [ops.Where(counts > 0, y / counts if mode == 1 else y, y.like(0)) if mode else y]

@@ -16,7 +16,7 @@ from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.ops.sources import Constant, Iota, sizes
 from nncomp.ir.ops.views import along, broadcast, reshape
 from nncomp.ir.ops.windows import crop_or_pad
-from nncomp.ir.types import replaced
+from nncomp.ir.types import any_index, replaced
 from nncomp.ir.value import Value
 
 
@@ -52,7 +52,7 @@ def scatter_as_slices(x: Value, points: Sequence[Value], updates: Value) -> Valu
     rest = x.shape[len(points) :]
     # Each point is read at a symbolic index, and must come out as a start plus a step times it.
     grid = updates.shape[: updates.rank - len(rest)]
-    index = tuple(0 if n == 1 else dims.symbol(f"probe{at}", 0, n - 1) for at, n in enumerate(grid))
+    index = tuple(0 if n == 1 else probe for probe, n in zip(any_index(grid), grid))
     unused = [(probe, count) for probe, count in zip(index, grid) if count != 1]
     origin = {dims.symbols(probe)[0]: 0 for probe, _ in unused}
     counts, slices = [], {}

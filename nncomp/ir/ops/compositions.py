@@ -24,6 +24,7 @@ from nncomp.ir.ops.elementwise import (
     clip,
 )
 from nncomp.ir.ops.indexing import Gather, GatherElements, Pad
+from nncomp.ir.ops.kinds import identity
 from nncomp.ir.ops.reductions import reduce
 from nncomp.ir.ops.serial import Cumulate, ScatterRows
 from nncomp.ir.ops.sorting import TopPositions
@@ -31,7 +32,7 @@ from nncomp.ir.ops.sources import Iota, sizes
 from nncomp.ir.ops.stretching import stretchable
 from nncomp.ir.ops.views import Reshape, Slice, Transpose, along, behind_views, broadcast, reshape
 from nncomp.ir.ops.windows import Pool
-from nncomp.ir.types import replaced
+from nncomp.ir.types import any_index, replaced
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -63,7 +64,7 @@ def cumulate(
     y: Value = Cumulate(flip(x, axis) if reverse else x, kind, axis)
     if exclusive:
         nothing = (0,) * x.rank
-        y = Pad(y, y.like(kind == "product"), replaced(nothing, axis, 1), nothing)
+        y = Pad(y, y.like(identity(kind, y.dtype)), replaced(nothing, axis, 1), nothing)
         y = Slice(y, axis, 0, x.shape[axis])
     return flip(y, axis) if reverse else y
 
@@ -168,7 +169,7 @@ def _is_expanded(x: Value, axis: int, length: Dim) -> bool:
     """Whether an axis has this length, and shows the same elements at each of its positions."""
     if x.shape[axis] != length or 0 in x.shape or not dims.at_most(2, length):
         return False
-    index = [dims.symbol(f"probe{at}", 0, size - 1) for at, size in enumerate(x.shape)]
+    index = any_index(x.shape)
     return dims.as_atom(index[axis]) not in dims.symbols(*behind_views(x, index)[1])
 
 

@@ -11,6 +11,7 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import indices_in, lane
 from nncomp.ir.ops.indexing import within
+from nncomp.ir.types import probes_of
 from nncomp.schedules.cpu.plans import Body, Plan, index_at
 
 _WIDEST_MARGIN = 64
@@ -41,8 +42,7 @@ def with_interior(
 
 
 def _probes(shape: Shape, plan: Plan) -> list[dims.Symbol]:
-    extents = *shape, shape[plan.inner[0]] // plan.lanes
-    return [dims.Symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(extents)]
+    return probes_of((*shape, shape[plan.inner[0]] // plan.lanes))
 
 
 def _tests(

@@ -23,7 +23,7 @@ from nncomp.ir.kernel.expressions import (
     short_stride,
 )
 from nncomp.ir.kernel.statements import Write
-from nncomp.ir.types import computed_as, unflatten
+from nncomp.ir.types import any_index, computed_as, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.cpu.transposing import Axes
 from nncomp.schedules.order import memory_order
@@ -112,7 +112,7 @@ def index_at(shape: Shape, positions: dict[int, Dim], plan: Plan, flat: Dim) -> 
 
 def _trial(kernel: KernelBuilder, shape: Shape, body: Body, plan: Plan) -> list[Load | Write]:
     row, lanes = dims.product(shape[axis] for axis in plan.inner), plan.lanes
-    probes = {axis: dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape)}
+    probes = dict(enumerate(any_index(shape)))
     position = dims.symbol("probe", 0, dims.ceildiv(row, lanes) - 1) * lanes + lane(lanes)
     return kernel.accesses_of(lambda: body(index_at(shape, probes, plan, position), None, plan))
 

@@ -10,7 +10,7 @@ from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, below, is_contiguous, lane, literal
 from nncomp.ir.ops.kinds import COMBINERS, identity
 from nncomp.ir.target import Target
-from nncomp.ir.types import computed_as, unflatten
+from nncomp.ir.types import any_index, computed_as, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
@@ -98,8 +98,7 @@ def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
 
 
 def _are_contiguous(kernel: KernelBuilder, terms: Terms) -> bool:
-    shape = terms.node.shape
-    index = tuple(dims.symbol(f"probe{axis}", 0, size - 1) for axis, size in enumerate(shape))
+    index = any_index(terms.node.shape)
     accesses = kernel.accesses_of(lambda: terms.load(index, unflatten(lane(2), terms.extents)))
     return all(is_contiguous(access.offset) for access in accesses)
 

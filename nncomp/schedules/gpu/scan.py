@@ -71,10 +71,9 @@ def in_parts(node: ops.Cumulate, target: Target, choices: Choices) -> Value | No
         return None
     x = ops.crop_or_pad(ops.widened(node.x), axis, 0, parts * _PART)
     split = ops.Reshape(x, (*shape[:axis], parts, _PART, *shape[axis + 1 :]))
-    within, none = ops.Cumulate(split, kind, axis + 1), (0,) * split.rank
-    totals = ops.Cumulate(ops.Slice(within, axis + 1, _PART - 1, 1), kind, axis)
-    earlier = ops.Pad(totals, x.like(identity(kind, x.dtype)), replaced(none, axis, 1), none)
-    y = ops.Reshape(_OPS[kind](ops.Slice(earlier, axis, 0, parts), within), x.shape)
+    within = ops.Cumulate(split, kind, axis + 1)
+    earlier = ops.cumulate(ops.Slice(within, axis + 1, _PART - 1, 1), kind, axis, exclusive=True)
+    y = ops.Reshape(_OPS[kind](earlier, within), x.shape)
     return ops.cast(ops.Slice(y, axis, 0, shape[axis]), node.dtype)
 
 

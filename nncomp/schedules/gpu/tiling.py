@@ -63,7 +63,7 @@ def wastes_tiles(left: Value, right: Value, target: Target) -> bool:
     sides = left.shape[-2], right.shape[-1]
     depth, *used = (dims.bounds(size)[1] for size in (left.shape[-1], *sides))
     results = math.prod(min(side, _LEAST_SIDE) for side in used)
-    batch = max(dims.typical(dims.product(x.shape[:-2])) for x in (left, right))
+    batch = _batch(left, right)
     tiles = batch * math.prod(math.ceil(dims.typical(side) / _LEAST_SIDE) for side in sides)
     many = tiles > target.multiprocessors * _MOST_RESIDENT
     return many and depth <= _FEW_TERMS and results <= _FEW_RESULTS
@@ -72,9 +72,13 @@ def wastes_tiles(left: Value, right: Value, target: Target) -> bool:
 def choose(left: Value, right: Value, target: Target) -> Tiling:
     *_, rows, depth = (max(dims.typical(size), 1) for size in left.shape)
     columns = max(dims.typical(right.shape[-1]), 1)
-    batch = max(dims.typical(dims.product(x.shape[:-2])) for x in (left, right))
+    batch = _batch(left, right)
     time = functools.partial(_cycles, (batch, rows, columns, depth), left.dtype, target)
     return min(_candidates(left.dtype, target), key=time)
+
+
+def _batch(left: Value, right: Value) -> int:
+    return max(dims.typical(dims.product(x.shape[:-2])) for x in (left, right))
 
 
 def _candidates(dtype: str, target: Target) -> Iterator[Tiling]:
