@@ -17,6 +17,7 @@ from nncomp.ir.limits import MAX_FORMULA_LENGTH, MAX_SYMBOLIC_SIZE
 from nncomp.runtime.errors import ModelError
 
 FROM_DATA = "size#"  # starts the name of a size that the model computes, which cannot be pinned
+_LARGE = 1_000_003  # a size at which no usual range is empty
 
 
 @dataclass(frozen=True)
@@ -313,6 +314,8 @@ def _nonnegative(dim: Dim, depth: int) -> bool:
     low, high = bounds(dim)
     if low >= 0 or high < 0 or not depth:
         return low >= 0
+    if _has_counterexample(dim):
+        return False
     # Write dim as factor * atom + rest, and put the atom's worst symbolic value in its place.
     for atom in atoms(dim):
         factor = sum(_divide_term(term, ((atom,), 1)) for term in terms(dim))
@@ -336,6 +339,37 @@ def _nonnegative(dim: Dim, depth: int) -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def _example(dim: Dim, highest: bool) -> int:
+    """Its value with free sizes large, and each other symbol at one end of its range."""
+
+    def value(atom: Atom) -> Dim:
+        if isinstance(atom, Call):
+            return _apply(atom, *(_example(side, highest) for side in (atom.left, atom.right)))
+        if atom.upper == MAX_SYMBOLIC_SIZE:
+            return max(atom.lower, _LARGE)
+        return _example(atom.upper, highest) if highest else atom.lower
+
+    return bounds(sum(product(map(value, monomial)) * c for monomial, c in terms(dim)))[0]
+
+
+def _has_counterexample(nonnegative: Dim) -> bool:
+    """Far quicker than a proof that fails. A point at which some range is empty shows nothing."""
+    return any(
+        _example(nonnegative, highest) < 0
+        and all(x.lower <= _example(x.upper, highest) for x in _with_limits(nonnegative))
+        for highest in (False, True)
+    )
+
+
+def _with_limits(dim: Dim) -> list[Symbol]:
+    return [inner for x in symbols(dim) for inner in (x, *_with_limits(x.upper))]
+
+
+def _apply(call: Call, left: Dim, right: Dim) -> Dim:
+    return {"//": floordiv, "min": minimum, "max": maximum}[call.function](left, right)
+
+
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     if not any(symbol in values for symbol in symbols(dim)):
         return dim
@@ -343,8 +377,7 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     def replace(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
             return values.get(atom, of(atom))
-        function = {"//": floordiv, "min": minimum, "max": maximum}[atom.function]
-        return function(substitute(atom.left, values), substitute(atom.right, values))
+        return _apply(atom, substitute(atom.left, values), substitute(atom.right, values))
 
     return sum(product(map(replace, monomial)) * c for monomial, c in terms(dim))
 

@@ -77,6 +77,8 @@ class Indices:
 
     def value(self, dim: Dim) -> ir.Value:
         """An int64, or a vector of them if `dim` varies by lane."""
+        if known := self._scopes[self._level(dim)].known.get(dim):
+            return known
         total: Dim = 0
         result = INT64(0)
         for part in self._parts(dim):
@@ -143,13 +145,15 @@ class Indices:
             if atom.lanes > 1 and atom not in self._symbols:  # the lane number
                 return ir.VectorType(INT64, atom.lanes)(list(range(atom.lanes)))
             return self._symbols[atom][1]
+        if known := self._scopes[self._level(dim := dims.of(atom))].known.get(dim):
+            return known
         left, right, function = self.value(atom.left), self.value(atom.right), atom.function
         if function == "//":
             function = "udiv" if dims.bounds(atom.left)[0] >= 0 else "floordiv"
             if not isinstance(atom.right, int):  # hoisted, it may run where a size is zero
                 scope = self._scopes[self._level(atom.right)]
                 right = self.combine(scope.builder, "max", right, INT64(1))
-        return self._once(dims.of(atom), self.combine, function, left, right)
+        return self._once(dim, self.combine, function, left, right)
 
     def combine(self, builder: ir.IRBuilder, function: str, a: ir.Value, b: ir.Value) -> ir.Value:
         lanes = max(lanes_of(a), lanes_of(b))
