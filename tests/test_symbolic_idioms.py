@@ -76,6 +76,32 @@ def test_a_remainder_of_sizes_is_a_formula():
         assert_close(evaluate(graph, inputs)["y"], onnxruntime_outputs(model, inputs)["y"])
 
 
+@pytest.mark.parametrize(
+    ("nodes", "is_formula"),
+    [
+        ("q = Div(f, c7) up = Ceil(q) size = Mul(up, c3)", True),
+        ("q = Div(f, c7) size = Div(q, c3)", True),
+        ("d = Sub(f, c7) q = Div(d, c3) r = Add(q, c7) size = Floor(r)", True),
+        ("d = Neg(f) size = Div(d, c3)", True),
+        ("p = Mul(f, half) q = Add(p, half) r = Floor(q) size = Max(r, c3)", True),
+        ("p = Mul(f, c7) q = Div(p, c7) r = Mul(p, c3) size = Div(r, q)", True),
+        ("all = Cast <to = 1> (shape) p = Mul(all, half) size = Gather(p, one)", True),
+        ("q = Div(f, c41) size = Mul(q, c41)", False),  # float32 does not give f back
+        ("size = Mul(f, most)", False),
+    ],
+)
+def test_a_size_that_is_worked_out_in_floats(nodes, is_formula):
+    numbers = {"c3": 3, "c7": 7, "c41": 41, "half": 0.5, "most": 0.7}
+    constants = (f"{name} = Constant <value_float = {n:.1f}> ()" for name, n in numbers.items())
+    model = model_of(f"""{" ".join(constants)} length = Reshape(n, one) f = Cast <to = 1> (length)
+        {nodes} whole = Cast <to = 7> (size) y = Slice(x, zero, whole, one)""")
+    graph = nncomp.load(model)
+    assert is_formula != bool(graph.binds)
+    for length in (1, 2, 5, 10, 20, 21, 43):
+        inputs = {"x": random_array((1, length, 6))}
+        assert_close(evaluate(graph, inputs)["y"], onnxruntime_outputs(model, inputs)["y"])
+
+
 def test_known_amounts_stay_known_among_computed_ones():
     """This is how PyTorch's older exporter reorders the amounts of a pad."""
     model = model_of("""flat = Reshape(x, last) amount = ArgMax(flat)

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from nncomp.frontend.ratios import SizeFolder
 from nncomp.ir import dims, ops
 from nncomp.ir.control import body_inputs
 from nncomp.ir.dims import Dim
-from nncomp.ir.folding import Folder
 from nncomp.ir.graph import Graph, walk
 from nncomp.ir.value import Value
 
@@ -21,7 +21,7 @@ class Translation:
         self._numbers: dict[Value, int] = {}
         self._computations: dict[Any, int] = {}
         self._sizes = itertools.count(1)
-        self.fold = Folder(()).fold_all  # the value as a Constant or Sizes, where it is one
+        self.fold = SizeFolder(()).fold_all  # the value as a Constant or Sizes, where it is one
 
     def bind(self, value: Value, lower: int) -> Dim:
         """A symbol for a computed scalar. Equal computations give one, so that sizes agree."""

@@ -8,6 +8,7 @@ cancels by plain algebra, which is how views vanish inside kernels.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from nncomp.runtime.errors import ModelError
 
 FROM_DATA = "size#"  # starts the name of a size that the model computes, which cannot be pinned
 _LARGE = 1_000_003  # a size at which no usual range is empty
+_LONGEST_PERIOD = 1024
 
 
 @dataclass(frozen=True)
@@ -264,6 +266,8 @@ def _divide_by_polynomial(dividend: Dim, divisor: Polynomial) -> Dim:
         quotient, rest = quotient + step, rest - step * divisor
     if rest == 0 or (at_most(0, rest) and at_most(rest + 1, divisor)):
         return quotient
+    if isinstance(rest, int) and rest < 0 and at_most(-rest, divisor):
+        return quotient - 1
     if len(terms(rest)) >= len(terms(dividend)):
         quotient, rest = 0, dividend
     return quotient + of(Call("//", rest, divisor))
@@ -316,6 +320,8 @@ def _nonnegative(dim: Dim, depth: int) -> bool:
         return low >= 0
     if _has_counterexample(dim):
         return False
+    if (values := _one_period(dim)) and values[0] <= values[-1] and min(values) >= 0:
+        return True
     # Write dim as factor * atom + rest, and put the atom's worst symbolic value in its place.
     for atom in atoms(dim):
         factor = sum(_divide_term(term, ((atom,), 1)) for term in terms(dim))
@@ -337,6 +343,41 @@ def _nonnegative(dim: Dim, depth: int) -> bool:
         if need(_nonnegative(case, depth - 1) for case in cases):
             return True
     return False
+
+
+def _one_period(dim: Dim) -> list[int]:
+    """Sums and fixed divisions of one symbol take the same steps over and over. Its values from the
+    symbol's least until that starts again, or none for any other formula."""
+
+    def period(part: Dim) -> int:
+        lengths = []
+        for monomial, _ in terms(part):
+            match monomial:
+                case (Call("//", left, int(divisor)),):
+                    lengths.append(period(left) * divisor)
+                case () | (Symbol(),):
+                    lengths.append(1)
+                case _:
+                    return 0
+        return math.lcm(*lengths)
+
+    if len(found := symbols(dim)) != 1 or not 0 < (length := period(dim)) <= _LONGEST_PERIOD:
+        return []
+    points = range(found[0].lower, found[0].lower + length + 1)
+    return list(static(substitute(dim, {found[0]: point}) for point in points))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def tidied(size: Dim) -> Dim:
+    """As one division, if it rises in even stairs, as any way of rounding up a size does."""
+    values = _one_period(size)
+    stairs = [(at, b - a) for at, (a, b) in enumerate(itertools.pairwise(values), 1) if a != b]
+    if not stairs or (len(values) - 1) % len(stairs):
+        return size
+    (first, rise), width, (only,) = stairs[0], (len(values) - 1) // len(stairs), symbols(size)
+    if stairs != [(first + n * width, rise) for n in range(len(stairs))]:
+        return size
+    return values[0] + rise * floordiv(of(only) - only.lower + width - first, width)
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -1,6 +1,6 @@
 """Computes at compile time what does not depend on the inputs' elements."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from nncomp.ir.value import Value
 from nncomp.runtime.errors import InputError
 
 _SMALL = 1 << 16  # elements that a result may have even if its operands have fewer
-_MOST_SIZES = 64  # elements of a tensor of symbolic sizes
+MOST_SIZES = 64  # elements of a tensor of symbolic sizes
 _MOST_TAPS = 1 << 10
 _KEPT = ops.Input, ops.Constant, ops.Dequantize, ops.Store, Loop
 _COSTLY = Lookup, ops.MatMul  # to repeat in each call, as for a bias by relative position
@@ -47,7 +47,7 @@ class Folder:
             return value
         constants = [x for x in value.operands if isinstance(x, ops.Constant)]
         if len(constants) < len(value.operands) or is_symbolic(value):
-            return _fold_sizes(value) if size <= _MOST_SIZES else value
+            return _fold_sizes(value) if size <= MOST_SIZES else value
         grows = size > max(_SMALL, sum(x.data.size for x in set(constants)))
         growth = dims.typical(value.type.bytes) if grows else 0
         if grows and (not isinstance(value, _COSTLY) or growth > self._growth_left):
@@ -55,7 +55,7 @@ class Folder:
         terms = dims.product(value.extents) if isinstance(value, ops.Pool) else 1
         if dims.typical(terms) > _MOST_TAPS:  # the evaluator takes one step for each
             return value
-        if size > _MOST_SIZES and dims.typical(value.type.bytes) > self._bytes_left:
+        if size > MOST_SIZES and dims.typical(value.type.bytes) > self._bytes_left:
             return value
         try:
             data = evaluate_node(value, [x.data for x in constants])
@@ -77,7 +77,7 @@ def entries(value: Value) -> np.ndarray | None:
     if isinstance(value, ops.Sizes):
         return np.array(value.entries, object).reshape(dims.static(value.shape))
     if isinstance(value, ops.Constant) and value.dtype in _SIZE_TYPES:
-        small = value.data.size <= _MOST_SIZES
+        small = value.data.size <= MOST_SIZES
         return value.data.astype(np.int64).astype(object) if small else None
     return None
 
@@ -116,6 +116,18 @@ _LOGIC: dict[type[Value], Callable[..., Dim | None]] = {
 }
 
 
+def moved(value: Value, operands: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The result of an op that only moves elements, which may be any objects."""
+    match value:
+        case ops.View() | ops.Concat():
+            return value.evaluate(*operands)
+        case ops.Gather(_, ops.Constant(indices), axis):
+            size = operands[0].shape[axis]
+            if not np.any((indices < -size) | (indices >= size)):
+                return np.take(operands[0], indices, axis)
+    return None
+
+
 def _fold_sizes(value: Value) -> Value:
     """Shape arithmetic, done on arrays of Dims."""
     operands = [known for x in value.operands if (known := entries(x)) is not None]
@@ -129,18 +141,11 @@ def _fold_sizes(value: Value) -> Value:
             result = np.frompyfunc(function, len(operands), 1)(*operands)
         case ops.Cast():
             result = operands[0]
-        case ops.View() | ops.Concat():
-            result = value.evaluate(*operands)
-        case ops.Gather(_, ops.Constant(indices), axis):
-            size = operands[0].shape[axis]
-            if np.any((indices < -size) | (indices >= size)):
-                return value
-            result = np.take(operands[0], indices, axis)
         case ops.Reduce(_, "sum" | "product" as kind, axes):
             result = (np.sum if kind == "sum" else np.prod)(operands[0], axes, keepdims=True)
         case _:
-            return value
+            result = moved(value, operands)
     found = np.asarray(result, object).ravel().tolist()
     if any(entry is None or (isinstance(entry, int) and abs(entry) >> 63) for entry in found):
         return value
-    return ops.sizes(found, dims.static(value.shape), value.dtype)
+    return ops.sizes(list(map(dims.tidied, found)), dims.static(value.shape), value.dtype)

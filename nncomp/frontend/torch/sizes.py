@@ -113,7 +113,7 @@ class Sizes:
             return holds * self.size(first) + (1 - holds) * self.size(second)
         if kind not in _FORMULAS:
             raise ModelError(f"the size {formula} is not a formula of integers")
-        return functools.reduce(_FORMULAS[kind], map(self.size, formula.args))
+        return dims.tidied(functools.reduce(_FORMULAS[kind], map(self.size, formula.args)))
 
     def excess(self, condition: Any, exact: bool) -> Dim:
         """A formula that is above zero where the condition fails and, unless `exact`, at a tie."""

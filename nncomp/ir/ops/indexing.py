@@ -81,7 +81,9 @@ class Pad(Formula):
         self.require(self.fill.rank == 0, "the fill must be a scalar")
         for amount in self.before + self.after:
             self.require_at_most(0, amount, "an amount of padding is negative")
-        shape = tuple(a + b + c for a, b, c in zip(self.before, self.x.shape, self.after))
+        shape = tuple(
+            dims.tidied(sum(parts)) for parts in zip(self.before, self.x.shape, self.after)
+        )
         return TensorType(common_dtype(self, self.operands, DTYPE_NAMES), shape)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
