@@ -7,10 +7,12 @@ cancels by plain algebra, which is how views vanish inside kernels.
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -20,6 +22,8 @@ from nncomp.runtime.errors import ModelError
 FROM_DATA = "size#"  # starts the name of a size that the model computes, which cannot be pinned
 _LARGE = 1_000_003  # a size at which no usual range is empty
 _LONGEST_PERIOD = 1024
+USUAL_SIZE = 64
+_GUESSES: contextvars.ContextVar[Mapping[str, int]] = contextvars.ContextVar("guesses")
 
 
 @dataclass(frozen=True)
@@ -425,8 +429,22 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
 def typical(dim: Dim) -> int:
     """A likely value, for choices that affect only speed."""
-    guesses: dict[Symbol, Dim] = {s: max(s.lower, min(64, bounds(of(s))[1])) for s in symbols(dim)}
-    return bounds(substitute(dim, guesses))[0]
+    guesses = _GUESSES.get({})
+    values: dict[Symbol, Dim] = {
+        x: max(x.lower, min(guesses.get(x.name, USUAL_SIZE), bounds(of(x))[1]))
+        for x in symbols(dim)
+    }
+    return bounds(substitute(dim, values))[0]
+
+
+@contextlib.contextmanager
+def guessing(sizes: Mapping[str, int]) -> Iterator[None]:
+    """Inside, these are the typical values of the symbols so named, unless they have one."""
+    token = _GUESSES.set({**sizes, **_GUESSES.get({})})
+    try:
+        yield
+    finally:
+        _GUESSES.reset(token)
 
 
 def format_dim(dim: Dim, names: Mapping[Any, str] | None = None) -> str:
