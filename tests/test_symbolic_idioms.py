@@ -43,6 +43,11 @@ OTHERS = [
         y = AffineGrid <align_corners = {corners}> (matrices, size)"""
         for corners in (0, 1)
     ),
+    *(
+        f"""start = Constant <value_float = 0.5> () step = Constant <value_float = {step}> ()
+        limit = Cast <to = 1> (n) y = Range(start, limit, step)"""
+        for step in (1.0, 0.7, -1.0)
+    ),
     "s = SplitToSequence <axis = 1> (x, three) y = SequenceAt(s, final)",
     "s = SplitToSequence <axis = 1> (x, three) y = SequenceLength(s)",
     "s = SplitToSequence <axis = -2, keepdims = 0> (x) y = SequenceAt(s, second)",
@@ -139,7 +144,10 @@ def test_a_slice_stretches_in_compiled_code_unless_it_is_empty():
     ("nodes", "message"),
     [
         (OTHERS[2], "n must be at least 1"),
-        ("s = SplitToSequence <axis = 1> (x, three) y = SequenceAt(s, first)", "too short"),
+        (
+            "s = SplitToSequence <axis = 1> (x, three) y = SequenceAt(s, first)",
+            "n must be at least 1",
+        ),
     ],
 )
 def test_an_empty_axis_is_refused_where_it_matters(nodes, message):

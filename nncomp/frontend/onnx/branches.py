@@ -74,7 +74,9 @@ def _either(node: Node, condition: Value) -> Sequence[Value]:
                 return usual
             raise ModelError(_disagreement(first, second))
     axes = [list(zip(first.shape, second.shape)) for first, second in pairs]
-    chosen = _chosen_sizes(node, condition, yes, no, itertools.chain(*axes))
+    chosen = _matched_sizes(node, condition, itertools.chain(*axes))
+    others = (both for both in itertools.chain(*axes) if both not in chosen)
+    chosen |= _chosen_sizes(node, condition, yes, no, others)
 
     def fitted(y: Value, sizes: Sequence[tuple[Dim, Dim]]) -> Value:
         """It changes only the type: in the branch that is taken, the sizes are these already."""
@@ -92,6 +94,19 @@ def _either(node: Node, condition: Value) -> Sequence[Value]:
 
 def _disagreement(first: Value, second: Value) -> str:
     return f"its branches give {first.type} and {second.type}, and must agree"
+
+
+def _matched_sizes(
+    node: Node, condition: Value, sizes: Iterable[tuple[Dim, Dim]]
+) -> dict[tuple[Dim, Dim], Dim]:
+    """Where one branch is taken whenever two sizes differ, as one that resizes is, its size."""
+    (known,) = node.entries(condition)
+    matched = {}
+    for a, b in sizes if isinstance(known, dims.Polynomial) else ():
+        differ = dims.is_negative(a - b) + dims.is_negative(b - a)
+        if a != b and (dims.at_most(differ, known) or dims.at_most(differ, 1 - known)):
+            matched[a, b] = a if dims.at_most(differ, known) else b
+    return matched
 
 
 def _chosen_sizes(

@@ -62,10 +62,13 @@ def group_norm(node: Node, x: Value, scale: Value, bias: Value) -> Value:
 
 @converts("BatchNormalization")
 def batch_norm(node: Node, x: Value, *parameters: Value) -> Value:
-    if node.get("training_mode") or (node.opset < 14 and node.output_count > 1):
-        raise ModelError("it is in training mode; export the model for inference")
     wide = ops.widened(x)
     scale, bias, mean, variance = (_per_channel(wide, parameter) for parameter in parameters)
+    if node.get("training_mode") or (node.opset < 14 and node.output_count > 1):
+        if not isinstance(node.fold(x), ops.Constant):  # as BiT and NFNet standardise their weights
+            raise ModelError("it is in training mode; export the model for inference")
+        by_channel = ops.Normalize(ops.move_axis(wide, 1, 0), 1, _epsilon(node))
+        return ops.cast(ops.move_axis(by_channel, 0, 1) * scale + bias, x.dtype)
     factor = scale / ops.Sqrt(variance + _epsilon(node))
     return ops.cast(wide * factor + (bias - mean * factor), x.dtype)
 

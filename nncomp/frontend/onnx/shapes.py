@@ -47,12 +47,17 @@ def arange(node: Node, start: Value, limit: Value, delta: Value) -> Value:
     first, last, step = (node.entries(x)[0] for x in (start, limit, delta))
     if step == 0:
         raise ModelError("its step is zero")
+    fractional = any(isinstance(x, float) and not x.is_integer() for x in (first, last, step))
     if (first, step) == (0, 1) and isinstance(last, Value) and "int" in last.dtype:
         length: Dim = node.bound(ops.Maximum(last, last.like(0)))
-    elif any(isinstance(x, Value) for x in (first, last, step)):
+    elif any(
+        isinstance(x, Value) or (fractional and isinstance(x, dims.Polynomial))
+        for x in (first, last, step)
+    ):
         low, high, by = (ops.cast(ops.reshape(x, ()), "float64") for x in (start, limit, delta))
-        length = node.bound(ops.Maximum(ops.Ceil((high - low) / by), by.like(0)))
-    elif any(isinstance(x, float) and not x.is_integer() for x in (first, last, step)):
+        count = ops.cast(ops.Maximum(ops.Ceil((high - low) / by), by.like(0)), "int64")
+        length = node.bound(node.entries(count)[0])
+    elif fractional:
         length = math.ceil((last - first) / step)
     else:
         first, last, step = (int(x) if isinstance(x, float) else x for x in (first, last, step))
