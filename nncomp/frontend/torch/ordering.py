@@ -1,13 +1,16 @@
 """Converters for the ops that sort, or search in what is sorted."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
 from nncomp.frontend.torch.indexing import index_select
 from nncomp.ir import ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.ops.formulas import element_formula
 from nncomp.ir.ops.kinds import identity
+from nncomp.ir.types import any_index
 from nncomp.ir.value import Value
 
 
@@ -85,14 +88,33 @@ def bags(call: Call, table: Value, indices: Value, starts: Value, *options: Any)
     _, mode, _, weights, _, padding = options
     rows, kind = index_select(call, table, 0, indices), ("sum", "sum", "max")[mode]
     rows = rows * ops.along(weights, 0, 2) if weights else rows
-    bag = (
-        ops.place_among(ops.cast(starts, "int64"), ops.Iota(indices.shape[0]), after_equals=True)
-        - 1
-    )
-    nothing = rows.like(identity(kind, rows.dtype))
     skipped = ops.along(ops.Equal(indices, indices.like(padding)), 0, 2)
-    rows, ones = ops.Where(skipped, nothing, rows), ops.cast(ops.Not(skipped), rows.dtype)
-    y = ops.ScatterRows(ops.broadcast(nothing, call.shape), bag, rows, kind, ascending=True)
-    none = ops.broadcast(rows.like(0), (call.shape[0], 1))
-    counts = ops.ScatterRows(none, bag, ones, "sum", ascending=True)
+    rows = ops.Where(skipped, rows.like(identity(kind, rows.dtype)), rows) if padding >= 0 else rows
+    combine = _by_bag(ops.cast(starts, "int64"), call.shape[0], indices.shape[0])
+    y, counts = combine(rows, kind), combine(ops.cast(ops.Not(skipped), rows.dtype), "sum")
     return [ops.Where(counts > 0, y / counts if mode == 1 else y, y.like(0)) if mode else y]
+
+
+def _by_bag(starts: Value, bags: Dim, items: Dim) -> Callable[[Value, str], Value]:
+    """What combines the rows of a matrix from each start to the next."""
+    (bag,) = any_index([bags])
+    each = items // bags
+    if each * bags == items and element_formula(starts, (bag,)) == bag * each:
+
+        def evenly(rows: Value, kind: str) -> Value:
+            return ops.pick(
+                ops.reduce(ops.Reshape(rows, (bags, each, rows.shape[1])), kind, [1]), 1, 0
+            )
+
+        return evenly
+    none, ones = (
+        ops.broadcast(starts.like(n), (size, 1)) for n, size in ((0, items), (1, *starts.shape))
+    )
+    begun = ops.ScatterRows(none, starts, ones, "sum", ascending=True)
+    places = ops.cumulate(ops.Reshape(begun, (items,)), "sum", 0) - 1
+
+    def unevenly(rows: Value, kind: str) -> Value:
+        nothing = ops.broadcast(rows.like(identity(kind, rows.dtype)), (bags, rows.shape[1]))
+        return ops.ScatterRows(nothing, places, rows, kind, ascending=True)
+
+    return unevenly
