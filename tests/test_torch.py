@@ -163,6 +163,7 @@ def searches(x):
             for mode in ("mean", "max")
         ),
         F.embedding_bag(at[0], table, mode="sum", per_sample_weights=x[1]),
+        *(F.embedding_bag(at[0], table, mode=mode, padding_idx=1) for mode in ("mean", "max")),
     )
 
 
@@ -393,7 +394,7 @@ def test_sizes_that_take_another_branch_are_refused(form, tmp_path):
         if tests(*sizes) == tests(8, 10):
             assert_close(module(x, nested["named"], last), model(x, nested, last))
         else:
-            with pytest.raises(nncomp.NncompError, match=r"exported for sizes where|at least 9"):
+            with pytest.raises(nncomp.NncompError, match=r"exported for sizes where|at least 10"):
                 module(x, nested["named"], last)
 
 
@@ -505,6 +506,27 @@ def test_a_strided_slice_may_be_merged_at_any_size_but_a_branch_stays(saved, tmp
         assert_close(module(x := torch.randn(shape)), function(x), 1e-4)
     with pytest.raises(nncomp.NncompError, match="was exported for sizes"):
         module(torch.randn(3, 8, 4))
+
+
+def test_any_number_of_bags():
+    table = torch.randn(9, 4)
+
+    def bags(x):
+        starts = (x[:, 0] % 3).cumsum(0) - x[0, 0] % 3  # some bags are empty
+        uneven = F.embedding_bag(x.flatten(), table, starts, mode="max")
+        return (
+            uneven,
+            F.embedding_bag(x, table),
+            F.embedding_bag(x[:, :0].flatten(), table, starts * 0),
+        )
+
+    graph = nncomp.load(exported(module_of(bags), (torch.randint(9, (4, 3)),), ({0: Dim.AUTO},)))
+    assert len(graph.values) < 150
+    for count in 1, 11:
+        x = torch.randint(9, (count, 3), generator=torch.manual_seed(count))
+        results = evaluate(graph, {"x": x.numpy()}).values()
+        for actual, expected in zip(results, bags(x), strict=True):
+            assert_close(actual, expected)
 
 
 def test_sizes_with_a_negative_divisor():

@@ -98,5 +98,5 @@ def test_vectors_do_not_span_whole_planes(batch, channels):
     graph = graph_of(ops.Reshape(ops.Transpose(x, (0, 1, 4, 2, 5, 3)), (batch, channels, 48, 48)))
     (step,) = program_of(graph, "cpu:x86-64-v3").steps
     *_, write = memory_accesses(step.kernel.phases[0].tasks.body)
-    assert is_contiguous(write.offset)
+    assert is_contiguous(write.offset) or short_stride(write.offset)
     assert_compiles(graph, random_inputs(graph, batch=2))

@@ -7,6 +7,8 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Call, Dim, Symbol
 from nncomp.runtime.errors import ModelError
 
+_MOST_TRIED = 1024  # values, in the search for a symbol's least
+
 
 @dataclass(frozen=True)
 class Guard:
@@ -80,4 +82,11 @@ def _tighten(nonnegative: Dim) -> dict[Symbol, Dim]:
             else:
                 upper = min(upper, constant // -factor)
             return {symbol: dims.symbol(name, lower, upper)}
+    if len(found := dims.symbols(nonnegative)) == 1:  # as a window needs behind several strides
+        tried = range(found[0].lower, found[0].lower + _MOST_TRIED)
+        holds = (n for n in tried if dims.at_most(0, dims.substitute(nonnegative, {found[0]: n})))
+        if (least := next(holds, tried.start)) > tried.start and dims.at_most(
+            least, found[0].upper
+        ):
+            return {found[0]: dims.symbol(found[0].name, least, found[0].upper)}
     return {}

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nncomp.ir import dims, guards
+from nncomp.ir import dims, guards, ops
+from nncomp.ir.dims import Dim
 from nncomp.ir.folding import Folder
 from nncomp.ir.graph import Graph
 from nncomp.ir.value import Value
@@ -16,7 +17,23 @@ def unify_symbols(graph: Graph) -> Graph:
     """Give one name to sizes that guards make equal, and simplify with the bounds that they set."""
     while sizes := guards.solve(graph.guards, graph.symbols, _late_symbols(graph)):
         graph = graph.substitute(sizes)
-    return graph
+    return _without_respellings(graph)
+
+
+def _without_respellings(graph: Graph) -> Graph:
+    """A Reshape from `(h + 1) // 2` to a `h // 2` that must equal it would divide every index."""
+    equals: dict[Dim, set[Dim]] = {}
+    for guard in (x for x in graph.guards if x.relation == "=="):
+        joined = equals.get(guard.left, {guard.left}) | equals.get(guard.right, {guard.right})
+        equals |= dict.fromkeys(joined, joined)
+
+    def without(_: Value, value: Value) -> Value:
+        if not isinstance(value, ops.Reshape) or value.rank != value.x.rank:
+            return value
+        same = all(old in equals.get(new, {new}) for old, new in zip(value.x.shape, value.shape))
+        return value.x if same else value
+
+    return graph.map(without) if equals else graph
 
 
 def fold_constants(graph: Graph) -> Graph:

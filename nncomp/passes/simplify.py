@@ -172,12 +172,16 @@ def slide_by_view(node: ops.Gather) -> Value | None:
     probes = probes_of(lengths)
     index = tuple(0 if n == 1 else dims.of(probe) for probe, n in zip(probes, lengths))
     position = element_formula(node.indices, index) if len(lengths) > 1 else None
-    if position is None or not is_within(position, node.x.shape[node.axis]):
+    if position is None:
         return None
-    coefficients = dict(dims.terms(position))
-    steps = tuple(coefficients.get((probe,), 0) for probe in probes)
-    start = position - sum(step * at for step, at in zip(steps, index))
-    if min(steps) < 0 or sum(map(bool, steps)) < 2 or {*probes} & {*dims.symbols(start)}:
+    origin = dict.fromkeys(probes, 0)
+    start = dims.substitute(position, origin)
+    steps = tuple(dims.substitute(position, origin | {probe: 1}) - start for probe in probes)
+    last = start + sum(step * (length - 1) for step, length in zip(steps, lengths))
+    even = position == start + sum(step * at for step, at in zip(steps, index))
+    if not even or sum(step != 0 for step in steps) < 2:
+        return None
+    if not all(dims.at_most(0, x) for x in (start, *steps, node.x.shape[node.axis] - 1 - last)):
         return None
     return SlidingWindows(node.x, node.axis, start, lengths, steps)
 

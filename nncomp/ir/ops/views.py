@@ -98,12 +98,13 @@ class SlidingWindows(View):
     axis: int
     start: Dim
     lengths: Shape
-    steps: tuple[int, ...]
+    steps: Shape
     rereads = True
 
     def infer(self) -> TensorType:
         fits = 0 <= self.axis < self.x.rank and len(self.lengths) == len(self.steps)
-        self.require(fits and min((0, *self.steps)) == 0, "the axis or a step is not valid")
+        rises = all(dims.at_most(0, step) for step in self.steps)
+        self.require(fits and rises, "the axis or a step is not valid")
         last = self._position([length - 1 for length in self.lengths])
         for excess in (-self.start, last + 1 - self.x.shape[self.axis]):
             excess = dims.minimum(excess, dims.product(self.lengths))

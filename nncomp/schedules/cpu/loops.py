@@ -16,7 +16,7 @@ from nncomp.ir.kernel.expressions import (
 )
 from nncomp.ir.ops.kinds import COMBINERS, identity
 from nncomp.ir.target import Target
-from nncomp.ir.types import computed_as, replaced, unflatten
+from nncomp.ir.types import computed_as, probes_of, replaced, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import columns, plans
@@ -35,7 +35,25 @@ def emit_formula(kernel: KernelBuilder, value: Value, store: Store | None = None
     def compute(index: Shape, mask: Mask, _: Plan) -> Expr:
         return kernel.load(value, index, mask)
 
-    _emit_loops(kernel, value, (), compute, store or kernel.store)
+    def store_reshaped(index: Shape, element: Expr, mask: Mask) -> None:
+        assert isinstance(value, ops.Reshape)
+        finish(value.result_index(index), element, mask)
+
+    finish = store or kernel.store
+    if isinstance(value, ops.Reshape) and _divisions(kernel, value.x, store_reshaped) < _divisions(
+        kernel, value, finish
+    ):
+        emit_formula(kernel, value.x, store_reshaped)
+    else:
+        _emit_loops(kernel, value, (), compute, finish)
+
+
+def _divisions(kernel: KernelBuilder, value: Value, store: Store) -> int:
+    """Of the index, to load and store an element. Loops over axes not yet merged may need fewer."""
+    index = tuple(map(dims.of, probes := probes_of(value.shape)))
+    accesses = kernel.accesses_of(lambda: store(index, kernel.load(value, index), None))
+    calls = {x for each in accesses for x in dims.atoms(each.offset) if isinstance(x, dims.Call)}
+    return sum(not {*probes}.isdisjoint(dims.symbols(dims.of(x))) for x in calls)
 
 
 def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
