@@ -125,3 +125,13 @@ def test_weights_may_be_standardised_by_a_batch_norm_in_training_mode():
     assert_close(evaluate(graph, {})["y"], onnxruntime_outputs(model, given)["y"])
     with pytest.raises(nncomp.NncompError, match="training mode"):
         nncomp.load(model)
+
+
+def test_a_long_chain_of_reshapes_is_cut_into_kernels():
+    rows, columns = H // 2 + 1, W + 1
+    y = tensor("x", H, W, 2)
+    y = ops.Slice(ops.pad(y, (0, 0, 0), (1, 1, 0)), 0, 0, rows) @ weights(2, 2)
+    for sizes in [(columns, 2, rows), (2, rows, columns), (rows, 2, columns)] * 2:
+        y = ops.Transpose(ops.Reshape(y, sizes), (1, 0, 2))
+    graph = graph_of(y)
+    assert_compiles(graph, random_inputs(graph, h=5, w=9))

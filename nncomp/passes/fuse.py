@@ -12,14 +12,15 @@ is arithmetic on one number, which costs less in every thread than in a launch o
 import heapq
 from collections.abc import Collection, Hashable, Mapping
 
-from nncomp.ir import ops
+from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph, walk
-from nncomp.ir.types import bits
+from nncomp.ir.types import any_index, bits
 from nncomp.ir.value import Value
 from nncomp.passes.extensions import Extension, first_answer
 from nncomp.passes.settings import current_target
 
 _DEEPEST = 32  # ops in a row within one kernel, which bounds the size of its code
+_DIVIDING = 12  # ops that a division by a symbolic size counts as, so that two fit
 _MOST_PIECES = 2  # of one Concat that may each compute a formula again
 _MOST_READINGS = 4  # likewise of one number, on a GPU
 
@@ -112,6 +113,21 @@ def _fuse(graph: Graph, answers: Mapping[Value, bool | None]) -> Graph:
     return fused.with_outputs({name: value for value, name in written.items()})
 
 
+def _depth(value: Value, follows_anchor: bool) -> int:
+    """How many ops it counts as. Each division by a symbolic size multiplies an index's formula,
+    and most of all in a Reshape that both merges and splits axes."""
+    if not isinstance(value, ops.Reshape):
+        return 1
+    splits = _divides(value.result_index(any_index(value.x.shape)))
+    merges = _divides(value.source_index(any_index(value.shape)))
+    return _DIVIDING * (splits + merges) if (splits if follows_anchor else merges) else 1
+
+
+def _divides(index: dims.Shape) -> bool:
+    calls = (x for at in index for x in dims.atoms(at) if isinstance(x, dims.Call))
+    return any(x.function == "//" and dims.symbols(x.right) for x in calls)
+
+
 def _longest_epilogue(
     anchor: Value,
     graph: Graph,
@@ -120,13 +136,9 @@ def _longest_epilogue(
     taken: Collection[Value],
 ) -> list[Value]:
     """The anchor and its users, up to the last one through which all of their results pass."""
-    members, length = [anchor], 1
+    members, length, depth = [anchor], 1, 1
     waiting: list[int] = []
-    while (
-        members[-1] not in outputs
-        and len(members) < _DEEPEST
-        and not isinstance(anchor, ops.Serial)
-    ):
+    while members[-1] not in outputs and not isinstance(anchor, ops.Serial):
         for user in graph.users[members[-1]][: _DEEPEST + 1]:
             if positions[user] not in waiting:
                 heapq.heappush(waiting, positions[user])
@@ -137,7 +149,13 @@ def _longest_epilogue(
             fits = not waiting and length == len(members)
         else:
             fits = isinstance(user, ops.Elementwise) and user.shape == members[-1].shape
-        if not fits or user in taken or _widens_for(user, graph, outputs, taken):
+        depth += _depth(user, follows_anchor=True)
+        if (
+            not fits
+            or depth > _DEEPEST
+            or user in taken
+            or _widens_for(user, graph, outputs, taken)
+        ):
             break
         members.append(user)
         length = length if waiting else len(members)
@@ -192,6 +210,7 @@ def _choose_stored(
         own = readings.pop(value)
         once = len({reader for reader, _ in own}) == 1 and len(own) <= _MOST_PIECES
         once = once and own not in (_MANY, _INLINED)
+        depth = 1 if value in end_of else _depth(value, follows_anchor=False)
         if value in end_of:
             store = end_of[value] is value
         else:
@@ -200,7 +219,7 @@ def _choose_stored(
                 free = free or len(own) <= _MOST_READINGS
             if own == _INLINED:
                 free = free or isinstance(value, ops.Pad) or _is_outer_product(value)
-            store = value in outputs or depths[value] >= _DEEPEST or not (once or free)
+            store = value in outputs or depths[value] + depth > _DEEPEST or not (once or free)
         users = graph.users[value]
         if store or is_in_memory(value):
             own, once, depths[value] = {(value, 0)}, True, 0
@@ -219,5 +238,5 @@ def _choose_stored(
             else:
                 reading = _MANY
             readings[operand].update(reading)
-            depths[operand] = max(depths[operand], depths[value] + 1)
+            depths[operand] = max(depths[operand], depths[value] + depth)
     return stored
