@@ -342,6 +342,22 @@ def test_rows_whose_order_is_known_are_not_sorted_in_each_run(any_gpu, ascending
     assert not any("MergeRuns" in step.ops for step in program_of(graph, "cuda").steps)
 
 
+@pytest.mark.parametrize("rows", [36, 37, symbol("n")], ids=str)
+def test_a_transposing_copy_whose_last_strip_is_short(any_gpu, rows):
+    x = tensor("x", 2, rows, 5)
+    graph = graph_of(ops.swap_last_axes(x) + tensor("y", 2, 5, rows))
+    check(graph, random_inputs(graph, n=19))
+
+
+def pooled(*shape):
+    return graph_of(ops.Pool(tensor("x", *shape), "max", (13, 13), (1, 1), (1, 1), (6, 6), (6, 6)))
+
+
+@pytest.mark.parametrize(("channels", "launches"), [(4, 1), (256, 2)])
+def test_a_pool_goes_by_axis_if_that_is_worth_a_launch(channels, launches):
+    assert len(program_of(pooled(1, channels, 20, 20), "cuda:sm_90").steps) == launches
+
+
 # The rest are too large for the simulator.
 
 
@@ -379,6 +395,11 @@ def test_many_tiny_products(real_gpu, precision):
 @pytest.mark.parametrize(("kind", "dtype"), LONG_LINES)
 def test_running_totals_of_long_lines(real_gpu, kind, dtype):
     check(*long_lines(kind, dtype))
+
+
+@pytest.mark.gpu
+def test_a_large_pool(real_gpu):
+    check(pooled(1, 256, 20, 20))
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import re
 import emulator
 import numpy as np
 import pytest
+from emulator.memory import GlobalMemory
 from support import assert_close, graph_of, random_array, random_inputs, tensor, weights
 from test_gpu_kernels import check
 from test_narrow_types import any_bytes, assert_exact
@@ -36,6 +37,27 @@ def test_products_attention_and_norms(emulated_gpu, target, precision):
 def test_a_product_of_bytes(emulated_gpu):
     x, w = tensor("x", 40, 160, dtype="uint8"), ops.constant(any_bytes((160, 72), "int8", 1))
     assert_exact(x @ w, x @ w, x, "cuda")
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_a_transposing_copy_uses_each_sector_that_a_warp_touches(
+    emulated_gpu, monkeypatch, flatten
+):
+    shares = []
+
+    def watched(access):
+        def call(memory, addresses, what, ordered=False):
+            size = what if isinstance(what, int) else what.shape[1]
+            shares.extend(size / len({*(warp // 32)}) for warp in addresses.reshape(-1, 32))
+            return access(memory, addresses, what, ordered)
+
+        return call
+
+    for name in ("load", "store"):
+        monkeypatch.setattr(GlobalMemory, name, watched(getattr(GlobalMemory, name)))
+    y = ops.Transpose(tensor("x", 2, 8, 12, 24), (0, 3, 1, 2))
+    check(graph_of(ops.Reshape(y, (2, 24 * 96)) if flatten else y))
+    assert {*shares} == {1}
 
 
 @functools.cache

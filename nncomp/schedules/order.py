@@ -1,12 +1,15 @@
 """Finds how a kernel's tensors lie in memory, which only what was fused into it knows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask
 from nncomp.ir.types import probes_of
+from nncomp.ir.value import Value
+
+Store = Callable[[Shape, Expr, Mask], None]
 
 
 def memory_order(kernel: KernelBuilder, shape: Shape, store: Callable[[Shape], None]) -> list[int]:
@@ -14,6 +17,36 @@ def memory_order(kernel: KernelBuilder, shape: Shape, store: Callable[[Shape], N
     probes = probes_of(shape)
     offset = kernel.accesses_of(lambda: store(tuple(map(dims.of, probes))))[-1].offset
     return _by_distance(offset, probes, shape)
+
+
+def read_axes(kernel: KernelBuilder, shape: Shape, body: Callable[[Shape], None]) -> Iterator[int]:
+    """For each operand that is not broadcast, the result's axis along which it lies, if any."""
+    probes = probes_of(shape)
+    moving = {probe for probe, size in zip(probes, shape) if size != 1}
+    for load in kernel.accesses_of(lambda: body(tuple(map(dims.of, probes))))[:-1]:
+        if moving <= {*dims.symbols(load.offset)}:
+            steps = dict(dims.terms(load.offset))
+            yield from (at for at, x in enumerate(probes) if x in moving and steps.get((x,)) == 1)
+
+
+def before_merging(kernel: KernelBuilder, value: Value, store: Store) -> tuple[Value, Store]:
+    """What to loop over, and how to store it: a Reshape's operand, if that divides less."""
+    if not isinstance(value, ops.Reshape):
+        return value, store
+
+    def reshaped(index: Shape, element: Expr, mask: Mask) -> None:
+        store(value.result_index(index), element, mask)
+
+    if _divisions(kernel, value.x, reshaped) < _divisions(kernel, value, store):
+        return before_merging(kernel, value.x, reshaped)
+    return value, store
+
+
+def _divisions(kernel: KernelBuilder, value: Value, store: Store) -> int:
+    index = tuple(map(dims.of, probes := probes_of(value.shape)))
+    accesses = kernel.accesses_of(lambda: store(index, kernel.load(value, index), None))
+    calls = {x for each in accesses for x in dims.atoms(each.offset) if isinstance(x, dims.Call)}
+    return sum(not {*probes}.isdisjoint(dims.symbols(dims.of(x))) for x in calls)
 
 
 def _by_distance(offset: Dim, probes: list[dims.Symbol], shape: Shape) -> list[int]:

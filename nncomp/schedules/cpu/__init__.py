@@ -3,7 +3,7 @@
 from nncomp.ir import ops
 from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.value import Value
-from nncomp.schedules import concat, group_norm, reductions
+from nncomp.schedules import concat, group_norm, pools, reductions
 from nncomp.schedules.choices import Schedule
 from nncomp.schedules.cpu import (
     amx,
@@ -15,7 +15,6 @@ from nncomp.schedules.cpu import (
     few_filters,
     loops,
     matmul,
-    pools,
     rows,
     thin,
     winograd,

@@ -16,14 +16,14 @@ from nncomp.ir.kernel.expressions import (
 )
 from nncomp.ir.ops.kinds import COMBINERS, identity
 from nncomp.ir.target import Target
-from nncomp.ir.types import computed_as, probes_of, replaced, unflatten
+from nncomp.ir.types import computed_as, replaced, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import columns, plans
 from nncomp.schedules.cpu.interior import index_of, inside_and_out, with_interior
-from nncomp.schedules.cpu.plans import Compute, Plan, Store
+from nncomp.schedules.cpu.plans import Compute, Plan
 from nncomp.schedules.cpu.transposing import emit_transposing
-from nncomp.schedules.order import Terms
+from nncomp.schedules.order import Store, Terms, before_merging
 
 _TASK_CYCLES = 2048
 _STRIP = 32
@@ -32,28 +32,12 @@ _LONG_SUM = 4096  # terms beyond which float32 loses digits that users would mis
 
 
 def emit_formula(kernel: KernelBuilder, value: Value, store: Store | None = None) -> None:
+    value, store = before_merging(kernel, value, store or kernel.store)
+
     def compute(index: Shape, mask: Mask, _: Plan) -> Expr:
         return kernel.load(value, index, mask)
 
-    def store_reshaped(index: Shape, element: Expr, mask: Mask) -> None:
-        assert isinstance(value, ops.Reshape)
-        finish(value.result_index(index), element, mask)
-
-    finish = store or kernel.store
-    if isinstance(value, ops.Reshape) and _divisions(kernel, value.x, store_reshaped) < _divisions(
-        kernel, value, finish
-    ):
-        emit_formula(kernel, value.x, store_reshaped)
-    else:
-        _emit_loops(kernel, value, (), compute, finish)
-
-
-def _divisions(kernel: KernelBuilder, value: Value, store: Store) -> int:
-    """Of the index, to load and store an element. Loops over axes not yet merged may need fewer."""
-    index = tuple(map(dims.of, probes := probes_of(value.shape)))
-    accesses = kernel.accesses_of(lambda: store(index, kernel.load(value, index), None))
-    calls = {x for each in accesses for x in dims.atoms(each.offset) if isinstance(x, dims.Call)}
-    return sum(not {*probes}.isdisjoint(dims.symbols(dims.of(x))) for x in calls)
+    _emit_loops(kernel, value, (), compute, store)
 
 
 def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:

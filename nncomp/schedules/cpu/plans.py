@@ -26,7 +26,7 @@ from nncomp.ir.kernel.statements import Write
 from nncomp.ir.types import any_index, computed_as, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.cpu.transposing import Axes
-from nncomp.schedules.order import memory_order
+from nncomp.schedules.order import Store, memory_order
 
 _FAR = 256  # elements
 
@@ -43,7 +43,6 @@ class Plan:
 
 Body = Callable[[Shape, Mask, Plan], object]
 Compute = Callable[[Shape, Mask, Plan], Expr]
-Store = Callable[[Shape, Expr, Mask], None]
 
 
 def body_and_order(

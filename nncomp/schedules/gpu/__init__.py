@@ -2,7 +2,7 @@
 
 from nncomp.ir import ops
 from nncomp.ir.value import Value
-from nncomp.schedules import concat, group_norm, reductions
+from nncomp.schedules import concat, group_norm, pools, reductions
 from nncomp.schedules.choices import Schedule
 from nncomp.schedules.gpu import attention, conv, loops, matmul, rows, scan, sorting
 from nncomp.schedules.gpu.loops import emit_formula, emit_reduction
@@ -12,6 +12,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [matmul.block_matmul],
     ops.Conv: [loops.depthwise_conv, conv.implicit_gemm_conv],
     ops.Attention: [attention.block_attention],
+    ops.Pool: [pools.by_axis],
     ops.Reduce: [reductions.in_two_stages],
     ops.Softmax: [rows.warp_softmax],
     ops.LogSoftmax: [rows.warp_log_softmax],

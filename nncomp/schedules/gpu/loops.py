@@ -15,10 +15,11 @@ from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
 from nncomp.schedules.gpu.tiles import THREADS, WARP
-from nncomp.schedules.order import Terms, memory_order
+from nncomp.schedules.order import Terms, before_merging, memory_order, read_axes
 
 _RUN = 64  # terms that are summed apart before they join a total, so that float32 keeps its digits
 _BUSY_THREADS = 256  # for each multiprocessor
+_STRIP = 16  # elements
 
 
 @contextlib.contextmanager
@@ -35,26 +36,53 @@ def _index(shape: Shape, order: Sequence[int], flat: Dim) -> Shape:
     return tuple(positions.get(axis, 0) for axis in range(len(shape)))
 
 
-def _lanes(kernel: KernelBuilder, shape: Shape, order: Sequence[int], body: Callable) -> int:
-    """Each thread takes a vector if it stores one within a row, or all memory is contiguous."""
+def _lanes(
+    kernel: KernelBuilder, shape: Shape, order: Sequence[int], row: Dim, body: Callable
+) -> int:
+    """Each thread takes a vector if it stores one within a `row`, or all memory is contiguous."""
     size, lanes = dims.product(shape), kernel.target.lanes
     if size % lanes != 0:
         return 1
     flat = dims.symbol("probe", 0, size // lanes - 1) * lanes + lane(lanes)
     accesses = kernel.accesses_of(lambda: body(_index(shape, order, flat)))
-    whole = bool(order) and shape[order[-1]] % lanes == 0
+    whole = row % lanes == 0
     return lanes if all(is_contiguous(x.offset) for x in accesses[-1 * whole :]) else 1
 
 
 def _emit_each(kernel: KernelBuilder, shape: Shape, body: Callable[[Shape], None]) -> None:
     order = memory_order(kernel, shape, body)
-    lanes = _lanes(kernel, shape, order, body)
+    for axis in read_axes(kernel, shape, body):
+        inner = order[order.index(axis) + 1 :]
+        if dims.typical(dims.product(shape[at] for at in inner)) > 2 * _STRIP:
+            _emit_strips(kernel, shape, order, len(order) - len(inner), body)
+            return
+    lanes = _lanes(kernel, shape, order, shape[order[-1]] if order else 1, body)
     with each_thread(kernel, dims.product(shape) // lanes) as number:
         body(_index(shape, order, number * lanes + lane(lanes)))
 
 
+def _emit_strips(
+    kernel: KernelBuilder, shape: Shape, order: Sequence[int], cut: int, body: Callable
+) -> None:
+    """For a result whose rows are the axes from `cut` on, and whose operand lies across them.
+
+    A warp takes a short strip of several rows, and so uses all of each sector on both sides."""
+    *outer, rows = (shape[axis] for axis in order[:cut])
+    length = dims.product(shape[axis] for axis in order[cut:])
+    lanes = _lanes(kernel, shape, order, length, body) if length % kernel.target.lanes == 0 else 1
+    vectors, wide = length // lanes, _STRIP // lanes
+    extents = dims.product(outer), dims.ceildiv(vectors, wide), rows, wide
+    with each_thread(kernel, dims.product(extents)) as number:
+        plane, strip, row, within = map(kernel.bind, unflatten(number, extents), extents)
+        with kernel.when(below(vector := strip * wide + within, vectors)):
+            start = _index(shape, order[:cut], plane * rows + row)
+            rest = _index(shape, order[cut:], kernel.bind(vector, vectors) * lanes + lane(lanes))
+            body(tuple(a + b for a, b in zip(start, rest)))
+
+
 def emit_formula(kernel: KernelBuilder, value: Value) -> None:
-    _emit_each(kernel, value.shape, lambda index: kernel.store(index, kernel.load(value, index)))
+    value, store = before_merging(kernel, value, kernel.store)
+    _emit_each(kernel, value.shape, lambda index: store(index, kernel.load(value, index), None))
 
 
 def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:

@@ -9,6 +9,7 @@ from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 
 _STORE_COST = 8  # in taps
+_LAUNCH_COST = 1 << 15  # likewise, for each multiprocessor of a GPU
 
 
 def _only(node: ops.Pool, x: Value, axes: range) -> ops.Pool:
@@ -25,9 +26,11 @@ def _taps(node: ops.Pool) -> int:
 
 
 def by_axis(node: ops.Pool, target: Target, choices: Choices) -> Value | None:
+    launch = _LAUNCH_COST * target.multiprocessors if target.is_gpu else 0
     for axis in range(1, len(node.taps)):
         first = _only(node, node.x, range(axis))
         rest = _only(node, first, range(axis, len(node.taps)))
-        if _taps(first) + _STORE_COST * dims.typical(first.type.size) + _taps(rest) < _taps(node):
+        between = _STORE_COST * dims.typical(first.type.size) + launch
+        if _taps(first) + between + _taps(rest) < _taps(node):
             return rest
     return None
