@@ -19,12 +19,12 @@ from test_elementwise import assert_each_element, every_library_function, every_
 from test_onnx_semantics import TRAPS, assert_passes_trap
 
 from nncomp.examples import small_cnn, small_transformer
-from nncomp.ir import evaluate, ops, symbol
+from nncomp.ir import dims, evaluate, ops, symbol
 from nncomp.passes import Pipeline
 from nncomp.passes.select import select_schedules
 from nncomp.runtime.dtypes import DTYPE_NAMES
 from nncomp.runtime.gpu import driver
-from nncomp.schedules.gpu import tiling
+from nncomp.schedules.gpu import depthwise, tiling
 from nncomp.targets import resolve_target
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -162,6 +162,23 @@ def test_convolution(unit, channels, groups, stride):
     graph = graph_of(ops.Conv(x, w, (stride, 1), (1, stride), (1, 2), (1, 0), groups) + 1)
     module = check(graph, random_inputs(graph, w=6), **unit)
     assert ["Pad"] not in [step["ops"] for step in module._variant["steps"]][1:]  # no im2col
+
+
+@pytest.mark.parametrize(
+    ("channels", "width", "stride", "dilation"), [(16, 13, 1, 1), (6, 21, 2, 1), (8, None, 1, 2)]
+)
+def test_a_depthwise_thread_takes_a_run(any_gpu, monkeypatch, channels, width, stride, dilation):
+    x, w = tensor("x", 3, channels, 7, width or symbol("w", 3)), weights(channels, 1, 2, 3)
+    y = ops.Conv(x, w, (1, stride), (1, dilation), (1, 2), (0, 1), channels)
+    graph = graph_of(ops.Transpose(y + weights(channels, 1, 1), (0, 2, 3, 1)))
+
+    def blocks():
+        return dims.typical(program_of(graph, "cuda").steps[-1].kernel.phases[0].tasks.extent)
+
+    without_runs = blocks()
+    monkeypatch.setattr(depthwise, "_BUSY_THREADS", 1)
+    assert blocks() <= without_runs / 2
+    check(graph, random_inputs(graph, w=10))
 
 
 def test_several_filters_for_each_channel(any_gpu):
@@ -395,6 +412,14 @@ def test_many_tiny_products(real_gpu, precision):
 @pytest.mark.parametrize(("kind", "dtype"), LONG_LINES)
 def test_running_totals_of_long_lines(real_gpu, kind, dtype):
     check(*long_lines(kind, dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_a_large_depthwise_convolution(real_gpu, precision):
+    x, ones = ops.Transpose(tensor("x", 4, 57, 59, 96), (0, 3, 1, 2)), (1, 1)
+    y = ops.Conv(x, weights(96, 1, 7, 7, scale=0.1), ones, ones, (3, 3), (3, 3), 96)
+    check(graph_of(ops.Transpose(y, (0, 2, 3, 1)) @ weights(96, 8)), precision=precision)
 
 
 @pytest.mark.gpu

@@ -3,20 +3,18 @@
 It also takes groups of a few channels: each member in turn is spread over its group's lanes.
 """
 
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+from collections.abc import Iterator
 
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask, below, both, fma, literal, masked, pick
+from nncomp.ir.kernel.expressions import below
 from nncomp.ir.ops.indexing import within
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
+from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise, members_of
 
 _MOST_TAPS = 64  # along the last axis, where they are unrolled
 _WIDE_TAPS = 7
@@ -25,8 +23,7 @@ _FEWEST_TASKS, _CHANNELS_OF_A_PART = 32, 64
 
 
 class DepthwiseConv(ScheduledDepthwise):
-    """A task is one row of the result or, if rows are few, some of its channels. Neighbouring
-    outputs share the inputs that they load."""
+    """A task is one row of the result or, if rows are few, some of its channels."""
 
     def emit(self, kernel: KernelBuilder) -> None:
         (batch, channels, *rows, width), lanes = self.shape, kernel.target.lanes
@@ -38,7 +35,7 @@ class DepthwiseConv(ScheduledDepthwise):
         with kernel.parallel(extents, self.flops() // (2 * lanes)) as (image, *row, piece, part):
             for first, count, interior in self._runs(kernel, piece, run):
                 for channel, mask in kernel.vectors_of_part(channels, size, part, lanes):
-                    sums = self._convolve(
+                    sums = self.convolve(
                         kernel, (image, channel, *row, first), count, interior, mask
                     )
                     for offset, total in enumerate(sums):
@@ -83,47 +80,9 @@ class DepthwiseConv(ScheduledDepthwise):
                 with kernel.when(~interior):
                     yield number * run, run, False
 
-    def _convolve(
-        self, kernel: KernelBuilder, first: Shape, count: int, interior: bool, mask: Mask
-    ) -> Sequence[Expr]:
-        (image, channel, *position), window = first, self.window
-        stride, dilation, taps = window.strides[-1], window.dilations[-1], window.taps[-1]
-        sums = [kernel.variable(literal(0, self.dtype), kernel.target.lanes) for _ in range(count)]
-        source = channel // (self.shape[1] // self.groups // _members(self))
-        uses: dict[int, list[tuple[int, int]]] = {}
-        for output, last in np.ndindex(count, taps):
-            uses.setdefault(output * stride + last * dilation, []).append((output, last))
-        with kernel.loops(window.taps[:-1]) as tap:
-            *row, start = window.source(position, (*tap, 0))
-            with kernel.when(window.inside(row, self.x.shape[2:-1])):
-                for member in range(_members(self)):
-                    weights = [
-                        kernel.load(self.weights, (channel, member, *tap, at), mask).cast(
-                            self.dtype
-                        )
-                        for at in range(taps)
-                    ]
-                    for offset in sorted(uses):
-                        inside = None if interior else within([start + offset], self.x.shape[-1:])
-                        index = (image, source, *row, start + offset)
-                        element = kernel.load(self.x, index, both(mask, inside)).cast(self.dtype)
-                        seen = kernel.let(self._spread(masked(inside, element, 0), member))
-                        for output, last in uses[offset]:
-                            kernel.assign(sums[output], fma(seen, weights[last], sums[output]))
-        return sums
-
-    def _spread(self, vector: Expr, member: int) -> Expr:
-        if (members := _members(self)) == 1 or vector.lanes == 1:
-            return vector
-        return pick([(vector, at - at % members + member) for at in range(vector.lanes)])
-
-
-def _members(node: ops.Conv) -> int:
-    return dims.static(node.weights.shape[1:2])[0]
-
 
 def _has_narrow_groups(node: ops.Conv, target: Target) -> bool:
-    channels = (members := _members(node)) * node.groups
+    channels = (members := members_of(node)) * node.groups
     fits = members <= _MOST_MEMBERS and target.lanes % members == 0 and channels > target.lanes
     plain = products.narrowest(node.x).dtype == "float32"  # or a word holds several channels
     return fits and plain and node.shape[1] == channels
@@ -131,6 +90,6 @@ def _has_narrow_groups(node: ops.Conv, target: Target) -> bool:
 
 def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
     suits = is_depthwise(node) or _has_narrow_groups(node, target)
-    if not suits or _members(node) * node.window.taps[-1] > _MOST_TAPS:
+    if not suits or members_of(node) * node.window.taps[-1] > _MOST_TAPS:
         return None
     return DepthwiseConv(**node.arguments())

@@ -4,13 +4,13 @@ from nncomp.ir import ops
 from nncomp.ir.value import Value
 from nncomp.schedules import concat, group_norm, pools, reductions
 from nncomp.schedules.choices import Schedule
-from nncomp.schedules.gpu import attention, conv, loops, matmul, rows, scan, sorting
+from nncomp.schedules.gpu import attention, conv, depthwise, matmul, rows, scan, sorting
 from nncomp.schedules.gpu.loops import emit_formula, emit_reduction
 from nncomp.schedules.gpu.turns import take_turn
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [matmul.block_matmul],
-    ops.Conv: [loops.depthwise_conv, conv.implicit_gemm_conv],
+    ops.Conv: [depthwise.depthwise_conv, conv.implicit_gemm_conv],
     ops.Attention: [attention.block_attention],
     ops.Pool: [pools.by_axis],
     ops.Reduce: [reductions.in_two_stages],

@@ -9,11 +9,8 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, below, is_contiguous, lane, literal
 from nncomp.ir.ops.kinds import COMBINERS, identity
-from nncomp.ir.target import Target
 from nncomp.ir.types import any_index, computed_as, unflatten
 from nncomp.ir.value import Value
-from nncomp.schedules.choices import Choices
-from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
 from nncomp.schedules.gpu.tiles import THREADS, WARP
 from nncomp.schedules.order import Terms, before_merging, memory_order, read_axes
 
@@ -149,14 +146,3 @@ def _reduce(kernel: KernelBuilder, terms: Terms, index: Shape, part: Dim, parts:
             kernel.assign(subtotal, combine(subtotal, term))
         kernel.assign(total, combine(total, subtotal))
     return total
-
-
-class ThreadDepthwiseConv(ScheduledDepthwise):
-    """A thread takes a vector of channels, so a warp reads whole lines."""
-
-    def emit(self, kernel: KernelBuilder) -> None:
-        emit_reduction(kernel, self)
-
-
-def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
-    return ThreadDepthwiseConv(**node.arguments()) if is_depthwise(node) else None
