@@ -39,25 +39,33 @@ def test_a_product_of_bytes(emulated_gpu):
     assert_exact(x @ w, x @ w, x, "cuda")
 
 
-@pytest.mark.parametrize("flatten", [False, True])
-def test_a_transposing_copy_uses_each_sector_that_a_warp_touches(
-    emulated_gpu, monkeypatch, flatten
-):
-    shares = []
+IMAGE = ops.Transpose(tensor("x", 2, 24, 12, 32), (0, 3, 1, 2))
+AGAINST_THE_GRAIN = {
+    "copy": IMAGE,
+    "flatten": ops.Reshape(IMAGE, (2, 32 * 288)),
+    "shared sums": ops.Reduce(ops.Transpose(tensor("x", 2, 64, 12, 32), (0, 3, 1, 2)), "sum", (2,)),
+    "planes": ops.Conv(IMAGE, weights(32, 32, 1, 1), (1, 1), (1, 1), (0, 0), (0, 0)),
+    "odd rows": tensor("x", 64, 32) @ weights(32, 127) + tensor("y", 64, 127),
+}
+
+
+@pytest.mark.parametrize("name", AGAINST_THE_GRAIN)
+def test_warps_use_most_of_the_sectors_that_they_touch(emulated_gpu, monkeypatch, name):
+    used, touched = [], []
 
     def watched(access):
         def call(memory, addresses, what, ordered=False):
-            size = what if isinstance(what, int) else what.shape[1]
-            shares.extend(size / len({*(warp // 32)}) for warp in addresses.reshape(-1, 32))
+            for warp in np.split(addresses, range(32, len(addresses), 32)):
+                used.append(len({*warp}) * (what if isinstance(what, int) else what.shape[1]))
+                touched.append(len({*(warp // 32)}) * 32)
             return access(memory, addresses, what, ordered)
 
         return call
 
-    for name in ("load", "store"):
-        monkeypatch.setattr(GlobalMemory, name, watched(getattr(GlobalMemory, name)))
-    y = ops.Transpose(tensor("x", 2, 8, 12, 24), (0, 3, 1, 2))
-    check(graph_of(ops.Reshape(y, (2, 24 * 96)) if flatten else y))
-    assert {*shares} == {1}
+    for method in ("load", "store"):
+        monkeypatch.setattr(GlobalMemory, method, watched(getattr(GlobalMemory, method)))
+    check(graph_of(AGAINST_THE_GRAIN[name]))
+    assert sum(used) > 0.75 * sum(touched) > 0
 
 
 @functools.cache

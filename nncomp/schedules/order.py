@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask
+from nncomp.ir.kernel.expressions import Expr, Mask, literal
 from nncomp.ir.types import probes_of
 from nncomp.ir.value import Value
 
@@ -17,6 +17,12 @@ def memory_order(kernel: KernelBuilder, shape: Shape, store: Callable[[Shape], N
     probes = probes_of(shape)
     offset = kernel.accesses_of(lambda: store(tuple(map(dims.of, probes))))[-1].offset
     return _by_distance(offset, probes, shape)
+
+
+def written_axis(kernel: KernelBuilder, shape: Shape, dtype: str) -> int | None:
+    """The result's axis that is innermost in memory, once the epilogue has moved it."""
+    order = memory_order(kernel, shape, lambda index: kernel.store(index, literal(0, dtype)))
+    return order[-1] if order else None
 
 
 def read_axes(kernel: KernelBuilder, shape: Shape, body: Callable[[Shape], None]) -> Iterator[int]:

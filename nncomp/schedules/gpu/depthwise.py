@@ -2,14 +2,14 @@
 
 from nncomp.ir import dims, ops
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import below, lane, literal, pick
+from nncomp.ir.kernel.expressions import below, lane, pick
 from nncomp.ir.target import Target
 from nncomp.ir.types import unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
 from nncomp.schedules.gpu.loops import each_thread, emit_reduction
-from nncomp.schedules.order import memory_order
+from nncomp.schedules.order import written_axis
 
 _BUSY_THREADS = 512  # for each multiprocessor, whose registers hold that many with long runs
 _LONGEST_RUN = 8
@@ -37,12 +37,10 @@ class ThreadDepthwiseConv(ScheduledDepthwise):
             kernel.store(index, results, below(index[-1], width))
 
     def _run_length(self, kernel: KernelBuilder, lanes: int) -> int:
-        zero, width = literal(0, self.dtype), dims.typical(self.shape[-1])
         busy = lanes * kernel.target.multiprocessors * _BUSY_THREADS
-        spare = dims.typical(self.type.size) // busy
+        spare, width = dims.typical(self.type.size) // busy, dims.typical(self.shape[-1])
         longest = min(_LONGEST_RUN, _MOST_PRODUCTS // self.window.taps[-1], spare, width)
-        order = memory_order(kernel, self.shape, lambda index: kernel.store(index, zero))
-        if longest < 2 or order[-1] != 1:  # in planes, neighbouring threads share a row instead
+        if longest < 2 or written_axis(kernel, self.shape, self.dtype) != 1:
             return 1
         return -(-width // -(-width // longest))
 

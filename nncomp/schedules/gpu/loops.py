@@ -97,11 +97,9 @@ def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
         _emit_each(kernel, node.shape, alone)
         return
     parts = 1 << parts.bit_length() - 1
-    order, count, per_block = (
-        memory_order(kernel, node.shape, alone),
-        node.type.size,
-        THREADS // parts,
-    )
+    order, count = memory_order(kernel, node.shape, alone), node.type.size
+    along, per_block = next(read_axes(kernel, node.shape, alone), None), THREADS // parts
+    order.sort(key=lambda axis: axis == along)  # loads far outnumber stores
     with kernel.blocks([dims.ceildiv(count, per_block)], THREADS) as ((block,), thread):
         result, part = (
             (thread // parts, thread % parts)

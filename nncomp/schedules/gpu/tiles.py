@@ -11,10 +11,12 @@ from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, below, both, lane
 from nncomp.ir.types import bits
 from nncomp.ir.value import Value
+from nncomp.schedules.order import written_axis
 
 WARP, THREADS = 32, 128
 PANEL = 64  # columns of a swizzled tile
-_DRAINED_AT_ONCE = 4  # vectors
+_DRAINED_AT_ONCE = 16  # elements
+_SECTOR = 8  # sums in the 32 bytes that memory moves at once
 
 
 def per_copy(dtype: str) -> int:
@@ -79,25 +81,29 @@ class Tile:
         self, thread: Dim, source: Value, locate: Callable[[Dim, Dim], tuple[Shape, Mask]]
     ) -> None:
         """Start to fill the tile from `source`, with zeros where `locate` masks an element."""
-        for row, column in self._vectors(thread, 1):
+        for row, column in self._vectors(thread, per_copy(self.buffer.dtype)):
             self.kernel.copy(self.buffer, self.offset(row, column), source, *locate(row, column))
 
     def drain(self, thread: Dim, corner: Shape, shape: Shape) -> None:
         """Store the tile as the part of a result of `shape` that starts at `corner`.
 
         A load cannot pass a store that might overlap it. So a thread takes several vectors as one,
-        and waits for the epilogue's operands once for all of them.
+        and waits for the epilogue's operands once for all of them. Where a vector is not one
+        access, neighbouring threads take single neighbours in memory, and so still fill sectors.
         """
         (*outer, top, left_edge), width = corner, per_copy(self.buffer.dtype)
-        for row, column in self._vectors(thread, _DRAINED_AT_ONCE):
+        down = _SECTOR if written_axis(self.kernel, shape, self.buffer.dtype) == len(outer) else 1
+        width = width if down == 1 and shape[-1] % width == 0 else 1
+        for row, column in self._vectors(thread, width, _DRAINED_AT_ONCE // width, down):
             inside = both(below(top + row, shape[-2]), below(left_edge + column, shape[-1], width))
             mask = None if inside is None else self.kernel.let(inside)
             self.kernel.store((*outer, top + row, left_edge + column), self.read(row, column), mask)
 
-    def _vectors(self, thread: Dim, most_at_once: int) -> Iterator[tuple[Dim, Dim]]:
-        """The rows and columns that fall to this thread."""
-        width, threads = per_copy(self.buffer.dtype), self.kernel.phases[-1].threads
-        across = self.columns // width
+    def _vectors(
+        self, thread: Dim, width: int, most_at_once: int = 1, down: int = 1
+    ) -> Iterator[tuple[Dim, Dim]]:
+        """The rows and columns that fall to this thread. Threads go `down` rows, then across."""
+        across, threads = self.columns // width, self.kernel.phases[-1].threads
         turns = -(-self.rows * across // threads)
         at_once = math.gcd(turns, most_at_once)
         lanes = lane(at_once * width)
@@ -106,4 +112,5 @@ class Tile:
         with self.kernel.loop(turns // at_once) as turn:
             number = (turn * at_once + lanes // width) * threads + thread
             with self.kernel.when(below(number, self.rows * across)):
-                yield number // across, number % across * width + lanes % width
+                row = number // (across * down) * down + number % down
+                yield row, number // down % across * width + lanes % width
