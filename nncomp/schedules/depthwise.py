@@ -59,6 +59,11 @@ class ScheduledDepthwise(ops.Scheduled, ops.Conv):
         return pick([(vector, at - at % members + member) for at in range(vector.lanes)])
 
 
+def even_run(width: int, longest: int) -> int:
+    """The shortest run that covers a row in as few runs as the `longest` would."""
+    return -(-width // -(-width // longest))
+
+
 def members_of(node: ops.Conv) -> int:
     return dims.static(node.weights.shape[1:2])[0]
 

@@ -14,7 +14,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise, members_of
+from nncomp.schedules.depthwise import ScheduledDepthwise, even_run, is_depthwise, members_of
 
 _MOST_TAPS = 64  # along the last axis, where they are unrolled
 _WIDE_TAPS = 7
@@ -47,7 +47,7 @@ class DepthwiseConv(ScheduledDepthwise):
         if not isinstance(width := self.shape[-1], int):
             return 8
         longest = 16 if _WIDE_TAPS <= self.window.taps[-1] < target.vector_registers - 16 else 8
-        return -(-width // -(-width // longest))
+        return even_run(width, longest)
 
     def _runs(self, kernel: KernelBuilder, piece: Dim, run: int) -> Iterator[tuple[Dim, int, bool]]:
         """The first output of each run in a piece of a row, how many it has, and whether it

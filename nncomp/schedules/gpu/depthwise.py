@@ -7,7 +7,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.types import unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.depthwise import ScheduledDepthwise, is_depthwise
+from nncomp.schedules.depthwise import ScheduledDepthwise, even_run, is_depthwise
 from nncomp.schedules.gpu.loops import each_thread, emit_reduction
 from nncomp.schedules.order import written_axis
 
@@ -42,7 +42,7 @@ class ThreadDepthwiseConv(ScheduledDepthwise):
         longest = min(_LONGEST_RUN, _MOST_PRODUCTS // self.window.taps[-1], spare, width)
         if longest < 2 or written_axis(kernel, self.shape, self.dtype) != 1:
             return 1
-        return -(-width // -(-width // longest))
+        return even_run(width, longest)
 
 
 def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
