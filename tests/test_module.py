@@ -26,6 +26,11 @@ def embed():
     return nncomp.compile(Graph([ids, mask], {"y": rows * ops.reshape(mask, (*shape, 1))})).load()
 
 
+def test_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert_close(nncomp.compile(graph_of(-tensor("x", 10, 4))).load()(TABLE), -TABLE)
+
+
 def unaligned(data):
     return np.frombuffer(bytearray(b"\0" + data.tobytes()), data.dtype, offset=1).reshape(
         data.shape

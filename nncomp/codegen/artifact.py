@@ -11,6 +11,7 @@ from nncomp.codegen.container import Weights, bytes_of, replacing, write_contain
 from nncomp.codegen.export import export_library
 from nncomp.runtime.archive import code_members
 from nncomp.runtime.devices import Device
+from nncomp.runtime.library import memory_file
 from nncomp.runtime.loading import opened_archive, read_module
 from nncomp.runtime.module import Module
 
@@ -35,7 +36,7 @@ class Artifact:
 
     def load(self, threads: int | None = None, *, device: Device | str | None = None) -> Module:
         """A Module, as `load_module` would give for the saved file."""
-        with open(os.memfd_create("artifact"), "w+b") as file:
+        with open(memory_file(), "w+b") as file:
             write_container(file, self._manifest, self._code, self._weights)
             file.flush()
             return read_module(file, threads, verify=False, mmap=True, device=device)

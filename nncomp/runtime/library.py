@@ -8,7 +8,17 @@ import weakref
 
 from nncomp.runtime.errors import ArtifactError
 
+_CLOSE_ON_EXEC = 1
+
 SUPPORT_VERSION = 1
+
+
+def memory_file() -> int:
+    """A descriptor. Not by `os.memfd_create`, which conda's builds of Python lack."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"nncomp", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
 
 
 class Library:
@@ -16,7 +26,7 @@ class Library:
 
     def __init__(self, code: bytes) -> None:
         # dlopen caches by path, so the descriptor in the path stays open until dlclose.
-        descriptor = os.memfd_create("nncomp")
+        descriptor = memory_file()
         try:
             with open(descriptor, "wb", closefd=False) as file:
                 file.write(code)
