@@ -107,6 +107,18 @@ def test_a_tensor_too_large_for_32_bit_indices():
         nncomp.compile(graph_of(-tensor("x", 1 << 16, 1 << 16)), "cuda:sm_90")
 
 
+def test_compiling_with_a_numpy_that_has_no_row_stack():
+    script = """
+        import numpy
+        vars(numpy).pop("row_stack", None)
+        import nncomp
+        from nncomp.examples import small_cnn
+        graph = small_cnn()
+        print(nncomp.compile(graph.with_outputs({"y": -graph.inputs[0]}), "cuda:sm_80").notes)
+    """
+    assert run_python(script) == "()"
+
+
 def test_loading_imports_no_compiler(tmp_path):
     nncomp.compile(graph_of(-tensor("x", 4)), "cuda:sm_80").save(tmp_path / "model.nnc")
     script = """

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from cuda import pathfinder
 from numba import cuda
 from numba.cuda import types
@@ -17,6 +18,9 @@ from nncomp.ir.target import Target
 from nncomp.runtime.errors import NncompError
 
 _PTX_VERSION = "9.0"  # of CUDA 13.0. A driver refuses a later one, which is all that NVVM writes.
+
+# numba-cuda 0.30 looks this name up when it first compiles, and NumPy 2.5 has dropped it.
+vars(np).setdefault("row_stack", np.vstack)
 
 
 @dataclass(frozen=True)
