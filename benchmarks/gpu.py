@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 import torch
+import transformers
 import zoo
 
 import nncomp
@@ -45,11 +46,19 @@ def resnet():
     return model
 
 
+def vit():
+    """While a graph is captured or compiled, transformers would build a mask that hides nothing,
+    and so keep PyTorch from its fastest attention. Under a new name, attention gets no mask."""
+    functions = transformers.AttentionInterface()
+    functions.register("unmasked", functions["sdpa"])
+    return classifier("ViT", num_labels=1000, attn_implementation="unmasked")
+
+
 MODELS = {
     "resnet50": resnet,
     "mobilenet-v2": lambda: classifier("MobileNetV2", num_labels=1000, tf_padding=False),
     "bert-base": lambda: zoo.seeded("BertModel", "BertConfig"),
-    "vit-base": lambda: classifier("ViT", num_labels=1000),
+    "vit-base": vit,
 }
 
 
