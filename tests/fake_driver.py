@@ -37,7 +37,7 @@ def installed(patch, emulated, capability=(8, 0)):
             raise fake.faults[0]
 
 
-def _to_source(source, name, parameters, threads, target):
+def _to_source(source, name, parameters, phase, target):
     """In place of the real compiler: the "machine code" is the source."""
     text = json.dumps({"source": source, "types": list(parameters.values())})
     return machine.Compiled(text, text.encode(), "")
@@ -54,12 +54,13 @@ class _Simulated:
         self.parameter_count = len(self._types)
 
     def launch(self, sizes, words, card, early):
-        assert not early or "take_turn()" in self._source, "it would not wait for its operands"
+        assert early is None or "take_turn()" in self._source, "it would not wait for its operands"
         arguments = [
             card.bytes_at(word).view(kind[:-1]) if "*" in kind else word
             for word, kind in zip(words, self._types)
         ]
         simulator.launch(self._source, self._name, *sizes, arguments)
+        return set()
 
 
 class _Emulated:
@@ -68,7 +69,7 @@ class _Emulated:
         self.parameter_count = len(self._functions[name].parameters)
 
     def launch(self, sizes, words, card, early):
-        emulator.launch(self._functions, self._name, *sizes, words, card.memory, early)
+        return emulator.launch(self._functions, self._name, *sizes, words, card.memory, early)
 
 
 def _put(address, value, kind=ctypes.c_void_p):
@@ -79,6 +80,8 @@ class FakeDriver:
     def __init__(self, devices=1, capability=(8, 0), capacity=1 << 32):
         self.devices, self.capability, self.capacity = devices, capability, capacity
         self.memory, self.objects, self.calls, self.faults = {}, {}, [], []
+        self.launches = []  # the blocks, threads and shared bytes of each
+        self._written = set()  # allocations, by the kernels of one graph so far
         self._handles, self._thread = itertools.count(100), threading.local()
         for name, arguments in PROTOTYPES.items():
             setattr(self, name, ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(self._entry(name)))
@@ -124,8 +127,17 @@ class FakeDriver:
     def _DeviceGet(self, result, index):
         _put(result, index, ctypes.c_int)
 
+    def _shared_bytes(self):
+        """The most for one block."""
+        return (227 if self.capability in [(9, 0), (10, 0)] else 99) << 10
+
     def _DeviceGetAttribute(self, result, attribute, device):
-        _put(result, self.capability[attribute - 75], ctypes.c_int)
+        major, minor = self.capability
+        _put(
+            result,
+            {75: major, 76: minor, 16: 132, 81: self._shared_bytes() + 1024}[attribute],
+            ctypes.c_int,
+        )
 
     def _DevicePrimaryCtxRetain(self, result, device):
         _put(result, 10 + device)
@@ -181,7 +193,7 @@ class FakeDriver:
 
     def _FuncSetAttribute(self, function, attribute, value):
         assert attribute == 8
-        assert value <= 99 << 10
+        assert value <= self._shared_bytes()
         self.objects[function].shared_limit = value
 
     def _GraphCreate(self, result, flags):
@@ -207,7 +219,10 @@ class FakeDriver:
         words = [np.int64(ctypes.c_int64.from_address(place).value) for place in places]
 
         def work():
-            function.launch(sizes, words, self, work.early)
+            self.launches.append(sizes)
+            self._written |= function.launch(
+                sizes, words, self, self._written if work.early else None
+            )
 
         work.early = False
         self._add_node(result, graph, work)
@@ -221,7 +236,7 @@ class FakeDriver:
         self._create(result, list(self.objects[graph]))
 
     def _GraphLaunch(self, graph, stream):
-        self.objects[stream] += self.objects[graph]
+        self.objects[stream] += [self._written.clear, *self.objects[graph]]
 
     def _EventCreate(self, result, flags):
         self._create(result)

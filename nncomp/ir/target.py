@@ -36,6 +36,11 @@ class Target:
         return divmod(int(self.name.removeprefix("cuda:sm_").removesuffix("a")), 10)
 
     @property
+    def takes_turns(self) -> bool:
+        """Whether a GPU's kernel may start while the one before it runs."""
+        return "griddepcontrol" in self.extensions
+
+    @property
     def lanes(self) -> int:
         """The float32 elements in one vector."""
         return self.vector_bits // 32

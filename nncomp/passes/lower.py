@@ -23,6 +23,7 @@ from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory
 from nncomp.passes.memory import plan_memory
 from nncomp.passes.sharing import Group, kernel_groups, needs_buffer
 from nncomp.runtime.errors import ModelError
+from nncomp.schedules.gpu import turns
 
 
 class _FusedKernel(KernelBuilder):
@@ -112,23 +113,19 @@ class _FusedKernel(KernelBuilder):
     @contextlib.contextmanager
     def parallel(self, extents: Sequence[Dim], cycles: Dim) -> Iterator[Shape]:
         with super().parallel(extents, cycles) as index:
-            if not self.target.is_gpu:  # which must take its turn first
-                self._read_counters()
+            for counter, constant in self._counters.items():
+                self.append(Define(counter, self.load(constant, ())))
             yield index
 
     @contextlib.contextmanager
     def blocks(self, extents: Sequence[Dim], threads: int) -> Iterator[tuple[Shape, Dim]]:
         with super().blocks(extents, threads) as (index, thread):
-            if "griddepcontrol" in self.target.extensions:
-                sparse = any(isinstance(x, ops.Lookup) for x in self._values)
-                weights = {b: x for x, b in self.buffers.items() if isinstance(x, ops.Constant)}
-                schedules.for_target(self.target).take_turn(self, thread, {} if sparse else weights)
-            self._read_counters()
+            sparse = any(isinstance(x, ops.Lookup) for x in self._values)
+            if self.target.takes_turns and not sparse:
+                turns.prefetch_weights(self, thread, self.buffers)
             yield index, thread
-
-    def _read_counters(self) -> None:
-        for counter, constant in self._counters.items():
-            self.append(Define(counter, self.load(constant, ())))
+        if self.target.takes_turns:
+            turns.take_turn(self, self.buffers)
 
     @contextlib.contextmanager
     def when(self, condition: Mask) -> Iterator[None]:

@@ -60,7 +60,8 @@ def _structure(
 
 
 def _traits(tensor: Value, values: list[Value]) -> Hashable:
-    """All that a kernel may assume of a tensor's elements: which axes constant indices fit."""
+    """All that a kernel may assume of a tensor's elements: that they are constant, and then which
+    axes they fit as indices."""
     if not isinstance(tensor, ops.Constant):
         return None
     lookups = (x for x in values if isinstance(x, ops.Lookup) and x.viewed_indices is tensor)

@@ -36,7 +36,7 @@ _INTEGERS = {
     "cvta": lambda address: address,
     "clz": np.vectorize(lambda x: 8 * x.itemsize - int(x).bit_length(), [int], signature="()->()"),
 }
-_UNDERSTOOD = {*TYPES, *_TO_INTEGER, "rn", "rz", "rm", "rp", "ftz", "approx", "full"}
+_UNDERSTOOD = {*TYPES, *_TO_INTEGER, "rn", "rz", "rm", "rp", "ftz", "approx", "full", "NaN"}
 
 
 def compute(frame, instruction):
@@ -49,6 +49,8 @@ def compute(frame, instruction):
     wide = [_flushed(instruction, value).astype(float) for value in values]
     if instruction.name == "fma" and dtype.itemsize == 8:
         frame.write(target, np.vectorize(_fma, [float])(*wide))
+    elif "NaN" in instruction.modifiers:
+        frame.write(target, _INTEGERS[instruction.name](*values))
     else:
         frame.write(target, _rounded(instruction, _FLOATS[instruction.name](*wide), dtype))
 

@@ -12,20 +12,22 @@ _TOGETHER = {"shfl": 32, "ldmatrix": 32, "mma": 32, "wgmma": 128}  # threads tha
 _THREADS_AT_ONCE = 8192
 
 
-def launch(functions, name, blocks, per_block, shared_bytes, words, allocations, early=False):
-    """With `early`, the kernel before this one runs until this one waits for it."""
+def launch(functions, name, blocks, per_block, shared_bytes, words, allocations, early=None):
+    """It gives the allocations that it wrote. With `early`, the kernels before this one are still
+    writing those allocations until this one waits for them."""
     kernel, step = functions[name], _THREADS_AT_ONCE // per_block
     if per_block > kernel.most_threads or len(words) != len(kernel.parameters):
         raise Fault(f"{name} is not made for this launch")
     parameters = {x: {"0": np.array([word], np.int64)} for x, word in zip(kernel.parameters, words)}
-    memory = GlobalMemory(allocations | kernel.tables)
+    memory = GlobalMemory(allocations | kernel.tables, early or ())
     for first in range(0, blocks, step):
         threads = Threads(range(blocks)[first : first + step], per_block, shared_bytes, memory)
-        threads.early[:] = early
+        threads.early[:] = early is not None
         with np.errstate(all="ignore"):
             _run(functions, Frame(threads, kernel, parameters))
         if threads.early.any():
             raise Fault("a thread ends without a wait for the kernel before")
+    return memory.written()
 
 
 def _run(functions, frame):

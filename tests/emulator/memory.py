@@ -46,9 +46,18 @@ class GlobalMemory:
 
     Nothing orders a launch's blocks. So a byte is either only read, or written once."""
 
-    def __init__(self, allocations):
+    def __init__(self, allocations, changing):
         self._allocations, self._starts = allocations, np.sort([*allocations])
+        self._changing = [*changing]
         self._uses = {start: np.zeros(len(x), np.uint8) for start, x in allocations.items()}
+
+    def written(self):
+        return {start for start, uses in self._uses.items() if uses.max(initial=0) == _WRITTEN}
+
+    def is_changing(self, addresses):
+        """Whether an earlier kernel writes to the allocation of any of them."""
+        starts = self._starts[np.searchsorted(self._starts, addresses, "right") - 1]
+        return np.isin(starts, self._changing).any()
 
     def load(self, addresses, size, ordered=False):
         """An `ordered` access cannot race: it is atomic, or only a prefetch."""

@@ -11,10 +11,12 @@ def _listed(operand):
     return operand if isinstance(operand, list) else [operand]
 
 
-def _global(frame):
-    if (frame.threads.early & frame.active).any():
+def _global(frame, reading=None):
+    """`reading` has the addresses, if the access is a read."""
+    memory, early = frame.threads.memory, (frame.threads.early & frame.active).any()
+    if early and (reading is None or memory.is_changing(reading)):
         raise Fault("global memory is used before the wait for the kernel before")
-    return frame.threads.memory
+    return memory
 
 
 def load(frame, instruction):
@@ -30,7 +32,7 @@ def load(frame, instruction):
     elif "local" in instruction.modifiers:
         data = frame.local.load(np.flatnonzero(active), addresses, size)
     else:
-        data = _global(frame).load(addresses, size)
+        data = _global(frame, addresses).load(addresses, size)
     frame.write_each(_listed(targets), frame.spread(data.view(dtype)))
 
 
@@ -77,7 +79,7 @@ def copy(frame, instruction):
             sizes = frame.read_each(operands[2:], TYPES["u32"])[owners]
             assert np.isin(sizes, (0, 16)).all()
             data, real = np.zeros((len(owners), 16), np.uint8), sizes[:, -1] > 0
-            data[real] = _global(frame).load(source[real], 16)
+            data[real] = _global(frame, source[real]).load(source[real], 16)
             threads.shared.store(threads.block[owners], target, data, threads.copies.by(owners))
         case ["async", "bulk", "prefetch", "L2", "global"]:
             starts = frame.address(operands[0])[frame.active]

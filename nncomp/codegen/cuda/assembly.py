@@ -24,7 +24,7 @@ def assembly(
     )
     signature = ir.FunctionType(kind, [argument.type for argument in arguments])
     result = builder.asm(
-        signature, text, constraints, arguments, not text.startswith(("cvt", "ex2"))
+        signature, text, constraints, arguments, not text.startswith(("cvt", "ex2", "max", "min"))
     )
     return (
         [builder.extract_value(result, n) for n in range(len(results))] if results[1:] else [result]

@@ -49,7 +49,7 @@ def build_artifact(
         "target": target.name,
         "kind": "cuda",
         "capability": target.capability,
-        "takes_turns": "griddepcontrol" in target.extensions,
+        "takes_turns": target.takes_turns,
         "functions": functions,
         "symbols": [[s.name, at.input, at.axis] for s, at in symbol_sources(program).items()],
         "requirements": conditions,
@@ -69,7 +69,7 @@ def _function(
     (phase,) = kernel.phases
     text = source.function_source(kernel.name, kernel, phase, program.symbols)
     parameters = source.parameters(kernel, program.symbols)
-    compiled = machine.compile_function(text, kernel.name, parameters, phase.threads, target)
+    compiled = machine.compile_function(text, kernel.name, parameters, phase, target)
     entry: dict[str, Any] = {"threads": phase.threads, "shared_bytes": phase.shared_bytes}
     for kind, suffix, content in (
         ("source", "py", text.encode()),

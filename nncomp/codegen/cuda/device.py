@@ -94,8 +94,18 @@ def _conversion(text: str, constraints: str, result: Any, operand: Any) -> Any:
 
 to_float16 = _conversion("cvt.rn.f16.f32 $0, $1;", "=h,f", types.uint16, types.float32)
 to_bfloat16 = _conversion("cvt.rn.bf16.f32 $0, $1;", "=h,f", types.uint16, types.float32)
-quick_exp2 = _conversion("ex2.approx.ftz.f32 $0, $1;", "=f,f", types.float32, types.float32)
+exp2 = _conversion("ex2.approx.ftz.f32 $0, $1;", "=f,f", types.float32, types.float32)
 from_float16 = _conversion("cvt.f32.f16 $0, $1;", "=f,h", types.float32, types.uint16)
+
+
+def _extreme(name: str) -> Any:
+    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
+        return assembly(builder, f"{name}.NaN.f32 $0, $1, $2;", "=f,f,f", [FLOAT], *args)[0]
+
+    return intrinsic(lambda _, a, b: (types.float32(types.float32, types.float32), generate))
+
+
+maximum, minimum = _extreme("max"), _extreme("min")
 
 
 def _pair_conversion(kind: str) -> Any:
@@ -257,7 +267,7 @@ def shuffle(_: Any, value: Any, distance: Any) -> Any:
 NAMESPACE: dict[str, Any] = {
     **{name: value for name, value in vars(types).items() if isinstance(value, types.Number)},
     **intrinsics_in(globals()),
-    **{f"await_copies{count}": statement(f"cp.async.wait_group {count};") for count in range(8)},
+    **{f"await_copies{count}": statement(f"cp.async.wait_group {count};") for count in range(12)},
     **{"cuda": cuda, "libdevice": libdevice, "operator": operator, "barrier": cuda.syncthreads},
     **{"inf": float("inf"), "nan": float("nan")},
 }

@@ -14,6 +14,7 @@ from numba import cuda
 from numba.cuda import types
 
 from nncomp.codegen.cuda import device, tensor_cores
+from nncomp.ir.kernel.statements import Phase
 from nncomp.ir.target import Target
 from nncomp.runtime.errors import NncompError
 
@@ -31,7 +32,7 @@ class Compiled:
 
 
 def compile_function(
-    source: str, name: str, parameters: Mapping[str, str], threads: int, target: Target
+    source: str, name: str, parameters: Mapping[str, str], phase: Phase, target: Target
 ) -> Compiled:
     namespace = device.NAMESPACE | tensor_cores.NAMESPACE | {"__name__": "nncomp_kernel"}
     exec(_in_short_blocks(source), namespace)  # no text from a model is in it
@@ -49,8 +50,10 @@ def compile_function(
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     ptx = re.sub(r".*NumbaEnv.*\n", "", ptx.replace(mangled, name)).rstrip("\0")
     ptx = re.sub(r"\.version \S+", f".version {_PTX_VERSION}", ptx, count=1)
-    # So that the assembler leaves registers for all of a block's threads.
-    ptx = re.sub(r"\.entry [^)]*\)", rf"\g<0>\n.maxntid {threads}", ptx, count=1)
+    # So that the assembler leaves registers for all of a block's threads, and saves none for a
+    # second block that shared memory has no room for.
+    alone = "\n.minnctapersm 1" * (2 * phase.shared_bytes > target.shared_bytes)
+    ptx = re.sub(r"\.entry [^)]*\)", rf"\g<0>\n.maxntid {phase.threads}{alone}", ptx, count=1)
     # With no rounding named, the assembler may fuse a product into some of its sums and not others.
     ptx = re.sub(r"\bmul\.(f32|f64)\b", r"mul.rn.\1", ptx)
     return Compiled(ptx, *_assemble(ptx, architecture))

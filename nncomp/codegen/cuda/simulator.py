@@ -11,6 +11,7 @@ import math
 import operator
 import types
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -27,7 +28,7 @@ def launch(
     exec(source, namespace)
 
     def kernel(cuda: Any) -> None:
-        namespace["cuda"], current.copies = cuda, [[]]
+        namespace["cuda"], current.copies, current.products = cuda, [[]], []
         with np.errstate(all="ignore"):
             namespace[name](*arguments)
 
@@ -106,6 +107,19 @@ def _swizzle(offset: Any) -> Any:
     return offset ^ (offset >> 6 & 7) << 3
 
 
+@dataclass(frozen=True)
+class _Running:
+    """Sums that `wgmma` is still adding to."""
+
+    count: int
+    finish: Callable[[], Any]
+
+
+def _await_products(pending: int) -> None:
+    while len(current.products) > pending:
+        current.products.pop(0)()
+
+
 def _group_multiplier(dtype: Any, transposed: bool) -> Callable[..., Any]:
     def read(descriptor: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         memory, start, panel = descriptor
@@ -114,19 +128,22 @@ def _group_multiplier(dtype: Any, transposed: bool) -> Callable[..., Any]:
 
     def start(lefts: Any, rights: Any, sums: Any) -> Any:
         """A thread has two rows, and of each a pair of neighbours in every eight columns."""
-        thread, depth, number = current.thread % 128, np.arange(16), np.arange(len(sums) // 2)
+        earlier = sums if isinstance(sums, _Running) else _Running(len(sums), lambda: sums)
+        thread, depth, number = current.thread % 128, np.arange(16), np.arange(earlier.count // 2)
         rows = thread // WARP * 16 + thread % WARP // 4 + np.array([0, 8])
         columns = number // 2 * 8 + thread % 4 * 2 + number % 2
 
+        @functools.cache
         def finish() -> Any:
             product = sum(
                 read(left, rows, depth)
                 @ (read(right, columns, depth).T if transposed else read(right, depth, columns))
                 for left, right in zip(lefts, rights)
             )
-            return tuple(np.reshape(product, (2, -1, 2)).swapaxes(0, 1).ravel() + sums)
+            return tuple(np.reshape(product, (2, -1, 2)).swapaxes(0, 1).ravel() + earlier.finish())
 
-        return finish
+        current.products.append(finish)
+        return _Running(earlier.count, finish)
 
     return start
 
@@ -182,14 +199,15 @@ NAMESPACE: dict[str, Any] = {
     "barrier": lambda: current.block.barrier.exchange(None, list),
     "copy_async": _copy_async,
     "commit_copies": lambda: current.copies.append([]),
-    **{f"await_copies{count}": functools.partial(_await_copies, count) for count in range(8)},
+    **{f"await_copies{count}": functools.partial(_await_copies, count) for count in range(12)},
     "prefetch": lambda memory, at, size: memory[at + size // memory.itemsize - 1],
     **dict.fromkeys(("take_turn", "publish"), lambda: None),
-    "quick_exp2": np.exp2,
+    **{"exp2": np.exp2, "maximum": np.maximum, "minimum": np.minimum},
     "shuffle": _shuffle,
     "swizzle": _swizzle,
     "describe_matrix": lambda *descriptor: descriptor,
-    "await_product": lambda finish: finish(),
+    "await_product": lambda sums: sums.finish() if isinstance(sums, _Running) else sums,
+    "await_products1": functools.partial(_await_products, 1),
     **{f"wgmma_{name}": _group_multiplier(dtype, False) for name, dtype in _HALVES.items()},
     **{f"wgmma_{n}_transposed": _group_multiplier(dtype, True) for n, dtype in _HALVES.items()},
     "load_matrices": _load_matrices(transposed=False),

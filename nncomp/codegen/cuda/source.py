@@ -49,8 +49,8 @@ def function_source(name: str, kernel: Kernel, phase: Phase, sizes: Sequence[Sym
 
 
 def _primitive(name: str, dtype: str, arguments: Sequence[str]) -> str:
-    if name == "quick_exp2":
-        return f"quick_exp2({arguments[0]})"
+    if name.startswith("gpu."):
+        return f"{name.removeprefix('gpu.')}({', '.join(arguments)})"
     return scalars.primitive(name, dtype, arguments, "libdevice")
 
 
@@ -76,7 +76,7 @@ def _tested_for_range(expr: Expr) -> tuple[Dim, int] | None:
 def _count_uses(expr: Expr, uses: collections.Counter[Expr]) -> None:
     uses[expr] += 1
     if uses[expr] == 1 and isinstance(expr, expressions.Apply):
-        for argument in expr.arguments:
+        for argument in [expr.on_gpu] if expr.on_gpu is not None else expr.arguments:
             _count_uses(argument, uses)
 
 
@@ -121,7 +121,7 @@ class _Printer:
             case statements.PrefetchSpan(buffer, offset, size):
                 line(f"prefetch({buffer.name}, {indices.text(offset)}, {indices.text(size)})")
             case statements.Synchronize(what, pending):
-                line(f"{what}{pending if what == 'await_copies' else ''}()")
+                line(f"{what}{pending if what.startswith('await') else ''}()")
             case statements.Check(failed, number, values):
                 lanes = max(x.lanes for x in (failed, *values))
                 for flag, *shown in zip(*(self._root(x, lanes) for x in (failed, *values))):
@@ -176,6 +176,8 @@ class _Printer:
             case _ if tested := _tested_for_range(expr):
                 positions = map(indices.text, indices.in_lanes(tested[0], expr.lanes))
                 return [f"(uint32({position}) < {tested[1]})" for position in positions]
+            case expressions.Apply(on_gpu=Expr() as instruction):
+                return self._value(instruction, expr.lanes)
             case expressions.Apply():
                 return self._apply(expr)
         return self._named[expr]

@@ -127,6 +127,7 @@ def await_product(_: Any, total: Any) -> Any:
     return total(total), generate
 
 
+await_products1 = statement("wgmma.wait_group.sync.aligned 1;")
 publish = statement("fence.proxy.async.shared::cta;")
 
 NAMESPACE = intrinsics_in(globals()) | {

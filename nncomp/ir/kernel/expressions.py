@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from nncomp.ir import dims
@@ -148,6 +148,7 @@ class Apply(Expr):
 
     primitive: str
     arguments: tuple[Expr, ...]
+    on_gpu: Expr | None = None  # one instruction, which a GPU runs in place of the whole formula
 
 
 def literal(value: int | float, dtype: str = "float32") -> Expr:
@@ -166,6 +167,12 @@ def apply(primitive: str, *operands: Operand) -> Expr:
     arguments = tuple(x if isinstance(x, Expr) else literal(x, dtype) for x in operands)
     result = "bool" if primitive in ("equal", "less", "less_equal") else dtype
     return Apply(result, max(x.lanes for x in arguments), primitive, arguments)
+
+
+def with_gpu_instruction(formula: Expr, primitive: str, *operands: Operand) -> Expr:
+    assert isinstance(formula, Apply)
+    usable = formula.dtype == "float32"
+    return replace(formula, on_gpu=apply(primitive, *operands)) if usable else formula
 
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
@@ -222,11 +229,11 @@ def any_lane(condition: Expr) -> Expr:
 
 def maximum(a: Expr, b: Operand) -> Expr:
     """NaN if either is."""
-    return _keeping_nan(a, b, lambda kept, other: kept < other)
+    return with_gpu_instruction(_keeping_nan(a, b, Expr.__lt__), "gpu.maximum", a, b)
 
 
 def minimum(a: Expr, b: Operand) -> Expr:
-    return _keeping_nan(a, b, lambda kept, other: kept > other)
+    return with_gpu_instruction(_keeping_nan(a, b, Expr.__gt__), "gpu.minimum", a, b)
 
 
 def _keeping_nan(a: Expr, b: Operand, loses: Callable[[Expr, Operand], Expr]) -> Expr:

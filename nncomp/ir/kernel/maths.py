@@ -20,6 +20,7 @@ from nncomp.ir.kernel.expressions import (
     maximum,
     minimum,
     select,
+    with_gpu_instruction,
 )
 
 LOG2_E = 1 / math.log(2)
@@ -80,13 +81,14 @@ def raised_exp(x: Expr) -> Expr:
 
 
 def exp2_up_to_128(x: Expr) -> Expr:
-    """2**x for float32 x <= 128 or NaN. It is infinite from 127.5, and near zero below -126."""
-    x = maximum(x, -127.0)
-    shifted = x + (_ROUNDER + 127)
+    """2**x for float32 x <= 128 or NaN. It may be infinite from 127.5, and zero below -126."""
+    bounded = maximum(x, -127.0)
+    shifted = bounded + (_ROUNDER + 127)
     # |r| <= 1/2; relative error 9e-8
     fit = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151266, 0.00132647269)
     power = (shifted.bitcast("int32") << 23).bitcast("float32")
-    return polynomial(x - (shifted - (_ROUNDER + 127)), fit) * power
+    formula = polynomial(bounded - (shifted - (_ROUNDER + 127)), fit) * power
+    return with_gpu_instruction(formula, "gpu.exp2", x)
 
 
 def exp_of_nonpositive(x: Expr) -> Expr:

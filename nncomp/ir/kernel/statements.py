@@ -53,6 +53,7 @@ class Synchronize:
     barrier: of the block.
     commit_copies: make a group of those started so far.
     await_copies: until at most `pending` of this thread's groups have not landed.
+    await_products: likewise for `wgmma`, so that the earlier products' tiles may be reused.
     publish: let `wgmma` see this thread's writes to shared memory, after the next barrier.
     take_turn: wait for the kernel before to end, and let the next one start and wait likewise.
     """

@@ -11,7 +11,7 @@ from nncomp.runtime.errors import DeviceError, OutOfMemoryError
 
 LEGACY_STREAM = 1  # as a handle, and as DLPack numbers it
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
-_MAJOR, _MINOR = 75, 76
+_ATTRIBUTES = {"major": 75, "minor": 76, "multiprocessors": 16, "shared bytes of each": 81}
 _P = c_void_p
 
 # The names are the exported ones, which cuda.h hides behind macros.
@@ -114,8 +114,8 @@ class Card:
             )
         self.index, self.call, self.get = index, driver.call, driver.get
         handle = self.get("cuDeviceGet", index, kind=c_int)
-        major, minor = (
-            self.get("cuDeviceGetAttribute", x, handle, kind=c_int) for x in (_MAJOR, _MINOR)
+        major, minor, self.multiprocessors, self.shared_bytes = (
+            self.get("cuDeviceGetAttribute", x, handle, kind=c_int) for x in _ATTRIBUTES.values()
         )
         self.capability: tuple[int, int] = major, minor
         self._handle = handle

@@ -17,6 +17,7 @@ from nncomp.runtime.gpu.memory import Allocation, DeviceArray
 
 _MOST_GRAPHS = 32
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a function's attribute
+_SMALL_SHARED_BYTES = 4096  # a kernel that needs no more has no tiles, and its blocks are light
 _SLOT_ALIGNMENT = 256
 # A CUgraphEdgeData: from the programmatic port, to the whole kernel, of the programmatic type.
 _EARLY_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
@@ -79,8 +80,16 @@ class GpuExecutable:
             raise ArtifactError(f"the driver refuses its code ({error}); {advice}") from error
         self._handles.append(("cuModuleUnload", module))
         function = card.get("cuModuleGetFunction", module, name.encode())
-        card.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, entry["shared_bytes"])
+        card.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, self._shared(entry, 1))
         return function
+
+    def _shared(self, entry: Mapping[str, Any], blocks: int) -> int:
+        """Bytes for each block. A launch that starts early would double up on the multiprocessors
+        that are idle then, and take twice as long. So few blocks ask for too much to share one."""
+        needed: int = entry["shared_bytes"]
+        few = blocks <= self.card.multiprocessors
+        spread = few and needed > _SMALL_SHARED_BYTES and self.variant.get("takes_turns")
+        return max(needed, self.card.shared_bytes // 2) if spread else needed
 
     def run(self, sizes: Sizes, addresses: Sequence[int]) -> None:
         """`addresses` has the inputs' and then the outputs'. It returns when the card is done."""
@@ -143,7 +152,7 @@ class GpuExecutable:
                 entry = self.variant["functions"][launch["function"]]
                 node = KernelNode(
                     self._functions[launch["function"]],
-                    *((blocks, 1, 1), (entry["threads"], 1, 1), entry["shared_bytes"]),
+                    *((blocks, 1, 1), (entry["threads"], 1, 1), self._shared(entry, blocks)),
                     places.ctypes.data,
                 )
                 yield "cuGraphAddKernelNode", ctypes.byref(node)  # the driver copies the values

@@ -6,7 +6,6 @@ from nncomp.schedules import concat, group_norm, pools, reductions
 from nncomp.schedules.choices import Schedule
 from nncomp.schedules.gpu import attention, conv, depthwise, matmul, rows, scan, sorting
 from nncomp.schedules.gpu.loops import emit_formula, emit_reduction
-from nncomp.schedules.gpu.turns import take_turn
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [matmul.block_matmul],
@@ -23,4 +22,4 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.ScatterRows: [sorting.sorted_scatter],
 }
 
-__all__ = ["SCHEDULES", "emit_formula", "emit_reduction", "take_turn"]
+__all__ = ["SCHEDULES", "emit_formula", "emit_reduction"]

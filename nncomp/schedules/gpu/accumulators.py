@@ -61,10 +61,14 @@ class Accumulator:
         self._kernel.barrier()
 
     @contextlib.contextmanager
-    def adding(self, left: Tile, right: Tile) -> Iterator[None]:
-        """Add one product. The body is other work to overlap with it, such as starting copies."""
+    def adding(self, left: Tile, right: Tile, lag: int = 0) -> Iterator[None]:
+        """Add one product. The body is other work to overlap with it, such as starting copies.
+        The last `lag` products may go on reading their tiles, until `finish`."""
         yield
         self._multiply(left, right)
+
+    def finish(self) -> None:
+        pass
 
     def row(self, number: int) -> Expr:
         """The sums at one of `rows`, and at `columns`."""
@@ -183,7 +187,7 @@ class WarpGroupAccumulator(_TensorCoreAccumulator):
         self._kernel.barrier()
 
     @contextlib.contextmanager
-    def adding(self, left: Tile, right: Tile) -> Iterator[None]:
+    def adding(self, left: Tile, right: Tile, lag: int = 0) -> Iterator[None]:
         kernel, (sums,), steps = self._kernel, self._sums, left.columns // 16
 
         def described(tile: Tile, row: Dim, column: Dim) -> Expr:
@@ -196,7 +200,14 @@ class WarpGroupAccumulator(_TensorCoreAccumulator):
         dtype = left.buffer.dtype
         kernel.assign(sums, expressions.wgmma(dtype, self._transposed, lefts, rights, sums))
         yield
-        kernel.assign(sums, apply("await_product", sums))
+        if lag:
+            kernel.append(Synchronize("await_products", lag))
+        else:
+            self.finish()
+
+    def finish(self) -> None:
+        (sums,) = self._sums
+        self._kernel.assign(sums, apply("await_product", sums))
 
 
 def accumulator_for(target: Target, dtype: str, sides: Sequence[int]) -> type[Accumulator]:

@@ -16,11 +16,11 @@ from nncomp.ir.kernel.expressions import (
     Mask,
     Variable,
     across_lanes,
-    apply,
     below,
     both,
     literal,
     masked,
+    maximum,
     pick,
 )
 from nncomp.ir.ops.kinds import broadcast_index
@@ -116,10 +116,12 @@ class _Block:
         score = node.masked_score(kernel, scores.row(number), (*self.head, query, key), real)
         score = kernel.let(masked(exists, score, -math.inf))
         highest = functools.reduce(
-            _larger, [peak, *(pick([(score, n)]) for n in range(score.lanes))]
+            maximum, [peak, *(pick([(score, n)]) for n in range(score.lanes))]
         )
-        highest = across_threads(kernel, _larger, kernel.let(highest), scores.sharing)
-        correction, weights = kernel.let(_exp(peak - highest)), kernel.let(_exp(score - highest))
+        highest = across_threads(kernel, maximum, kernel.let(highest), scores.sharing)
+        correction, weights = (
+            kernel.let(maths.exp_of_nonpositive(x - highest)) for x in (peak, score)
+        )
         self.weights.write(scores.rows[number], scores.columns, weights)
         kernel.assign(peak, highest)
         kernel.assign(total, total * correction + across_lanes("sum", weights))
@@ -134,15 +136,6 @@ class _Block:
             staged.write(row, outputs.columns, node.normalized(kernel, outputs.row(number), total))
         kernel.barrier()
         staged.drain(self.thread, (*self.head, self.first_query, 0), node.shape)
-
-
-def _larger(a: Expr, b: Expr) -> Expr:
-    """One instruction. It passes over a NaN, which then shows in the total."""
-    return apply("libm.fmax", a, b)
-
-
-def _exp(x: Expr) -> Expr:
-    return apply("quick_exp2", x * maths.LOG2_E)
 
 
 def block_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:

@@ -16,14 +16,18 @@ from nncomp.schedules.order import Terms, before_merging, memory_order, read_axe
 
 _RUN = 64  # terms that are summed apart before they join a total, so that float32 keeps its digits
 _BUSY_THREADS = 256  # for each multiprocessor
+_RESIDENT_THREADS = 2048  # likewise
+_LARGE_BLOCK = 512  # threads. A card starts small blocks too slowly to keep its memory busy.
 _STRIP = 16  # elements
 
 
 @contextlib.contextmanager
 def each_thread(kernel: KernelBuilder, count: Dim) -> Iterator[Dim]:
     """A thread for each number in `range(count)`."""
-    with kernel.blocks([dims.ceildiv(count, THREADS)], THREADS) as ((block,), thread):
-        number = block * THREADS + thread
+    many = dims.typical(count) > kernel.target.multiprocessors * _RESIDENT_THREADS
+    threads = _LARGE_BLOCK if many else THREADS
+    with kernel.blocks([dims.ceildiv(count, threads)], threads) as ((block,), thread):
+        number = block * threads + thread
         with kernel.when(below(number, count)):
             yield kernel.bind(number, count)
 

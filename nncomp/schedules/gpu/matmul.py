@@ -94,38 +94,55 @@ class BlockMatMul(ops.Scheduled):
     def _multiply(
         self, kernel: KernelBuilder, thread: Dim, corner: Shape, sums: Accumulator
     ) -> None:
-        (split, *batch, top, left_edge), (height, width, depth) = corner, self.tile
+        (split, *batch, top, edge), (height, width, depth) = corner, self.tile
         stages = min(self.stages, max(dims.bounds(self.steps)[1], 1))
         lefts = Tile.allocate(kernel, self.left.dtype, height, depth, stages, sums.swizzled)
         right = ops.swap_last_axes(self.right) if self.transposed else self.right
         sides = (width, depth) if self.transposed else (depth, width)
         rights = Tile.allocate(kernel, right.dtype, *sides, stages, sums.swizzled)
-        ahead = stages if dims.at_most(self.steps, stages) else stages - 1
+        # With stages to spare, `wgmma` is given the next product before it has finished this one.
+        lag = int(sums.swizzled and stages > 3)
+        ahead = stages if dims.at_most(self.steps, stages) else stages - 1 - lag
 
-        def fetch(tile: Tile, x: Value, first_row: Dim, first_column: Dim) -> None:
+        def fetch(tiles: Tile, step: Dim) -> None:
             def locate(row: Dim, column: Dim) -> tuple[Shape, Mask]:
-                index = first_row + row, first_column + column
+                index = first[0] + row, first[1] + column
                 inside = both(*map(below, index, x.shape[-2:]))
                 return (*broadcast_index(x.shape[:-2], batch), *index), inside
 
-            tile.fetch(thread, x, locate)
+            start = (split * self.steps + step) * depth
+            x, first = (self.matrix, (top, start)) if tiles is lefts else (right, (start, edge))
+            first = first[::-1] if tiles is rights and self.transposed else first
+            tiles.stage(step % stages).fetch(thread, x, locate)
 
-        def fetch_step(step: Dim) -> None:
+        def fetch_step(step: Dim, operands: Sequence[Tile]) -> None:
             if not dims.at_most(self.steps, step):
                 with kernel.when(below(step, self.steps)):
-                    start = (split * self.steps + kernel.bind(step, self.steps)) * depth
-                    fetch(lefts.stage(step % stages), self.matrix, top, start)
-                    first = (left_edge, start) if self.transposed else (start, left_edge)
-                    fetch(rights.stage(step % stages), right, *first)
-            kernel.commit_copies()  # even of none, so that the count of groups is steady
+                    step = kernel.bind(step, self.steps)
+                    for tiles in operands:
+                        fetch(tiles, step)
 
+        early = self._starts_early(kernel)
+        if early:
+            with kernel.loop(ahead) as step:
+                fetch_step(step, [rights])
         with kernel.loop(ahead) as step:
-            fetch_step(step)
+            fetch_step(step, [lefts] if early else [lefts, rights])
+            kernel.commit_copies()
         with kernel.loop(self.steps) as step:
             kernel.await_copies(ahead - 1)
-            sums.barrier()  # one tile has arrived, and the one before it is free
-            with sums.adding(lefts.stage(step % stages), rights.stage(step % stages)):
-                fetch_step(step + ahead)
+            sums.barrier()  # one tile has arrived, and the one `lag + 1` before it is free
+            with sums.adding(lefts.stage(step % stages), rights.stage(step % stages), lag):
+                fetch_step(step + ahead, [lefts, rights])
+                kernel.commit_copies()  # even of none, so that the count of groups is steady
+        if lag:
+            sums.finish()
+
+    def _starts_early(self, kernel: KernelBuilder) -> bool:
+        """Whether all blocks can fetch their weights while the kernel before this one runs."""
+        blocks, target = dims.typical(kernel.phases[-1].tasks.extent), kernel.target
+        at_once = target.takes_turns and blocks <= target.multiprocessors
+        return at_once and isinstance(self.right, ops.Constant)
 
 
 def _flattened(left: Value, right: Value) -> Value:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -15,7 +14,7 @@ from nncomp.schedules.order import written_axis
 
 WARP, THREADS = 32, 128
 PANEL = 64  # columns of a swizzled tile
-_DRAINED_AT_ONCE = 16  # elements
+_DRAINED_AT_ONCE = 12  # vectors
 _SECTOR = 8  # sums in the 32 bytes that memory moves at once
 
 
@@ -94,7 +93,7 @@ class Tile:
         (*outer, top, left_edge), width = corner, per_copy(self.buffer.dtype)
         down = _SECTOR if written_axis(self.kernel, shape, self.buffer.dtype) == len(outer) else 1
         width = width if down == 1 and shape[-1] % width == 0 else 1
-        for row, column in self._vectors(thread, width, _DRAINED_AT_ONCE // width, down):
+        for row, column in self._vectors(thread, width, _DRAINED_AT_ONCE, down):
             inside = both(below(top + row, shape[-2]), below(left_edge + column, shape[-1], width))
             mask = None if inside is None else self.kernel.let(inside)
             self.kernel.store((*outer, top + row, left_edge + column), self.read(row, column), mask)
@@ -105,7 +104,7 @@ class Tile:
         """The rows and columns that fall to this thread. Threads go `down` rows, then across."""
         across, threads = self.columns // width, self.kernel.phases[-1].threads
         turns = -(-self.rows * across // threads)
-        at_once = math.gcd(turns, most_at_once)
+        at_once = max(count for count in range(1, most_at_once + 1) if turns % count == 0)
         lanes = lane(at_once * width)
         if threads % across == 0:  # a column with known bounds drops out of a filter tap's formula
             thread = thread // across * across + self.kernel.bind(thread % across, across)
