@@ -25,6 +25,7 @@ from nncomp.passes.select import select_schedules
 from nncomp.runtime.dtypes import DTYPE_NAMES
 from nncomp.runtime.gpu import driver
 from nncomp.schedules.gpu import depthwise, tiling
+from nncomp.schedules.gpu.accumulators import accumulator_for
 from nncomp.targets import resolve_target
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -86,6 +87,7 @@ def test_any_small_graph(any_gpu, graph):
         ((32, 64), 2, 3, 5, 75, 19),
         ((64, 64), 1, 4, 40, 64, 72),
         ((128, 64), 1, 3, 70, 16, 33),
+        ((32, 32), 1, 4, 9, 330, 40),
     ],
 )
 def test_matmul(unit, monkeypatch, sides, splits, stages, rows, depth, columns):
@@ -97,6 +99,15 @@ def test_matmul(unit, monkeypatch, sides, splits, stages, rows, depth, columns):
     graph = graph_of(ops.Maximum(x @ weights(depth, columns) + weights(columns), x.like(0)))
     check(graph, random_inputs(graph, n=rows), random_inputs(graph, n=0), **unit)
     assert unit["precision"] in {step.arithmetic for step in program_of(graph, **unit).steps}
+
+
+@each_unit(simulated=[])
+def test_every_tile_in_a_long_pipeline(unit, monkeypatch):
+    kind = accumulator_for(resolve_target(unit["target"]), unit["precision"], [64])
+    graph = graph_of(tensor("x", 300, 1000) @ weights(1000, 520) + tensor("y", 300, 520))
+    for tile, stages in tiling._UNITS[kind].tiles.items():
+        monkeypatch.setattr(tiling, "choose", lambda *_, chosen=(tile, 1, stages): chosen)
+        check(graph, **unit)
 
 
 def test_a_norm_adds_the_splits_if_it_reads_each_row_once(any_gpu, monkeypatch):
@@ -236,6 +247,21 @@ def test_attention(unit, queries, keys, depth, width):
 
 
 @each_unit(simulated=["float16 wgmma"])
+@pytest.mark.parametrize("hidden", [-math.inf, -3e38])
+def test_attention_leaves_out_hidden_keys_unless_a_query_sees_none(unit, hidden):
+    q, k, v = (tensor(name, 1, count, 16) for name, count in zip("qkv", (3, 270, 270)))
+    shown = ops.Iota(270) < tensor("limits", 3, 1, dtype="int64")
+    bias = ops.Where(shown, q.like(0), q.like(hidden))
+    graph = graph_of(ops.Softmax(q @ ops.swap_last_axes(k) + bias, 2) @ v)
+    limits = [[1, 65, 9], [0, 70, 2], [0, 0, 0]]
+    feeds = [random_inputs(graph) | {"limits": np.array(x)[:, None]} for x in limits]
+    module = check(graph, *feeds, **unit)
+    expected = module.run(feeds[0])["y0"].numpy()
+    feeds[0]["v"][:, 128:] = np.nan  # it would spread, even with a weight of zero
+    assert_close(module.run(feeds[0])["y0"], expected)
+
+
+@each_unit(simulated=["float16 wgmma"])
 def test_queries_keys_and_values_are_one_product(unit):
     x, biases = tensor("x", 5, 32), (weights(16, seed=5), 0, weights(16, seed=6))
     q, k, v = (
@@ -271,6 +297,14 @@ def test_warps_share_a_long_row(any_gpu, length, threads):
     graph = graph_of(ops.Softmax(x, 1), ops.LogSoftmax(x, 1), ops.Normalize(x, 1, 1e-5))
     check(graph)
     assert program_of(graph, "cuda").steps[-1].kernel.phases[0].threads == threads
+
+
+@pytest.mark.parametrize(("rows", "length", "blocks"), [(72, 32, 2), (34, 96, 3), (5, 32, 5)])
+def test_many_short_rows_share_a_warp(any_gpu, monkeypatch, rows, length, blocks):
+    monkeypatch.setattr("nncomp.schedules.gpu.rows.RESIDENT_THREADS", 0)
+    x = tensor("x", rows, length)
+    graph = graph_of(ops.Softmax(x, 1), ops.Normalize(x, 1, 1e-5))
+    assert check(graph)._variant["launches"][-1]["blocks"] == blocks
 
 
 def test_a_softmax_of_huge_products(any_gpu):

@@ -6,13 +6,14 @@ import pickle
 
 import numpy as np
 import pytest
-from support import assert_close, graph_of, random_array, tensor
+from support import assert_close, graph_of, random_array, tensor, weights
 
 import nncomp
 from nncomp import NncompError, runtime
 from nncomp.ir import ops, symbol
 from nncomp.runtime.dtypes import DTYPE_NAMES
 from nncomp.runtime.gpu import driver
+from nncomp.schedules.gpu import tiling
 
 X = random_array(8)
 
@@ -165,6 +166,17 @@ def test_only_its_own_card_runs_sm_90a(fake_driver, capability, chosen):
 @pytest.mark.gpu
 def test_a_newer_card_compiles_the_ptx(real_gpu):
     assert_close(doubler("cuda:sm_80").load()(X), 2 * X)
+
+
+@pytest.mark.parametrize(("rows", "sharing"), [(5, 1), (132 * 32 + 1, 2)])
+def test_early_blocks_cannot_crowd_a_multiprocessor(fake_driver, monkeypatch, rows, sharing):
+    monkeypatch.setattr(tiling, "choose", lambda *_: ((32, 32, 32), 1, 2))
+    monkeypatch.setattr("nncomp.codegen.cuda.simulator.launch", lambda *_: None)
+    fake_driver.capability = (9, 0)
+    graph = graph_of(tensor("x", symbol("n"), 32) @ weights(32, 32))
+    nncomp.compile(graph, "cuda").load()(random_array((rows, 32)))
+    ((_, _, shared_bytes),) = fake_driver.launches
+    assert (228 << 10) // (shared_bytes + 1024) == sharing  # a card keeps 1 kB for each block
 
 
 def test_no_card(fake_driver):

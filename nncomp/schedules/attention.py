@@ -16,6 +16,7 @@ from nncomp.schedules.products import narrowest
 
 # The first peak of an online softmax. Not -inf, so that scores of -inf weigh 0 rather than NaN.
 LOWEST = float(np.finfo(np.float32).min)
+HIDDEN = -1e30  # a mask at or below this leaves no weight beside any ordinary score
 
 
 class ScheduledAttention(ops.Scheduled, ops.Attention):
@@ -34,6 +35,10 @@ class ScheduledAttention(ops.Scheduled, ops.Attention):
     def flops(self) -> Dim:
         pairs = dims.product(self.shape[:-1]) * self.keys.shape[-2]
         return 2 * pairs * (self.keys.shape[-1] + self.shape[-1])
+
+    @property
+    def is_masked(self) -> bool:
+        return ops.scalar(self.bias) is None or ops.scalar(self.visible) is None
 
     def masked_score(self, kernel: KernelBuilder, product: Expr, index: Shape, real: Mask) -> Expr:
         """The score that softmax sees, from the product of a query and a key."""

@@ -50,13 +50,16 @@ def compile_function(
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     ptx = re.sub(r".*NumbaEnv.*\n", "", ptx.replace(mangled, name)).rstrip("\0")
     ptx = re.sub(r"\.version \S+", f".version {_PTX_VERSION}", ptx, count=1)
-    # So that the assembler leaves registers for all of a block's threads, and saves none for a
-    # second block that shared memory has no room for.
-    alone = "\n.minnctapersm 1" * (2 * phase.shared_bytes > target.shared_bytes)
-    ptx = re.sub(r"\.entry [^)]*\)", rf"\g<0>\n.maxntid {phase.threads}{alone}", ptx, count=1)
+    # So that the assembler leaves registers for all of a block's threads.
+    ptx = re.sub(r"\.entry [^)]*\)", rf"\g<0>\n.maxntid {phase.threads}", ptx, count=1)
     # With no rounding named, the assembler may fuse a product into some of its sums and not others.
     ptx = re.sub(r"\bmul\.(f32|f64)\b", r"mul.rn.\1", ptx)
-    return Compiled(ptx, *_assemble(ptx, architecture))
+    # It saves registers for more blocks, even if shared memory has no room for them, or it spills.
+    if 2 * phase.shared_bytes <= target.shared_bytes:
+        compiled = _assemble(ptx, architecture)
+        if not re.search(r"[1-9]\d* bytes spill", compiled.report):
+            return compiled
+    return _assemble(ptx.replace(".maxntid", ".minnctapersm 1\n.maxntid"), architecture)
 
 
 def _in_short_blocks(source: str) -> str:
@@ -64,7 +67,7 @@ def _in_short_blocks(source: str) -> str:
     return re.sub(r"(?:.*\n){128}( +)", r"\g<0>if first_check: pass\n\1", source)
 
 
-def _assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
+def _assemble(ptx: str, architecture: str) -> Compiled:
     """With ptxas itself. nvJitLink keeps a division's slow path as a call to outside code, and
     then makes every `wgmma` of that kernel wait for the one before."""
     if (assembler := pathfinder.find_nvidia_binary_utility("ptxas")) is None:
@@ -75,4 +78,4 @@ def _assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if result.returncode:
             raise NncompError(f"{assembler} failed, and must be of CUDA 13: {result.stderr}")
-        return Path(folder, "kernel.cubin").read_bytes(), result.stderr
+        return Compiled(ptx, Path(folder, "kernel.cubin").read_bytes(), result.stderr)

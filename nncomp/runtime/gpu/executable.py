@@ -84,12 +84,13 @@ class GpuExecutable:
         return function
 
     def _shared(self, entry: Mapping[str, Any], blocks: int) -> int:
-        """Bytes for each block. A launch that starts early would double up on the multiprocessors
-        that are idle then, and take twice as long. So few blocks ask for too much to share one."""
+        """Bytes for each block. A launch that starts early would crowd onto the multiprocessors
+        that are idle then. So its blocks ask for so much that each holds only its even share."""
         needed: int = entry["shared_bytes"]
-        few = blocks <= self.card.multiprocessors
-        spread = few and needed > _SMALL_SHARED_BYTES and self.variant.get("takes_turns")
-        return max(needed, self.card.shared_bytes // 2) if spread else needed
+        if needed <= _SMALL_SHARED_BYTES or not self.variant.get("takes_turns"):
+            return needed
+        share = -(-blocks // self.card.multiprocessors)
+        return max(needed, self.card.shared_bytes // (share + 1))
 
     def run(self, sizes: Sizes, addresses: Sequence[int]) -> None:
         """`addresses` has the inputs' and then the outputs'. It returns when the card is done."""

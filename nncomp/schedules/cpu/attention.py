@@ -30,7 +30,6 @@ from nncomp.schedules.cpu import decoding, tiles
 from nncomp.schedules.cpu.tiles import Partition
 
 _LARGEST_HEAD = 512  # a task keeps its queries and outputs on the stack
-_HIDDEN = -1e30  # a mask at or below this leaves no weight beside any ordinary score
 
 
 class Task:
@@ -137,19 +136,20 @@ class Task:
     def _matters(self, panel: Dim, first_key: Dim, keys: Dim) -> Mask:
         """False if the mask hides the whole block, from queries that have each seen some key."""
         kernel, node, zero = self.kernel, self.node, literal(0.0)
-        unmasked = ops.scalar(node.bias) is not None and ops.scalar(node.visible) is not None
-        if unmasked or dims.at_most(node.keys.shape[-2], self.keys_per_block):
+        if not node.is_masked or dims.at_most(node.keys.shape[-2], self.keys_per_block):
             return None
         last_query = self._real_queries(panel) - 1
-        matters = kernel.variable(~(self._masked(zero, panel, first_key, last_query) <= _HIDDEN))
+        matters = kernel.variable(
+            ~(self._masked(zero, panel, first_key, last_query) <= attention.HIDDEN)
+        )
         with kernel.when(~matters):
             seen = kernel.variable(literal(0.0), self.lanes)
             for query in self._vectors():
                 real = below(query, self._real_queries(panel))
-                blind = kernel.read(self.peaks, panel * self.width + query) < _HIDDEN / 2
+                blind = kernel.read(self.peaks, panel * self.width + query) < attention.HIDDEN / 2
                 kernel.assign(seen, select(masked(real, blind, False), 1.0, seen))
                 with kernel.loop(keys) as key:
-                    shown = ~(self._masked(zero, panel, first_key + key, query) <= _HIDDEN)
+                    shown = ~(self._masked(zero, panel, first_key + key, query) <= attention.HIDDEN)
                     kernel.assign(seen, select(masked(real, shown, False), 1.0, seen))
             kernel.assign(matters, expressions.across_lanes("sum", seen) > 0.0)
         return matters

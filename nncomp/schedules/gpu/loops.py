@@ -11,12 +11,11 @@ from nncomp.ir.kernel.expressions import Expr, below, is_contiguous, lane, liter
 from nncomp.ir.ops.kinds import COMBINERS, identity
 from nncomp.ir.types import any_index, computed_as, unflatten
 from nncomp.ir.value import Value
-from nncomp.schedules.gpu.tiles import THREADS, WARP
+from nncomp.schedules.gpu.tiles import RESIDENT_THREADS, THREADS, WARP
 from nncomp.schedules.order import Terms, before_merging, memory_order, read_axes
 
 _RUN = 64  # terms that are summed apart before they join a total, so that float32 keeps its digits
 _BUSY_THREADS = 256  # for each multiprocessor
-_RESIDENT_THREADS = 2048  # likewise
 _LARGE_BLOCK = 512  # threads. A card starts small blocks too slowly to keep its memory busy.
 _STRIP = 16  # elements
 
@@ -24,7 +23,7 @@ _STRIP = 16  # elements
 @contextlib.contextmanager
 def each_thread(kernel: KernelBuilder, count: Dim) -> Iterator[Dim]:
     """A thread for each number in `range(count)`."""
-    many = dims.typical(count) > kernel.target.multiprocessors * _RESIDENT_THREADS
+    many = dims.typical(count) > kernel.target.multiprocessors * RESIDENT_THREADS
     threads = _LARGE_BLOCK if many else THREADS
     with kernel.blocks([dims.ceildiv(count, threads)], threads) as ((block,), thread):
         number = block * threads + thread

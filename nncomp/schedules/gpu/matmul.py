@@ -78,10 +78,13 @@ class BlockMatMul(ops.Scheduled):
 
     def emit(self, kernel: KernelBuilder) -> None:
         (*outer, rows, columns), (height, width, _) = self.shape, self.tile
-        extents = (*outer, dims.ceildiv(rows, height), dims.ceildiv(columns, width))
+        # Neighbouring blocks share a tile of the larger operand, which may not fit in the cache.
+        order = -1 if dims.typical(columns) > dims.typical(rows) else 1
+        extents = (*outer, *[dims.ceildiv(rows, height), dims.ceildiv(columns, width)][::order])
         kind = accumulator_for(kernel.target, self.left.dtype, self.tile)
-        with kernel.blocks(extents, kind.threads(height)) as ((*index, down, across), thread):
-            corner = (*index, down * height, across * width)
+        with kernel.blocks(extents, kind.threads(height)) as (index, thread):
+            down, across = index[-2:][::order]
+            corner = (*index[:-2], down * height, across * width)
             sums = kind(kernel, thread, (height, width), self.transposed)
             self._multiply(kernel, thread, corner, sums)
             # Through shared memory, so that stores are coalesced and the epilogue is there once.

@@ -1,5 +1,5 @@
-"""Softmax and the norms over the last axis: a warp reduces a row with shuffles, and several
-warps share a long one."""
+"""Softmax and the norms over the last axis: a warp reduces a row with shuffles. Several warps
+share a long one, and many short ones share a warp."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,10 +23,11 @@ from nncomp.ir.types import unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules import rows
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.gpu.tiles import THREADS, WARP, per_copy
+from nncomp.schedules.gpu.tiles import RESIDENT_THREADS, THREADS, WARP, per_copy
 
 _MOST_AT_ONCE = 8  # vectors that a thread takes as one, so that their loads overlap
 _MOST_WARPS = 16  # for one row, which leaves 128 registers to each thread
+_LEAST_THREADS, _SHORT_SHARE = 4, 4  # for one short row, and the vectors that each then takes
 
 
 def across_threads(
@@ -36,6 +37,19 @@ def across_threads(
     while count := count // 2:
         value = kernel.let(combine(value, kernel.let(shuffle(value, count))))
     return value
+
+
+def across_block(
+    kernel: KernelBuilder, combine: Callable[[Expr, Expr], Expr], value: Expr, thread: Dim
+) -> Expr:
+    """The combination over all of a block's threads, in all of them."""
+    warps = kernel.phases[-1].threads // WARP
+    in_warp = across_threads(kernel, combine, kernel.let(value), WARP)
+    totals = kernel.allocate_shared(warps, "float32")
+    with kernel.when(below(thread % WARP, 1)):
+        kernel.write(totals, thread // WARP, in_warp)
+    kernel.barrier()
+    return across_threads(kernel, combine, kernel.let(kernel.read(totals, thread % warps)), warps)
 
 
 def _width(length: Dim) -> int:
@@ -48,17 +62,19 @@ def _warps(length: Dim) -> int:
     return min(1 << (needed - 1).bit_length(), _MOST_WARPS)
 
 
-def _vectors(length: Dim) -> int:
+def _vectors(length: Dim, threads: int) -> int:
     """The most that one thread takes of a row."""
-    return dims.bounds(dims.ceildiv(length, _warps(length) * WARP * _width(length)))[1]
+    return dims.bounds(dims.ceildiv(length, threads * _width(length)))[1]
 
 
 class _WarpRow(rows.Row):
-    def __init__(self, kernel: KernelBuilder, x: Value, index: Shape, thread: Dim) -> None:
+    def __init__(
+        self, kernel: KernelBuilder, x: Value, index: Shape, thread: Dim, threads: int
+    ) -> None:
         super().__init__(kernel, x, index)
         self._thread, length = thread, x.shape[-1]
-        self._width, self._threads = _width(length), _warps(length) * WARP
-        vectors = _vectors(length)
+        self._width, self._threads = _width(length), threads
+        vectors = _vectors(length, threads)
         self._at_once = math.ceil(vectors / math.ceil(vectors / _MOST_AT_ONCE))
         self._turns = dims.ceildiv(length, self._at_once * self._threads * self._width)
         self._kept: tuple[Dim, Mask, Expr] | None = None  # a short row stays in registers
@@ -88,33 +104,42 @@ class _WarpRow(rows.Row):
         for column, mask in self.columns():
             terms = kernel.let(masked(mask, term(self.load(column, mask)), start))
             kernel.assign(total, combine(total, kernel.let(across_lanes(combiner, terms))))
-        in_warp = across_threads(kernel, combine, kernel.let(total), WARP)
-        if (warps := self._threads // WARP) == 1:
-            return in_warp
-        totals = kernel.allocate_shared(warps, "float32")
-        with kernel.when(below(self._thread % WARP, 1)):
-            kernel.write(totals, self._thread // WARP, in_warp)
-        kernel.barrier()
-        one = kernel.let(kernel.read(totals, self._thread % warps))
-        return across_threads(kernel, combine, one, warps)
+        if self._threads > WARP:
+            return across_block(kernel, combine, total, self._thread)
+        return across_threads(kernel, combine, kernel.let(total), self._threads)
+
+
+def _threads(count: Dim, length: Dim, target: Target) -> int:
+    """For each of `count` rows. A warp's rows must all exist, since it shuffles as a whole."""
+    threads, vectors = _warps(length) * WARP, dims.bounds(length // _width(length))[1]
+    while (
+        _LEAST_THREADS < threads <= WARP
+        and vectors <= threads // 2 * _SHORT_SHARE
+        and count % (2 * WARP // threads) == 0
+        and dims.typical(count) * threads > target.multiprocessors * RESIDENT_THREADS
+    ):
+        threads //= 2
+    return threads
 
 
 def _each_row(kernel: KernelBuilder, x: Value) -> Iterator[rows.Row]:
-    count, threads = dims.product(x.shape[:-1]), _warps(x.shape[-1]) * WARP
+    count = dims.product(x.shape[:-1])
+    threads = _threads(count, x.shape[-1], kernel.target)
     # Few rows go in small blocks, which reach more multiprocessors.
     per_block = min(max(dims.typical(count) // kernel.target.multiprocessors, 1), THREADS // WARP)
-    per_block = per_block if threads == WARP else 1  # a barrier is for all of a block
+    if threads != WARP:  # a barrier is for all of a block, and short rows are many
+        per_block = 1 if threads > WARP else 2 * THREADS // threads
     with kernel.blocks([dims.ceildiv(count, per_block)], per_block * threads) as ((block,), thread):
         number = block * per_block + thread // threads
         with kernel.when(below(number, count)):  # a whole warp takes the branch, or none of it
             index = unflatten(kernel.bind(number, count), x.shape[:-1])
-            yield _WarpRow(kernel, x, index, thread % threads)
+            yield _WarpRow(kernel, x, index, thread % threads, threads)
 
 
 class _OverRows(ops.Scheduled):
     @property
     def rereads(self) -> bool:  # type: ignore[override]
-        return _vectors(self.shape[-1]) > _MOST_AT_ONCE
+        return _vectors(self.shape[-1], _warps(self.shape[-1]) * WARP) > _MOST_AT_ONCE
 
 
 class WarpSoftmax(_OverRows, ops.Softmax):

@@ -13,6 +13,7 @@ from nncomp.ir.value import Value
 from nncomp.schedules.order import written_axis
 
 WARP, THREADS = 32, 128
+RESIDENT_THREADS = 2048  # the most on one multiprocessor
 PANEL = 64  # columns of a swizzled tile
 _DRAINED_AT_ONCE = 12  # vectors
 _SECTOR = 8  # sums in the 32 bytes that memory moves at once

@@ -1,15 +1,12 @@
-"""Chooses how a product is cut into blocks, by a model of the cycles that each way takes."""
+"""Chooses how a product is cut into blocks, by a model of the time that each way takes."""
 
-import functools
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from nncomp.ir import dims
 from nncomp.ir.target import Target
-from nncomp.ir.types import bits
+from nncomp.ir.types import BYTES, bits
 from nncomp.ir.value import Value
 from nncomp.schedules.gpu.accumulators import (
     Accumulator,
@@ -19,7 +16,7 @@ from nncomp.schedules.gpu.accumulators import (
     WarpGroupAccumulator,
     accumulator_for,
 )
-from nncomp.schedules.gpu.tiles import Tile
+from nncomp.schedules.gpu.tiles import PANEL, Tile
 
 
 class Tiling(NamedTuple):
@@ -30,29 +27,46 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class _Unit:
-    tiles: dict[tuple[int, int, int], int]  # with their stages
-    multiply_adds: int  # in a cycle of one multiprocessor
+    tiles: dict[tuple[int, int, int], int]  # with their stages, when blocks share a multiprocessor
+    multiply_adds: float
+    shared_reads: float  # bytes of the tiles that its warps take into registers
+    step_time: float  # what a step takes besides, unless other blocks fill it
 
 
-# Each tile's stages fit in the 99 kB of shared memory that every supported card gives a block.
+# Times are in nanoseconds, and rates are of one multiprocessor in one of them. They are fitted to
+# timings on an H100. Those of bytes are not, but follow the 16-bit ones.
 _UNITS: dict[type[Accumulator], _Unit] = {
     FloatAccumulator: _Unit(
-        {(128, 64, 16): 3, (64, 64, 32): 3, (32, 64, 32): 3, (32, 32, 32): 3}, 80
+        {(128, 64, 16): 3, (128, 64, 32): 3, (64, 64, 32): 3, (32, 64, 32): 4,
+         (32, 32, 32): 4, (16, 64, 32): 4},
+        220, 58, 230,
     ),
     WarpAccumulator: _Unit(
-        {(128, 128, 32): 4, (128, 64, 64): 3, (64, 64, 64): 4, (32, 64, 64): 5, (32, 32, 128): 4},
-        1000,
+        {(128, 128, 32): 3, (128, 64, 64): 3, (64, 64, 64): 3, (32, 64, 64): 4, (32, 32, 128): 3},
+        4000, 58, 10,
     ),
     ByteAccumulator: _Unit(
-        {(128, 128, 64): 4, (128, 64, 128): 3, (64, 64, 128): 4, (32, 64, 128): 5}, 2000
+        {(128, 128, 64): 3, (128, 64, 128): 3, (64, 64, 128): 3, (32, 64, 128): 4},
+        8000, 58, 10,
     ),
     WarpGroupAccumulator: _Unit(
-        {(128, 128, 64): 3, (128, 64, 64): 4, (64, 64, 64): 4, (64, 64, 128): 3}, 1700
+        {
+            (64, 64, 64): 4, (64, 64, 128): 3, (64, 128, 64): 3, (64, 192, 64): 3,
+            (128, 64, 64): 3, (128, 128, 64): 3, (128, 192, 64): 5, (128, 256, 64): 4,
+            (192, 192, 64): 4,
+        },
+        4500, math.inf, 120,
     ),
-}
+}  # fmt: skip
+_FETCHED, _DRAINED, _ADDED = 100, 60, 26  # bytes of operands, of sums, and of the splits' sums
+_START, _LAUNCH = 300, 1400  # of a block, and of the kernel that adds splits
+_EXPOSED = 0.36  # the share of the shorter of work and waits that the longer does not hide
+_SPLITS = 1, 2, 3, 4, 6, 8, 12, 16
 _MOST_RESIDENT = 4  # blocks on one multiprocessor
-_BYTES_PER_CYCLE = 45  # between it and the cache
-_LATENCY, _STEP, _LAUNCH = 800, 120, 3000  # of a copy, a barrier, and the kernel that adds splits
+_REGISTERS, _SPARE_REGISTERS = 1 << 16, 32  # of it, and those of a thread that hold no sums
+_MOST_STAGES = 12
+# For the stages of one block. Only code with `wgmma` is sure to run on a card with more than 99 kB.
+_PORTABLE_BYTES, _HOPPER_BYTES = 99 << 10, 200 << 10
 _LEAST_SIDE = 32  # of a tile
 _FEW_RESULTS, _FEW_TERMS = 128, 8  # in it, and in each of their sums
 
@@ -72,33 +86,62 @@ def wastes_tiles(left: Value, right: Value, target: Target) -> bool:
 def choose(left: Value, right: Value, target: Target) -> Tiling:
     *_, rows, depth = (max(dims.typical(size), 1) for size in left.shape)
     columns = max(dims.typical(right.shape[-1]), 1)
-    batch = _batch(left, right)
-    time = functools.partial(_cycles, (batch, rows, columns, depth), left.dtype, target)
-    return min(_candidates(left.dtype, target), key=time)
+    product = _Product(_batch(left, right), rows, columns, depth, left.dtype, target)
+    tiles = _UNITS[product.kind].tiles.items()
+    candidates = [Tiling(tile, splits, stages) for tile, stages in tiles for splits in _SPLITS]
+    if not dims.symbols(*left.shape[:-1], *right.shape):
+        candidates = list(map(product.deepened, candidates))
+    return min(candidates, key=product.time)
 
 
 def _batch(left: Value, right: Value) -> int:
     return max(dims.typical(dims.product(x.shape[:-2])) for x in (left, right))
 
 
-def _candidates(dtype: str, target: Target) -> Iterator[Tiling]:
-    for kind, unit in _UNITS.items():
-        for (tile, stages), splits in itertools.product(unit.tiles.items(), (1, 2, 4, 8, 16)):
-            if accumulator_for(target, dtype, tile) is kind:
-                yield Tiling(tile, splits, stages)
+@dataclass(frozen=True)
+class _Product:
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    dtype: str
+    target: Target
 
+    @property
+    def kind(self) -> type[Accumulator]:
+        return accumulator_for(self.target, self.dtype, [PANEL])
 
-def _cycles(sizes: tuple[int, int, int, int], dtype: str, target: Target, tiling: Tiling) -> float:
-    """Of the busiest multiprocessor: its blocks' work, or the waits that they cannot hide."""
-    (batch, rows, columns, depth), ((down, across, deep), splits, stages) = sizes, tiling
-    kind = accumulator_for(target, dtype, tiling.tile)
-    blocks = splits * batch * math.ceil(rows / down) * math.ceil(columns / across)
-    mine, steps = math.ceil(blocks / target.multiprocessors), math.ceil(depth / deep / splits)
-    size = sum(Tile.size(dtype, *x, kind.swizzled) for x in ((down, deep), (deep, across)))
-    fetched, stored = size * bits(dtype) / 8, down * across * 4
-    resident = min(target.shared_bytes // max(min(stages, steps) * fetched, stored), _MOST_RESIDENT)
-    math_step = down * across * deep / _UNITS[kind].multiply_adds
-    step, end = max(math_step, fetched / _BYTES_PER_CYCLE), stored / _BYTES_PER_CYCLE
-    alone = steps * max(step, math_step + _STEP, _LATENCY / (stages - 1)) + end + _LATENCY
-    time = max(mine * (steps * step + end) + _LATENCY, math.ceil(mine / resident) * alone)
-    return time + (splits > 1) * (_LAUNCH + 3 * blocks / target.multiprocessors * end)
+    def deepened(self, tiling: Tiling) -> Tiling:
+        """A block that has its multiprocessor to itself takes all the stages that fit."""
+        if self._turns(tiling) > 1:
+            return tiling
+        room = _HOPPER_BYTES if self.kind.swizzled else _PORTABLE_BYTES
+        return tiling._replace(stages=min(room // self._stage_bytes(tiling), _MOST_STAGES))
+
+    def time(self, tiling: Tiling) -> float:
+        """Of the busiest multiprocessor: its blocks' work, and the waits that they cannot hide."""
+        ((down, across, deep), splits, stages), unit = tiling, _UNITS[self.kind]
+        turns, steps = self._turns(tiling), math.ceil(self.depth / deep / splits)
+        fetched, drained = self._stage_bytes(tiling), down * across * 4
+        shared = max(min(stages, steps) * fetched, drained)
+        registers = down * across + _SPARE_REGISTERS * self.kind.threads(down)
+        resident = min(self.target.shared_bytes // shared, _REGISTERS // registers, _MOST_RESIDENT)
+        arithmetic = down * across * deep / unit.multiply_adds + fetched / unit.shared_reads
+        step, end = max(arithmetic, fetched / _FETCHED), drained / _DRAINED
+        alone = _START + steps * max(step, arithmetic + unit.step_time) + end
+        work, waits = _START + turns * (steps * step + end), math.ceil(turns / resident) * alone
+        parts = splits * self.batch * self.rows * self.columns * 4 / self.target.multiprocessors
+        adding = (splits > 1) * (_LAUNCH + parts / _ADDED)
+        return max(work, waits) + _EXPOSED * min(work, waits) + adding
+
+    def _turns(self, tiling: Tiling) -> int:
+        """The blocks of the busiest multiprocessor."""
+        (down, across, _), splits, _ = tiling
+        tiles = self.batch * math.ceil(self.rows / down) * math.ceil(self.columns / across)
+        return math.ceil(splits * tiles / self.target.multiprocessors)
+
+    def _stage_bytes(self, tiling: Tiling) -> int:
+        down, across, deep = tiling.tile
+        sides = (across, deep) if self.dtype in BYTES else (deep, across)
+        size = sum(Tile.size(self.dtype, *x, self.kind.swizzled) for x in ((down, deep), sides))
+        return size * bits(self.dtype) // 8
