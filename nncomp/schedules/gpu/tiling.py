@@ -39,15 +39,15 @@ _UNITS: dict[type[Accumulator], _Unit] = {
     FloatAccumulator: _Unit(
         {(128, 64, 16): 3, (128, 64, 32): 3, (64, 64, 32): 3, (32, 64, 32): 4,
          (32, 32, 32): 4, (16, 64, 32): 4},
-        220, 58, 230,
+        256, 53, 350,
     ),
     WarpAccumulator: _Unit(
         {(128, 128, 32): 3, (128, 64, 64): 3, (64, 64, 64): 3, (32, 64, 64): 4, (32, 32, 128): 3},
-        4000, 58, 10,
+        4000, 53, 0,
     ),
     ByteAccumulator: _Unit(
         {(128, 128, 64): 3, (128, 64, 128): 3, (64, 64, 128): 3, (32, 64, 128): 4},
-        8000, 58, 10,
+        8000, 53, 0,
     ),
     WarpGroupAccumulator: _Unit(
         {
@@ -55,12 +55,12 @@ _UNITS: dict[type[Accumulator], _Unit] = {
             (128, 64, 64): 3, (128, 128, 64): 3, (128, 192, 64): 5, (128, 256, 64): 4,
             (192, 192, 64): 4,
         },
-        4500, math.inf, 120,
+        4850, math.inf, 110,
     ),
 }  # fmt: skip
-_FETCHED, _DRAINED, _ADDED = 100, 60, 26  # bytes of operands, of sums, and of the splits' sums
-_START, _LAUNCH = 300, 1400  # of a block, and of the kernel that adds splits
-_EXPOSED = 0.36  # the share of the shorter of work and waits that the longer does not hide
+_FETCHED, _DRAINED, _ADDED = 108, 54, 24  # bytes of operands, of sums, and of the splits' sums
+_START, _LAUNCH, _SPLIT = 145, 1380, 23  # of a block, the kernel that adds splits, and each split
+_EXPOSED = 0.43  # the share of the shorter of work and waits that the longer does not hide
 _SPLITS = 1, 2, 3, 4, 6, 8, 12, 16
 _MOST_RESIDENT = 4  # blocks on one multiprocessor
 _REGISTERS, _SPARE_REGISTERS = 1 << 16, 32  # of it, and those of a thread that hold no sums
@@ -131,7 +131,7 @@ class _Product:
         alone = _START + steps * max(step, arithmetic + unit.step_time) + end
         work, waits = _START + turns * (steps * step + end), math.ceil(turns / resident) * alone
         parts = splits * self.batch * self.rows * self.columns * 4 / self.target.multiprocessors
-        adding = (splits > 1) * (_LAUNCH + parts / _ADDED)
+        adding = (splits > 1) * (_LAUNCH + splits * _SPLIT + parts / _ADDED)
         return max(work, waits) + _EXPOSED * min(work, waits) + adding
 
     def _turns(self, tiling: Tiling) -> int:
