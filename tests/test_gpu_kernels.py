@@ -457,6 +457,13 @@ def test_a_large_depthwise_convolution(real_gpu, precision):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 3001, 131), (300, 4099, 1)])
+def test_large_reductions_and_formulas(real_gpu, shape):
+    x = tensor("x", *shape)
+    check(graph_of(ops.reduce(x, "sum", [1]), ops.reduce(x, "max", [1]), ops.Sigmoid(x)))
+
+
+@pytest.mark.gpu
 def test_a_large_pool(real_gpu):
     check(pooled(1, 256, 20, 20))
 

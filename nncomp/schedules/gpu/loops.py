@@ -15,8 +15,9 @@ from nncomp.schedules.gpu.tiles import RESIDENT_THREADS, THREADS, WARP
 from nncomp.schedules.order import Terms, before_merging, memory_order, read_axes
 
 _RUN = 64  # terms that are summed apart before they join a total, so that float32 keeps its digits
-_BUSY_THREADS = 256  # for each multiprocessor
+_BUSY_THREADS = 512  # for each multiprocessor
 _LARGE_BLOCK = 512  # threads. A card starts small blocks too slowly to keep its memory busy.
+_MANY_TERMS = 1 << 20  # of all results, which are worth such blocks
 _STRIP = 16  # elements
 
 
@@ -95,15 +96,16 @@ def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
     results, length = (dims.typical(dims.product(sizes)) for sizes in (node.shape, node.extents))
     side_by_side = length >= WARP and _are_contiguous(kernel, terms)
     wanted = kernel.target.multiprocessors * _BUSY_THREADS // max(results, 1)
-    parts = min(max(wanted, WARP * side_by_side), THREADS, length // 8)
+    threads = _LARGE_BLOCK if results * length >= _MANY_TERMS else THREADS
+    parts = min(max(wanted, WARP * side_by_side), threads, length // 8)
     if parts < 4:
         _emit_each(kernel, node.shape, alone)
         return
     parts = 1 << parts.bit_length() - 1
     order, count = memory_order(kernel, node.shape, alone), node.type.size
-    along, per_block = next(read_axes(kernel, node.shape, alone), None), THREADS // parts
+    along, per_block = next(read_axes(kernel, node.shape, alone), None), threads // parts
     order.sort(key=lambda axis: axis == along)  # loads far outnumber stores
-    with kernel.blocks([dims.ceildiv(count, per_block)], THREADS) as ((block,), thread):
+    with kernel.blocks([dims.ceildiv(count, per_block)], threads) as ((block,), thread):
         result, part = (
             (thread // parts, thread % parts)
             if side_by_side
@@ -112,7 +114,7 @@ def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
         number = block * per_block + result
         index = _index(node.shape, order, kernel.bind(dims.minimum(number, count - 1), count))
         partial = _reduce(kernel, terms, index, part, parts)
-        partials = kernel.allocate_shared(THREADS, partial.dtype)
+        partials = kernel.allocate_shared(threads, partial.dtype)
         kernel.write(partials, part * per_block + result, partial)
         kernel.barrier()
         with kernel.when(below(part, 1)), kernel.when(below(number, count)):

@@ -97,7 +97,7 @@ class BlockMatMul(ops.Scheduled):
     def _multiply(
         self, kernel: KernelBuilder, thread: Dim, corner: Shape, sums: Accumulator
     ) -> None:
-        (split, *batch, top, edge), (height, width, depth) = corner, self.tile
+        (split, *batch, top, left_edge), (height, width, depth) = corner, self.tile
         stages = min(self.stages, max(dims.bounds(self.steps)[1], 1))
         lefts = Tile.allocate(kernel, self.left.dtype, height, depth, stages, sums.swizzled)
         right = ops.swap_last_axes(self.right) if self.transposed else self.right
@@ -107,36 +107,37 @@ class BlockMatMul(ops.Scheduled):
         lag = int(sums.swizzled and stages > 3)
         ahead = stages if dims.at_most(self.steps, stages) else stages - 1 - lag
 
-        def fetch(tiles: Tile, step: Dim) -> None:
+        def fetch(tile: Tile, x: Value, first_row: Dim, first_column: Dim) -> None:
             def locate(row: Dim, column: Dim) -> tuple[Shape, Mask]:
-                index = first[0] + row, first[1] + column
+                index = first_row + row, first_column + column
                 inside = both(*map(below, index, x.shape[-2:]))
                 return (*broadcast_index(x.shape[:-2], batch), *index), inside
 
-            start = (split * self.steps + step) * depth
-            x, first = (self.matrix, (top, start)) if tiles is lefts else (right, (start, edge))
-            first = first[::-1] if tiles is rights and self.transposed else first
-            tiles.stage(step % stages).fetch(thread, x, locate)
+            tile.fetch(thread, x, locate)
 
-        def fetch_step(step: Dim, operands: Sequence[Tile]) -> None:
-            if not dims.at_most(self.steps, step):
-                with kernel.when(below(step, self.steps)):
-                    step = kernel.bind(step, self.steps)
-                    for tiles in operands:
-                        fetch(tiles, step)
+        def fetch_step(step: Dim, *operands: Tile) -> None:
+            if dims.at_most(self.steps, step):
+                return
+            with kernel.when(below(step, self.steps)):
+                step = kernel.bind(step, self.steps)
+                start = (split * self.steps + step) * depth
+                if lefts in operands:
+                    fetch(lefts.stage(step % stages), self.matrix, top, start)
+                if rights in operands:
+                    first = (left_edge, start) if self.transposed else (start, left_edge)
+                    fetch(rights.stage(step % stages), right, *first)
 
-        early = self._starts_early(kernel)
-        if early:
+        if early := self._starts_early(kernel):
             with kernel.loop(ahead) as step:
-                fetch_step(step, [rights])
+                fetch_step(step, rights)
         with kernel.loop(ahead) as step:
-            fetch_step(step, [lefts] if early else [lefts, rights])
+            fetch_step(step, *([lefts] if early else [lefts, rights]))
             kernel.commit_copies()
         with kernel.loop(self.steps) as step:
             kernel.await_copies(ahead - 1)
             sums.barrier()  # one tile has arrived, and the one `lag + 1` before it is free
             with sums.adding(lefts.stage(step % stages), rights.stage(step % stages), lag):
-                fetch_step(step + ahead, [lefts, rights])
+                fetch_step(step + ahead, lefts, rights)
                 kernel.commit_copies()  # even of none, so that the count of groups is steady
         if lag:
             sums.finish()
