@@ -8,9 +8,8 @@ import weakref
 
 from nncomp.runtime.errors import ArtifactError
 
-_CLOSE_ON_EXEC = 1
-
 SUPPORT_VERSION = 1
+_CLOSE_ON_EXEC = 1
 
 
 def memory_file() -> int:

@@ -54,7 +54,8 @@ def compile_function(
     ptx = re.sub(r"\.entry [^)]*\)", rf"\g<0>\n.maxntid {phase.threads}", ptx, count=1)
     # With no rounding named, the assembler may fuse a product into some of its sums and not others.
     ptx = re.sub(r"\bmul\.(f32|f64)\b", r"mul.rn.\1", ptx)
-    # It saves registers for more blocks, even if shared memory has no room for them, or it spills.
+    # The assembler saves registers so that more blocks fit. It is told that one will do if shared
+    # memory has room for no more, or if saving them would spill.
     if 2 * phase.shared_bytes <= target.shared_bytes:
         compiled = _assemble(ptx, architecture)
         if not re.search(r"[1-9]\d* bytes spill", compiled.report):
