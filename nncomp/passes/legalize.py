@@ -12,7 +12,6 @@ from nncomp.ir.program import Program
 from nncomp.ir.value import Value
 from nncomp.passes.engine import rewrite
 from nncomp.passes.fuse import is_in_memory, with_kernels
-from nncomp.passes.guesses import guess_sizes
 from nncomp.passes.lower import lower
 from nncomp.passes.pipeline import Hook, Pipeline, run_passes
 from nncomp.passes.regions import compile_regions
@@ -52,8 +51,9 @@ def make_program(
 ) -> Program:
     # The symbols of a loop's body are not its own to rename.
     inner = Pipeline(each for each in passes if each.name != "unify_symbols")
-    with dims.guessing(guess_sizes(graph)):
-        for each in [*passes, legalize]:  # one by one, so that no earlier graph stays alive
-            graph = run_passes([each], graph, settings, hooks)
-        graph = compile_regions(graph, lambda body: make_program(body, inner, settings))
+    settings = settings.for_graph(graph)
+    for each in [*passes, legalize]:  # one by one, so that no earlier graph stays alive
+        graph = run_passes([each], graph, settings, hooks)
+    graph = compile_regions(graph, lambda body: make_program(body, inner, settings))
+    with dims.guessing(settings.guesses):
         return lower(graph, settings.target)

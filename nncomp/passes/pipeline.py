@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from nncomp.ir import dims
 from nncomp.ir.graph import Graph
 from nncomp.ir.verifier import verify_change
 from nncomp.passes.engine import Firing, Rule, recording, rewrite
@@ -121,7 +122,8 @@ class Pipeline(list[Pass]):
         precision: str = "float32",
         hooks: Iterable[Hook] = (),
     ) -> Graph:
-        return run_passes(self, graph, Settings(resolve_target(target), precision), hooks)
+        settings = Settings(resolve_target(target), precision).for_graph(graph)
+        return run_passes(self, graph, settings, hooks)
 
     def __repr__(self) -> str:
         return f"<Pipeline {', '.join(self.names)}>"
@@ -142,7 +144,7 @@ def run_passes(
 def _run_pass(each: Pass, graph: Graph, settings: Settings, most: float = math.inf) -> PassRun:
     token, start = ACTIVE.set(settings), time.perf_counter()
     try:
-        with recording(most) as firings:
+        with recording(most) as firings, dims.guessing(settings.guesses):
             result = each(graph)
         seconds = time.perf_counter() - start
         verify_change(graph, result)

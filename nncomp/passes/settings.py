@@ -1,11 +1,13 @@
 """What a pass may ask about the compile that it is part of. So one pipeline serves every target."""
 
 import contextvars
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
+from nncomp.ir.graph import Graph
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
+from nncomp.passes.guesses import guess_sizes
 from nncomp.runtime.errors import InputError
 from nncomp.schedules.choices import Choices
 from nncomp.targets import resolve_target
@@ -18,11 +20,16 @@ class Settings:
     target: Target
     precision: str = "float32"
     choose: Callable[[Value], Choices] = lambda _: Choices()
+    guesses: Mapping[str, int] = field(default_factory=dict)  # of symbols, by name
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             known = ", ".join(PRECISIONS)
             raise InputError(f"precision {self.precision!r} is not available; there are {known}")
+
+    def for_graph(self, graph: Graph) -> "Settings":
+        """These settings with guesses for the graph's symbols. An outer graph's come first."""
+        return replace(self, guesses={**guess_sizes(graph), **self.guesses})
 
 
 ACTIVE: contextvars.ContextVar[Settings] = contextvars.ContextVar("settings")
