@@ -6,11 +6,12 @@
     v1: float32[s0, 8] = Tanh(v0, name='activation')
     output('y', v1)
 
-It is parsed with `ast` and never executed.
+It is parsed with `ast` and never executed. A user's own op is written `user.Name`.
 """
 
 import ast
 import base64
+import collections
 import math
 import operator
 from collections.abc import Callable, Mapping, MutableMapping
@@ -48,6 +49,7 @@ def format_keeping(graph: Graph, keep: Callable[[np.ndarray], str] | None) -> st
     """`keep` takes each large constant, and gives its key."""
     symbols = {symbol: f"s{number}" for number, symbol in enumerate(graph.mentioned_symbols())}
     values = {value: f"v{number}" for number, value in enumerate(graph.values)}
+    op_names = _op_names(graph)
 
     def text(item: Any) -> str:
         if isinstance(item, Value):
@@ -73,10 +75,23 @@ def format_keeping(graph: Graph, keep: Callable[[np.ndarray], str] | None) -> st
         arguments = [text(argument) for argument in value.arguments().values()]
         arguments += [f"name={value.name!r}"] if value.name else []
         declared = f"{value.dtype}[{', '.join(map(text, value.shape)) or '()'}]"
-        lines.append(f"{values[value]}: {declared} = {value.op}({', '.join(arguments)})")
+        lines.append(
+            f"{values[value]}: {declared} = {op_names[type(value)]}({', '.join(arguments)})"
+        )
     lines += (f"guard{text((g.left, g.relation, g.right, g.reason))}" for g in graph.guards)
     lines += (f"output{text(output)}" for output in graph.outputs.items())
     return "\n".join(lines) + "\n"
+
+
+def _op_names(graph: Graph) -> dict[type[Value], str]:
+    """A name stands for its latest class. If a graph holds several of one name, the others get
+    one that stands for none, so that its text is refused rather than misread."""
+    names = {type(value): value.qualified_op for value in graph.values}
+    counts = collections.Counter(names.values())
+    return {
+        op: name if counts[name] == 1 or Value.ops[name] is op else f"redefined.{op.__name__}"
+        for op, name in names.items()
+    }
 
 
 def parse_graph(text: str, tensors: Mapping[str, np.ndarray] | None = None) -> Graph:
@@ -179,7 +194,10 @@ class _Parser:
                 sides = self._read(left), self._read(right)
                 if all(isinstance(side, int | Polynomial) for side in sides):
                     return _OPERATORS[type(op)](*sides)
-            case ast.Call(ast.Name(name), arguments, keywords):
+            case ast.Call(ast.Name() | ast.Attribute(ast.Name()) as callee, arguments, keywords):
+                name = ast.unparse(callee) if isinstance(callee, ast.Attribute) else callee.id
+                if name not in self._functions and f"user.{name}" in self._functions:
+                    name = f"user.{name}"  # stored text may lack the prefix
                 function = _look_up(self._functions, name, "op")
                 positional = [self._read(argument) for argument in arguments]
                 named = {str(keyword.arg): self._read(keyword.value) for keyword in keywords}

@@ -52,7 +52,8 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]
 
 
 class Value(_Node):
-    ops: ClassVar[dict[str, Any]] = {}
+    ops: ClassVar[dict[str, Any]] = {}  # by qualified name
+    qualified_op: ClassVar[str]  # `user.Name` for a user's op, which so replaces no built-in one
     _operand_fields: ClassVar[set[str]] = set()
     __array_ufunc__ = None  # so that `array * value` comes here
 
@@ -63,7 +64,9 @@ class Value(_Node):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        Value.ops[cls.__name__] = cls
+        built_in = cls.__module__.startswith("nncomp.") and cls.__module__ != "nncomp.custom"
+        cls.qualified_op = cls.__name__ if built_in else f"user.{cls.__name__}"
+        Value.ops[cls.qualified_op] = cls
         cls._operand_fields = {
             x.name for x in dataclasses.fields(cls) if x.type in (Value, "Value")
         }
