@@ -39,6 +39,24 @@ def test_a_product_of_bytes(emulated_gpu):
     assert_exact(x @ w, x @ w, x, "cuda")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_power_that_a_float_holds_is_exact(emulated_gpu, dtype):
+    limits = np.finfo(dtype)
+    exact = [(2, n, 2.0**n) for n in range(limits.minexp, limits.maxexp)]
+    for base in (3, -7, 10, 13):
+        powers = [n for n in range(40) if abs(base) ** n < 2 ** (limits.nmant + 1)]
+        exact += [(base / 4, n, base**n / 4**n) for n in powers]
+        exact += [(base**4, n / 4, abs(base) ** n) for n in powers]
+    special = 0.0, -0.0, 1, -1, 0.5, -2, 3, 1.1, -0.25, 4000, 1e30, np.inf, -np.inf, np.nan
+    others = [(x, y, 0) for x in special for y in special]
+    x, y, expected = np.array(exact + others, dtype).T.copy()
+    graph = graph_of(ops.Pow(*(tensor(name, len(x), dtype=dtype) for name in "xy")))
+    actual = nncomp.compile(graph, "cuda").load()(x, y).numpy()
+    np.testing.assert_array_equal(actual[: len(exact)], expected[: len(exact)])
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(actual, x**y, 8 * limits.eps)
+
+
 IMAGE = ops.Transpose(tensor("x", 2, 24, 12, 32), (0, 3, 1, 2))
 AGAINST_THE_GRAIN = {
     "copy": IMAGE,

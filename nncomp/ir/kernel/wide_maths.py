@@ -3,6 +3,7 @@
 import math
 
 from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.exact_power import exact_power
 from nncomp.ir.kernel.expressions import (
     Expr,
     Mask,
@@ -22,6 +23,8 @@ _LARGEST_QUOTIENT = 2.0**28  # whose floor is exact, and its product with a floa
 
 def power(kernel: KernelBuilder, x: Expr, y: Expr) -> Expr:
     """C's `pow`. The error before rounding is 4e-10, so a result that float32 holds is exact."""
+    if x.dtype == "float64" and kernel.target.is_gpu:
+        return exact_power(kernel, x, y)
     if x.dtype != "float32" or kernel.target.is_gpu:
         return apply("libm.pow", x, y)
     size, y = abs(x), minimum(maximum(y, -_HUGE), _HUGE)
