@@ -40,7 +40,12 @@ def custom_op(
     def decorate(function: Any) -> Callable[..., Any]:
         source = getattr(function, "py_func", function)
         options = getattr(function, "targetoptions", {})
-        compiled = numba.njit(source, error_model="numpy", fastmath=options.get("fastmath", False))
+        compiled = numba.njit(
+            source,
+            error_model="numpy",
+            fastmath=options.get("fastmath", False),
+            boundscheck=options.get("boundscheck") is not False,
+        )
         name = "Custom" + "".join(filter(str.isalnum, source.__name__.title()))
         op = type(name, (ops.Custom,), {"function": compiled, "type_rule": positional_rule})
 

@@ -170,13 +170,34 @@ def writes_its_input(x, y):
     "function, message",
     [
         (allocates, "allocates cannot go into an artifact"),
-        (raises, "raises cannot go into an artifact"),
         (writes_its_input, "(?s)numba cannot compile writes_its_input.*readonly"),
     ],
 )
 def test_what_cannot_be_compiled_ahead_of_time_is_refused(function, message):
     with pytest.raises(NncompError, match=message):
         nncomp.compile(graph_of(nncomp.custom_op(lambda x: x.type)(function)(tensor("x", 3))))
+
+
+@nncomp.custom_op(lambda x, places: x.type)
+def scatter(x, places, y):
+    for at, place in enumerate(places):
+        y[place] = x[at]
+
+
+@pytest.mark.parametrize("backend", ["llvm", "numba"])
+def test_an_index_out_of_bounds_is_an_error(backend):
+    y = scatter(tensor("x", 3), tensor("places", symbol("n"), dtype="int64"))
+    module = nncomp.compile(graph_of(y), backend=backend).load()
+    for places in ([0, 3], [-4], [1 << 40], [0, 1, 2, 2]):
+        with pytest.raises(NncompError, match=r"CustomScatter.*out of bounds"):
+            module([1, 2, 3], places)
+    assert module([1, 2, 3], [-1, 0]).numpy().tolist() == [2, 0, 1]
+
+
+def test_an_exception_is_an_error():
+    y = nncomp.custom_op(lambda x: x.type)(raises)(tensor("x", 1))
+    with pytest.raises(NncompError, match=r"CustomRaises.*raised"):
+        nncomp.compile(graph_of(y)).load()([-1])
 
 
 def test_bad_types_are_refused():

@@ -39,7 +39,8 @@ def parameters(kernel: Kernel, sizes: Sequence[Symbol]) -> dict[str, str]:
 
 
 def function_source(name: str, kernel: Kernel, phase: Phase, sizes: Sequence[Symbol]) -> str:
-    assert phase.thread
+    if not phase.thread:
+        raise statements.unsupported("tasks without blocks of threads", "CUDA")
     indices = Indices(sizes)
     indices.define(phase.tasks.counter, ["cuda.blockIdx.x"])
     indices.define(phase.thread, ["cuda.threadIdx.x"])
@@ -128,6 +129,8 @@ class _Printer:
                     with indices.block(f"if {flag}"):
                         numbers = ", ".join([*shown, "int64(0)", "int64(0)"][:2])
                         indices.lines.append(f"report(errors, first_check + {number}, {numbers})")
+            case statements.Loop(condition=Expr()):
+                raise statements.unsupported("a loop with a condition", "CUDA")
             case statements.Loop(counter, extent, body):
                 # Not `range`, whose state hides from LLVM how the counter moves.
                 line(f"{(count := f'{counter.name}_')} = int32(0)")
@@ -139,7 +142,7 @@ class _Printer:
                 with indices.block(f"if {self._root(condition, 1)[0]}"):
                     self.statements(body)
             case _:
-                raise AssertionError(f"{statement} is not for a GPU")
+                raise statements.unsupported(statement, "CUDA")
 
     def _root(self, expr: Expr, lanes: int) -> Lanes:
         _count_uses(expr, self._uses)
@@ -180,7 +183,9 @@ class _Printer:
                 return self._value(instruction, expr.lanes)
             case expressions.Apply():
                 return self._apply(expr)
-        return self._named[expr]
+            case expressions.Variable():
+                return self._named[expr]
+        raise statements.unsupported(expr, "CUDA")
 
     def _apply(self, expr: expressions.Apply) -> Lanes:
         name, operands, source = expr.primitive, expr.arguments, expr.arguments[-1].dtype

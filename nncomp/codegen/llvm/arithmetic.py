@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from nncomp.codegen.llvm.abi import BIT, BYTE, INT32, call, lanes_of, shuffle, splat, vector_of
+from nncomp.ir.kernel.statements import unsupported
 from nncomp.ir.types import FLOATS, bits, integer_range
 
 _FLOAT_TYPES = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
@@ -74,6 +75,8 @@ def primitive(
         return builder.xor(arguments[0], splat(builder, register_type(dtype)(-1), lanes))
     if name.startswith("libm."):
         return _each_lane(builder, name[5:] + "f" * (dtype == "float32"), arguments)
+    if name not in _PRIMITIVES:
+        raise unsupported(name, "LLVM")
     instruction = _PRIMITIVES[name][column]
     if name.startswith("across."):
         return _across(builder, instruction, arguments[0])

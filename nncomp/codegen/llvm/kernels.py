@@ -70,6 +70,8 @@ def _begin(function: ir.Function, closure: ir.Value, symbols: Sequence[Symbol]) 
 def _emit_task(
     module: ir.Module, name: str, kernel: Kernel, phase: Phase, setting: Setting
 ) -> ir.Function:
+    if phase.thread:
+        raise statements.unsupported("blocks of threads", "LLVM")
     kinds = {type(statement) for statement in statements.flattened(phase.tasks.body)}
     in_python = setting.backend == "numba" and statements.CallRegion not in kinds
     if in_python or statements.CallFunction in kinds:
@@ -175,7 +177,7 @@ class _Body:
                     kind = arithmetic.register_type(variable.dtype, variable.lanes)
                     self._cells[variable] = self._stack.alloca(kind)
                 self._assigned[variable] = splat(builder, self._value(value), variable.lanes)
-            case statements.Allocate(buffer, size):
+            case statements.Allocate(buffer, size, None):
                 space = self._stack.alloca(ir.ArrayType(arithmetic.memory_type(buffer.dtype), size))
                 space.align = 64
                 self._buffers[buffer.name] = abi.opaque(space)
@@ -201,6 +203,8 @@ class _Body:
                 self._before_branch()
                 with indices.when(taken):
                     self._block(body)
+            case _:
+                raise statements.unsupported(statement, "LLVM")
 
     def _fence(self, fence: statements.Fence) -> None:
         values = [self._value(vector) for vector in fence.vectors]
@@ -262,6 +266,8 @@ class _Body:
                 if name == "bitcast":
                     return builder.bitcast(arguments[0], arithmetic.register_type(dtype, lanes))
                 return arithmetic.primitive(builder, name, operands[-1].dtype, arguments)
+        if not isinstance(expr, expressions.Variable):
+            raise statements.unsupported(expr, "LLVM")
         return self._named.get(expr) or self._assigned.get(expr) or builder.load(self._cells[expr])
 
     def _spread(self, named: Expr, lanes: int) -> ir.Value:

@@ -13,7 +13,7 @@ from nncomp.runtime.errors import ModelError
 
 _ADVICE = (
     "It must write into its outputs element by element: making an array (np.zeros, x * 2, "
-    "y[:] = x), raising, printing and random numbers all need numba or Python at run time"
+    "y[:] = x), printing and random numbers all need numba or Python at run time"
 )
 
 

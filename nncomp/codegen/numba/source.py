@@ -59,7 +59,7 @@ class _PythonPrinter(Printer):
 
     def statement(self, statement: Statement) -> None:
         match statement:
-            case statements.Allocate(buffer, size):
+            case statements.Allocate(buffer, size, None):
                 self._declared[buffer.name] = storage_type(buffer.dtype)
                 self.line(f"{buffer.name} = stack({size}, {storage_type(buffer.dtype)}(0))")
             case statements.Write(buffer, offset, value, mask):
@@ -70,15 +70,20 @@ class _PythonPrinter(Printer):
                 shown = ", ".join([*map(self.value, values), "0", "0"][:2])
                 with self.block(f"if {self.value(failed)}"):
                     self.line(f"report(errors, first_check + {number}, {shown})")
-            case statements.CallFunction(function, inputs, outputs, attributes):
+            case statements.CallFunction(function, inputs, outputs, attributes, failed):
                 self.functions[name := f"function{len(self.functions)}"] = function
                 arrays = [f"read_only({self._array(x)})" for x in inputs]
                 arrays += (f"zeroed({self._array(x)})" for x in outputs)
-                self.line(f"{name}({', '.join([*arrays, *map(repr, attributes)])})")
+                with self.block("try"):
+                    self.line(f"{name}({', '.join([*arrays, *map(repr, attributes)])})")
+                with self.block("except"):
+                    self.line(f"{failed.name} = True")
             case statements.Prefetch() | statements.Fence():
                 pass
-            case _:
+            case statements.Define() | statements.Assign() | statements.Loop() | statements.When():
                 super().statement(statement)
+            case _:
+                raise statements.unsupported(statement, "numba")
 
     def _array(self, array: statements.Array) -> str:
         pointer, dtype = self._pointer(array.buffer), array.buffer.dtype
@@ -106,7 +111,9 @@ class _PythonPrinter(Printer):
             case expressions.Apply(_, _, name, operands):
                 texts = list(map(self.operand, operands))
                 return scalars.primitive(name, operands[-1].dtype, texts, "libm")
-        return super().expression(expr)
+            case expressions.Variable() | expressions.Index():
+                return super().expression(expr)
+        raise statements.unsupported(expr, "numba")
 
     def _load(self, buffer: Buffer, offset: Dim, mask: Mask) -> str:
         pointer, place = self._pointer(buffer), self.dim(offset)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from nncomp.ir.dims import Dim, Shape, Symbol
 from nncomp.ir.kernel.expressions import Buffer, Expr, Load, Mask, Variable
+from nncomp.runtime.errors import ModelError
 
 
 @dataclass
@@ -158,12 +159,13 @@ class Array:
 
 @dataclass
 class CallFunction:
-    """Call a numba function, on outputs that have been set to zero."""
+    """Call a numba function, on outputs that are set to zero. If it raises, `failed` is set."""
 
     function: Any
     inputs: tuple[Array, ...]
     outputs: tuple[Array, ...]
     attributes: tuple[Any, ...]
+    failed: Variable
 
 
 @dataclass
@@ -190,6 +192,12 @@ Statement: TypeAlias = (
     | CallFunction
 )
 _WITH_PARTS = Expr | Statement | Rows | Array
+
+
+def unsupported(item: object, back_end: str) -> ModelError:
+    """The error for a statement, an expression or a primitive that a back end cannot emit."""
+    name = item if isinstance(item, str) else type(item).__name__
+    return ModelError(f"a kernel uses {name}, which the {back_end} back end does not have")
 
 
 def flattened(block: Iterable[Statement]) -> Iterator[Statement]:

@@ -10,6 +10,7 @@ import numpy as np
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import literal
 from nncomp.ir.kernel.statements import Array, CallFunction
 from nncomp.ir.ops.kinds import Serial
 from nncomp.ir.ops.memory import Part, part_of, part_offsets
@@ -75,4 +76,6 @@ class Custom(Serial):
         inputs = tuple(array(x, 0, x.type) for x in self.inputs)
         outputs = tuple(array(None, *x) for x in zip(part_offsets(self.parts), self.parts))
         with kernel.parallel([], 0):
-            kernel.append(CallFunction(self.__class__.function, inputs, outputs, self.attributes))
+            function, failed = self.__class__.function, kernel.variable(literal(0, "bool"))
+            kernel.append(CallFunction(function, inputs, outputs, self.attributes, failed))
+            kernel.check(self, failed, "its function used an index out of bounds, or raised")
