@@ -20,7 +20,7 @@ from nncomp.passes.weights import fold_scales, pack_weights
 def default_pipeline() -> Pipeline:
     return Pipeline(
         [
-            # These know no target, but for the unrolling, whose result needs the rest of them.
+            # These simplify. Only unroll_loops and find_integer_products ask for the target.
             unify_symbols,
             fold_constants,
             unroll_loops,
@@ -31,7 +31,7 @@ def default_pipeline() -> Pipeline:
             merge_duplicates,
             recognize,
             fold_scales,
-            # These do.
+            # These fit the graph to the target.
             merge_projections,
             match_signs,
             lower_precision,

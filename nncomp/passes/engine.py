@@ -72,7 +72,9 @@ def rule(
 
 def has_one_user(value: Value) -> bool:
     """Inside a rule: whether replacing the value's reader would make the value dead."""
-    return _uses.get()[value] <= 1
+    if (uses := _uses.get(None)) is None:
+        raise NncompError("has_one_user works only inside a rule; elsewhere, read graph.users")
+    return uses[value] <= 1
 
 
 def rewrite(graph: Graph, rules: Iterable[Rule]) -> Graph:

@@ -1,4 +1,4 @@
-"""The kinds of op. Fusion and lowering ask for an op's kind, never for its name."""
+"""The kinds of op. An op's kind is all that fusion and lowering need to give it a kernel."""
 
 from __future__ import annotations
 
