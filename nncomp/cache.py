@@ -15,10 +15,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from nncomp import driver
-from nncomp.codegen.container import PARTIAL_SUFFIX, bytes_of
+from nncomp import driver, files
+from nncomp.frontend.files import fingerprint
 from nncomp.ir import Graph
 from nncomp.ir.text import format_keeping
 from nncomp.runtime import ArtifactError, Device, InputError, Module, load_module
@@ -39,7 +37,7 @@ def load_compiled(
     limit, key = _limit(), None
     if limit and _PLAIN_OPTIONS.issuperset(options) and _is_built_in(graph):
         key = _key(graph, device.kind, options)
-    if path := key and (folder := _folder()) and folder / f"{key}.nnc":
+    if path := key and (folder := _folder()) and folder / f"nncomp-{key}.nnc":
         with contextlib.suppress(ArtifactError, OSError):  # absent or damaged
             os.utime(path)
             return load_module(path, threads, verify=True, device=device)
@@ -51,7 +49,7 @@ def load_compiled(
                 return load_module(path, threads, device=device)
             finally:
                 _evict(path.parent, limit)
-        except ArtifactError as error:
+        except (ArtifactError, files.WriteError) as error:
             _log.warning("the compile cache was not used: %s", error)
     return artifact.load(threads, device=device)
 
@@ -64,12 +62,13 @@ def _limit() -> int:
 
 
 def _folder() -> Path | None:
-    folder = Path(os.environ.get("NNCOMP_CACHE_DIR") or default_cache().with_name("artifacts"))
     try:
+        named = os.environ.get("NNCOMP_CACHE_DIR")
+        folder = files.user_path(named) if named else default_cache().with_name("artifacts")
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if (status := folder.stat()).st_uid != os.geteuid() or status.st_mode & 0o002:
             raise OSError(f"others may write to {folder}, and it would hold native code")
-    except OSError as error:
+    except (OSError, files.WriteError) as error:
         _log.warning("the compile cache was not used: %s", error)
         return None
     return folder
@@ -94,9 +93,6 @@ def _compiler_version() -> str:
 
 
 def _key(graph: Graph, target: str, options: dict[str, Any]) -> str:
-    def fingerprint(data: np.ndarray) -> str:
-        return hashlib.sha256(bytes_of(data).data).hexdigest()
-
     parts = _compiler_version(), resolve_target(target), sorted(options.items())
     return hashlib.sha256(f"{parts}{format_keeping(graph, fingerprint)}".encode()).hexdigest()
 
@@ -107,10 +103,10 @@ def _evict(folder: Path, limit: int) -> None:
     for path in folder.iterdir():
         with contextlib.suppress(OSError):  # another process was quicker
             status = path.stat()
-            if re.fullmatch(r"[0-9a-f]{64}\.nnc", path.name):
+            if re.fullmatch(r"nncomp-[0-9a-f]{64}\.nnc", path.name):
                 entries.append((status.st_mtime_ns, status.st_size, path))
             elif (
-                path.name.endswith(PARTIAL_SUFFIX)
+                files.PARTIAL_NAME.fullmatch(path.name)
                 and status.st_mtime < time.time() - _ABANDONED_SECONDS
             ):
                 path.unlink()

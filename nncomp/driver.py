@@ -15,6 +15,7 @@ from nncomp.codegen.artifact import Artifact, Listing, merge
 from nncomp.codegen.llvm.build import build_artifact
 from nncomp.codegen.manifest import folder_of
 from nncomp.dumps import Dump, read_graph
+from nncomp.files import guarding_inputs, note_input, user_path
 from nncomp.frontend import openvino
 from nncomp.frontend.onnx import import_model
 from nncomp.frontend.webnn import Network, read_network
@@ -52,7 +53,8 @@ def load(
             raise InputError(f"{option} is a mapping from input names, got {given!r:.60}")
     if outputs is not None and (isinstance(outputs, str) or not outputs):
         raise InputError(f"outputs is a list of one or more tensor names, got {outputs!r}")
-    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    path = user_path(model) if isinstance(model, str | os.PathLike) else None
+    note_input(path)
     suffix = path.suffix.lower() if path else ""
     options = shapes or {}, outputs and list(outputs), constants or {}
     if suffix == ".pt2" or _is_from_torch(model):
@@ -97,6 +99,7 @@ def _specialize(
     return graph.substitute(sizes, values)
 
 
+@guarding_inputs()
 def compile(
     model: Model,
     target: str | Sequence[str] = "cpu",

@@ -1,8 +1,8 @@
 """Graphs as `.nnir` files. Large constants go to an `.npz` file, which the first line names."""
 
 import contextlib
-import functools
 import re
+import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,84 +10,105 @@ from typing import Any
 
 import numpy as np
 
-from nncomp.frontend.files import read_text
+from nncomp import files, npz
+from nncomp.dump_folder import DumpFolder
+from nncomp.frontend.files import LFS_ADVICE, LFS_POINTER, file_beside, fingerprint, read_text
 from nncomp.ir import Graph, parse_graph
 from nncomp.ir.kernel.text import format_kernel
 from nncomp.ir.program import Program
 from nncomp.ir.text import format_keeping
 from nncomp.passes import PassRun
 from nncomp.runtime.dtypes import numpy_dtype
-from nncomp.runtime.errors import InputError, ModelError
+from nncomp.runtime.errors import ModelError
 
 _HEADING = "# constants: "
-_DUMPED = re.compile(
-    r"[0-9]{2,}-\w+\.nnir|constants\.npz|model\.(ll|s)|kernels\.(txt|py)|kernel\d+\.(py|ptx)"
-)
+_DUMPED_CONSTANTS = "constants.npz"
+_KEY = re.compile(r"[0-9a-f]{32}|t[0-9]+")  # a fingerprint, or the number that older text has
 
 
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {error.filename or path}: {error.strerror}") from error
+class _Formatter:
+    """Graphs that share a constant share its member of the `.npz` file."""
 
+    def __init__(self, constants_name: str) -> None:
+        self._heading = f"{_HEADING}{constants_name}\n"
+        self._seen: dict[Any, tuple[str, np.ndarray]] = {}  # alive, so no address is used again
 
-class _ConstantsWriter:
-    """Graphs that share a constant share its member."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._kept: dict[Any, tuple[str, np.ndarray]] = {}  # alive, so no address is used again
-
-    def write_graph(self, graph: Graph, path: Path) -> None:
-        known, text = len(self._kept), format_keeping(graph, self._key)
-        with _writing(path):
-            if new := list(self._kept.values())[known:]:
-                with zipfile.ZipFile(self._path, "a" if known else "w") as container:
-                    for key, data in new:
-                        with container.open(
-                            zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True
-                        ) as member:
-                            np.save(member, np.array(data, order="C", copy=None))
-            path.write_text(f"{_HEADING}{self._path.name}\n" * bool(self._kept) + text, "utf-8")
+    def format(self, graph: Graph) -> tuple[bytes, dict[str, np.ndarray]]:
+        """Gives the text, and the constants that no earlier graph had."""
+        known = {key for key, _ in self._seen.values()}
+        text = format_keeping(graph, self._key)
+        new = {key: data for key, data in self._seen.values() if key not in known}
+        return (self._heading * bool(self._seen) + text).encode(), new
 
     def _key(self, data: np.ndarray) -> str:
         place = data.ctypes.data, data.shape, data.strides, data.dtype
-        return self._kept.setdefault(place, (f"t{len(self._kept)}", data))[0]
+        if place not in self._seen:
+            self._seen[place] = fingerprint(data), data
+        return self._seen[place][0]
 
 
-class _ConstantsReader(Mapping[str, np.ndarray]):
-    def __init__(self, path: Path) -> None:
-        self._path = path
+class _Constants(Mapping[str, np.ndarray]):
+    """The file is opened when the text first asks for a tensor."""
 
-    @functools.cached_property
-    def _stored(self) -> Any:
-        return np.lib.npyio.NpzFile(self._path.open("rb"), own_fid=True)
+    def __init__(self, path: Path, closing: contextlib.ExitStack) -> None:
+        self._path, self._closing = path, closing
+        self._container: zipfile.ZipFile | None = None
+        self._read: dict[str, np.ndarray] = {}
+
+    def _opened(self) -> zipfile.ZipFile:
+        if self._container is None:
+            file = self._closing.enter_context(self._path.open("rb"))
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise ModelError(f"it {LFS_ADVICE}")
+            self._container = zipfile.ZipFile(file)
+        return self._container
 
     def __getitem__(self, key: str) -> np.ndarray:
         try:
-            data = self._stored[key]
-        except (EOFError, OSError, zipfile.BadZipFile) as error:
+            if key not in self._read:
+                self._read[key] = npz.read_array(self._opened(), key)
+        except KeyError:
+            problem = f"it lacks the tensor {key}, so it belongs to another graph or is damaged"
+            raise ModelError(f"cannot use {self._path}: {problem}") from None
+        except Exception as error:
             raise ModelError(f"cannot read {self._path}: {error}") from None
+        data = self._read[key]
         return data.view(numpy_dtype("bfloat16")) if data.dtype == "V2" else data
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
+        return iter(npz.array_names(self._opened()))
 
     def __len__(self) -> int:
-        return len(self._stored)
+        return len(self._opened().namelist())
+
+
+def _holds_constants(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as container:
+            return all(map(_KEY.fullmatch, npz.array_names(container)))
+    except (NotImplementedError, ValueError, zipfile.BadZipFile):
+        return False
 
 
 def write_graph(graph: Graph, path: Path) -> None:
-    _ConstantsWriter(path.with_name(f"{path.name}.npz")).write_graph(graph, path)
+    path = files.user_path(path)
+    beside = path.with_name(f"{path.name}.npz")
+    text, constants = _Formatter(beside.name).format(graph)
+    if constants:
+        files.check_own(beside, _holds_constants)
+    with files.replacing_together(*[beside] * bool(constants), path) as opened:
+        if constants:
+            npz.add_arrays(opened[0], constants)
+        opened[-1].write(text)
 
 
 def read_graph(path: Path) -> Graph:
     text = read_text(path)
     found = re.search(f"^[ \t]*{_HEADING}([^/\n]+?)[ \t]*$", text, re.M)
     try:
-        return parse_graph(text, _ConstantsReader(path.parent / found[1]) if found else None)
+        with contextlib.ExitStack() as closing:
+            constants = _Constants(file_beside(path, found[1]), closing) if found else None
+            return parse_graph(text, constants)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
 
@@ -96,12 +117,8 @@ class Dump:
     """A folder with everything that a compile goes through. It replaces an earlier dump's files."""
 
     def __init__(self, folder: Path, graph: Graph) -> None:
-        self._folder, self._count = folder, 0
-        self._constants = _ConstantsWriter(folder / "constants.npz")
-        with _writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            for stale in [path for path in folder.iterdir() if _DUMPED.fullmatch(path.name)]:
-                stale.unlink()
+        self._folder, self._count = DumpFolder(folder), 0
+        self._formatter, self._has_constants = _Formatter(_DUMPED_CONSTANTS), False
         self._add_graph("imported", graph)
 
     def after_pass(self, run: PassRun) -> None:
@@ -114,9 +131,18 @@ class Dump:
         self.add_listing("kernels.txt", "\n\n".join(["".join(calls), *texts]))
 
     def add_listing(self, name: str, text: str) -> None:
-        with _writing(self._folder):
-            (self._folder / name).write_text(text, "utf-8")
+        with self._folder.writing(name) as (file,):
+            file.write(text.encode())
 
     def _add_graph(self, name: str, graph: Graph) -> None:
-        self._constants.write_graph(graph, self._folder / f"{self._count:02}-{name}.nnir")
+        text, new = self._formatter.format(graph)
+        names = *[_DUMPED_CONSTANTS] * bool(new), f"{self._count:02}-{name}.nnir"
+        with self._folder.writing(*names) as opened:
+            if new:
+                if self._has_constants:
+                    with (self._folder.path / _DUMPED_CONSTANTS).open("rb") as earlier:
+                        shutil.copyfileobj(earlier, opened[0])
+                npz.add_arrays(opened[0], new)
+                self._has_constants = True
+            opened[-1].write(text)
         self._count += 1

@@ -6,14 +6,12 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nncomp import driver
+from nncomp import driver, files
 from nncomp.ir import Graph
-from nncomp.runtime.errors import InputError
 from nncomp.runtime.formulas import compute
 from nncomp.runtime.loading import load_module
 from nncomp.runtime.module import Module
@@ -64,10 +62,7 @@ class Profile:
             when = {"ph": "X", "ts": start * 1e6, "dur": step.seconds * 1e6, "pid": 0, "tid": 0}
             events.append({"name": " ".join(step.ops) or "copy", "args": details} | when)
             start += step.seconds
-        try:
-            Path(path).write_text(json.dumps({"traceEvents": events}), "ascii")
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from error
+        files.write_text(path, json.dumps({"traceEvents": events}))
 
 
 def profile(

@@ -4,13 +4,13 @@ import dataclasses
 import itertools
 import json
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from nncomp import files
 from nncomp.codegen.llvm.build import build_artifact
 from nncomp.ir import Graph, Value, dims, ops
 from nncomp.ir.graph import walk
@@ -35,12 +35,12 @@ _SECONDS_PER_HEAT = 0.5
 
 
 def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nncomp", "tuning.json")
+    return files.user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nncomp/tuning.json"
 
 
 class Tuner:
     def __init__(self, target: Target, processor: str, cache: Path) -> None:
-        self._target, self._cache = target, cache
+        self._target, self._cache = target, files.user_path(cache)
         # A matrix extension changes only some products, so it is in their keys instead.
         extensions = (x for x in target.extensions if x not in MATRIX_EXTENSIONS.values())
         parts = (processor, target.name, *extensions, len(os.sched_getaffinity(0)))
@@ -99,26 +99,32 @@ class Tuner:
             stored = json.loads(self._cache.read_bytes())
             if stored["version"] > CACHE_VERSION:
                 raise ValueError("it is from a newer nncomp")
+            if others := stored.keys() - {"version", "cpus"}:
+                raise ValueError(f"it also holds {min(others)!r}")
             for entries in stored["cpus"].values():
                 for entry in entries.values():
                     _choices(entry)
             return stored["cpus"]
         except FileNotFoundError:
             return {}
-        except (AttributeError, LookupError, OSError, TypeError, ValueError) as error:
+        except (
+            AttributeError,
+            LookupError,
+            OSError,
+            RecursionError,
+            TypeError,
+            ValueError,
+        ) as error:
             raise InputError(f"{self._cache} is not a usable tuning cache ({error})") from error
 
     def _write(self) -> None:
         cpus = self._read()  # another process may have added to it
         cpus[self._cpu] = cpus.get(self._cpu, {}) | self._known
-        try:
+        with files.failing_to(f"save {self._cache}"):
             self._cache.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._cache.parent) as folder:
-                text = json.dumps({"version": CACHE_VERSION, "cpus": cpus}, indent=1)
-                (partial := Path(folder, "cache")).write_text(text, "ascii")
-                partial.replace(self._cache)
-        except OSError as error:
-            raise InputError(f"cannot write {self._cache}: {error.strerror}") from error
+        files.write_text(
+            self._cache, json.dumps({"version": CACHE_VERSION, "cpus": cpus}, indent=1)
+        )
 
 
 def _choices(entry: dict[str, int]) -> Choices:

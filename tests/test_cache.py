@@ -61,13 +61,14 @@ def test_the_least_recently_used_goes_and_other_files_stay(cache_folder, compila
     load(adder(1))
     (first,) = cache_folder.iterdir()
     monkeypatch.setenv("NNCOMP_CACHE_BYTES", str(first.stat().st_size * 5 // 2))
-    for name in ("mine.nnc", ".dead.nnc.partial"):
+    mine = {"mine.nnc", "download.nnc.partial", f"{'a' * 64}.nnc"}
+    for name in (*mine, f".{'0' * 16}.nnc.partial"):
         (cache_folder / name).write_bytes(bytes(1 << 20))
         os.utime(cache_folder / name, (0, 0))
     assert [load(adder(x)) for x in (2, 1, 3, 1)] == [3, 2, 4, 2]
     assert len(compilations) == 3
-    assert {x.name for x in cache_folder.iterdir()} > {"mine.nnc", first.name}
-    assert len(list(cache_folder.iterdir())) == 3
+    assert {x.name for x in cache_folder.iterdir()} > {*mine, first.name}
+    assert len(list(cache_folder.iterdir())) == 5
 
 
 @pytest.mark.parametrize("limit", ["0", "10"])

@@ -56,8 +56,8 @@ def test_every_dump_loads_again(command, precision):
     graph = graph_of(ops.Tanh(tensor("x", 4, 32) @ weights(32, 8), name="squash"))
     write_graph(graph, Path("g.nnir"))
     Path("out").mkdir()
-    for name in ("99-stale.nnir", "notes.txt"):
-        Path("out", name).touch()
+    Path("out/notes.txt").touch()
+    assert command("compile", "g.nnir", "--dump", "out", "--passes", "fuse")[0] == 0
     assert command("compile", "g.nnir", "--dump", "out", "--precision", precision)[0] == 0
     dumps, inputs = sorted(Path("out").glob("*.nnir")), {"x": random_array((4, 32))}
     assert [path.stem[3:] for path in dumps] == ["imported", *default_pipeline().names, "legalize"]

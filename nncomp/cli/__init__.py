@@ -1,5 +1,6 @@
 """The `nncomp` command."""
 
+import signal
 import sys
 
 from nncomp.runtime.errors import NncompError
@@ -7,14 +8,20 @@ from nncomp.runtime.errors import NncompError
 
 def main() -> None:
     try:
+        _run()
+    except (NncompError, OSError) as error:  # standard output may be on a full disk too
+        sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit("error: not enough memory")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _run() -> None:
+    try:
         from nncomp.cli.app import app
     except ModuleNotFoundError as error:
         sys.exit(
             f"error: the command line needs the package {error.name!r}; pip install typer rich"
         )
-    try:
-        app(prog_name="nncomp")
-    except NncompError as error:
-        sys.exit(f"error: {error}")
-    except MemoryError:
-        sys.exit("error: not enough memory")
+    app(prog_name="nncomp")

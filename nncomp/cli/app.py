@@ -1,11 +1,33 @@
 """The list of commands."""
 
-from typing import Annotated
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import nncomp
+from nncomp import files
 from nncomp.cli import compiling, demo, deploying, profiling, research, running, wasm
+
+
+def _expanded(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return list(map(_expanded, argument))
+    return files.user_path(argument) if isinstance(argument, Path) else argument
+
+
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets its paths with `~` expanded, and cannot write over what it reads."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        with files.guarding_inputs():
+            command(**{name: _expanded(given) for name, given in arguments.items()})
+
+    return run
+
 
 app = typer.Typer(
     add_completion=False,
@@ -13,7 +35,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("compile")(compiling.compile_model)
+app.command("compile")(_guarded(compiling.compile_model))
 for command in (
     running.run,
     running.inspect,
@@ -29,7 +51,7 @@ for command in (
     wasm.wasm,
     demo.demo,
 ):
-    app.command()(command)
+    app.command()(_guarded(command))
 
 
 def _show_version(wanted: bool) -> None:

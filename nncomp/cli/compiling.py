@@ -8,6 +8,7 @@ import numpy as np
 import typer
 
 import nncomp
+from nncomp import files
 from nncomp.cli import display, options, tensors
 from nncomp.cli.pipelines import PassNames, Plugins, Without, choose_pipeline
 from nncomp.runtime.errors import NncompError
@@ -45,9 +46,9 @@ def compile_model(
     ] = False,
 ) -> None:
     """Compile a model to an artifact."""
-    output = output or model.parent / f"{model.stem}.nnc"
-    options.check_output(model, output)
+    output = output or options.default_artifact(model.parent / f"{model.stem}.nnc")
     pipeline = choose_pipeline(plugin, passes, without)
+    options.check_output(output, model)
     start = time.perf_counter()
     with display.compile_progress() as progress:
         artifact = nncomp.compile(
@@ -63,6 +64,7 @@ def compile_model(
             dump=dump,
             progress=progress,
         )
+        files.note_input(tuning_cache)  # only now that the tuner has written it
         artifact.save(output)
     seconds = time.perf_counter() - start
     print(f"Wrote {output} ({display.size(output.stat().st_size)}) in {seconds:.1f} s")

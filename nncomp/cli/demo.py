@@ -1,13 +1,12 @@
 """The whole journey on two small models: compile, save, load, check and time."""
 
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
 import nncomp
 from nncomp.cli import display
+from nncomp.files import scratch_folder
 from nncomp.runtime.errors import NncompError
 from nncomp.samples import relative_error
 
@@ -22,8 +21,8 @@ def demo() -> None:
         ("CNN", small_cnn(), {"image": random.standard_normal((1, 3, 64, 64), np.float32)}),
         ("transformer", small_transformer(), {"tokens": random.integers(0, 1000, (1, 48))}),
     ):
-        with tempfile.TemporaryDirectory() as folder, display.compile_progress() as progress:
-            path, start = Path(folder, "model.nnc"), time.perf_counter()
+        with scratch_folder() as folder, display.compile_progress() as progress:
+            path, start = folder / "model.nnc", time.perf_counter()
             nncomp.compile(graph, progress=progress).save(path)
             compiling, size = time.perf_counter() - start, path.stat().st_size
             module = nncomp.load_module(path)

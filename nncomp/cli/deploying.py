@@ -24,8 +24,8 @@ def export(
     """Make an artifact into a shared library and a C header."""
     from nncomp.codegen.artifact import read_artifact
 
-    output = output or artifact.parent / f"lib{artifact.stem}.so"
-    options.check_output(artifact, output)
+    output = output or options.default_artifact(artifact.parent / f"lib{artifact.stem}.so")
+    options.check_output(output, artifact)
     header = read_artifact(artifact).export_library(output, name=name, architecture=architecture)
     print(f"Wrote {output} ({display.size(output.stat().st_size)}) and {header}")
 

@@ -1,12 +1,15 @@
 """Arguments that several commands share."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from nncomp.runtime.errors import InputError
+from nncomp import files
+from nncomp.runtime.errors import ArtifactError, InputError
+from nncomp.runtime.loading import read_manifest
 
 ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="An .onnx, .pt2, .xml, .webnn or .nnir file.")
@@ -60,14 +63,21 @@ def _axis(axis: str, text: str) -> int | str:
     return axis
 
 
-def refuse_overwriting(source: Path, output: Path) -> None:
-    if source.exists() and output.exists() and source.samefile(output):
-        raise InputError(f"the output would overwrite {source}; choose another name")
+def check_output(output: Path | None, *inputs: Path | None) -> None:
+    """This says now what would stop a file from being written after a long wait."""
+    files.note_input(*inputs)
+    if output and all(map(os.path.exists, filter(None, inputs))):  # or that is the error to give
+        files.check_writable(output)
 
 
-def check_output(source: Path, output: Path | None) -> None:
-    """Say now what would stop a file from being written after a long wait."""
-    if output:
-        refuse_overwriting(source, output)
-        if source.exists() and not output.parent.is_dir():
-            raise InputError(f"cannot save {output}: the folder {output.parent} does not exist")
+def default_artifact(path: Path) -> Path:
+    """The user did not give this name, so only an artifact or an exported library may have it."""
+
+    def is_artifact(found: Path) -> bool:
+        try:
+            return bool(read_manifest(found))
+        except ArtifactError:
+            return False
+
+    files.check_own(path, is_artifact)
+    return path

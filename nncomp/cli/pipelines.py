@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from nncomp.files import note_input
 from nncomp.runtime.errors import InputError, unknown_name
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def _names(text: str) -> list[str]:
 def _run_plugin(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"cannot read {path}: there is no such file")
+    note_input(path)
     try:
         return runpy.run_path(str(path), run_name="nncomp_plugin")
     except Exception as error:

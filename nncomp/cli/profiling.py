@@ -23,8 +23,7 @@ def profile(
     ] = False,
 ) -> None:
     """Time each kernel of an artifact inside real runs."""
-    if trace:
-        options.refuse_overwriting(artifact, trace)
+    options.check_output(trace, artifact, inputs)
     module = nncomp.load_module(artifact, threads)
     arrays = tensors.choose_inputs(module.inputs, inputs, options.parse_shapes(shape))
     result = nncomp.profile(module, arrays, seconds=seconds)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import nncomp
+from nncomp import files
 from nncomp.cli import display, options, tensors
 from nncomp.cli.pipelines import PassNames, Plugins, Without, choose_pipeline
 from nncomp.runtime.errors import InputError
@@ -43,6 +44,7 @@ def opt(
     pipeline = choose_pipeline(plugin, passes, without)
     if output and output.suffix != ".nnir":
         raise InputError(f"the name of a graph in text form ends in .nnir, and {output} does not")
+    options.check_output(output, model)
     graph = nncomp.load(model, shapes=options.parse_shapes(shape))
     graph = pipeline.run(graph, target, precision=precision, hooks=[display.show_pass])
     if output:
@@ -67,7 +69,7 @@ def ablate(
     from nncomp import workbench
 
     pipeline = choose_pipeline(plugin, passes)
-    options.check_output(model, json_path)
+    options.check_output(json_path, model, inputs)
     graph, arrays = tensors.graph_and_inputs(model, shape, inputs)
     settings: dict[str, Any] = {"target": target, "precision": precision, "threads": threads}
     with display.compile_progress() as progress:
@@ -101,7 +103,7 @@ def compare(
         "baseline": choose_pipeline(baseline),
         "changed": choose_pipeline(plugin, passes, without),
     }
-    options.check_output(model, json_path)
+    options.check_output(json_path, model, inputs)
     graph, arrays = tensors.graph_and_inputs(model, shape, inputs)
     settings: dict[str, Any] = {"target": target, "precision": precision, "threads": threads}
     with display.compile_progress() as progress:
@@ -139,18 +141,16 @@ def _show_measurements(rows: Sequence["Measurement"], arrays: Any, json_path: Pa
     records = [
         dataclasses.asdict(x) | {"error": x.error if math.isfinite(x.error) else None} for x in rows
     ]
-    try:
-        if json_path:
-            json_path.write_text(json.dumps(records, indent=1) + "\n", "ascii")
-    except OSError as error:
-        raise InputError(f"cannot write {json_path}: {error.strerror}") from error
+    if json_path:
+        files.write_text(json_path, json.dumps(records, indent=1) + "\n")
 
 
 def report(
     model: options.ModelPath,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.html")] = Path(
-        "report.html"
-    ),
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT.html", help="Default: report.html."),
+    ] = None,
     passes: PassNames = None,
     without: Without = None,
     plugin: Plugins = None,
@@ -161,10 +161,12 @@ def report(
     threads: options.Threads = None,
 ) -> None:
     """Write one page with the graphs, the passes, the arena, a roofline and the kernels."""
-    from nncomp.workbench import write_report
+    from nncomp.workbench.report import is_report, write_report
 
+    if not output:
+        files.check_own(output := Path("report.html"), is_report)
     pipeline = choose_pipeline(plugin, passes, without)
-    options.check_output(model, output)
+    options.check_output(output, model, inputs)
     graph, arrays = tensors.graph_and_inputs(model, shape, inputs)
     settings: dict[str, Any] = {"target": target, "precision": precision, "threads": threads}
     write_report(graph, output, pipeline, arrays, title=model.name, **settings)

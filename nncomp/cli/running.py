@@ -21,7 +21,7 @@ def run(
     threads: options.Threads = None,
 ) -> None:
     """Run an artifact on arrays from a file."""
-    options.refuse_overwriting(artifact, output)
+    options.check_output(output, artifact, inputs)
     module = runtime.load_module(artifact, threads)
     results = module.run(tensors.read_arrays(inputs, module.inputs) if inputs else {})
     tensors.write_arrays(output, results)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import nncomp
+from nncomp import files, npz
 from nncomp.cli import options
 from nncomp.runtime.errors import InputError
 from nncomp.runtime.signature import TensorSpec
@@ -16,11 +17,11 @@ from nncomp.samples import random_arrays
 
 def read_arrays(path: Path, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
     try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as stored:
-            arrays = {name: np.asarray(stored[name]) for name in stored.files}
+        with zipfile.ZipFile(path) as stored:
+            arrays = {name: npz.read_array(stored, name) for name in npz.array_names(stored)}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except Exception as error:  # NumPy, zipfile and zlib each have their own for a damaged file
+    except Exception as error:
         raise InputError(f"{path} is not an .npz file of numeric arrays ({error})") from error
     for spec in specs:  # the format has no name for bfloat16, and stores it as raw pairs of bytes
         if (
@@ -33,13 +34,8 @@ def read_arrays(path: Path, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    try:  # not numpy.savez, whose own parameters would clash with a tensor named "file"
-        with zipfile.ZipFile(path, "w") as container:
-            for name, data in arrays.items():
-                with container.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, np.asarray(data))
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+    with files.replacing(path) as file:
+        npz.add_arrays(file, arrays)
 
 
 def choose_inputs(

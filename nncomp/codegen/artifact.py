@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nncomp.codegen.container import Weights, bytes_of, replacing, write_container
+from nncomp.codegen.container import Weights, bytes_of, write_container
 from nncomp.codegen.export import export_library
+from nncomp.files import replacing, user_path
 from nncomp.runtime.archive import code_members
 from nncomp.runtime.devices import Device
 from nncomp.runtime.library import memory_file
@@ -54,7 +55,7 @@ class Artifact:
         `model_`. If there are variants for two architectures, the default is this machine's.
         """
         return export_library(
-            self._manifest, self._code, self._weights, Path(path), name, architecture
+            self._manifest, self._code, self._weights, user_path(path), name, architecture
         )
 
 

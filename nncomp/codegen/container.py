@@ -1,47 +1,21 @@
-"""Writes a `.nnc` file, and any file whole or not at all. See docs/artifact-format.md."""
+"""Writes a `.nnc` file. See docs/artifact-format.md."""
 
-import contextlib
 import json
-import os
-import secrets
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from nncomp.ir.program import ALIGNMENT
 from nncomp.runtime import archive
-from nncomp.runtime.errors import ArtifactError
 
 Weights = Mapping[str, Sequence[np.ndarray]]  # the tensors of each member
 
-PARTIAL_SUFFIX = ".nnc.partial"
 _PADDING_FIELD = struct.Struct("<HH")  # an extra field's tag and length
 _PADDING_TAG = 0xD935
 _ZIP64_FIELD_BYTES = 20
-
-
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole."""
-    final = Path(os.path.realpath(path))
-    partial = final.parent / f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}"
-    try:
-        if final.exists() and not final.is_file():
-            raise ArtifactError(f"cannot save {path}: it is not a regular file")
-        with partial.open("xb") as file:
-            try:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-                partial.replace(final)
-            finally:
-                partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ArtifactError(f"cannot save {path}: {error.strerror or error}") from error
 
 
 def write_container(

@@ -7,11 +7,11 @@ import platform
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
+from nncomp.files import scratch_folder
 from nncomp.runtime.errors import NncompError
 
 Compiler = tuple[str, ...]  # the start of a command
@@ -50,9 +50,9 @@ def link_folder(compiler: Compiler, folder: Path, arguments: Sequence[str]) -> P
 
 
 def _shared_object(compiler: Compiler, name: str, content: bytes, *options: str) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, name).write_bytes(content)
-        return link_folder(compiler, Path(folder), [name, *options]).read_bytes()
+    with scratch_folder() as folder:
+        (folder / name).write_bytes(content)
+        return link_folder(compiler, folder, [name, *options]).read_bytes()
 
 
 def link(compiler: Compiler, code: bytes) -> bytes:

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from nncomp import runtime
+from nncomp.files import user_path
 from nncomp.runtime import ModelError, Module, NncompError
 from nncomp.wasi_nn.guest import Errno, Refusal, require
 
@@ -20,7 +20,7 @@ _IN_A_FOLDER = "model.nnc", "model.onnx", "model.xml"
 def preload(source: Preloaded) -> Module:
     if isinstance(source, Module):
         return source
-    path = Path(source)
+    path = user_path(source)
     if path.is_dir():
         found = [path / name for name in _IN_A_FOLDER if (path / name).exists()]
         if not found:

@@ -3,18 +3,18 @@
 import inspect
 from collections.abc import Callable, Mapping
 from numbers import Real
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nncomp.files import AnyPath, user_path
 from nncomp.frontend.webnn import arguments
 from nncomp.frontend.webnn.arithmetic import saturated
 from nncomp.frontend.webnn.network import MLOperand, Recorder, elements
 from nncomp.frontend.webnn.operators import OPERATORS, Operator, spec_name
 from nncomp.frontend.webnn.writer import format_network, write_network
 from nncomp.runtime import InputError, ModelError
-from nncomp.webnn.graph import AnyPath, MLGraph
+from nncomp.webnn.graph import MLGraph
 from nncomp.webnn.resources import InvalidStateError, MLTensor, Owner, checked_shape
 
 Outputs = Mapping[str, MLOperand]
@@ -72,7 +72,7 @@ class MLGraphBuilder:
 
     def save(self, outputs: Outputs, path: AnyPath) -> None:
         """Write `.webnn` text and its `.safetensors` file, without building."""
-        write_network(self._open("save").network(outputs), Path(path))
+        write_network(self._open("save").network(outputs), user_path(path))
 
     rustnn_save_webnn = save
 

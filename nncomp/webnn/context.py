@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nncomp import runtime
+from nncomp.files import AnyPath
 from nncomp.frontend.webnn import arguments
 from nncomp.frontend.webnn.network import MLOperand, elements
 from nncomp.frontend.webnn.operators import OPERATORS, spec_name
@@ -15,7 +16,7 @@ from nncomp.runtime import InputError, ModelError, Module, NDArray
 from nncomp.runtime.devices import card_of
 from nncomp.runtime.signature import check_names
 from nncomp.webnn.builder import MLGraphBuilder
-from nncomp.webnn.graph import AnyPath, MLGraph
+from nncomp.webnn.graph import MLGraph
 from nncomp.webnn.resources import MLTensor, Owner, checked_shape
 
 Tensors = Mapping[str, MLTensor]

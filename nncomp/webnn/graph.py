@@ -1,18 +1,15 @@
 """A finished network, and its compiled module once it has a context."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 from nncomp import driver
 from nncomp.cache import load_compiled
+from nncomp.files import AnyPath, user_path
 from nncomp.frontend.webnn import Network, read_network
 from nncomp.frontend.webnn.network import descriptor
 from nncomp.frontend.webnn.writer import write_network
 from nncomp.runtime import Module
 from nncomp.webnn.resources import InvalidStateError, Owner
-
-AnyPath = str | os.PathLike[str]
 
 
 class MLGraph(Network):
@@ -26,12 +23,12 @@ class MLGraph(Network):
         path: AnyPath, manifest_path: AnyPath | None = None, weights_path: AnyPath | None = None
     ) -> "MLGraph":
         """Read a `.webnn` file. It compiles when it is first run."""
-        others = (Path(other) if other else None for other in (manifest_path, weights_path))
-        return MLGraph(read_network(Path(path), *others)._outputs)
+        others = (user_path(other) if other else None for other in (manifest_path, weights_path))
+        return MLGraph(read_network(user_path(path), *others)._outputs)
 
     def save(self, path: AnyPath, quantized: bool = False) -> None:
         """Write `.webnn` text, with the weights in a `.safetensors` file beside it."""
-        write_network(self, Path(path), quantized)
+        write_network(self, user_path(path), quantized)
 
     def get_input_names(self) -> list[str]:
         return list(self._inputs)

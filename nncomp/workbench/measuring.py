@@ -2,7 +2,6 @@
 
 import filecmp
 import math
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nncomp.files import scratch_folder
 from nncomp.runtime import load_module
 from nncomp.workbench.trial import Inputs, Passes, Trial, pipeline_of, worst_error
 
@@ -88,8 +88,8 @@ def compare(
 ) -> list[Measurement]:
     """Time each pipeline for about `seconds` against the first. None is the default pipeline."""
     trial, rows = Trial(model, inputs, target, precision), list[Measurement]()
-    with tempfile.TemporaryDirectory() as folder:
-        baseline, other = Path(folder, "baseline.nnc"), Path(folder, "other.nnc")
+    with scratch_folder() as folder:
+        baseline, other = folder / "baseline.nnc", folder / "other.nnc"
         for number, (name, passes) in enumerate(pipelines.items()):
             progress(name, number, len(pipelines))
             build = trial.build(passes)

@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from nncomp import driver, profiling
+from nncomp import driver, files, profiling
 from nncomp.ir import Graph, ops
 from nncomp.ir.kernel.text import format_kernel
 from nncomp.ir.program import Program
 from nncomp.passes import PassRun
 from nncomp.passes.fuse import kernel_values
 from nncomp.profiling import StepProfile
-from nncomp.runtime.errors import ArtifactError, InputError, NncompError
+from nncomp.runtime.errors import ArtifactError, NncompError
 from nncomp.workbench.trial import Build, Inputs, Passes, Trial
 
 _STREAMED_ELEMENTS = 1 << 26  # of float32, which is more than any cache holds
 
 
+@files.guarding_inputs()
 def write_report(
     model: Any,
     path: str | os.PathLike[str],
@@ -61,10 +62,12 @@ def write_report(
         arena_plot=plots.arena_plot(_live_bytes(trial, runs[-1].after, build.program), arena),
         roofline_plot=timed and plots.roofline_plot(slowest_first, _bandwidth(threads)),
     )
-    try:
-        Path(path).write_text(page, "utf-8", "replace")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    files.write_text(path, page)
+
+
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b": nncomp report</title>" in file.read(4096)
 
 
 def _timed_kernels(trial: Trial, build: Build, threads: int | None) -> dict[str, list[StepProfile]]:

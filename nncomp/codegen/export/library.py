@@ -9,14 +9,14 @@ import platform
 import re
 import shutil
 import string
-import tempfile
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from nncomp import files
 from nncomp.codegen import link
-from nncomp.codegen.container import Weights, replacing, write_container
+from nncomp.codegen.container import Weights, write_container
 from nncomp.codegen.export.tables import describe_tensors, format_tables
 from nncomp.runtime.archive import MEMBER_ALIGNMENT
 from nncomp.runtime.elf import SECTION
@@ -34,6 +34,7 @@ nncomp_embedded:
 _PLACEMENT = f"SECTIONS {{ {SECTION} : {{ KEEP(*({SECTION})) }} }} INSERT AFTER .bss;"
 # Each library exports this, and the dynamic linker picks one. So a program has one thread pool.
 _SHARED = f"nncomp_context_create_{SUPPORT_VERSION}"
+_HEADING = re.compile(rb'/\* The model "\w+", compiled by nncomp\.')  # of interface.h
 _FUNCTIONS = "create destroy input_count output_count input output run run_dlpack target last_error"
 
 
@@ -72,8 +73,13 @@ def export_library(
         text = string.Template(resources.files(__package__).joinpath(file).read_text("ascii"))
         return text.substitute(name=name, tensors=describe_tensors(manifest))
 
-    with replacing(path) as library, tempfile.TemporaryDirectory() as temporary:
-        folder, header = Path(temporary), template("interface.h").encode()
+    header, header_path = template("interface.h").encode(), path.with_name(f"{name}.h")
+    files.check_own(header_path, lambda found: _HEADING.match(found.read_bytes()))
+    is_new = not os.path.exists(path)
+    with (
+        files.replacing_together(header_path, path) as (header_file, library),
+        files.scratch_folder() as folder,
+    ):
         loaded = [{key: x[key] for key in x if key != "object"} for x in variants]
         with (folder / "model.nnc").open("wb") as file:
             starts = write_container(
@@ -99,9 +105,10 @@ def export_library(
             (folder / file_name).write_bytes(content)
         options = "-Wl,--version-script=exports.map", "-Wl,-T,placement.ld"
         arguments = [*inputs, *link.C_FLAGS, f"-Dnncomp_context_create={_SHARED}", *options, "-lm"]
-        with (linked := link.link_folder(compiler, folder, arguments)).open("rb") as source:
+        linked = link.link_folder(compiler, folder, arguments)
+        header_file.write(header)
+        with files.failing_to(f"save {path}"), linked.open("rb") as source:
             shutil.copyfileobj(source, library)
-        os.fchmod(library.fileno(), linked.stat().st_mode)
-        with replacing(header_path := path.with_name(f"{name}.h")) as header_file:
-            header_file.write(header)
+            if is_new:
+                os.fchmod(library.fileno(), linked.stat().st_mode)
     return header_path

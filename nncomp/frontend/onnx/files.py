@@ -1,13 +1,14 @@
 """Reads a model file and the tensors stored in it or beside it."""
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from nncomp.frontend.files import LFS_ADVICE, LFS_POINTER, read_bytes
+from nncomp.frontend.files import LFS_ADVICE, LFS_POINTER, file_beside, read_bytes
 from nncomp.runtime.dtypes import DTYPE_NAMES, numpy_dtype
 from nncomp.runtime.errors import ModelError
 
@@ -68,12 +69,7 @@ def _read_external(tensor: onnx.TensorProto, length: int, model_path: Path | Non
     location, offset = entries.get("location", ""), int(entries.get("offset", 0))
     if model_path is None:
         raise ModelError(f"its data is in the file {location!r}; pass the model's path instead")
-    path = model_path.parent / location
-    # In a download cache, the model and its weights are both links into another folder.
-    folders = model_path.parent.resolve(), model_path.resolve().parent
-    if Path(location).is_absolute() or not any(map(path.resolve().is_relative_to, folders)):
-        raise ModelError(f"its weight file {location!r} is outside the model's folder")
-    if not path.is_file():
+    if not os.path.isfile(path := file_beside(model_path, location)):
         raise ModelError(f"its weight file {path} is missing; keep it beside the model")
     if offset < 0 or int(entries.get("length", length)) != length:
         raise ModelError(f"its place in {path} does not fit its shape {list(tensor.dims)}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from nncomp.frontend.files import read_bytes
+from nncomp.frontend.files import file_beside, read_bytes
 from nncomp.frontend.onnx import Vocabulary, survey
 from nncomp.frontend.openvino.network import Entry, Port, aliases, read_entries, translate
 from nncomp.ir import dims, ops
@@ -21,8 +21,9 @@ LARGEST_XML = 1 << 28
 def import_file(
     path: Path, shapes: Shapes, outputs: Sequence[str] | None, constants: Mapping[str, Any]
 ) -> Graph:
-    xml, beside = read_bytes(path, LARGEST_XML), path.with_suffix(".bin")
+    xml = read_bytes(path, LARGEST_XML)
     try:
+        beside = file_beside(path, f"{path.stem}.bin")
         weights = read_bytes(beside) if beside.exists() or b'"Const"' in xml else b""
         return import_ir(xml, weights, shapes, outputs, constants)
     except ModelError as error:

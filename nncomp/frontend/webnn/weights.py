@@ -3,13 +3,14 @@
 import functools
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 
-from nncomp.frontend.files import read_bytes, read_text
+from nncomp.frontend.files import file_beside, fingerprint, read_bytes, read_text
 from nncomp.frontend.webnn.arguments import FOUR_BIT_RANGES, require, stored_as
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import ModelError
@@ -19,6 +20,7 @@ SHORT_TYPES = {
     "uint64": "u64", "int8": "i8", "uint8": "u8", "int4": "i4", "uint4": "u4",
 }  # fmt: skip
 LONG_TYPES = {short: name for name, short in SHORT_TYPES.items()}
+OWN_KEY = re.compile("t_*[0-9]+-([0-9a-f]{32})")  # a constant's name, and its fingerprint
 
 
 def packed(data: np.ndarray, data_type: str) -> np.ndarray:
@@ -50,8 +52,27 @@ class Weights:
         self._model, self._manifest, self._weights = model, manifest, weights
 
     def read(self, key: str, shape: tuple[int, ...], data_type: str) -> np.ndarray:
+        own = OWN_KEY.fullmatch(key)
+        if not own:
+            self._check_owner()
+        data = self._read(key, shape, data_type)
+        is_whole = not own or own[1] == fingerprint(data)
+        require(is_whole, f"{self._path} is damaged: {key!r} is not the tensor that was saved")
+        return data
+
+    def _check_owner(self) -> None:
+        """A key without a fingerprint could match by chance in the weights of `model.webnn`."""
+        owner = self._path.with_suffix(".webnn")
+        if not self._weights and self._path.stem != self._model.stem and owner.exists():
+            raise ModelError(
+                f"{self._model.stem}{self._path.suffix} is not beside the model, and "
+                f"{self._path.name} belongs to {owner.name}; to share it, link it under that name"
+            )
+
+    def _read(self, key: str, shape: tuple[int, ...], data_type: str) -> np.ndarray:
         matches = [key] if key in self._entries else self._spellings.get(_spelling(key), [])
-        require(len(matches) == 1, f"{len(matches) or 'no'} weights match {key!r} in {self._path}")
+        problem = f"{len(matches) or 'no'} weights match {key!r} in {self._path}"
+        require(len(matches) == 1, f"{problem}; it may belong to another model")
         found_type, found_shape, raw = self._entries[matches[0]]
         if data_type in FOUR_BIT_RANGES:  # safetensors has no name for these
             return unpacked(raw, shape, data_type)
@@ -67,7 +88,7 @@ class Weights:
         found = next(filter(Path.exists, candidates), None)
         if found is None:
             raise ModelError(f"none of {', '.join(dict.fromkeys(names))} is beside the model")
-        return found
+        return file_beside(self._model, found.name)
 
     @functools.cached_property
     def _path(self) -> Path:

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from nncomp import files
+from nncomp.frontend.files import fingerprint
 from nncomp.frontend.webnn.arguments import require, value_of
 from nncomp.frontend.webnn.network import MLOperand, Network, Operation, descriptor
 from nncomp.frontend.webnn.operators import spec_name
 from nncomp.frontend.webnn.reader import NAME
-from nncomp.frontend.webnn.weights import SHORT_TYPES, packed
+from nncomp.frontend.webnn.weights import OWN_KEY, SHORT_TYPES, packed
 from nncomp.ir import ops
-from nncomp.runtime.errors import InputError
+
+_HEADING = 'webnn_graph "graph" v1'
 
 
 def write_network(network: Network, path: Path, quantized: bool = False) -> None:
@@ -22,12 +25,27 @@ def write_network(network: Network, path: Path, quantized: bool = False) -> None
     require(path.suffix != ".safetensors", f"{path} is the name that the weights need")
     tensors: dict[str, np.ndarray] = {}
     text = format_network(network, tensors, quantized)
-    try:
+    beside = path.with_suffix(".safetensors")
+    if tensors:
+        files.check_own(beside, lambda found: _holds_weights_of(path, found))
+    with files.replacing_together(*[beside] * bool(tensors), path) as opened:
         if tensors:
-            path.with_suffix(".safetensors").write_bytes(safetensors.numpy.save(tensors))
-        path.write_text(text, "utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {error.filename or path}: {error.strerror}") from error
+            opened[0].write(safetensors.numpy.save(tensors))
+        opened[-1].write(text.encode())
+
+
+def _holds_weights_of(path: Path, weights: Path) -> bool:
+    """Says whether nncomp wrote these weights, and for the text at `path`."""
+    try:
+        with safetensors.safe_open(weights, "numpy") as stored:
+            keys = set(stored.keys())
+    except safetensors.SafetensorError:
+        return False
+    if keys and path.suffix == ".webnn" and all(map(OWN_KEY.fullmatch, keys)):
+        return True
+    text = path.read_text("utf-8", "replace") if path.is_file() else ""
+    named = set(re.findall(r'@weights\("(t_*[0-9]+(?:-\w+)?)"\)', text))
+    return bool(keys) and text.startswith(_HEADING) and keys == named
 
 
 def format_network(
@@ -51,13 +69,14 @@ def format_network(
             raw = list(packed(value.data, operand.data_type).tobytes())
             blocks["consts"].append(f"{line} @bytes({raw})")
         else:
-            tensors[name] = packed(value.data, operand.data_type)
-            blocks["consts"].append(f'{line} @weights("{name}")')
+            key = f"{name}-{fingerprint(value.data)}"
+            tensors[key] = packed(value.data, operand.data_type)
+            blocks["consts"].append(f'{line} @weights("{key}")')
     blocks["nodes"] = [_statement(operation, names) for operation in network._operations]
     renamed = ((name, names[x]) for name, x in network._outputs.items() if names[x] != name)
     blocks["nodes"] += (f"{name} = identity({source})" for name, source in renamed)
     blocks["outputs"] = list(network._outputs)
-    lines = [f'webnn_graph "graph" v1{" @quantized" * quantized} {{']
+    lines = [f"{_HEADING}{' @quantized' * quantized} {{"]
     for heading, entries in blocks.items():
         lines += [f"  {heading} {{", *(f"    {entry};" for entry in entries), "  }"]
     return "\n".join([*lines, "}\n"])
