@@ -22,13 +22,13 @@ from nncomp.runtime import (
     load_module,
     tensor,
 )
+from nncomp.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from nncomp.custom import custom_op
     from nncomp.driver import Artifact, compile, load
     from nncomp.profiling import profile
 
-__version__ = "0.1.0"
 __all__ = [
     "Artifact",
     "Device",

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 from nncomp.ir.target import DOT_EXTENSIONS, MATRIX_EXTENSIONS, Target
 from nncomp.runtime.errors import DeviceError, NncompError, unknown_name
 from nncomp.runtime.gpu import driver
-from nncomp.runtime.gpu.executable import runs_on
+from nncomp.runtime.gpu.compatibility import best_target, needs
 
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
@@ -72,12 +72,12 @@ def resolve_target(name: str) -> Target:
 def _host_gpu() -> Target:
     """The newest that this machine's first card can run."""
     try:
-        capability = driver.card(0).capability
+        card = driver.card(0)
     except DeviceError as error:
         raise DeviceError(f"{error}. To compile without a GPU, name one: cuda:sm_90") from error
-    if not (usable := [x for x in GPUS.values() if runs_on(x.name, x.capability, capability)]):
-        raise DeviceError(f"nncomp needs compute capability 8.0 or later; cuda:0 has {capability}")
-    return usable[-1]
+    if not (name := best_target(card.capability)):
+        raise DeviceError(needs(card))
+    return GPUS[name]
 
 
 def _linux_offers_amx() -> bool:

@@ -14,6 +14,20 @@ from nncomp.runtime.loading import read_manifest
 DATA = Path(__file__).with_name("data")
 NATIVE = platform.machine()
 FOREIGN = "aarch64" if NATIVE == "x86_64" else "x86_64"
+PRELUDE = """
+#include <assert.h>
+#include <dirent.h>
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+#define FAILS(call, cause) (assert(call), assert(strstr(table_last_error(), cause)))
+int threads(void) {
+    int count = -2;
+    DIR *tasks = opendir("/proc/self/task");
+    while (readdir(tasks)) count++;
+    return closedir(tasks), count;
+}
+"""
 
 
 def need(program):
@@ -41,6 +55,12 @@ def run(folder, *command):
     if result.returncode:
         raise ChildProcessError(f"status {result.returncode}: {result.stderr.decode()}")
     return result.stdout
+
+
+def run_c(folder, headers, body, *libraries, options=()):
+    includes = "".join(f'#include "{header}"\n' for header in headers)
+    (folder / "main.c").write_text(f"{PRELUDE}{includes}int main(void) {{ {body} }}")
+    return run(folder, build(folder, "main.c", *libraries, options=options))
 
 
 def run_exported(folder, artifact, inputs, architecture=NATIVE, under=()):

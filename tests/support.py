@@ -83,7 +83,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def assert_compiles(graph, *feeds, tolerance=1e-5, **options):
     """One artifact gives the evaluator's results for each of the feeds."""
-    module = nncomp.compile(graph, **options).load()
+    module = nncomp.compile(graph, **options).load(seed=0)
     for inputs in feeds or [random_inputs(graph)]:
         actual = module.run(inputs)
         for name, expected in evaluate(graph, inputs).items():

@@ -216,6 +216,24 @@ def test_a_cpu_without_amx_refuses_or_takes_another_variant(product, tmp_path):
             runtime.load_module(tmp_path / "amx.nnc")
 
 
+@pytest.mark.skipif(hosts.NATIVE != "x86_64", reason="needs an x86-64 CPU")
+def test_a_process_that_linux_refuses_takes_another_variant(product, tmp_path):
+    artifact = nncomp.compile(product, [AMX, "cpu:x86-64-v2"], precision="bfloat16")
+    artifact.save(tmp_path / "both.nnc")
+    script = """
+        import ctypes, sys
+        from nncomp.runtime import executable, load_module, loading
+
+        stack = ctypes.create_string_buffer(8192)  # a CPU without AMX is refused anyway
+        record = (ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack))
+        assert ctypes.CDLL(None).sigaltstack(record, None) == 0
+        features = loading.read_manifest(sys.argv[1])["variants"][0]["features"]
+        executable.host_features = lambda _: set(features)
+        print("amx-bf16" in features, load_module(sys.argv[1])._variant["target"])
+    """
+    assert run_python(script, tmp_path / "both.nnc") == "True cpu:x86-64-v2"
+
+
 @on_the_cpu
 def test_a_c_program_gets_permission_by_itself(tmp_path):
     x = tensor("x", 20, 64)

@@ -13,6 +13,7 @@ from support import assert_close, graph_of, random_array, run_python, tensor, we
 
 import nncomp
 from nncomp import NncompError, runtime
+from nncomp.codegen.artifact import read_artifact
 
 X = random_array((2, 600))
 
@@ -35,16 +36,35 @@ def assert_works(module):
 def test_the_file_is_a_plain_zip(path):
     with zipfile.ZipFile(path) as container:
         assert container.testzip() is None
-        assert json.loads(container.read("manifest.json"))["version"] == 1
+        manifest = json.loads(container.read("manifest.json"))
+    assert (manifest["version"], manifest["compiler"]) == (1, f"nncomp {nncomp.__version__}")
 
 
 def test_the_file_may_go_while_its_module_lives(path):
-    mapped, copied = runtime.load_module(path), runtime.load_module(str(path), mmap=False)
+    mapped, copied = runtime.load_module(path, mmap=True), runtime.load_module(str(path))
     nncomp.compile(graph_of(-tensor("x", 1))).save(path)
     assert runtime.load_module(path)([2]).numpy() == [-2]
     path.unlink()
     assert_works(mapped)
     assert_works(copied)
+
+
+def test_the_file_may_be_overwritten_in_place(path):
+    module, artifact = runtime.load_module(path), read_artifact(path)
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert_works(module)
+    assert_works(artifact.load())
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_damaged_weights_load_only_when_asked_to(path, mmap):
+    damaged = bytearray(path.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    path.write_bytes(damaged)
+    with pytest.raises(NncompError, match=r"weights\.bin fails its checksum"):
+        runtime.load_module(path, mmap=mmap)
+    assert runtime.load_module(path, mmap=mmap, verify=False)(X).shape == (2, 500)
 
 
 def test_pickles_need_neither_the_file_nor_the_compiler(artifact, path):
@@ -94,7 +114,7 @@ def test_a_corrupted_file_is_refused_or_right(path):
         damaged[places.randrange(*span)] ^= 1 << places.randrange(8)
         path.write_bytes(damaged)
         try:
-            assert_works(runtime.load_module(path, verify=True, mmap=False))
+            assert_works(runtime.load_module(path))
         except NncompError:
             refused += 1
     assert refused > 150
@@ -117,7 +137,7 @@ def test_a_manifest_that_does_not_fit(path, change, cause):
         for name, content in (members | {"manifest.json": json.dumps(manifest)}).items():
             container.writestr(name, content)
     with pytest.raises(NncompError, match=cause):
-        runtime.load_module(path, mmap=False)
+        runtime.load_module(path)
 
 
 def test_other_operating_systems_are_refused(path, monkeypatch):

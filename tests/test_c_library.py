@@ -7,34 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hosts import NATIVE, build, need, run, run_exported
+from hosts import NATIVE, need, run, run_c, run_exported
 from support import RUNNABLE_TARGETS, graph_of, random_inputs, tensor, weights
 
 import nncomp
 from nncomp import NncompError
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import Graph, ops, symbol
-
-PRELUDE = """
-#include <assert.h>
-#include <dirent.h>
-#include <dlfcn.h>
-#include <stdio.h>
-#include <string.h>
-#define FAILS(call, cause) (assert(call), assert(strstr(table_last_error(), cause)))
-int threads(void) {
-    int count = -2;
-    DIR *tasks = opendir("/proc/self/task");
-    while (readdir(tasks)) count++;
-    return closedir(tasks), count;
-}
-"""
-
-
-def run_c(folder, headers, body, *libraries, options=()):
-    includes = "".join(f'#include "{header}"\n' for header in headers)
-    (folder / "main.c").write_text(f"{PRELUDE}{includes}int main(void) {{ {body} }}")
-    return run(folder, build(folder, "main.c", *libraries, options=options))
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +46,7 @@ def test_it_needs_only_the_c_library_and_exports_only_its_own_names(folder):
     dynamic = run(folder, need("readelf"), "--dynamic", "libtable.so").decode()
     assert all(re.match(r"lib(c|m|pthread)\.|ld-", x) for x in re.findall(r"\[(.*)]", dynamic))
     names = run(folder, "nm", "-D", "--defined-only", "-j", "libtable.so").decode().split()
-    assert [x for x in names if not x.startswith("table_")] == ["nncomp_context_create_1"]
+    assert [x for x in names if not x.startswith("table_")] == ["nncomp_context_create_2"]
 
 
 def test_describing_and_running_on_pointers(folder):
@@ -150,6 +129,41 @@ def test_two_models_share_a_program_and_a_thread_pool(tmp_path):
     """
     printed = run_c(tmp_path, ["first.h", "second.h"], body, "first", "second")
     assert printed.decode() == f"2 3 {min(len(os.sched_getaffinity(0)), 2)}"
+
+
+def test_threads_with_small_stacks_share_a_model(tmp_path):
+    x = tensor("x", 256, 256)
+    nncomp.compile(graph_of(x @ weights(256, 256) * 0 + x)).export_library(tmp_path / "libmodel.so")
+    (tmp_path / "serve.h").write_text("""
+    #include <pthread.h>
+    model_model *model;
+    void *serve(void *request) {
+        for (int run = 0; run < 200; run++) {
+            nncomp_tensor output = {0};
+            assert(!model_run(model, &(nncomp_tensor){request, {0}}, &output));
+            assert(!memcmp(output.data, request, 256 * 256 * sizeof(float)));
+        }
+        return NULL;
+    }""")
+    body = """
+    static float requests[3][256 * 256];
+    pthread_t all[3];
+    pthread_attr_t small;
+    pthread_attr_init(&small), pthread_attr_setstacksize(&small, 128 << 10);
+    model = model_create(0);
+    for (int i = 0; i < 3 * 256 * 256; i++) requests[i % 3][i / 3] = i + 1;
+    for (int i = 0; i < 3; i++) assert(!pthread_create(all + i, &small, serve, requests[i]));
+    for (int i = 0; i < 3; i++) pthread_join(all[i], NULL);
+    model_destroy(model), printf("done");
+    """
+    assert run_c(tmp_path, ["model.h", "serve.h"], body, "model", "pthread") == b"done"
+
+
+def test_damaged_weights_are_refused(folder):
+    whole, rows = (folder / "libtable.so").read_bytes(), np.float32([4, 5, 6, 7]).tobytes()
+    for damaged in (np.float32([4, 5, 6, 7.5]), np.float32([4, 6, 5, 7])):
+        (folder / "libtable.so").write_bytes(whole.replace(rows, damaged.tobytes()))
+        run_c(folder, ["table.h"], 'FAILS(!table_create(1), "checksum");', "table")
 
 
 def test_a_library_can_be_closed_and_replaced(tmp_path):

@@ -265,11 +265,3 @@ def test_a_symbolic_count_of_top_positions_in_every_type(dtype):
 def test_running_totals_along_any_axis(kind, axis, width, target):
     graph = graph_of(ops.Cumulate(tensor("x", 3, 5, width), kind, axis))
     assert_compiles(graph, *(random_inputs(graph, n=n) for n in (0, 1, 50)), target=target)
-
-
-def test_random_numbers_have_their_distribution():
-    graph = graph_of(ops.random_uniform((100_000,), 1), ops.random_normal((100_000,), 1))
-    uniform, normal = map(np.asarray, assert_compiles(graph)())
-    assert np.histogram(uniform, 10, (0, 1))[0] == pytest.approx([10_000] * 10, rel=0.04)
-    moments = normal.mean(), normal.std(), (normal**4).mean(), (normal[1:] * normal[:-1]).mean()
-    assert moments == pytest.approx((0, 1, 3, 0), abs=0.1)

@@ -1,7 +1,9 @@
 """Tensors and modules on a GPU."""
 
 import concurrent.futures
+import ctypes
 import gc
+import os
 import pickle
 
 import numpy as np
@@ -11,9 +13,11 @@ from support import assert_close, graph_of, random_array, tensor, weights
 import nncomp
 from nncomp import NncompError, runtime
 from nncomp.ir import ops, symbol
+from nncomp.runtime import dlpack
 from nncomp.runtime.dtypes import DTYPE_NAMES
-from nncomp.runtime.gpu import driver
+from nncomp.runtime.gpu import compatibility, driver, executable
 from nncomp.schedules.gpu import tiling
+from nncomp.targets import GPUS
 
 X = random_array(8)
 
@@ -61,6 +65,55 @@ def test_a_foreign_tensor_is_shared_and_told_the_stream(any_gpu):
     runtime.array(X, "cuda")  # it would take the memory, had that been freed
     assert_close(doubler().load()(shared), -2 * X)
     assert_close(np.from_dlpack(shared, device="cpu"), -X)
+
+
+def test_a_producer_is_asked_while_its_own_card_is_current(fake_driver):
+    class Particular(Foreign):
+        def __dlpack__(self, **options):
+            self.contexts = list(fake_driver._thread.contexts)
+            return super().__dlpack__(**options)
+
+    fake_driver.devices = 2
+    assert runtime.from_dlpack(foreign := Particular(runtime.array(X, "cuda:1"))).device.index == 1
+    assert foreign.contexts == [11]
+
+
+def test_a_read_only_tensor_is_never_written(any_gpu):
+    class ReadOnly(Foreign):
+        def __dlpack__(self, **options):
+            capsule = super().__dlpack__(**options)
+            ctypes.c_uint64.from_address(dlpack._tensor_address(capsule) - 8).value = 1
+            return capsule
+
+    frozen, module = runtime.from_dlpack(ReadOnly(runtime.array(X, "cuda"))), doubler().load()
+    with pytest.raises(NncompError, match="read-only"):
+        frozen.copyfrom(-X)
+    with pytest.raises(NncompError, match="must be writable"):
+        module.dispatch({"x": runtime.array(X, "cuda")}, {"y0": frozen})
+    runtime.from_dlpack(Foreign(frozen)).copyfrom(-X)  # another library gets a copy
+    assert_close(module(frozen), 2 * X)
+
+
+def test_use_after_a_fork(fake_driver, monkeypatch):
+    module, there = doubler().load(), runtime.array(X, "cuda")
+    module(there)
+    with monkeypatch.context() as patch, module._lock:  # as if another thread had been running it
+        patch.setattr(os, "getpid", lambda: -1)
+        for use in (lambda: module(there), there.numpy, doubler("cuda:sm_80").load):
+            with pytest.raises(NncompError, match="before this process was forked"):
+                use()
+
+
+def test_an_arena_that_is_no_longer_needed_goes_back(fake_driver, monkeypatch):
+    monkeypatch.setattr("nncomp.codegen.cuda.simulator.launch", lambda *_: None)
+    monkeypatch.setattr(executable, "_KEEP_SECONDS", 0)
+    hidden = ops.Tanh(tensor("x", symbol("n"), 8) @ weights(8, 512))
+    module, sizes = nncomp.compile(graph_of(hidden @ weights(512, 8)), "cuda").load(), []
+    for rows in (4096, 4000, 1, 1):
+        module(random_array((rows, 8)))
+        sizes.append(getattr(module._executable._arena, "size", 0) >> 20)
+    assert sizes[0] == sizes[1] >= 8
+    assert sizes[2:] == [0, 0]
 
 
 def test_dispatch_chains_models_without_copies(fake_driver):
@@ -161,6 +214,44 @@ def test_only_its_own_card_runs_sm_90a(fake_driver, capability, chosen):
     module = doubler(["cuda:sm_90a", "cuda:sm_90", "cuda:sm_80"]).load()
     assert module._variant["target"] == chosen
     assert_close(module(X), 2 * X)
+
+
+@pytest.mark.parametrize(
+    ("capability", "targets", "member"),
+    [
+        ((8, 9), ["sm_80", "sm_87"], "sm_80/kernel0.cubin"),
+        ((8, 9), ["sm_87"], "sm_87/kernel0.ptx"),
+        ((8, 7), ["sm_80"], "sm_80/kernel0.ptx"),
+        ((8, 7), ["sm_86", "sm_87"], "sm_87/kernel0.cubin"),
+        ((10, 3), ["sm_100"], "sm_100/kernel0.cubin"),
+        ((11, 0), ["sm_100"], "sm_100/kernel0.ptx"),
+    ],
+)
+def test_a_tegra_shares_no_machine_code(fake_driver, capability, targets, member):
+    fake_driver.capability, artifact = capability, doubler([f"cuda:{x}" for x in targets])
+    for name in artifact._code:  # each image then says which it is
+        artifact._code[name] = artifact._code[name].replace(b"def ", f"#{name}\\ndef ".encode())
+    module = artifact.load()
+    (function,) = module._executable._functions.values()
+    assert member in fake_driver.objects[function]._source
+
+
+def test_a_variant_must_fit_the_shared_memory(fake_driver):
+    fake_driver.capability, artifact = (12, 0), doubler(["cuda:sm_89", "cuda:sm_90"])
+    for variant in artifact._manifest["variants"]:
+        variant["functions"]["kernel0"]["shared_bytes"] = GPUS[variant["target"]].shared_bytes
+    assert artifact.load()._variant["target"] == "cuda:sm_89"
+
+
+@pytest.mark.parametrize(
+    ("capability", "advice"),
+    [((7, 5), "needs 8.0 or later"), ((10, 3), "needs cuda:sm_100"), ((12, 1), "cuda:sm_120")],
+)
+def test_advice_names_a_target_that_exists(fake_driver, capability, advice):
+    assert set(compatibility.TARGETS) == set(GPUS)
+    fake_driver.capability = capability
+    with pytest.raises(NncompError, match=advice):
+        doubler("cuda:sm_90a").load()
 
 
 @pytest.mark.gpu

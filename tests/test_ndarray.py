@@ -1,6 +1,7 @@
 """NDArray, devices and DLPack."""
 
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -9,6 +10,7 @@ from support import assert_close, graph_of, random_array, run_python, tensor
 
 import nncomp
 from nncomp import NncompError, runtime
+from nncomp.ir import symbol
 from nncomp.runtime.dtypes import DTYPE_NAMES
 
 
@@ -49,6 +51,32 @@ def test_an_export_keeps_its_memory_alive_and_then_lets_go():
     del exported
     gc.collect()
     assert watch() is None
+
+
+@pytest.mark.parametrize("length", [0, 3, 500, 20_000, 1_100_000])
+def test_what_the_runtime_allocates_is_aligned_as_tvm_requires(length):
+    source = random_array(length)
+    module = nncomp.compile(graph_of(-tensor("x", length), -tensor("y", symbol("n")))).load()
+    made = [x for _ in range(8) for x in (*module(source, source), runtime.array(source))]
+    made += [pickle.loads(pickle.dumps(x)) for x in made] + [runtime.from_dlpack(source[::-1])]
+    exported = [np.from_dlpack(x) for x in made] + [np.from_dlpack(x, copy=True) for x in made]
+    assert {x.ctypes.data % 64 for x in exported if x.size} <= {0}
+    assert all(np.array_equal(abs(x), abs(source)) for x in exported[:48])
+
+
+def test_only_a_flag_makes_a_capsule_read_only():
+    class Unversioned:
+        __dlpack_device__ = np.zeros(1).__dlpack_device__
+
+        def __dlpack__(self):
+            return memory[::2].__dlpack__()
+
+    memory = np.zeros(4, np.float32)
+    runtime.from_dlpack(Unversioned()).copyfrom([1, 2])
+    assert memory.tolist() == [1, 0, 2, 0]
+    memory.flags.writeable = False
+    with pytest.raises(NncompError, match="read-only"):
+        runtime.from_dlpack(memory).copyfrom(memory)
 
 
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)

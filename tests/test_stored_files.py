@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +102,15 @@ def test_artifacts_for_a_gpu(hardware, path):
         pytest.skip("needs a card of compute capability 9.0")
     image, scores = example(path)
     assert_close(nncomp.load_module(path, verify=True)(image), scores)
+
+
+@each(stored("*.pickle"))
+def test_pickles(path):
+    if path.stem != NATIVE:
+        pytest.skip(f"needs {path.stem}")
+    (image, scores), (artifact, module, tensor) = example(path), pickle.loads(path.read_bytes())
+    for result in (artifact.load()(image), module(image), tensor):
+        assert_close(result, scores)
 
 
 @each(stored("*.nnir"))

@@ -1,5 +1,6 @@
 """A compiled model, in one variant for each of its targets."""
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,10 +11,11 @@ import numpy as np
 from nncomp.codegen.container import Weights, bytes_of, write_container
 from nncomp.codegen.export import export_library
 from nncomp.files import replacing, user_path
-from nncomp.runtime.archive import code_members
+from nncomp.ir.program import aligned_offsets, joined
+from nncomp.runtime.archive import Archive, code_members
 from nncomp.runtime.devices import Device
-from nncomp.runtime.library import memory_file
-from nncomp.runtime.loading import opened_archive, read_module
+from nncomp.runtime.errors import OutOfMemoryError
+from nncomp.runtime.loading import module_of, opened_archive
 from nncomp.runtime.module import Module
 
 Listing = Callable[[str, str], object]  # takes the name and the text of some generated code
@@ -35,12 +37,20 @@ class Artifact:
         with replacing(path) as file:
             write_container(file, self._manifest, self._code, self._weights)
 
-    def load(self, threads: int | None = None, *, device: Device | str | None = None) -> Module:
+    def load(
+        self,
+        threads: int | None = None,
+        *,
+        device: Device | str | None = None,
+        seed: int | None = None,
+    ) -> Module:
         """A Module, as `load_module` would give for the saved file."""
-        with open(memory_file(), "w+b") as file:
-            write_container(file, self._manifest, self._code, self._weights)
-            file.flush()
-            return read_module(file, threads, verify=False, mmap=True, device=device)
+        try:
+            return module_of(_Unsaved(self), threads, device, seed)
+        except OutOfMemoryError:
+            raise
+        except MemoryError as error:
+            raise OutOfMemoryError("not enough memory for a copy of the weights") from error
 
     def export_library(
         self,
@@ -59,13 +69,30 @@ class Artifact:
         )
 
 
+class _Unsaved(Archive):
+    """An artifact as the runtime would read it from a file."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self.manifest = json.loads(json.dumps(artifact._manifest))
+        self._code, self._weights = artifact._code, artifact._weights
+
+    def read(self, name: str) -> bytes:
+        return self._code[name]
+
+    def size(self, name: str) -> int:
+        return aligned_offsets(self._weights[name])[-1]
+
+    def weights(self, name: str, *, mapped: bool, verify: bool) -> np.ndarray:
+        return joined(self._weights[name])
+
+
 def read_artifact(path: str | os.PathLike[str]) -> Artifact:
     """A saved artifact with every checksum verified. None of its code is loaded."""
     with opened_archive(path) as archive:
         variants = archive.manifest["variants"]
         code = {name: archive.read(name) for x in variants for name in code_members(x)}
         names = dict.fromkeys(variant["weights"] for variant in variants)
-        weights = {name: [archive.weights(name, mapped=True, verify=True)] for name in names}
+        weights = {name: [archive.weights(name, mapped=False, verify=True)] for name in names}
         return Artifact(archive.manifest, code, weights)
 
 

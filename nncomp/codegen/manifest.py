@@ -7,6 +7,7 @@ from nncomp.ir import dims
 from nncomp.ir.program import Program
 from nncomp.ir.types import TensorType
 from nncomp.runtime import archive
+from nncomp.runtime.version import __version__
 
 
 def folder_of(target: str) -> str:
@@ -50,8 +51,10 @@ def manifest(program: Program, notes: Sequence[str], own: Mapping[str, Any]) -> 
     ]
     return {
         "format": archive.FORMAT_NAME,
-        "version": archive.FORMAT_VERSION,
-        "inputs": _tensors(program.inputs),
+        "version": 2 if program.is_random else 1,  # the oldest that reads it rightly
+        "compiler": f"nncomp {__version__}",
+        "random": program.is_random,
+        "inputs": _tensors(program.inputs)[: -1 if program.is_random else None],
         "outputs": _tensors(program.outputs),
         "variants": [
             {**own, "weights": weights_member(own["target"]), "notes": list(notes), "steps": steps}

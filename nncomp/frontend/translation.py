@@ -6,7 +6,7 @@ from typing import Any
 
 from nncomp.frontend.ratios import SizeFolder
 from nncomp.ir import dims, ops
-from nncomp.ir.control import body_inputs
+from nncomp.ir.control import body_inputs, with_fresh_numbers
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph, walk
 from nncomp.ir.value import Value
@@ -21,6 +21,7 @@ class Translation:
         self._numbers: dict[Value, int] = {}
         self._computations: dict[Any, int] = {}
         self._sizes = itertools.count(1)
+        self.new_stream = itertools.count(1).__next__  # for a random op
         self.fold = SizeFolder(()).fold_all  # the value as a Constant or Sizes, where it is one
 
     def bind(self, value: Value, lower: int) -> Dim:
@@ -54,7 +55,7 @@ class Translation:
         results = {str(number): value for number, value in enumerate(translate(visible))}
         body = self.graph([*inputs, *captured.values()], results)
         self.made, self.binds = enclosing
-        return body, tuple(captured)
+        return with_fresh_numbers(body, list(captured))
 
     def graph(self, inputs: Iterable[Value], outputs: Mapping[str, Value]) -> Graph:
         # A size may rest on the guards of a tensor whose elements nobody reads.

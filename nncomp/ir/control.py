@@ -11,6 +11,7 @@ from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import evaluate
 from nncomp.ir.graph import Graph
 from nncomp.ir.ops.memory import Part, part_of, part_offsets
+from nncomp.ir.ops.random import derived
 from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
 
@@ -56,6 +57,7 @@ class Loop(ops.Serial):
         self.require(
             self.states[0].type == TensorType("bool", ()), "the condition must be one bool"
         )
+        self.require(not self.body.random_states, "its body must capture the random state")
         for before, after in zip(self.states, self.body.outputs.values()):
             problem = f"a state goes from {before.type} to {after.type}, and must keep its type"
             self.require((before.dtype, before.rank) == (after.dtype, after.rank), problem)
@@ -94,6 +96,14 @@ class Loop(ops.Serial):
 def body_inputs(tensors: Sequence[Value], first: int = 0) -> list[ops.Input]:
     """What stands for these tensors inside a body."""
     return [ops.Input(f"operand{n}", x.dtype, x.shape) for n, x in enumerate(tensors, first)]
+
+
+def with_fresh_numbers(body: Graph, captured: Sequence[Value]) -> tuple[Graph, tuple[Value, ...]]:
+    """If the body has random ops, it captures the state and derives one for each iteration."""
+    if not body.random_states:
+        return body, tuple(captured)
+    (inner,) = body_inputs([state := ops.RandomState()], len(body.inputs))
+    return body.with_random_state(derived(inner, body.inputs[0]), inner), (*captured, state)
 
 
 def body_graph(

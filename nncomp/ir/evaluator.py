@@ -13,6 +13,7 @@ from nncomp.ir.types import HALVES
 from nncomp.ir.value import Value
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import InputError, ModelError
+from nncomp.runtime.seeds import RandomStates
 from nncomp.runtime.signature import TensorSpec, check_names, readable
 
 
@@ -36,8 +37,11 @@ def input_specs(graph: Graph) -> list[TensorSpec]:
     ]
 
 
-def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The graph's outputs for named inputs."""
+def evaluate(graph: Graph, inputs: Mapping[str, Any], seed: int = 0) -> dict[str, np.ndarray]:
+    """The graph's outputs for named inputs. Random ops draw what they would in the first call of a
+    module that was loaded with `seed`."""
+    if graph.random_states:
+        graph = graph.with_random_state(Constant(RandomStates(seed).take()))
     specs = input_specs(graph)
     check_names("input", inputs, specs)
     arrays = [readable(inputs[spec.name], spec) for spec in specs]

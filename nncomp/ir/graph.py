@@ -9,7 +9,7 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.guards import Guard
 from nncomp.ir.limits import MAX_NODES
-from nncomp.ir.ops import Bind, Input
+from nncomp.ir.ops import Bind, Input, RandomState
 from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError
 
@@ -59,7 +59,7 @@ class Graph:
         guards: Iterable[Guard] = (),
         binds: Iterable[Bind] = (),
     ) -> None:
-        self.inputs = tuple(inputs)
+        self.inputs = tuple(x for x in inputs if not isinstance(x, RandomState))
         self.outputs: Mapping[str, Value] = dict(outputs)
         self.binds = tuple(dict.fromkeys(binds))
         for kind, given in ((Input, self.inputs), (Value, self.outputs.values())):
@@ -87,6 +87,15 @@ class Graph:
         """Those of the inputs, and then those that depend on data."""
         given = (size for value in self.inputs for size in value.shape)
         return dims.symbols(*given, *(bind.size for bind in self.binds))
+
+    @property
+    def random_states(self) -> list[Value]:
+        return [value for value in self.values if isinstance(value, RandomState)]
+
+    def with_random_state(self, state: Value, *inputs: Input) -> Graph:
+        """With `state` for each RandomState, and any further inputs that it needs."""
+        wider = Graph([*self.inputs, *inputs], self.outputs, self.guards, self.binds)
+        return wider.substitute({}, dict.fromkeys(self.random_states, state))
 
     def mentioned_symbols(self) -> list[Symbol]:
         """With those that only an enclosing graph defines."""

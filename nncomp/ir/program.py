@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +12,9 @@ from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.guards import Guard
 from nncomp.ir.kernel.statements import Kernel
 from nncomp.ir.types import TensorType
+from nncomp.runtime.memory import ALIGNMENT as ALIGNMENT  # bytes, of each weight and each slot
+from nncomp.runtime.memory import aligned_bytes
 
-ALIGNMENT = 64  # bytes, of each weight and each slot
 Message = tuple[str | int, ...]  # text, and the positions of the error record's values within it
 
 
@@ -46,6 +48,7 @@ class Program:
     slots: tuple[tuple[Dim, ...], ...]  # for each, the bytes of the tensors that take turns in it
     slot_segments: tuple[int, ...]  # a segment gets its memory once the earlier ones have run
     steps: tuple[Step, ...]
+    is_random: bool = False  # then the last input is the RandomState, which the runtime supplies
 
     @functools.cached_property
     def input_symbols(self) -> list[Symbol]:
@@ -59,5 +62,20 @@ class Program:
 
     @property
     def weight_offsets(self) -> list[int]:
-        sizes = (-(-weight.nbytes // ALIGNMENT) * ALIGNMENT for weight in self.weights)
-        return list(itertools.accumulate(sizes, initial=0))
+        return aligned_offsets(self.weights)
+
+
+def aligned_offsets(weights: Sequence[np.ndarray]) -> list[int]:
+    """Where each starts when they lie in a row, and where the row ends."""
+    sizes = (-(-weight.nbytes // ALIGNMENT) * ALIGNMENT for weight in weights)
+    return list(itertools.accumulate(sizes, initial=0))
+
+
+def joined(weights: Sequence[np.ndarray]) -> np.ndarray:
+    """The bytes of that row, with zeros in its gaps."""
+    offsets = aligned_offsets(weights)
+    whole = aligned_bytes(offsets[-1])
+    for weight, (start, end) in zip(weights, itertools.pairwise(offsets)):
+        whole[start : start + weight.nbytes].view(weight.dtype).reshape(weight.shape)[...] = weight
+        whole[start + weight.nbytes : end] = 0
+    return whole

@@ -17,7 +17,7 @@ def verify(graph: Graph) -> None:
     if len(set(labels)) < len(labels):
         twice = next(label for label in labels if labels.count(label) > 1)
         raise ModelError(f"two inputs are named {twice!r}")
-    declared = {*graph.inputs, *graph.binds}
+    declared = {*graph.inputs, *graph.binds, *graph.random_states}
     bound = {dims.as_atom(size) for value in graph.inputs for size in value.shape}
     bound.update(dims.as_atom(bind.size) for bind in graph.binds)
     if len({symbol.name for symbol in graph.symbols}) < len(graph.symbols):

@@ -168,6 +168,10 @@ class _Built:
 
 
 def lower(graph: Graph, target: Target) -> Program:
+    if is_random := bool(graph.random_states):
+        label = max((x.label for x in graph.inputs), key=len, default="") + " random state"
+        state = ops.Input(label, ops.RandomState.element_type, ops.RandomState.sizes)
+        graph = graph.with_random_state(state, state)
     groups = kernel_groups(value for value in graph.values if isinstance(value, ops.Store))
     memory = plan_memory(graph, [group.tensors for group in groups.values()])
     built: dict[Hashable, _Built] = {}
@@ -204,6 +208,7 @@ def lower(graph: Graph, target: Target) -> Program:
         memory.slots,
         memory.slot_segments,
         tuple(steps),
+        is_random,
     )
 
 

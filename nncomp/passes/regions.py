@@ -12,7 +12,7 @@ from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, literal
 from nncomp.ir.kernel.statements import CallRegion
-from nncomp.ir.program import ALIGNMENT, Program
+from nncomp.ir.program import ALIGNMENT, Program, joined
 from nncomp.ir.types import bits, unflatten
 from nncomp.ir.value import Value
 
@@ -75,11 +75,7 @@ def compile_regions(graph: Graph, lower: Callable[[Graph], Program]) -> Graph:
         )
         inputs = [*body.inputs, ops.Input("symbols", "uint8", (0, *symbols))]
         program = lower(Graph(inputs, body.outputs, body.guards, body.binds))
-        weights = np.zeros(program.weight_offsets[-1] + ALIGNMENT, np.uint8)
-        for start, data in zip(program.weight_offsets, program.weights):
-            weights[start : start + data.nbytes] = (
-                np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-            )
+        weights = joined([*program.weights, np.zeros(ALIGNMENT, np.uint8)])  # never empty
         return CompiledLoop(
             **value.arguments(), program=program, symbols=symbols, weights=ops.Constant(weights)
         )

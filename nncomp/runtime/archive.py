@@ -12,14 +12,15 @@ import numpy as np
 
 from nncomp.runtime.elf import Truncated, end_of_artifact
 from nncomp.runtime.errors import ArtifactError
+from nncomp.runtime.memory import aligned_bytes, aligned_copy
 
 FORMAT_NAME = "nncomp"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MEMBER_ALIGNMENT = 4096
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, name length, extra length
 _SMALLEST_MAPPED = 1 << 20  # a mapping holds a descriptor, which small weights are not worth
-_HUGE_PAGE = 2 << 20
+_CHUNK_BYTES = 256 << 10  # checked while it is still in the cache
 
 
 class Archive:
@@ -56,23 +57,32 @@ class Archive:
         """A small member, checked against its checksum."""
         self._file.seek(self._locate(name))
         data = self._file.read(self._members[name].file_size)
-        self._verify(name, data)
+        self._verify(name, zlib.crc32(data))
         return data
 
+    def size(self, name: str) -> int:
+        return self._members[name].file_size
+
     def weights(self, name: str, *, mapped: bool, verify: bool) -> np.ndarray:
-        """A large member as page-aligned bytes, which outlive the file."""
-        start, size = self._locate(name), self._members[name].file_size
-        if mapped and size >= _SMALLEST_MAPPED:
+        """A large member as aligned bytes. Unless they are mapped, they owe the file nothing."""
+        start, size = self._locate(name), self.size(name)
+        if mapped := mapped and size >= _SMALLEST_MAPPED:
             if start % MEMBER_ALIGNMENT:
                 raise _damaged(name, "is not aligned, as happens when the file is zipped again")
             whole = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
             data = np.frombuffer(whole, np.uint8, size, start)
         else:
-            data = _aligned_bytes(size)
-            self._file.seek(start)
-            self._file.readinto(data)  # type: ignore[attr-defined]
+            data = aligned_bytes(size)
+        self._file.seek(start)
+        checksum = 0
+        for at in range(0, size, _CHUNK_BYTES):
+            chunk = data.data[at : at + _CHUNK_BYTES]
+            if not mapped and self._file.readinto(chunk) < len(chunk):  # type: ignore[attr-defined]
+                raise _damaged(name, "was cut short while it was read")
+            if verify:
+                checksum = zlib.crc32(chunk, checksum)
         if verify:
-            self._verify(name, data.data)
+            self._verify(name, checksum)
         return data
 
     def _locate(self, name: str) -> int:
@@ -93,8 +103,8 @@ class Archive:
             raise _damaged(name, "has the wrong length")
         return start
 
-    def _verify(self, name: str, data: bytes | memoryview) -> None:
-        if zlib.crc32(data) != self._members[name].CRC:
+    def _verify(self, name: str, checksum: int) -> None:
+        if checksum != self._members[name].CRC:
             raise _damaged(name, "fails its checksum")
 
 
@@ -116,10 +126,11 @@ class Excerpt(Archive):
     def read(self, name: str) -> bytes:
         return self._code[name]
 
+    def size(self, name: str) -> int:
+        return len(self._weights)
+
     def weights(self, name: str, *, mapped: bool, verify: bool) -> np.ndarray:
-        data = _aligned_bytes(len(self._weights))
-        data[:] = self._weights
-        return data
+        return aligned_copy(self._weights)
 
 
 def code_members(variant: dict[str, Any]) -> list[str]:
@@ -127,12 +138,6 @@ def code_members(variant: dict[str, Any]) -> list[str]:
     functions = variant.get("functions", {}).values()
     names = [variant[key] for key in ("support", "code", "object") if key in variant]
     return names + [x[key] for x in functions for key in ("source", "ptx", "cubin")]
-
-
-def _aligned_bytes(size: int) -> np.ndarray:
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else MEMBER_ALIGNMENT
-    space = np.empty(size + alignment, np.uint8)
-    return space[-space.ctypes.data % alignment :][:size]
 
 
 def _damaged(name: str, problem: str) -> ArtifactError:

@@ -1,5 +1,6 @@
 """A model on the CPU."""
 
+import math
 from collections.abc import Mapping
 from ctypes import addressof, c_char
 from typing import Any
@@ -8,13 +9,13 @@ import numpy as np
 
 from nncomp.runtime.archive import Archive
 from nncomp.runtime.devices import cpu
-from nncomp.runtime.errors import (
-    OutOfMemoryError,
-)
 from nncomp.runtime.executable import Call, Executable
+from nncomp.runtime.memory import ALIGNMENT
 from nncomp.runtime.module import Module
 from nncomp.runtime.ndarray import NDArray
+from nncomp.runtime.seeds import RandomStates
 from nncomp.runtime.signature import (
+    TensorSpec,
     address_of,
     check_disjoint,
     check_names,
@@ -23,40 +24,50 @@ from nncomp.runtime.signature import (
 )
 
 _first_byte = c_char.from_buffer
+_SMALL_BYTES = 1 << 16
+
+
+def _space_for(spec: TensorSpec) -> Any:
+    """The type of a buffer for a small output of fixed sizes, which is quicker to make than to take
+    over from native code. None for any other."""
+    sizes = [size for size in spec.shape if isinstance(size, int)]
+    length = math.prod(size or 1 for size in sizes) * spec.dtype.itemsize
+    is_small = len(sizes) == len(spec.shape) and length <= _SMALL_BYTES
+    return c_char * (length + ALIGNMENT) if is_small else None
 
 
 class CpuModule(Module):
-    def __init__(self, archive: Archive, executable: Executable, threads: int | None) -> None:
+    def __init__(
+        self,
+        archive: Archive,
+        executable: Executable,
+        threads: int | None,
+        random: RandomStates | None,
+    ) -> None:
         available = executable.support.nncomp_available_threads()
         super().__init__(
-            archive, executable.variant, cpu(), min(int(threads or available), available)
+            archive, executable.variant, cpu(), min(int(threads or available), available), random
         )
         self._executable, self._wanted_threads = executable, threads
         self._idle_calls: list[Call] = []  # pop and append are atomic, so no lock guards it
-        # The shape of each output that can be allocated before the call.
-        self._known_shapes: list[Any] = [
-            spec.shape if all(isinstance(size, int) for size in spec.shape) else None
-            for spec in self.outputs
-        ]
+        self._spaces: list[tuple[Any, Any]] = [(spec, _space_for(spec)) for spec in self.outputs]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray]:
         records: list[int] = []
         alive = self._record_inputs(inputs, records)
         results: dict[str, Any] = {}
         pending = []
-        for spec, shape in zip(self.outputs, self._known_shapes):
-            if shape is None:
+        for spec, make_space in self._spaces:
+            if make_space is None:
                 results[spec.name] = None
                 pending.append((len(records), spec))
                 records += [0] * (1 + len(spec.shape))
                 continue
-            try:
-                data = np.empty(shape, spec.dtype)
-            except (MemoryError, ValueError) as error:
-                raise OutOfMemoryError(f"not enough memory for {spec.name!r}, {spec}") from error
-            results[spec.name] = NDArray(data)
-            records.append(address_of(data))
-            records += shape
+            start = addressof(space := make_space())
+            offset = -start % ALIGNMENT
+            results[spec.name] = NDArray(np.ndarray(spec.shape, spec.dtype, space, offset))
+            records.append(start + offset)
+            records += spec.shape
         call = self._take_call()
         failed = call.invoke(records)
         for position, spec in pending:  # after a failure too, so that they are freed
@@ -87,7 +98,7 @@ class CpuModule(Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         excerpt = self._excerpt.with_weights(self._executable.weights)
-        return _restore, (excerpt, self._wanted_threads)
+        return _restore, (excerpt, self._wanted_threads, self._random)
 
     def _resident(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         check_names("input", inputs, self.inputs)
@@ -126,14 +137,23 @@ class CpuModule(Module):
             arrays.append(data)
             records.append(address)
             records += data.shape
+        if self._random:
+            arrays.append(state := self._random.take())
+            records += address_of(state), *state.shape
         return arrays
 
     def _take_call(self) -> Call:
         try:
             return self._idle_calls.pop()
         except IndexError:
-            return Call(self._executable, self.inputs, self.outputs, self.threads)
+            inputs, outputs = (
+                sum(1 + len(spec.shape) for spec in specs) for specs in (self.inputs, self.outputs)
+            )
+            inputs += 2 if self._random else 0
+            return Call(self._executable, inputs, outputs, self.threads)
 
 
-def _restore(excerpt: Archive, threads: int | None) -> CpuModule:
-    return CpuModule(excerpt, Executable(excerpt, mapped=False, verify=False), threads)
+def _restore(
+    excerpt: Archive, threads: int | None, random: RandomStates | None = None
+) -> CpuModule:
+    return CpuModule(excerpt, Executable(excerpt, mapped=False, verify=False), threads, random)

@@ -11,10 +11,12 @@ import numpy as np
 
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import InputError
+from nncomp.runtime.memory import aligned_copy, array_at
 
 CPU_DEVICE = (1, 0)
 _HOST_DEVICE_TYPES = (1, 3)  # ordinary and CUDA-pinned memory
 _UINT, _BFLOAT = 1, 4
+_IS_COPIED = 2
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
 # Private prototypes: argtypes set on ctypes.pythonapi are shared with every other library.
@@ -46,17 +48,30 @@ def device_of(capsule: object) -> Any:
     return (ctypes.c_int32 * 2).from_address(_tensor_address(capsule) + 8)
 
 
-def export_capsule(data: np.ndarray, copy: bool | None, **options: Any) -> object:
-    # PyTorch aborts on negative strides and writes through the read-only flag.
-    if not data.flags.writeable or any(stride < 0 for stride in data.strides):
-        if copy is False:
-            raise BufferError("a read-only or reversed tensor cannot be exported without a copy")
-        data = data.copy()
-    if data.dtype.name != "bfloat16":
-        return data.__dlpack__(copy=copy, **options)
-    capsule = data.view(np.uint16).__dlpack__(copy=copy, **options)
-    _type_code(capsule).value = _BFLOAT
+def _is_versioned(capsule: object) -> bool:
+    return _capsule_name(capsule) == b"dltensor_versioned"
+
+
+def must_copy(copy: bool | None, can_share: bool) -> bool:
+    """PyTorch writes through the read-only flag, and aborts on negative strides."""
+    if copy is False and not can_share:
+        raise BufferError("a read-only or reversed tensor cannot be exported without a copy")
+    return bool(copy) or not can_share
+
+
+def capsule_of(data: np.ndarray, is_copy: bool, **options: Any) -> object:
+    is_bfloat = data.dtype.name == "bfloat16"
+    capsule = (data.view(np.uint16) if is_bfloat else data).__dlpack__(**options)
+    if is_bfloat:
+        _type_code(capsule).value = _BFLOAT
+    if is_copy and _is_versioned(capsule):  # the flags come just before the tensor
+        ctypes.c_uint64.from_address(_tensor_address(capsule) - 8).value |= _IS_COPIED
     return capsule
+
+
+def export_capsule(data: np.ndarray, copy: bool | None, **options: Any) -> object:
+    copy = must_copy(copy, data.flags.writeable and all(stride >= 0 for stride in data.strides))
+    return capsule_of(aligned_copy(data) if copy else data, copy, **options)
 
 
 class _Offer:
@@ -85,10 +100,13 @@ def import_array(producer: Any, stream: int | None = None) -> np.ndarray:
         except TypeError:  # a producer from before DLPack 1.0
             capsule = producer.__dlpack__(**options)
         code, place = _type_code(capsule), device_of(capsule)
+        has_flags = _is_versioned(capsule)
         true_code, true_place = code.value, tuple(place)
         code.value, place[:] = _UINT if true_code == _BFLOAT else true_code, CPU_DEVICE
         data = np.from_dlpack(_Offer(capsule))
         code.value, place[:] = true_code, true_place
     except (BufferError, RuntimeError, ValueError) as error:
         raise InputError(f"cannot take this {kind} through DLPack: {error}") from error
+    if not has_flags:  # so nothing says that it is read-only, though NumPy assumes so
+        data = array_at(data.ctypes.data, data.shape, data.dtype, data, data.strides)
     return data.view(numpy_dtype("bfloat16")) if true_code == _BFLOAT else data

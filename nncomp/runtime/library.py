@@ -8,11 +8,11 @@ import weakref
 
 from nncomp.runtime.errors import ArtifactError
 
-SUPPORT_VERSION = 1
+SUPPORT_VERSION = 2
 _CLOSE_ON_EXEC = 1
 
 
-def memory_file() -> int:
+def _memory_file() -> int:
     """A descriptor. Not by `os.memfd_create`, which conda's builds of Python lack."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"nncomp", _CLOSE_ON_EXEC)
     if descriptor < 0:
@@ -25,7 +25,7 @@ class Library:
 
     def __init__(self, code: bytes) -> None:
         # dlopen caches by path, so the descriptor in the path stays open until dlclose.
-        descriptor = memory_file()
+        descriptor = _memory_file()
         try:
             with open(descriptor, "wb", closefd=False) as file:
                 file.write(code)
@@ -42,13 +42,16 @@ def _unload(handle: int, descriptor: int) -> None:
     os.close(descriptor)
 
 
+# The first version with each function, its result and its arguments.
 _SUPPORT_PROTOTYPES = {
-    "nncomp_available_threads": (ctypes.c_int64, []),
-    "nncomp_context_create": (ctypes.c_void_p, [ctypes.c_int64]),
-    "nncomp_context_destroy": (None, [ctypes.c_void_p]),
-    "nncomp_context_record_times": (None, [ctypes.c_void_p, ctypes.c_void_p]),
-    "nncomp_output_free": (None, [ctypes.c_void_p]),
-    "nncomp_cpu_word": (ctypes.c_uint64, [ctypes.c_int64] * 3),
+    "nncomp_available_threads": (1, ctypes.c_int64, []),
+    "nncomp_context_create": (1, ctypes.c_void_p, [ctypes.c_int64]),
+    "nncomp_context_destroy": (1, None, [ctypes.c_void_p]),
+    "nncomp_context_record_times": (1, None, [ctypes.c_void_p, ctypes.c_void_p]),
+    "nncomp_output_free": (1, None, [ctypes.c_void_p]),
+    "nncomp_cpu_word": (1, ctypes.c_uint64, [ctypes.c_int64] * 3),
+    "nncomp_available_memory": (2, ctypes.c_int64, []),
+    "nncomp_context_poll": (2, None, [ctypes.c_void_p, ctypes.c_void_p]),
 }
 _support_libraries: dict[int, ctypes.CDLL] = {}
 _support_lock = threading.Lock()
@@ -66,8 +69,9 @@ def support_library(code: bytes, version: int) -> ctypes.CDLL:
             library = Library(code)
             # Never unloaded, not even while Python shuts down: its workers would crash.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
-            for name, (result, arguments) in _SUPPORT_PROTOTYPES.items():
-                function = getattr(library.functions, name)
-                function.restype, function.argtypes = result, arguments
+            for name, (since, result, arguments) in _SUPPORT_PROTOTYPES.items():
+                if since <= version:
+                    function = getattr(library.functions, name)
+                    function.restype, function.argtypes = result, arguments
             _support_libraries[version] = library.functions
         return _support_libraries[version]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from nncomp.runtime import devices
 from nncomp.runtime.archive import Archive
@@ -18,16 +18,17 @@ from nncomp.runtime.errors import (
 from nncomp.runtime.executable import Executable
 from nncomp.runtime.gpu.module import GpuModule
 from nncomp.runtime.module import Module, check_count
+from nncomp.runtime.seeds import RandomStates
 
 
 @contextlib.contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """The file, with its name put to whatever goes wrong inside."""
+def opened_archive(path: str | os.PathLike[str]) -> Iterator[Archive]:
+    """The archive, with its name put to whatever goes wrong inside."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of an artifact, got {type(path).__name__}")
     try:
-        with open(path, "rb") as file:
-            yield file
+        with open(os.path.expanduser(path), "rb") as file:
+            yield Archive(file)
     except OSError as error:
         raise ArtifactError(f"cannot load {path}: {error.strerror or error}") from error
     except ArtifactError as error:
@@ -40,46 +41,48 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         raise ArtifactError(f"cannot load {path}: its manifest is malformed ({error!r})") from error
 
 
-@contextlib.contextmanager
-def opened_archive(path: str | os.PathLike[str]) -> Iterator[Archive]:
-    with _opened(path) as file:
-        yield Archive(file)
-
-
 def read_manifest(path: str | os.PathLike[str]) -> dict[str, Any]:
     """An artifact's description of itself. None of its code is loaded."""
     with opened_archive(path) as archive:
         return archive.manifest
 
 
-def read_module(
-    file: IO[bytes], threads: int | None, verify: bool, mmap: bool, device: Device | str | None
+def module_of(
+    archive: Archive,
+    threads: int | None,
+    device: Device | str | None,
+    seed: int | None,
+    *,
+    mapped: bool = False,
+    verify: bool = False,
 ) -> Module:
-    """Load the artifact in an open file."""
     if threads is not None:
         check_count("threads", threads)
-    archive = Archive(file)
+    random = RandomStates(seed)
     if device is None:  # the first variant says where it runs
         device = "cuda" if archive.manifest["variants"][0]["kind"] == "cuda" else "cpu"
     if devices.card_of(device):
-        return GpuModule(archive, devices.device(device), verify=verify)
-    return CpuModule(archive, Executable(archive, mapped=mmap, verify=verify), threads)
+        return GpuModule(archive, devices.device(device), random, mapped=mapped, verify=verify)
+    return CpuModule(archive, Executable(archive, mapped=mapped, verify=verify), threads, random)
 
 
 def load_module(
     path: str | os.PathLike[str],
     threads: int | None = None,
     *,
-    verify: bool = False,
-    mmap: bool = True,
+    verify: bool = True,
+    mmap: bool = False,
     device: Device | str | None = None,
+    seed: int | None = None,
 ) -> Module:
     """Load an artifact or an exported library. Each is native code: load only what you trust.
 
-    `threads` defaults to, and is capped at, the cores that this process may use. `verify` also
-    checks the weights' checksum. With `mmap`, the file may be deleted or replaced by a rename while
-    the module lives, but not overwritten in place. `device` is "cuda:0" for an artifact compiled
-    for a GPU, and otherwise the CPU.
+    threads: defaults to, and is capped at, the cores that this process may use.
+    verify: check the weights against their checksum.
+    mmap: map the weights from the file, so that processes share them. The file may then be deleted
+        or replaced by a rename while the module lives, but must not be overwritten in place.
+    device: by default "cuda:0" for an artifact compiled for a GPU, and otherwise the CPU.
+    seed: makes the numbers that random ops draw, call after call, the same each time.
     """
-    with _opened(path) as file:
-        return read_module(file, threads, verify, mmap, device)
+    with opened_archive(path) as archive:
+        return module_of(archive, threads, device, seed, mapped=mmap, verify=verify)

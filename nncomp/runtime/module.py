@@ -15,6 +15,7 @@ from nncomp.runtime.errors import (
     unknown_name,
 )
 from nncomp.runtime.ndarray import NDArray
+from nncomp.runtime.seeds import RandomStates
 from nncomp.runtime.signature import (
     TensorSpec,
 )
@@ -25,10 +26,16 @@ class Module:
     """A compiled model, from `load_module`. Several threads may call it at once."""
 
     def __init__(
-        self, archive: Archive, variant: dict[str, Any], device: Device, threads: int
+        self,
+        archive: Archive,
+        variant: dict[str, Any],
+        device: Device,
+        threads: int,
+        random: RandomStates | None,
     ) -> None:
         self._variant, self.device, self.threads = variant, device, threads
         self._excerpt = Excerpt(archive, variant)
+        self._random = random if archive.manifest.get("random") else None
         self.inputs, self.outputs = (
             tuple(
                 TensorSpec(entry["name"], numpy_dtype(entry["dtype"]), tuple(entry["shape"]))

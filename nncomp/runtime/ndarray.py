@@ -12,6 +12,7 @@ from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import InputError, OutOfMemoryError
 from nncomp.runtime.gpu import dlpack as gpu_dlpack
 from nncomp.runtime.gpu.memory import DeviceArray
+from nncomp.runtime.memory import aligned_empty
 
 Storage = np.ndarray | DeviceArray
 
@@ -46,10 +47,10 @@ class NDArray:
         data = storage_of(source, self.dtype)
         if data.shape != self.shape:
             raise InputError(f"cannot copy shape {data.shape} into a tensor of shape {self.shape}")
+        if not is_writable(self._data):
+            raise InputError("cannot copy into a read-only tensor")
         if isinstance(self._data, DeviceArray):
             self._data.fill(data)
-        elif not self._data.flags.writeable:
-            raise InputError("cannot copy into a read-only tensor")
         else:
             self._data[...] = data.to_host() if isinstance(data, DeviceArray) else data
         return self
@@ -83,6 +84,9 @@ class NDArray:
         on_gpu = isinstance(self._data, DeviceArray)
         return (gpu_dlpack.CUDA, self.device.index) if on_gpu else dlpack.CPU_DEVICE
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return array, (np.asarray(self), self.device)
+
     def __repr__(self) -> str:
         heading = f"<nncomp.NDArray {self.dtype}{list(self.shape)} on {self.device}>"
         return f"{heading}\n{np.asarray(self)}"
@@ -90,6 +94,10 @@ class NDArray:
 
 def device_of(data: Storage) -> Device:
     return cuda(data.card.index) if isinstance(data, DeviceArray) else cpu()
+
+
+def is_writable(data: Storage) -> bool:
+    return data.writable if isinstance(data, DeviceArray) else data.flags.writeable
 
 
 def _shared(source: Any) -> Storage:
@@ -141,7 +149,7 @@ def empty(shape: Sequence[int], dtype: Any = "float32", device: Device | str = "
     if card:
         return NDArray(DeviceArray.empty(card, sizes, dtype))
     try:
-        return NDArray(np.empty(sizes, dtype))
+        return NDArray(aligned_empty(sizes, dtype))
     except (MemoryError, ValueError) as error:
         raise OutOfMemoryError(f"not enough memory for {dtype}{list(sizes)}") from error
 

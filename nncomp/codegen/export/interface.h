@@ -2,7 +2,7 @@
  *
 ${tensors}
  *
- * A model serves one thread at a time. Make one for each thread: they share the weights.
+ * Several threads may run one model at once. All models of a library share the weights.
  */
 #ifndef NNCOMP_MODEL_${name}_H
 #define NNCOMP_MODEL_${name}_H
@@ -34,9 +34,14 @@ typedef struct {
 
 typedef struct ${name}_model ${name}_model;
 
-/* With 0 threads, it uses every core that the process may. NULL on failure. */
+/* With 0 threads, it uses every core that the process may. The first one checks the weights. NULL
+ * on failure. No thread may be using a model when it is destroyed. */
 ${name}_model *${name}_create(int threads);
 void ${name}_destroy(${name}_model *model);
+
+/* From now on, random ops draw the same numbers each time, run after run, as they do in Python with
+ * this seed. Call it while no thread runs the model. */
+void ${name}_seed(${name}_model *model, uint64_t seed);
 
 int ${name}_input_count(void);
 int ${name}_output_count(void);
@@ -51,8 +56,8 @@ const char *${name}_target(const ${name}_model *model);
  * may overlap another tensor.
  *
  * Where an output's `data` is NULL, the model allocates it and fills in the tensor. That memory
- * lasts until the end of the model's next successful run, so it may be that run's input. Set
- * `data` to NULL again before each run. */
+ * lasts until the end of the model's next successful run on the same thread, so it may be that
+ * run's input. Set `data` to NULL again before each run. */
 int ${name}_run(${name}_model *model, const nncomp_tensor *inputs, nncomp_tensor *outputs);
 
 /* The same for compact tensors in host memory, whose types are checked. Include dlpack.h first. */

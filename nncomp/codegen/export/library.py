@@ -35,7 +35,9 @@ _PLACEMENT = f"SECTIONS {{ {SECTION} : {{ KEEP(*({SECTION})) }} }} INSERT AFTER 
 # Each library exports this, and the dynamic linker picks one. So a program has one thread pool.
 _SHARED = f"nncomp_context_create_{SUPPORT_VERSION}"
 _HEADING = re.compile(rb'/\* The model "\w+", compiled by nncomp\.')  # of interface.h
-_FUNCTIONS = "create destroy input_count output_count input output run run_dlpack target last_error"
+_FUNCTIONS = (
+    "create destroy seed input_count output_count input output run run_dlpack target last_error"
+)
 
 
 def _choose_variants(manifest: Mapping[str, Any], architecture: str | None) -> list[Any]:
@@ -97,7 +99,7 @@ def export_library(
         }
         others = {
             "interface.h": header,
-            "tables.h": format_tables(manifest, variants, starts).encode(),
+            "tables.h": format_tables(manifest, variants, starts, weights).encode(),
             "exports.map": f"{{ global: {exported} {_SHARED}; local: *; }};".encode(),
             "placement.ld": _PLACEMENT.encode(),
         }

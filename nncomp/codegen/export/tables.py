@@ -5,11 +5,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from nncomp.codegen.container import Weights
+from nncomp.ir.program import joined
 from nncomp.ir.types import bits
 from nncomp.runtime.errors import ArtifactError
 from nncomp.runtime.features import required_bits
 
 _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+_CHUNK_WORDS = 1 << 16
 
 
 def _string(text: str) -> str:
@@ -37,12 +42,30 @@ def _message(parts: Sequence[str | int]) -> str:
     return _string("".join(texts))
 
 
+def _checksum(tensors: Sequence[np.ndarray]) -> tuple[int, tuple[int, int]]:
+    """The bytes of the weights, and Fletcher's two sums of their 32-bit words, modulo 2^64. In C
+    those keep up with memory, as a CRC without special instructions does not."""
+    size = total = running = 0
+    for tensor in tensors:
+        words = joined([tensor]).view(np.uint32)
+        for start in range(0, len(words), _CHUNK_WORDS):
+            sums = np.cumsum(words[start : start + _CHUNK_WORDS], dtype=np.uint64)
+            running += len(sums) * total + int(sums.sum())
+            total += int(sums[-1])
+        size += words.nbytes
+    return size, (total % 2**64, running % 2**64)
+
+
 def format_tables(
-    manifest: Mapping[str, Any], variants: Sequence[Mapping[str, Any]], starts: Mapping[str, int]
+    manifest: Mapping[str, Any],
+    variants: Sequence[Mapping[str, Any]],
+    starts: Mapping[str, int],
+    weights: Weights,
 ) -> str:
     tensors = [*manifest["inputs"], *manifest["outputs"]]
     lines = [
         f"enum {{ INPUTS = {len(manifest['inputs'])}, TENSORS = {len(tensors)} }};",
+        f"enum {{ IS_RANDOM = {int(manifest.get('random', False))} }};",
         f"static const nncomp_tensor_info tensors[] = {_braces(map(_tensor, tensors))};",
     ]
     rows = []
@@ -57,10 +80,15 @@ def format_tables(
             f"static const struct need needs{number}[] = {_braces([*listed, '{0}'])};",
             f"static const char *const checks{number}[] = {checks};",
         )
-        weights = f"nncomp_embedded + {starts[variant['weights']]}"
+        size, sums = _checksum(weights[variant["weights"]])
+        place = (
+            f"nncomp_embedded + {starts[variant['weights']]}",
+            size,
+            _braces(f"{x}u" for x in sums),
+        )
         rows.append(
             _braces(
-                [_string(variant["target"]), entry, weights, f"needs{number}", f"checks{number}"]
+                [_string(variant["target"]), entry, *place, f"needs{number}", f"checks{number}"]
             )
         )
     return "\n".join([*lines, f"static const struct variant variants[] = {_braces(rows)};\n"])

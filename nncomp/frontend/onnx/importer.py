@@ -165,6 +165,7 @@ class _Importer(Translation):
             *(self.fold, self.bind),
             functools.partial(self._inline, inner, inner.tensors, ()),
             functools.partial(self._region, inner),
+            self.new_stream,
         )
         if op not in CONVERTERS:
             return self._call(standard_body(node, inputs, scope.opset), node, inputs, inner)

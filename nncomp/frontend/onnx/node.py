@@ -37,6 +37,7 @@ class Node:
     inline: Callable[[Any], list[Value]]  # the results of one that is sure to run
     # A subgraph as a Graph of the given inputs and of what it captures, with values for its own.
     region: Callable[[Any, Sequence[ops.Input], Sequence[Value]], tuple[Graph, tuple[Value, ...]]]
+    new_stream: Callable[[], int]  # a number that no other random op has
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)

@@ -1,7 +1,5 @@
 """Converters for random numbers."""
 
-import zlib
-
 import numpy as np
 
 from nncomp.frontend.onnx.files import dtype_name
@@ -10,23 +8,37 @@ from nncomp.ir import ops
 from nncomp.ir.value import Value
 
 
+def _key(node: Node) -> Value:
+    """As in ONNX Runtime, ops with one seed draw the same numbers."""
+    if "seed" not in node.attributes:
+        return ops.random_key(node.new_stream())
+    return ops.random_key(0, int(np.float32(node.get("seed")).view(np.uint32)))
+
+
+def _result_type(node: Node, like: Value | None) -> str:
+    if "dtype" in node.attributes:
+        return dtype_name(node.get("dtype"))
+    return like.dtype if like else "float32"
+
+
 @converts("RandomUniform", "RandomNormal", "RandomUniformLike", "RandomNormalLike")
 def random(node: Node, like: Value | None = None) -> Value:
-    seed = zlib.crc32(
-        np.float32(node.get("seed")).tobytes() if "seed" in node.attributes else node.name.encode()
-    )
-    shape = like.shape if like else node.attributes["shape"]
-    dtype = (
-        dtype_name(node.get("dtype"))
-        if "dtype" in node.attributes
-        else like.dtype
-        if like
-        else "float32"
-    )
+    shape, dtype = like.shape if like else node.attributes["shape"], _result_type(node, like)
+    wide = "float64" if dtype == "float64" else "float32"
     if "Normal" in node.op_type:
-        y = ops.random_normal(shape, seed) * node.get("scale", 1.0) + node.get("mean", 0.0)
-    else:
-        y = ops.random_uniform(shape, seed) * (
-            node.get("high", 1.0) - node.get("low", 0.0)
-        ) + node.get("low", 0.0)
-    return ops.cast(y, dtype)
+        y = ops.random_normal(shape, _key(node), wide)
+        return ops.cast(y * node.get("scale", 1.0) + node.get("mean", 0.0), dtype)
+    return ops.spread(
+        ops.random_uniform(shape, _key(node), wide),
+        node.get("low", 0.0),
+        node.get("high", 1.0),
+        dtype,
+    )
+
+
+@converts("Bernoulli")
+def bernoulli(node: Node, chance: Value) -> Value:
+    """The standard's function body has its comparison the wrong way round, unlike its text."""
+    wide = ops.widened(chance)
+    drawn = ops.random_uniform(chance.shape, _key(node), wide.dtype) < wide
+    return ops.cast(drawn, _result_type(node, chance))

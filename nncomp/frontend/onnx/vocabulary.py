@@ -27,6 +27,7 @@ class Vocabulary(Translation):
             *(op_type, NEWEST_OPSET, (), attributes, count, "", self.fold, self.bind),
             lambda body: body.translate((), body.outer),
             lambda body, inputs, own: self.region(inputs, body.outer, partial(body.translate, own)),
+            self.new_stream,
         )
 
     def several(

@@ -11,8 +11,6 @@ from nncomp.ir.ops.compositions import (
     pick,
     place_among,
     positions,
-    random_normal,
-    random_uniform,
     scatter_elements,
     scatter_points,
     top,
@@ -78,10 +76,11 @@ from nncomp.ir.ops.kinds import (
 from nncomp.ir.ops.layers import Attention, LogSoftmax, Normalize, Softmax
 from nncomp.ir.ops.memory import Bind, Store
 from nncomp.ir.ops.quantized import Dequantize, Quantize, integer_product, with_sign
+from nncomp.ir.ops.random import random_key, random_normal, random_uniform, spread
 from nncomp.ir.ops.reductions import MatMul, Mean, Reduce, position_of_extreme, reduce
 from nncomp.ir.ops.serial import Cumulate, ScatterRows, Suppress
 from nncomp.ir.ops.sorting import TopPositions
-from nncomp.ir.ops.sources import Constant, Input, Iota, Sizes, constant, scalar, sizes
+from nncomp.ir.ops.sources import Constant, Input, Iota, RandomState, Sizes, constant, scalar, sizes
 from nncomp.ir.ops.views import (
     Broadcast,
     Reshape,

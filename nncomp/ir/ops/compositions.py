@@ -1,25 +1,17 @@
 """Ops that several front ends need, written in terms of others."""
 
 import collections
-import functools
-import math
 from collections.abc import Sequence
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
 from nncomp.ir.ops.assigning import scatter_as_slices
 from nncomp.ir.ops.elementwise import (
-    Cast,
     Equal,
-    LibraryFunction,
-    Log,
     Minimum,
     Mod,
     Not,
-    ShiftRight,
-    Sqrt,
     Where,
-    Xor,
     cast,
     clip,
 )
@@ -252,22 +244,3 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
         labels = batch + rows + columns
         result = Reshape(result, tuple(extents[label] for label in labels))
     return arranged(result, labels, *wanted)
-
-
-def random_uniform(shape: Sequence[Dim], seed: int) -> Value:
-    """float32 between 0 and 1: the SplitMix64 hash of each position, so the same in every run."""
-    state = (
-        cast(Iota(dims.product(shape)), "uint64") + (seed << 32) % 2**64 + 1
-    ) * 0x9E3779B97F4A7C15
-
-    def mixed(x: Value, step: tuple[int, int]) -> Value:
-        return Xor(x, ShiftRight(x, x.like(step[0]))) * step[1]
-
-    state = functools.reduce(mixed, [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], state)
-    high_bits = Cast(Cast(ShiftRight(state, state.like(41)), "int32"), "float32")
-    return reshape((high_bits + 0.5) * 2.0**-23, shape)
-
-
-def random_normal(shape: Sequence[Dim], seed: int) -> Value:
-    radius, angle = (random_uniform(shape, 2 * seed + part) for part in range(2))
-    return Sqrt(Log(radius) * -2) * LibraryFunction(angle * math.tau, "cos")

@@ -25,6 +25,15 @@ class Input(Value):
         return TensorType(self.element_type, self.sizes)
 
 
+class RandomState(Input):
+    """The input that the runtime supplies: a seed, and the number of the call. It is not among a
+    graph's `inputs`, and all of those in one graph are the same tensor."""
+
+    label: str = "random state"
+    element_type: str = "uint64"
+    sizes: Shape = (2,)
+
+
 class Constant(Value):
     """`data` may be any view, and must not change afterwards."""
 

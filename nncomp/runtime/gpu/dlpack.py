@@ -6,25 +6,13 @@ wait for CUDA's legacy default stream, so that is the stream that a producer is 
 
 from typing import Any
 
-import numpy as np
-
 from nncomp.runtime import dlpack
 from nncomp.runtime.errors import InputError
 from nncomp.runtime.gpu import driver
 from nncomp.runtime.gpu.memory import Allocation, DeviceArray
+from nncomp.runtime.memory import array_at
 
 CUDA = 2
-
-
-class _Carrier:
-    def __init__(self, tensor: DeviceArray) -> None:
-        self._tensor = tensor
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.address, False),
-            "shape": tensor.shape,
-            "typestr": f"=u{tensor.dtype.itemsize}",
-        }
 
 
 def export_capsule(
@@ -33,25 +21,27 @@ def export_capsule(
     if dl_device is not None and tuple(dl_device) != (CUDA, tensor.card.index):
         if tuple(dl_device) != dlpack.CPU_DEVICE or copy is False:
             raise BufferError(f"the tensor is on cuda:{tensor.card.index}")
-        return dlpack.export_capsule(tensor.to_host(), None, max_version=max_version)
+        return dlpack.capsule_of(tensor.to_host(), True, max_version=max_version)
     if stream == 0:
         raise BufferError("stream 0 is ambiguous; DLPack calls the default stream 1")
-    if copy or not tensor.address:
+    if (copy := dlpack.must_copy(copy, tensor.writable)) or not tensor.address:
         tensor = DeviceArray.empty(tensor.card, tensor.shape, tensor.dtype).fill(tensor)
     if stream not in (None, -1, driver.LEGACY_STREAM):  # another library may have work pending
         tensor.card.do("cuStreamSynchronize", driver.LEGACY_STREAM)
     if isinstance(tensor.owner, Allocation):
         tensor.owner.lent[:] = [True]
-    carrier = np.asarray(_Carrier(tensor)).view(tensor.dtype)
-    capsule = dlpack.export_capsule(carrier, None, max_version=max_version)
+    carrier = array_at(tensor.address, tensor.shape, tensor.dtype, tensor)
+    capsule = dlpack.capsule_of(carrier, copy, max_version=max_version)
     dlpack.device_of(capsule)[:] = CUDA, tensor.card.index
     return capsule
 
 
 def import_tensor(producer: Any) -> DeviceArray:
     card = driver.card(producer.__dlpack_device__()[1])
-    carrier = dlpack.import_array(producer, stream=driver.LEGACY_STREAM)
+    with card.current():  # the stream's number means that of the current card
+        carrier = dlpack.import_array(producer, stream=driver.LEGACY_STREAM)
     if not (carrier.flags.c_contiguous and carrier.flags.aligned):
         raise InputError("a tensor on a GPU must be contiguous; call .contiguous() on it first")
     address = carrier.ctypes.data if carrier.size else 0
-    return DeviceArray(card, carrier.shape, carrier.dtype, address, lambda: carrier)  # unprintable
+    owner = lambda: carrier  # noqa: E731 (a debugger that printed the array would read it)
+    return DeviceArray(card, carrier.shape, carrier.dtype, address, owner, carrier.flags.writeable)

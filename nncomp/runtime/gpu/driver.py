@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
@@ -79,13 +80,22 @@ class Driver:
             raise DeviceError(
                 f"CUDA needs a recent NVIDIA driver, and found none: {error}"
             ) from error
+        self._process = os.getpid()
         for name, arguments in PROTOTYPES.items():
             self._functions[name].argtypes = arguments
         if (status := self._functions["cuInit"](0)) != _NO_DEVICE:
             self._check("cuInit", status)
         self.device_count: int = 0 if status else self.get("cuDeviceGetCount", kind=c_int)
 
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                "CUDA was started before this process was forked, and does not survive that; "
+                'start workers by "spawn" or "forkserver", or first use the GPU after the fork'
+            )
+
     def call(self, name: str, *arguments: Any) -> None:
+        self.check_process()
         self._check(name, self._functions[name](*arguments))
 
     def get(self, name: str, *arguments: Any, kind: Any = c_void_p) -> Any:
@@ -113,6 +123,7 @@ class Card:
                 f"there is no device cuda:{index}; the driver sees {driver.device_count}"
             )
         self.index, self.call, self.get = index, driver.call, driver.get
+        self.check_process = driver.check_process
         handle = self.get("cuDeviceGet", index, kind=c_int)
         major, minor, self.multiprocessors, self.shared_bytes = (
             self.get("cuDeviceGetAttribute", x, handle, kind=c_int) for x in _ATTRIBUTES.values()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from nncomp.runtime.archive import Archive
 from nncomp.runtime.errors import ArtifactError, DeviceError, InputError, check_message
 from nncomp.runtime.formulas import compute
+from nncomp.runtime.gpu.compatibility import choose_variant, is_native, needs
 from nncomp.runtime.gpu.driver import Card, KernelNode
 from nncomp.runtime.gpu.memory import Allocation, DeviceArray
 
@@ -19,44 +21,35 @@ _MOST_GRAPHS = 32
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a function's attribute
 _SMALL_SHARED_BYTES = 4096  # a kernel that needs no more has no tiles, and its blocks are light
 _SLOT_ALIGNMENT = 256
+_SMALL_ARENA_BYTES = 2 << 20
+_KEEP_SECONDS = 2.0  # an arena of which no call has needed half for so long is given back
 # A CUgraphEdgeData: from the programmatic port, to the whole kernel, of the programmatic type.
 _EARLY_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
 Sizes = Mapping[str, int]
+# Each with the bytes of arena that it needs, the least recently used first.
+Graphs = dict[tuple[Any, ...], tuple[int, int]]
 
 
-def runs_on(target: str, needed: Sequence[int], capability: tuple[int, int]) -> bool:
-    """A target such as cuda:sm_90a uses instructions that later cards lack."""
-    return tuple(needed) == capability if target.endswith("a") else tuple(needed) <= capability
-
-
-def choose_variant(archive: Archive, card: Card) -> dict[str, Any]:
-    """The newest that the card can run."""
-    variants = [variant for variant in archive.manifest["variants"] if variant["kind"] == "cuda"]
-    if usable := [x for x in variants if runs_on(x["target"], x["capability"], card.capability)]:
-        return max(usable, key=lambda variant: (variant["capability"], variant["target"]))
-    wanted = "cuda:sm_{}{}".format(*card.capability)
-    found = ", ".join(variant["target"] for variant in archive.manifest["variants"])
-    raise ArtifactError(
-        f"it is for {found}, and cuda:{card.index} needs {wanted}; compile it again"
-    )
-
-
-def _release(card: Card, handles: list[tuple[str, int]], graphs: dict[Any, int]) -> None:
-    for name, handle in [*(("cuGraphExecDestroy", graph) for graph in graphs.values()), *handles]:
+def _release(card: Card, handles: list[tuple[str, int]], graphs: Graphs) -> None:
+    for name, handle in [
+        *(("cuGraphExecDestroy", graph) for graph, _ in graphs.values()),
+        *handles,
+    ]:
         card.release(name, handle)
 
 
 class GpuExecutable:
     """It has one stream and one arena, so its caller lets one thread in at a time."""
 
-    def __init__(self, archive: Archive, card: Card, *, verify: bool) -> None:
-        self.card, self.variant = card, choose_variant(archive, card)
+    def __init__(self, archive: Archive, card: Card, *, mapped: bool, verify: bool) -> None:
+        self.card, self.variant = card, choose_variant(archive.manifest, card)
         self._handles: list[tuple[str, int]] = []
-        self._graphs: dict[tuple[Any, ...], int] = {}  # the least recently used first
+        self._graphs: Graphs = {}
         weakref.finalize(self, _release, card, self._handles, self._graphs).atexit = False
-        weights = archive.weights(self.variant["weights"], mapped=True, verify=verify)
+        weights = archive.weights(self.variant["weights"], mapped=mapped, verify=verify)
         self.weights = DeviceArray.empty(card, weights.shape, weights.dtype).fill(weights)
         self._arena: Allocation | None = None
+        self._needed_at = 0.0
         with card.current():
             # In the host's memory, which the card reaches too, so that a run ends with no copy.
             self._errors = (ctypes.c_int64 * 5).from_address(card.get("cuMemAllocHost_v2", 40))
@@ -70,13 +63,12 @@ class GpuExecutable:
 
     def _load(self, archive: Archive, name: str) -> int:
         entry, card = self.variant["functions"][name], self.card
-        # Machine code runs within one major version; a newer card has the driver compile the PTX.
-        native = self.variant["capability"][0] == card.capability[0]
+        native = is_native(self.variant["target"], card.capability)
         image = archive.read(entry["cubin" if native else "ptx"])
         try:
             module = card.get("cuModuleLoadData", image)
         except DeviceError as error:
-            advice = "update the driver, or compile for cuda:sm_{}{}".format(*card.capability)
+            advice = f"update the driver, or compile again: {needs(card)}"
             raise ArtifactError(f"the driver refuses its code ({error}); {advice}") from error
         self._handles.append(("cuModuleUnload", module))
         function = card.get("cuModuleGetFunction", module, name.encode())
@@ -96,11 +88,15 @@ class GpuExecutable:
         """`addresses` has the inputs' and then the outputs'. It returns when the card is done."""
         key = (*sizes.values(), *addresses)
         with self.card.current():
-            graph = self._graphs.pop(key, None) or self._record(sizes, addresses)
-            self._graphs[key] = graph
+            entry = self._graphs.pop(key, None) or self._record(sizes, addresses)
+            graph, needed = self._graphs[key] = entry
             if len(self._graphs) > _MOST_GRAPHS:
-                self.card.call("cuGraphExecDestroy", self._graphs.pop(next(iter(self._graphs))))
+                self.card.call("cuGraphExecDestroy", self._graphs.pop(next(iter(self._graphs)))[0])
             self._launch(graph)
+            if self._arena and self._arena.size < 2 * needed + _SMALL_ARENA_BYTES:
+                self._needed_at = time.monotonic()
+            elif time.monotonic() > self._needed_at + _KEEP_SECONDS:
+                self._drop_arena()
 
     def time_steps(self, sizes: Sizes, addresses: Sequence[int]) -> np.ndarray:
         """Seconds from the start of one run to the start of each step, and to the end."""
@@ -109,7 +105,7 @@ class GpuExecutable:
             events = [card.get("cuEventCreate", 0) for _ in range(len(self.variant["steps"]) + 1)]
             for event in events:
                 cleanup.callback(card.call, "cuEventDestroy_v2", event)
-            graph = self._record(sizes, addresses, events)
+            graph, _ = self._record(sizes, addresses, events)
             cleanup.callback(card.call, "cuGraphExecDestroy", graph)
             self._launch(graph)
             spans = (
@@ -124,21 +120,24 @@ class GpuExecutable:
             (number, *values), self._errors[:] = self._errors, [0] * 5
             raise InputError(check_message(self.variant["checks"][number - 1], values))
 
-    def _slot_addresses(self, sizes: Sizes) -> list[int]:
+    def _drop_arena(self) -> None:
+        while self._graphs:  # they point into it
+            self.card.call("cuGraphExecDestroy", self._graphs.popitem()[1][0])
+        self._arena = None
+
+    def _place_slots(self, sizes: Sizes) -> tuple[list[int], int]:
+        """Their addresses, and the bytes of them all."""
         lengths = (compute(slot, sizes) for slot in self.variant["slots"])
         padded = (-(-length // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT for length in lengths)
         *offsets, total = itertools.accumulate(padded, initial=0)
         if self._arena is None or self._arena.size < total:
-            while self._graphs:  # they point into the old arena
-                self.card.call("cuGraphExecDestroy", self._graphs.popitem()[1])
-            self._arena = None
+            self._drop_arena()
             self._arena = Allocation(self.card, total)
-        return [self._arena.address + offset for offset in offsets]
+        return [self._arena.address + offset for offset in offsets], total
 
     def _nodes(
-        self, sizes: Sizes, addresses: Sequence[int], events: Sequence[int]
+        self, sizes: Sizes, spaces: Mapping[str, Sequence[int]], events: Sequence[int]
     ) -> Iterator[tuple[str, Any]]:
-        spaces = {"tensor": addresses, "slot": self._slot_addresses(sizes)}
         for step, launch in enumerate(self.variant["launches"]):
             if events:
                 yield "cuGraphAddEventRecordNode", events[step]
@@ -160,17 +159,21 @@ class GpuExecutable:
         if events:
             yield "cuGraphAddEventRecordNode", events[-1]
 
-    def _record(self, sizes: Sizes, addresses: Sequence[int], events: Sequence[int] = ()) -> int:
+    def _record(
+        self, sizes: Sizes, addresses: Sequence[int], events: Sequence[int] = ()
+    ) -> tuple[int, int]:
         """A chain of nodes, built directly: capturing a stream would disturb other threads."""
         edge = _EARLY_EDGE if self.variant.get("takes_turns") and not events else None
+        slots, needed = self._place_slots(sizes)
+        spaces = {"tensor": addresses, "slot": slots}
         graph = self.card.get("cuGraphCreate", 0)
         try:
             nodes = [
                 ctypes.byref(ctypes.c_void_p(self.card.get(function, graph, None, 0, node)))
-                for function, node in self._nodes(sizes, addresses, events)
+                for function, node in self._nodes(sizes, spaces, events)
             ]
             for earlier, later in itertools.pairwise(nodes):
                 self.card.call("cuGraphAddDependencies_v2", graph, earlier, later, edge, 1)
-            return self.card.get("cuGraphInstantiateWithFlags", graph, 0)
+            return self.card.get("cuGraphInstantiateWithFlags", graph, 0), needed
         finally:
             self.card.call("cuGraphDestroy", graph)

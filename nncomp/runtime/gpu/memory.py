@@ -14,6 +14,7 @@ import numpy as np
 
 from nncomp.runtime.errors import DeviceError, OutOfMemoryError
 from nncomp.runtime.gpu.driver import LEGACY_STREAM, Card
+from nncomp.runtime.memory import aligned_empty
 
 _MOST_IDLE_BYTES, _MOST_IDLE_BLOCKS = 256 << 20, 64
 VECTOR_BYTES = 16  # kernels assume this alignment
@@ -67,10 +68,16 @@ class DeviceArray:
     """A row-major tensor on a GPU. `owner` keeps its memory alive."""
 
     def __init__(
-        self, card: Card, shape: tuple[int, ...], dtype: np.dtype, address: int, owner: Any
+        self,
+        card: Card,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        address: int,
+        owner: Any,
+        writable: bool = True,
     ) -> None:
         self.card, self.shape, self.dtype = card, shape, dtype
-        self.address, self.owner = address, owner
+        self.address, self.owner, self.writable = address, owner, writable
         self.nbytes = math.prod(shape) * dtype.itemsize
 
     @staticmethod
@@ -79,7 +86,7 @@ class DeviceArray:
         return DeviceArray(card, shape, dtype, memory.address, memory)
 
     def to_host(self) -> np.ndarray:
-        data = np.empty(self.shape, self.dtype)
+        data = aligned_empty(self.shape, self.dtype)
         if self.nbytes:
             self.card.do("cuMemcpyDtoH_v2", data.ctypes.data, self.address, self.nbytes)
         return data

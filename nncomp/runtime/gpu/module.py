@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from nncomp.runtime.gpu.executable import GpuExecutable, Sizes
 from nncomp.runtime.gpu.memory import VECTOR_BYTES, DeviceArray
 from nncomp.runtime.module import Module
 from nncomp.runtime.ndarray import NDArray, device_of
+from nncomp.runtime.seeds import RandomStates
 from nncomp.runtime.signature import TensorSpec, check_disjoint, check_names, checked
 
 _RELATIONS = {"==": operator.eq, "<=": operator.le, ">=": operator.ge}
@@ -24,9 +25,19 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class GpuModule(Module):
-    def __init__(self, archive: Archive, device: Device, verify: bool = False) -> None:
-        self._executable = GpuExecutable(archive, driver.card(device.index), verify=verify)
-        super().__init__(archive, self._executable.variant, device, threads=1)
+    def __init__(
+        self,
+        archive: Archive,
+        device: Device,
+        random: RandomStates | None = None,
+        *,
+        mapped: bool = False,
+        verify: bool = False,
+    ) -> None:
+        card = driver.card(device.index)
+        self._executable = GpuExecutable(archive, card, mapped=mapped, verify=verify)
+        super().__init__(archive, self._executable.variant, device, 1, random)
+        self._state = DeviceArray.empty(card, (2,), np.dtype(np.uint64)) if self._random else None
         self._lock = threading.Lock()
         self._signatures: dict[Shapes, tuple[Sizes, Shapes]] = {}
 
@@ -34,12 +45,12 @@ class GpuModule(Module):
         return GpuModule, (
             self._excerpt.with_weights(self._executable.weights.to_host()),
             self.device,
+            self._random,
         )
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray]:
         sizes, tensors = self._prepare(inputs)
-        with self._lock:
-            self._executable.run(sizes, [tensor.address for tensor in tensors])
+        self._launch(self._executable.run, sizes, tensors)
         return {x.name: NDArray(y) for x, y in zip(self.outputs, tensors[len(self.inputs) :])}
 
     def dispatch(self, inputs: Mapping[str, Any], outputs: Mapping[str, NDArray]) -> None:
@@ -50,11 +61,12 @@ class GpuModule(Module):
         for (name, target), shape in zip(targets.items(), shapes):
             if target.shape != shape:
                 raise InputError(f"output {name!r} must have shape {shape}, got {target.shape}")
-            if target.address % VECTOR_BYTES:
-                raise InputError(f"output {name!r} must be aligned to {VECTOR_BYTES} bytes")
+            if target.address % VECTOR_BYTES or not target.writable:
+                raise InputError(
+                    f"output {name!r} must be writable, and aligned to {VECTOR_BYTES} bytes"
+                )
         tensors = [*map(self._readable, given.values()), *targets.values()]
-        with self._lock:
-            self._executable.run(sizes, [tensor.address for tensor in tensors])
+        self._launch(self._executable.run, sizes, tensors)
 
     def _resident(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         check_names("input", inputs, self.inputs)
@@ -65,8 +77,17 @@ class GpuModule(Module):
 
     def _time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
         sizes, tensors = self._prepare(inputs)
+        return self._launch(self._executable.time_steps, sizes, tensors)
+
+    def _launch(
+        self, run: Callable[[Sizes, list[int]], Any], sizes: Sizes, tensors: list[DeviceArray]
+    ) -> Any:
+        self._executable.card.check_process()  # after a fork, nobody might release the lock
+        addresses = [tensor.address for tensor in tensors]
         with self._lock:
-            return self._executable.time_steps(sizes, [tensor.address for tensor in tensors])
+            if self._random and self._state:
+                addresses.insert(len(self.inputs), self._state.fill(self._random.take()).address)
+            return run(sizes, addresses)
 
     def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Sizes, list[DeviceArray]]:
         """The symbols, and the inputs on the device followed by new outputs."""
@@ -110,9 +131,10 @@ class GpuModule(Module):
             return known
         variant = self._variant
         sizes = {name: shapes[number][axis] for name, number, axis in variant["symbols"]}
+        given_shapes = shapes + ((self._state.shape,) if self._state else ())
         for left, relation, right, check in variant["requirements"]:
             given = (
-                shapes[left["input"]][left["axis"]]
+                given_shapes[left["input"]][left["axis"]]
                 if isinstance(left, dict)
                 else compute(left, sizes)
             )
