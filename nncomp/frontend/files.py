@@ -93,4 +93,6 @@ def read_text(path: Path) -> str:
         text = "\0"
     if "\0" in text:
         raise ModelError(f"{path} is not UTF-8 text; save it in that encoding")
+    if not text.strip():
+        raise ModelError(f"{path} is empty")
     return "\n".join(text.replace("\r\n", "\n").split("\r"))

@@ -13,6 +13,7 @@ from nncomp.frontend.files import read_text
 from nncomp.frontend.webnn import arguments
 from nncomp.frontend.webnn.arguments import require
 from nncomp.frontend.webnn.arithmetic import saturated
+from nncomp.frontend.webnn.dialect import NUMBER_WORDS, apply_loosely
 from nncomp.frontend.webnn.network import MLOperand, Network, Recorder
 from nncomp.frontend.webnn.operators import OPERATORS, Operator, spec_name
 from nncomp.frontend.webnn.weights import LONG_TYPES, Weights, unpacked
@@ -25,7 +26,7 @@ _block: "inputs" "{{" input* "}}" | "consts" "{{" constant* "}}"
       | "nodes" "{{" node* "}}" | "outputs" "{{" (output ("," | ";")?)* "}}"
 input: NAME ":" NAME list ";"
 constant: NAME ":" NAME list annotation* ";"
-annotation: "@" NAME "(" (BYTES | STRING | NUMBER) ")"
+annotation: "@" NAME "(" (BYTES | STRING | NUMBER | NAME) ")"
 node: (NAME | "[" NAME ("," NAME)* "]") "=" (call | NAME) ";"
 output: NAME
 call: NAME "(" (_argument ("," _argument)* ","?)? ")"
@@ -38,7 +39,7 @@ entry: (NAME | STRING) ":" _value
 VERSION: /v[0-9]+/
 NAME: /{NAME}/
 STRING: /"([^"\\\n]|\\.)*"/
-NUMBER: /-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?/
+NUMBER: /-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?|-inf|-Infinity/
 BYTES: /\[[0-9,\s]*\]/
 %ignore /\s+/
 %ignore /#[^\n]*/
@@ -75,7 +76,7 @@ def read_network(path: Path, manifest: Path | None = None, weights: Path | None 
             if isinstance(item, lark.Tree) and item.data == kind:
                 try:
                     getattr(reader, kind)(*item.children)
-                except (NncompError, RecursionError, ValueError) as error:
+                except (NncompError, OverflowError, RecursionError, ValueError) as error:
                     line = getattr(item.children[0], "line", "")
                     raise ModelError(f"{path}, line {line}: {error}") from None
     require(reader.outputs, f"{path} has no outputs")
@@ -87,6 +88,7 @@ class _Reader:
         self.recorder, self._weights = Recorder(), weights
         self.outputs: dict[str, MLOperand] = {}
         self._operands: dict[str, MLOperand] = {}
+        self._scalars: dict[MLOperand, float] = {}
 
     def input(self, name: str, short_type: str, shape: lark.Tree) -> None:
         made = self.recorder.input(str(name), self._value(shape), _data_type(short_type))
@@ -97,7 +99,13 @@ class _Reader:
         data_type = _data_type(short_type)
         shape = arguments.listed(arguments.integer(1))(self._value(sizes))
         source, given = annotations[-1].children if annotations else ("weights", None)
-        match source, str(name) if given is None else self._value(given):
+        given = str(name) if given is None else self._value(given)
+        given = (
+            NUMBER_WORDS.get(given, given)
+            if source == "scalar" and isinstance(given, str)
+            else given
+        )
+        match source, given:
             case "weights", str(key):
                 data = self._weights.read(key, shape, data_type)
             case "scalar", int(number) | float(number):
@@ -106,7 +114,9 @@ class _Reader:
                 data = unpacked(bytes(numbers), shape, data_type)
             case _:
                 raise ModelError('a constant takes @weights("key"), @scalar(1) or @bytes([1, 2])')
-        self._operands[name] = self.recorder.constant(data, data_type)
+        self._operands[name] = made = self.recorder.constant(data, data_type)
+        if source == "scalar" and not shape:
+            self._scalars[made] = given
 
     def node(self, *parts: Any) -> None:
         *names, source = parts
@@ -142,16 +152,14 @@ class _Reader:
         label = options.pop("label", None) or result
         given = _by_parameter(operator, positional, options)
         given |= {key: self._operand(given[key]) for key in operator.operands if key in given}
-        return self.recorder.apply(operator, given, label)
+        return apply_loosely(self.recorder, operator, given, label, self._scalars)
 
     def _value(self, item: Any) -> Any:
         """A name stays a string until it is known to stand for an operand."""
         if isinstance(item, lark.Token):
-            return (
-                _WORDS.get(item, str(item))
-                if item.type == "NAME"
-                else json.loads(item, strict=False)
-            )
+            if item.type == "NAME":
+                return _WORDS.get(item, str(item))
+            return -math.inf if item == "-inf" else json.loads(item, strict=False)
         if item.data == "record":
             return dict(tuple(map(self._value, entry.children)) for entry in item.children)
         values = list(map(self._value, item.children))
