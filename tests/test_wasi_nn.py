@@ -1,8 +1,10 @@
 """The wasi-nn host, from guests in WAT and from a real one in C."""
 
 import runpy
+import signal
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -173,6 +175,56 @@ def test_a_preloaded_artifact_needs_no_compiler(tmp_path):
         nncomp.wasi_nn.add_to_linker(wasmtime.Linker(wasmtime.Engine()), {"g": sys.argv[1]})
         print(sorted({"llvmlite", "onnx", "nncomp.ir"} & set(sys.modules)))"""
     assert run_python(script, tmp_path) == "[]"
+
+
+STARTING = """(module
+  (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
+  (import "wasi_ephemeral_nn" "load_by_name" (func $find (param i32 i32 i32) (result i32)))
+  (memory (export "memory") 1)
+  (func $work {}) {}
+  (data (i32.const 0) "m{}"))"""
+FINDING = """(call $exit (i32.add (i32.const 40)
+  (call $find (i32.const {}) (i32.const 1) (i32.const 8))))"""
+
+
+@pytest.mark.parametrize(
+    ("body", "start", "status"),
+    [
+        ("", "(start $work)", 0),
+        ("(call $exit (i32.const 0)) unreachable", "(start $work)", 0),
+        (FINDING.format(0), "(start $work)", 40),
+        (FINDING.format(1), "(start $work)", 40 + Errno.NOT_FOUND),
+        ("unreachable", "(start $work)", "unreachable"),
+        ("", "", "not a command"),
+    ],
+)
+def test_a_guest_that_works_from_its_start_section(command, body, start, status):
+    nncomp.compile(LOOKUP).save("m.nnc")
+    Path("g.wat").write_text(STARTING.format(body, start, "." * 300))
+    found, _ = command("wasm", "g.wat", "--graph", "m=m.nnc")
+    assert status in found if isinstance(status, str) else found == status
+
+
+def test_an_endless_guest_can_be_interrupted(tmp_path):
+    (tmp_path / "g.wat").write_text("""(module
+      (import "wasi_snapshot_preview1" "fd_write"
+        (func $write (param i32 i32 i32 i32) (result i32)))
+      (memory (export "memory") 1)
+      (data (i32.const 0) "\\00\\00\\00\\00\\01")
+      (func (export "_start")
+        (drop (call $write (i32.const 1) (i32.const 0) (i32.const 1) (i32.const 8)))
+        (loop (br 0))))""")
+    with subprocess.Popen(
+        [sys.executable, "-m", "nncomp", "wasm", tmp_path / "g.wat"],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as guest:
+        try:
+            guest.stdout.read(1)
+            guest.send_signal(signal.SIGINT)
+            assert guest.wait(60) == -signal.SIGINT
+        finally:
+            guest.kill()
 
 
 def test_a_guest_in_c(command, tmp_path):

@@ -1,11 +1,41 @@
 """The command that runs a WebAssembly guest."""
 
+import contextlib
+import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from nncomp.files import user_path
 from nncomp.runtime.errors import InputError, NncompError
+
+_MAGIC = b"\0asm"
+_START_SECTION = 8
+
+
+def _has_start_section(code: bytes) -> bool:
+    """After a valid module's 8-byte header, each section has an id and a length in LEB128."""
+    at = 8
+    while at < len(code) and code[at] != _START_SECTION:
+        length = shift = 0
+        while not shift or code[at] & 128:
+            at += 1
+            length, shift = length | (code[at] & 127) << shift, shift + 7
+        at += 1 + length
+    return at < len(code)
+
+
+@contextlib.contextmanager
+def _ending_on_interrupt() -> Iterator[None]:
+    """Python's handler would wait for the guest to return, which it may never do."""
+    if (handler := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def wasm(
@@ -40,21 +70,24 @@ def wasm(
     config.inherit_stderr()
     try:
         for host, _, inside in (text.partition("::") for text in folders or ()):
-            if not Path(host).is_dir():
+            if not (host and (folder := user_path(host)).is_dir()):
                 raise InputError(f"--dir {host} is not a folder")
-            config.preopen_dir(host, inside or host)
+            config.preopen_dir(str(folder), inside or host)
         store = wasmtime.Store()
         store.set_wasi(config)
-        module, linker = (
-            wasmtime.Module.from_file(store.engine, guest),
-            wasmtime.Linker(store.engine),
-        )
+        code = guest.read_bytes()
+        code = code if code.startswith(_MAGIC) else bytes(wasmtime.wat2wasm(code))
+        module, linker = wasmtime.Module(store.engine, code), wasmtime.Linker(store.engine)
         linker.define_wasi()
         add_to_linker(linker, graphs)
-        start = linker.instantiate(store, module).exports(store).get("_start")
-        if not isinstance(start, wasmtime.Func):
-            raise InputError(f"{guest} exports no _start function, so it is not a command")
-        start(store)
+        with _ending_on_interrupt():
+            start = linker.instantiate(store, module).exports(store).get("_start")
+            if isinstance(start, wasmtime.Func):
+                start(store)
+            elif not _has_start_section(code):  # which ran as the module was instantiated
+                raise InputError(
+                    f"{guest} has no _start function or start section, so it is not a command"
+                )
     except wasmtime.ExitTrap as stop:
         raise typer.Exit(stop.code) from None
     except OSError as error:
