@@ -4,25 +4,17 @@ import contextlib
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from unittest import mock
+
+from nncomp.cli.local_ray import local_settings
 
 
 @contextlib.contextmanager
 def private_ray():
     """Import Ray inside this: it reads some of these variables once."""
-    with tempfile.TemporaryDirectory() as home:
-        # Without this file Ray asks the clouds' metadata services where it is, reporting or not.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        settings = {
-            "HOME": home,
-            "RAY_TMPDIR": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # or it reports that reporting is off
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
-        }
-        with mock.patch.dict(os.environ, settings):
+    with local_settings() as starting, starting:  # noqa: SIM117
+        with mock.patch.dict(os.environ, RAY_TMPDIR=os.environ["HOME"]):
             yield
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from clusters import private_ray, two_nodes
-from support import assert_close, graph_of, random_array, tensor
+from support import assert_close, graph_of, random_array, run_python, tensor
 
 import nncomp
 from nncomp import NncompError
@@ -22,6 +22,7 @@ with private_ray():
     ray = pytest.importorskip("ray", reason="needs nncomp's `ray` extra")
     import pyarrow as pa
     import pyarrow.parquet as pq
+    from ray.data.extensions import ArrowTensorTypeV2, ArrowVariableShapedTensorType
 
     from nncomp.ray import Predictor
     from nncomp.ray.parquet import Destination, Source
@@ -73,6 +74,42 @@ def test_each_way_to_store_a_matrix():
 def test_columns_that_do_not_fit(columns, cause):
     with pytest.raises(NncompError, match=cause):
         doubler(symbol("n"), 2, dtype="int8")(pa.table(columns))
+
+
+def with_a_null(kind):
+    """Three rows of two numbers, of which the last row lacks one."""
+    flat = pa.array([1, 2, 3, 4, 5, None], pa.float32())
+    rows = pa.FixedSizeListArray.from_arrays(flat, 2)
+    if kind == "arrow":
+        return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(pa.float32(), [2]), rows)
+    if kind == "dictionary":
+        return pa.ListArray.from_arrays([0, 2, 4, 6], flat.dictionary_encode("encode"))
+    if kind == "view":
+        return pa.ListViewArray.from_arrays([0, 2, 4], [2, 2, 2], flat)
+    lists = pa.LargeListArray.from_arrays([0, 2, 4, 6], flat)
+    if kind == "ray":
+        own = ArrowTensorTypeV2((2,), pa.float32())
+        return pa.ExtensionArray.from_storage(own, lists)
+    own = ArrowVariableShapedTensorType(pa.float32(), 1)
+    storage = pa.StructArray.from_arrays([lists, pa.array([[2]] * 3)], ["data", "shape"])
+    return pa.ExtensionArray.from_storage(own, storage.cast(own.storage_type))
+
+
+@pytest.mark.parametrize("kind", ["arrow", "dictionary", "view", "ray", "ragged"])
+def test_a_null_inside_a_tensor(kind):
+    predictor, table = doubler(symbol("n"), 2), pa.table({"x": with_a_null(kind)})
+    with pytest.raises(NncompError, match="'x' has missing values"):
+        predictor(table.slice(1))
+    assert predictor(table.slice(0, 2))["y0"].to_pylist() == [[2, 4], [6, 8]]
+
+
+def test_a_null_inside_nested_tensors_or_numpy_rows():
+    predictor = doubler(symbol("n"), symbol("m"), 2)
+    nested = pa.ListArray.from_arrays([0, 3], with_a_null("arrow"))
+    masked = np.ma.masked_equal([[[1.0, 2.0]]], 2)
+    for batch in (pa.table({"x": nested}), {"x": masked}, {"x": [[[1, None]]]}):
+        with pytest.raises(NncompError, match="'x' has missing values"):
+            predictor(batch)
 
 
 def test_a_model_on_a_gpu(any_gpu):
@@ -168,6 +205,40 @@ def test_two_nodes_and_a_worker_that_is_killed(job, tmp_path):
         assert result.returncode == 1
         assert re.search("rows 0 to 1: .*5000", result.stderr.splitlines()[-1])
         assert not list((tmp_path / "none").iterdir())
+
+
+@pytest.mark.parametrize("address", [[], ["--address", "local"]])
+def test_its_own_ray_is_kept_to_this_machine(job, tmp_path, address):
+    """Ray is not started: a stand-in for `ray.init` looks at what it would be started with."""
+    script = """
+        import importlib.abc, os, pathlib, sys
+        from nncomp.cli import main
+
+        def init(address, **options):
+            from ray._common.usage import usage_lib
+            from ray._private import ray_constants
+            print(
+                ray_constants.ENABLE_RAY_CLUSTER,
+                usage_lib.usage_stats_enabled(),
+                "://" in usage_lib._usage_stats_report_url(),
+                "RAY_REDIS_ADDRESS" in os.environ,
+                options["resources"],
+                pathlib.Path("~/ray_bootstrap_config.yaml").expanduser().read_text(),
+            )
+            sys.exit(0)
+
+        class Finder(importlib.abc.MetaPathFinder):
+            def find_spec(self, name, *_):
+                if name == "nncomp.ray.job":
+                    sys.modules["ray"].init = init
+
+        sys.meta_path.insert(0, Finder())
+        main()"""
+    (home := tmp_path / "home").mkdir()
+    arguments = "batch", tmp_path / "model.nnc", tmp_path / "rows", "~/out.parquet", *address
+    settings = {"RAY_USAGE_STATS_ENABLED": "1", "RAY_REDIS_ADDRESS": "unused", "HOME": str(home)}
+    assert run_python(script, *arguments, **settings) == "False False False False {'TPU': 0} {}"
+    assert not list(home.iterdir())
 
 
 def test_the_command_starts_its_own_ray(job, tmp_path):

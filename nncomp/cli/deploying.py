@@ -1,11 +1,13 @@
 """Commands that take an artifact elsewhere: into a C program, or onto a cluster."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from nncomp.cli import display, options
+from nncomp.cli.local_ray import local_settings
 
 
 def export(
@@ -43,14 +45,17 @@ def batch(
     threads: Annotated[int, typer.Option(min=1, help="The cores of each worker.")] = 1,
 ) -> None:
     """Score each row of Parquet data. The output has its columns, and the model's outputs."""
-    from nncomp.ray.job import score_parquet
+    address = None if address == "local" else address  # which is Ray's word for starting one
+    settings = contextlib.nullcontext(contextlib.nullcontext()) if address else local_settings()
+    with settings as starting, display.row_progress() as progress:
+        from nncomp.ray.job import score_parquet
 
-    with display.row_progress() as progress:
         count = score_parquet(
             artifact,
             source,
             destination,
             address=address,
+            starting=starting,
             batch_size=batch_size,
             threads=threads,
             progress=progress,

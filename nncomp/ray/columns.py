@@ -40,7 +40,17 @@ def _as_array(cell: Any) -> np.ndarray:
     return np.asarray(cell)
 
 
+def _is_missing(cell: Any) -> bool:
+    if isinstance(cell, list) or (
+        isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim
+    ):
+        return any(map(_is_missing, cell))
+    return cell is None or np.ma.is_masked(cell)
+
+
 def _item(cell: Any, spec: TensorSpec) -> np.ndarray:
+    if _is_missing(cell):
+        raise InputError(f"column {spec.name!r} has missing values")
     try:
         data = _as_array(cell)
     except ValueError:

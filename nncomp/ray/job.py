@@ -9,6 +9,7 @@ import itertools
 import logging
 import socket
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -37,11 +38,15 @@ def score_parquet(
     destination: str,
     *,
     address: str | None,
+    starting: AbstractContextManager[None],
     batch_size: int,
     threads: int,
     progress: Callable[[int, int], None],
 ) -> int:
-    """Gives the number of rows. `progress` takes how many are done, and of how many."""
+    """Gives the number of rows. `progress` takes how many are done, and of how many.
+
+    With no `address`, this starts Ray, inside the context `starting`.
+    """
     manifest = read_manifest(path)
     inputs, outputs = ({x["name"]: x["shape"] for x in manifest[k]} for k in ("inputs", "outputs"))
     check_batched(inputs, outputs)
@@ -54,19 +59,23 @@ def score_parquet(
         nothing = np.empty([0] * len(output["shape"]), numpy_dtype(output["dtype"]))
         schema = schema.append(pa.field(output["name"], to_arrow(nothing).type))
     artifact, results = read_artifact(path), Destination(destination)
-    with _connect(address):
+    with _connect(address, starting):
         results.write(schema, _scored(artifact, list(inputs), rows, batch_size, threads, progress))
     return rows.count
 
 
-def _connect(address: str | None) -> Any:
+def _connect(address: str | None, starting: AbstractContextManager[None]) -> Any:
     try:
         if address:
             # Ray would go on trying a wrong address for many minutes.
             if (parts := urlsplit(address if "//" in address else f"//{address}")).port:
                 socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
             return ray.init(address, logging_level=logging.ERROR)
-        return ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+        with starting:
+            # Ray would ask the cloud's metadata service about any TPUs that it found.
+            return ray.init(
+                "local", include_dashboard=False, logging_level=logging.ERROR, resources={"TPU": 0}
+            )
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise NncompError(f"cannot reach Ray at {address or 'this machine'}: {error}") from error
 

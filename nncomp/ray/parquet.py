@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet
 from pyarrow import fs
 
+from nncomp import files
 from nncomp.runtime import InputError
 
 _ROW_GROUP_BYTES = 32 << 20
@@ -25,7 +27,7 @@ def _failing_to(action: str) -> Iterator[None]:
 
 
 def _locate(place: str) -> tuple[fs.FileSystem, str]:
-    return fs.FileSystem.from_uri(place if "://" in place else Path(place).absolute())
+    return fs.FileSystem.from_uri(place if "://" in place else files.user_path(place).absolute())
 
 
 class Source:
@@ -71,16 +73,26 @@ class Destination:
                 raise InputError(f"{place} exists already; remove it or give another name")
 
     def write(self, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-        """All of them, or no file. If the process is killed, the file lacks its footer."""
-        with _failing_to(self._action):
-            writer = pyarrow.parquet.ParquetWriter(self._path, schema, filesystem=self._system)
-            try:
-                with writer:
-                    for group in _row_groups(tables):
-                        writer.write_table(pa.concat_tables(group).cast(schema))
-            except BaseException:
-                self._system.delete_file(self._path)
-                raise
+        """This writes all of them, or no file."""
+        with _failing_to(self._action), self._opened() as file:  # noqa: SIM117
+            with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+                for group in _row_groups(tables):
+                    writer.write_table(pa.concat_tables(group).cast(schema))
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        if isinstance(self._system, fs.LocalFileSystem):
+            with files.replacing(self._path) as file:
+                yield file
+                files.check_own(Path(self._path), lambda _: False)  # one may have come meanwhile
+            return
+        stream = self._system.open_output_stream(self._path, compression=None)
+        try:
+            with stream:
+                yield stream
+        except BaseException:
+            self._system.delete_file(self._path)
+            raise
 
 
 def _row_groups(tables: Iterable[pa.Table]) -> Iterator[list[pa.Table]]:

@@ -6,13 +6,14 @@ from typing import Any
 import pyarrow as pa
 import ray
 
+from nncomp.files import user_path
 from nncomp.ray.arrow import from_arrow, to_arrow
 from nncomp.ray.columns import check_batched, check_names, run_columns
 from nncomp.runtime import Module, load_module
 
 
 class Predictor:
-    """For `dataset.map_batches(Predictor, fn_constructor_args=[model], num_cpus=...)`.
+    """For `dataset.map_batches(Predictor, fn_constructor_args=[model], batch_format="pyarrow")`.
 
     `model` is an Artifact, a reference to one from `ray.put`, or a path that every node has. Each
     input is read from the column of its name, and each output becomes a new column.
@@ -22,7 +23,7 @@ class Predictor:
         model = ray.get(model) if isinstance(model, ray.ObjectRef) else model
         threads, self.module = _assigned_threads(), model
         if isinstance(model, str | os.PathLike):
-            self.module = load_module(model, threads)
+            self.module = load_module(user_path(model), threads)
         elif not isinstance(model, Module):
             self.module = model.load(threads)
         check_batched(
