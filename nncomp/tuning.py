@@ -122,9 +122,8 @@ class Tuner:
         cpus[self._cpu] = cpus.get(self._cpu, {}) | self._known
         with files.failing_to(f"save {self._cache}"):
             self._cache.parent.mkdir(parents=True, exist_ok=True)
-        files.write_text(
-            self._cache, json.dumps({"version": CACHE_VERSION, "cpus": cpus}, indent=1)
-        )
+        stored = {"version": CACHE_VERSION, "cpus": cpus}
+        files.write_text(self._cache, json.dumps(stored, indent=1))
 
 
 def _choices(entry: dict[str, int]) -> Choices:

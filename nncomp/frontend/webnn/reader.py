@@ -99,13 +99,10 @@ class _Reader:
         data_type = _data_type(short_type)
         shape = arguments.listed(arguments.integer(1))(self._value(sizes))
         source, given = annotations[-1].children if annotations else ("weights", None)
-        given = str(name) if given is None else self._value(given)
-        given = (
-            NUMBER_WORDS.get(given, given)
-            if source == "scalar" and isinstance(given, str)
-            else given
-        )
-        match source, given:
+        argument: Any = str(name) if given is None else self._value(given)
+        if source == "scalar" and isinstance(argument, str):
+            argument = NUMBER_WORDS.get(argument)
+        match source, argument:
             case "weights", str(key):
                 data = self._weights.read(key, shape, data_type)
             case "scalar", int(number) | float(number):
@@ -116,7 +113,7 @@ class _Reader:
                 raise ModelError('a constant takes @weights("key"), @scalar(1) or @bytes([1, 2])')
         self._operands[name] = made = self.recorder.constant(data, data_type)
         if source == "scalar" and not shape:
-            self._scalars[made] = given
+            self._scalars[made] = number
 
     def node(self, *parts: Any) -> None:
         *names, source = parts
