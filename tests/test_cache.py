@@ -124,8 +124,9 @@ def test_webnn_uses_it(compilations):
 def test_torch_compile_uses_it(compilations):
     torch = pytest.importorskip("torch")
     layer, x = torch.nn.Linear(4, 3).requires_grad_(False), torch.ones(2, 4)
-    for change, count in ((0, 1), (0, 1), (1, 2)):
+    for freeze, change, count in ((0, 0, 1), (0, 1, 1), (1, 0, 2), (1, 0, 2), (1, 1, 3)):
         torch.compiler.reset()
         layer.bias += change
-        torch.testing.assert_close(torch.compile(layer, backend="nncomp")(x), layer(x))
+        fast = torch.compile(layer, backend="nncomp", options={"freeze": freeze})
+        torch.testing.assert_close(fast(x), layer(x))
         assert len(compilations) == count

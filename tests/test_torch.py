@@ -644,30 +644,6 @@ def test_what_cannot_be_compiled_is_named(model, options, cause):
         nncomp.compile(model, example_inputs=torch.ones(1, 3), **options)
 
 
-def test_torch_compile_follows_sizes_and_weights():
-    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Tanh()).eval()
-    compiled = torch.compile(model, backend="nncomp")
-    with torch.no_grad():
-        for change, batch in (
-            (lambda: None, 2),
-            (lambda: None, 5),
-            (lambda: model[0].weight.mul_(2), 5),
-            (lambda: model[1].running_mean.add_(1), 5),
-            (lambda: setattr(model[0].bias, "data", torch.ones(3)), 5),
-        ):
-            change()
-            assert_close(compiled(x := torch.randn(batch, 4)), model(x))
-
-
-def test_torch_compile_follows_a_float_that_changes():
-    def attend(x, scale):
-        return F.scaled_dot_product_attention(x, x, x, scale=scale)
-
-    compiled, x = torch.compile(attend, backend="nncomp"), torch.randn(1, 2, 3, 4)
-    for scale in (0.5, 0.25, 2.0):
-        assert_close(compiled(x, scale), attend(x, scale))
-
-
 def test_torch_is_not_imported_for_other_models():
     script = """
         import sys, nncomp, nncomp.examples

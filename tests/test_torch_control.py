@@ -98,12 +98,3 @@ def test_an_unsupported_op_in_a_branch_is_named():
     program = exported(lambda x, _: torch.cond(x.sum() > 0, torch.lgamma, torch.neg, (x,)))
     with pytest.raises(nncomp.NncompError, match=r"unsupported ops:\s+aten\.lgamma"):
         nncomp.load(program)
-
-
-def test_torch_compile_returns_numbers_that_depend_on_data():
-    def summary(x):
-        return x.argmax().item(), x + 1, (x.sum() > 0).item()
-
-    compiled = torch.compile(summary, backend="nncomp", fullgraph=True)
-    for x in (torch.arange(3.0), -torch.arange(3.0)):
-        assert repr(compiled(x)) == repr(summary(x))

@@ -16,6 +16,8 @@ def check(function):
     results = evaluate(nncomp.load(module_of(function), example_inputs=X.clone()), {"x": X.numpy()})
     for actual, expected in zip(results.values(), function(X.clone()), strict=True):
         assert_close(actual, expected)
+    results = torch.compile(function, backend="nncomp")(X.clone())
+    torch.testing.assert_close(results, function(X.clone()))
 
 
 def test_a_write_reaches_every_tensor_that_shares_the_memory():

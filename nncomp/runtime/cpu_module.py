@@ -91,6 +91,10 @@ class CpuModule(Module):
         )
         for data in targets.values():
             records += (address_of(data), *data.shape)
+        self.run_records(records)
+
+    def run_records(self, records: list[int]) -> None:
+        """Run on the addresses and sizes of the native calling convention, taken on trust."""
         call = self._take_call()
         if call.invoke(records):
             raise call.error()

@@ -3,6 +3,7 @@
 # Importing a module of converters registers them.
 from nncomp.frontend.torch import (  # noqa: F401
     arithmetic,
+    attention,
     control,
     indexing,
     layers,

@@ -11,8 +11,9 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from nncomp.frontend.torch import survey
-from nncomp.frontend.torch.call import CONVERTERS, as_tensor, converter_in, dtype_name
+from nncomp.frontend.torch.call import as_tensor, dtype_name
 from nncomp.frontend.torch.complex_numbers import Complex
+from nncomp.frontend.torch.decompositions import decompositions
 from nncomp.frontend.torch.guards import guards_of
 from nncomp.frontend.torch.nodes import Translator
 from nncomp.frontend.torch.sizes import Sizes
@@ -23,27 +24,13 @@ from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
-# An export keeps these whole, and PyTorch can write them in ops that have converters.
-_ALSO_DECOMPOSED = (
-    *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
-    *("upsample_nearest1d", "upsample_nearest2d", "addmv", "dist", "native_dropout"),
-    *("narrow_copy", "permute_copy", "unbind_copy", "view_copy", "tril_indices", "triu_indices"),
-)
-
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
-    """What has a converter stays whole."""
-    further = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED]
-    rules = [
-        *torch.export.default_decompositions().items(),
-        *torch._decomp.get_decompositions(further).items(),
-    ]
-    table = {op: rule for op, rule in rules if not converter_in(CONVERTERS, op)}
     program = copy.copy(program)
     program._guards_code = []  # torch would run this text, and hide who raises each condition
     try:
         with warnings.catch_warnings(action="ignore"):
-            return program.run_decompositions(table)
+            return program.run_decompositions(dict(decompositions()))
     except Exception as error:
         raise ModelError(
             f"torch cannot reduce the graph to Core ATen ops: {str(error)[:600]}"
@@ -78,7 +65,7 @@ def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -
     survey.check_supported(program.graph)
     if survey.has_complex(program.graph.output_node().all_input_nodes):
         raise ModelError("an output is complex; return torch.view_as_real of it")
-    sizes = Sizes(program, symbol_names)
+    sizes = Sizes(program.range_constraints, symbol_names)
     importer, inputs = Translator(sizes), []
     tensors = {**program.state_dict, **program.constants}
     constants: dict[Any, Value | Complex] = {}
@@ -87,7 +74,7 @@ def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -
         if spec.kind.name != "USER_INPUT":
             tensor = tensors[spec.target]  # tied weights are one tensor under two names
             key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
-            importer.values[node] = constants[key] = constants.get(key) or _constant(tensor)
+            importer.values[node] = constants[key] = constants.get(key) or constant_of(tensor)
         elif survey.has_complex([node]):
             raise ModelError(f"input {node.name!r} is complex; take pairs, as view_as_complex does")
         elif isinstance(example, torch.Tensor):
@@ -110,9 +97,9 @@ def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -
     return Graph(inputs, outputs, guards, graph.binds)
 
 
-def _constant(tensor: torch.Tensor) -> Any:
+def constant_of(tensor: torch.Tensor) -> Any:
     """A copy, so that later training does not change the graph."""
     if tensor.is_complex():
-        return Complex(_constant(tensor.real), _constant(tensor.imag))
+        return Complex(constant_of(tensor.real), constant_of(tensor.imag))
     dtype = getattr(torch, computed_as(dtype_name(tensor.dtype)))
     return ops.Constant(np.asarray(tensor.detach().to("cpu", dtype, copy=True).numpy()))

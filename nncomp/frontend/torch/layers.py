@@ -1,7 +1,6 @@
-"""Converters for products, windows, norms and attention."""
+"""Converters for products, windows and norms."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -110,18 +109,26 @@ def _affine(y: Value, scale: Value | None, bias: Value | None, per_channel: bool
     return y + bias if bias else y
 
 
+def _statistics(x: Value, first: int, epsilon: float) -> list[Value]:
+    """The mean and the reciprocal of the deviation, which a backward pass reads."""
+    mean = ops.reduce(x, "mean", axes := range(first, x.rank))
+    return [mean, 1 / ops.Sqrt(ops.reduce((x - mean) * (x - mean), "mean", axes) + epsilon)]
+
+
 @converts("native_layer_norm")
 def layer_norm(
     call: Call, x: Value, shape: Sequence[Any], scale: Any, bias: Any, epsilon: float
 ) -> list[Value]:
-    return [_affine(ops.Normalize(x, x.rank - len(shape), epsilon), scale, bias)]
+    first = x.rank - len(shape)
+    return [_affine(ops.Normalize(x, first, epsilon), scale, bias), *_statistics(x, first, epsilon)]
 
 
 @converts("native_group_norm")
 def group_norm(call: Call, x: Value, scale: Any, bias: Any, *options: Any) -> list[Value]:
     batch, channels, size, groups, epsilon = options
-    y = ops.Normalize(ops.Reshape(x, (batch, groups, channels // groups * size)), 2, epsilon)
-    return [_affine(ops.reshape(y, x.shape), scale, bias, per_channel=True)]
+    rows = ops.Reshape(x, (batch, groups, channels // groups * size))
+    y = ops.reshape(ops.Normalize(rows, 2, epsilon), x.shape)
+    return [_affine(y, scale, bias, per_channel=True), *_statistics(rows, 2, epsilon)]
 
 
 @converts("_native_batch_norm_legit_no_training")
@@ -129,7 +136,8 @@ def batch_norm(
     call: Call, x: Value, scale: Any, bias: Any, mean: Value, variance: Value, *options: float
 ) -> list[Value]:
     factor = (scale or 1) / ops.Sqrt(variance + options[1])
-    return [_affine(x, factor, (bias or 0) - mean * factor, per_channel=True)]
+    nothing = ops.broadcast(x.like(0), (0,))  # no statistics are saved
+    return [_affine(x, factor, (bias or 0) - mean * factor, per_channel=True), nothing, nothing]
 
 
 @converts("_native_batch_norm_legit.no_stats")
@@ -156,31 +164,3 @@ def softmax(call: Call, x: Value, axis: int, *_: Any) -> Value:
 @converts("_log_softmax")
 def log_softmax(call: Call, x: Value, axis: int, *_: Any) -> Value:
     return ops.LogSoftmax(x, axis % x.rank)
-
-
-@converts("scaled_dot_product_attention")
-def attention(call: Call, queries: Value, keys: Value, values: Value, *options: Any) -> Value:
-    mask, dropout, causal, scale, grouped = options
-    if dropout:
-        raise ModelError("it has dropout, as in training; call .eval() first")
-    if causal:
-        mask = ops.Iota(keys.shape[-2]) <= ops.along(ops.Iota(queries.shape[-2]), 0, 2)
-    is_flags = mask and mask.dtype == "bool"
-    masks = [
-        mask if mask and not is_flags else queries.like(0),
-        mask if is_flags else ops.constant(True),
-    ]
-    if grouped:  # each head of keys broadcasts to a group of queries
-        heads = keys.shape[-3]
-
-        def in_groups(x: Value) -> Value:
-            if x.rank < 3:
-                return x
-            outer = 1 if x.shape[-3] == 1 else heads
-            return ops.Reshape(x, (*x.shape[:-3], outer, x.shape[-3] // outer, *x.shape[-2:]))
-
-        queries, keys, values, *masks = map(in_groups, (queries, keys, values, *masks))
-    scale = 1 / math.sqrt(*dims.static(queries.shape[-1:])) if scale is None else scale
-    return ops.Attention(
-        queries, keys, values, masks[0], masks[1], scale, zero_nan=bool(mask) and not causal
-    )

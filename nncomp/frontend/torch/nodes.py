@@ -41,21 +41,23 @@ class Translator(Vocabulary):
 
     def translate(self, graph: torch.fx.Graph) -> None:
         for node in survey.needed_nodes(graph):
-            if node in self.values:
-                continue
-            modules = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
-            try:
-                with named("/".join(filter(None, [*modules[-1:], node.name]))):
-                    self.values[node] = self._convert(node)
-            except (
-                NncompError,
-                ArithmeticError,
-                AttributeError,
-                LookupError,
-                TypeError,
-                ValueError,
-            ) as error:
-                raise ModelError(f"{node.target} at {survey.source_of(node)}: {error}") from error
+            if node not in self.values:
+                self.translate_node(node)
+
+    def translate_node(self, node: torch.fx.Node) -> None:
+        modules = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
+        try:
+            with named("/".join(filter(None, [*modules[-1:], node.name]))):
+                self.values[node] = self._convert(node)
+        except (
+            NncompError,
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise ModelError(f"{node.target} at {survey.source_of(node)}: {error}") from error
 
     def _inline(self, graph: torch.fx.Graph, operands: Sequence[Value]) -> list[Value]:
         """The symbols that it finds, and what it asserts of them, stay inside it."""

@@ -15,6 +15,7 @@ from nncomp.ir.value import Value
 @converts(
     *("view.default", "_unsafe_view", "squeeze", "unsqueeze", "_to_copy"),
     *("clone", "alias", "detach", "lift_fresh_copy", "_local_scalar_dense"),
+    "prims.convert_element_type.default",
 )
 def same_elements(call: Call, x: Value, *_: Any) -> Value:
     return x

@@ -8,7 +8,6 @@ from fractions import Fraction
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -68,19 +67,19 @@ class _Printer(PythonPrinter):
 class Sizes:
     """The symbols of one program, under the user's names, and the formulas over them."""
 
-    def __init__(self, program: ExportedProgram, symbol_names: Mapping[str, str]) -> None:
+    def __init__(self, ranges: Mapping[Any, Any], symbol_names: Mapping[str, str]) -> None:
         self.symbols = {
             symbol: dims.symbol(
                 symbol_names.get(symbol.name, symbol.name),
                 1 if limits.lower == 2 else int(max(limits.lower, 0)),  # torch writes 2 for "any"
                 int(min(limits.upper, dims.MAX_SYMBOLIC_SIZE)),
             )
-            for symbol, limits in program.range_constraints.items()
+            for symbol, limits in ranges.items()
             if symbol.is_Symbol and not free_unbacked_symbols(symbol)
         }
         self.of_inputs = dims.symbols(*self.symbols.values())  # the others depend on data
         self.floats: dict[Any, Value] = {}
-        self._ranges = program.range_constraints
+        self._ranges = ranges
 
     def nested(self) -> "Sizes":
         """For an inner graph, which can name the sizes around it, but not the tensors."""

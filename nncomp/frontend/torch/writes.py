@@ -1,75 +1,104 @@
 """Writes in place. PyTorch turns them into pure ops, and loses or misplaces a few on the way.
 
-So the ops that it gets wrong are first replaced by views that it gets right.
+So the ops that it gets wrong are first replaced by views that it gets right. Each rule takes the
+arguments of the Python function or of the ATen op, and gives None to leave the call as it is.
 """
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from nncomp.frontend.torch.survey import all_nodes, has_complex
+from nncomp.frontend.torch.survey import all_nodes
 
 aten = torch.ops.aten
-# In the module these give their operand's own memory, where PyTorch would put a copy.
-_DROPOUTS = (
-    aten.dropout.default,
-    aten.alpha_dropout.default,
-    aten.feature_dropout.default,
-    aten.feature_alpha_dropout.default,
-)
-_SPLITS = {
-    aten.unsafe_chunk.default: aten.chunk.default,
-    aten.unsafe_split.Tensor: aten.split.Tensor,
-    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+
+
+def _dropout(input: Any, p: Any = 0.5, training: Any = True, *_: Any, **named: Any) -> Any:
+    """One that drops nothing gives its operand's own memory, where PyTorch would put a copy."""
+    return None if p and named.get("train", training) else input
+
+
+def _conjugate(input: torch.Tensor, **named: Any) -> Any:
+    return None if input.is_complex() or named else input
+
+
+def _fill_diagonal(input: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    """PyTorch's own goes by strides."""
+    if input.ndim != 2 or wrap:
+        return None
+    input.diagonal().fill_(fill_value)
+    return input
+
+
+def _windows(input: torch.Tensor, dimension: int, size: int, step: int) -> Any:
+    """A write through `unfold` would clear whatever no window covers."""
+    if not input.ndim or statically_known_true(size > step):
+        return None
+    if statically_known_true(size == step):
+        covered = aten.slice(input, dimension, 0, input.shape[dimension] // step * step)
+        return covered.unfold(dimension, size, step)
+    # With a step of one the windows overlap, so PyTorch refuses a write through them.
+    return aten.slice(input.unfold(dimension, size, 1), dimension % input.ndim, None, None, step)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    **{f"{kind}dropout": _dropout for kind in ("", "alpha_", "feature_", "feature_alpha_")},
+    **{f"unsafe_{x}": getattr(aten, x) for x in ("chunk", "split", "split_with_sizes")},
+    "conj_physical": _conjugate,
+    "fill_diagonal_": _fill_diagonal,
+    "unfold": _windows,
 }
 
 
-def _fill_diagonal(x: torch.Tensor, value: Any) -> torch.Tensor:
-    """PyTorch's own goes by strides."""
-    x.diagonal().fill_(value)
-    return x
+def _rule_for(node: torch.fx.Node) -> Callable[..., Any] | None:
+    if node.op == "call_method":
+        return _RULES.get(node.target)
+    if node.op != "call_function" or node.target is torch.nn.functional.unfold:  # that is im2col
+        return None
+    if isinstance(node.target, torch._ops.OpOverload):
+        return _RULES.get(node.target._opname) if node.target.namespace == "aten" else None
+    is_torchs = getattr(node.target, "__module__", None) in ("torch", "torch.nn.functional")
+    return _RULES.get(node.target.__name__) if is_torchs else None
 
 
-def _windows(x: torch.Tensor, axis: int, size: int, step: int) -> torch.Tensor:
-    """A write through `unfold` would clear whatever no window covers."""
-    if statically_known_true(size == step):
-        return aten.slice(x, axis, 0, x.shape[axis] // step * step).unfold(axis, size, step)
-    # With a step of one the windows overlap, so PyTorch refuses a write through them.
-    return aten.slice(x.unfold(axis, size, 1), axis % x.ndim, None, None, step)
+def _call_method(name: str, x: Any, *arguments: Any, **keywords: Any) -> Any:
+    return getattr(x, name)(*arguments, **keywords)
 
 
-def _replacement(node: torch.fx.Node) -> tuple[Any, tuple[Any, ...]] | None:
-    """Another op and its arguments."""
-    arguments: tuple[Any, ...] = node.args
-    match arguments:
-        case (x, chance, training) if node.target in _DROPOUTS and not (chance and training):
-            return aten.alias.default, (x,)
-        case (x,) if node.target is aten.conj_physical.default and not has_complex([x]):
-            return aten.alias.default, (x,)
-        case (x, _) if node.target is aten.fill_diagonal_.default and x.meta["val"].ndim == 2:
-            return _fill_diagonal, arguments
-        case (x, _, size, step) if node.target is aten.unfold.default and x.meta["val"].ndim:
-            overlap = isinstance(size, int) and isinstance(step, int) and size > step
-            return None if overlap else (_windows, arguments)
-    return (_SPLITS[node.target], arguments) if node.target in _SPLITS else None
+def _by_rule(rule: Callable[..., Any], op: Callable[..., Any]) -> Callable[..., Any]:
+    def replacement(*arguments: Any, **keywords: Any) -> Any:
+        result = rule(*arguments, **keywords)
+        return op(*arguments, **keywords) if result is None else result
+
+    return replacement
 
 
-def _writes(node: torch.fx.Node) -> bool:
+def use_plain_views(root: torch.fx.GraphModule) -> None:
+    """This changes the module's graph, and those inside it."""
+    for module in (x for x in root.modules() if isinstance(x, torch.fx.GraphModule)):
+        rules = {node: rule for node in module.graph.nodes if (rule := _rule_for(node))}
+        for node, rule in rules.items():
+            is_method = node.op == "call_method"
+            op = functools.partial(_call_method, node.target) if is_method else node.target
+            node.op, node.target = "call_function", _by_rule(rule, op)
+        if rules:
+            module.recompile()
+
+
+def writes(node: torch.fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def with_plain_views(exported: ExportedProgram) -> ExportedProgram:
     nodes = list(all_nodes(exported))
-    if not (any(map(_writes, nodes)) and any(map(_replacement, nodes))):
+    if not (any(map(writes, nodes)) and any(map(_rule_for, nodes))):
         return exported
     program = copy.copy(exported)
     program._graph_module = copy.deepcopy(exported.graph_module)
-    for node in all_nodes(program):
-        node.target, node.args = _replacement(node) or (node.target, node.args)
-    for module in program.graph_module.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            module.recompile()
+    use_plain_views(program.graph_module)
     return program
