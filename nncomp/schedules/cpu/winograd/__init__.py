@@ -5,6 +5,8 @@ points. Each point is one matrix product over the channels: 36 multiplications f
 rather than 144.
 
     image -> [points, tiles, channels] @ [points, channels, filters] -> image
+
+A tile with a NaN or a huge pixel is convolved directly instead: see `guard`.
 """
 
 from nncomp.schedules.cpu.winograd.conv import winograd_conv

@@ -18,6 +18,8 @@ from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import pack_panels
+from nncomp.schedules.cpu.winograd import direct
+from nncomp.schedules.cpu.winograd.guard import Patch
 from nncomp.schedules.cpu.winograd.transforms import Transform, WinogradInput
 
 _LINE = 16  # elements
@@ -62,10 +64,13 @@ class WinogradBlocks(Transform):
         return 2 * self.points * dims.product(self.grid) * self.channels * self.shape[1]
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        points, groups = self._array_to_points(operands[0], self.before), len(operands[1])
-        weights = operands[1].swapaxes(1, 2).reshape(groups, self.points, self.channels, -1)
+        (x, panels), groups = operands, len(operands[1])
+        points = self._array_to_points(x, self.before, groups)
+        weights = panels.swapaxes(1, 2).reshape(groups, self.points, self.channels, -1)
+        weights = weights[..., : self.filters]
         grouped = np.moveaxis(points.reshape(*points.shape[:2], groups, self.channels), 2, 0)
-        return self._array_from_points(np.concatenate(grouped @ weights[..., : self.filters], 2))
+        y = self._array_from_points(np.concatenate(grouped @ weights, 2))
+        return direct.repaired(y, x, weights.swapaxes(0, 1), self.before)
 
     def emit(self, kernel: KernelBuilder) -> None:
         total, size = dims.product(self.grid), self.strips * self.tile_rows
@@ -78,12 +83,11 @@ class WinogradBlocks(Transform):
             strips = dims.ceildiv(count, self.tile_rows)
             with kernel.loop(strips * self.tile_rows) as row:  # the last tile fills up its strip
                 tile = self._tile(kernel, dims.minimum(block * size + row, total - 1))
-                for channel, mask in kernel.vectors(self.channels, lanes):
-                    source = group * self.channels + channel
-                    for point, x in enumerate(
-                        self._to_points(kernel, self.before, tile, source, mask)
-                    ):
-                        kernel.write(points, self._place(row, point, self.channels) + channel, x)
+
+                def write(point: int, channel: Dim, element: Expr, _: Mask) -> None:
+                    kernel.write(points, self._place(row, point, self.channels) + channel, element)
+
+                self._to_points(kernel, tile, self._patch_of(tile, group), write, guarded=True)
             with kernel.loop(panels) as panel:
                 with kernel.loops((self.points, strips)) as (each, strip):
                     self._prefetch(
@@ -95,8 +99,11 @@ class WinogradBlocks(Transform):
                     for column, mask in kernel.vectors_of_part(
                         self.filters, self.width, panel, lanes
                     ):
-                        at = row, column - panel * self.width
-                        self._store(kernel, sums, at, tile, group * self.filters + column, mask)
+                        at = group, panel, row, column - panel * self.width - lane(lanes)
+                        self._store(kernel, sums, at, tile, mask)
+
+    def _patch_of(self, tile: Shape, group: Dim) -> Patch:
+        return self._patch(self.x, self.before, tile, group * self.channels, self.channels)
 
     def _place(self, row: Dim, point: Dim, length: int) -> Dim:
         return (point * self.strips * self.tile_rows + row) * _pitch(length)
@@ -151,12 +158,20 @@ class WinogradBlocks(Transform):
                 kernel.write(sums, place + lane(lanes), total)
 
     def _store(
-        self, kernel: KernelBuilder, sums: Buffer, at: Shape, tile: Shape, channel: Dim, mask: Mask
+        self, kernel: KernelBuilder, sums: Buffer, at: Shape, tile: Shape, mask: Mask
     ) -> None:
-        def load(point: int) -> Expr:
-            return kernel.read(sums, self._place(at[0], point, self.width) + at[1])
+        (group, panel, row, column), lanes = at, kernel.target.lanes
 
-        self._store_from_points(kernel, load, tile, channel, mask)
+        def load(point: int, number: Dim, _: Mask) -> Expr:
+            return kernel.read(sums, self._place(row, point, self.width) + column + number)
+
+        def weights(point: int, channel: Dim) -> Expr:
+            step = point * self.channels + channel
+            return kernel.load(self.panels, (group, panel, step, column + lane(lanes)))
+
+        channel = group * self.filters + panel * self.width + column + lane(lanes)
+        fallback = self._patch_of(tile, group), weights
+        self._store_from_points(kernel, load, tile, channel, mask, fallback)
 
 
 def in_blocks(

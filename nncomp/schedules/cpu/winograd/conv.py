@@ -22,6 +22,7 @@ from nncomp.schedules.cpu.winograd.transforms import WinogradInput, WinogradOutp
 # In multiply-adds, of which a core does about 20 in the time that it streams a weight from memory,
 # and 14 in the time that it passes an element through a transform and the shared cache.
 _WEIGHT_COST, _TRANSFORM_COST = 20, 14
+_LARGEST_WEIGHT = 2.0**40  # the guard keeps pixels below 2^64
 
 
 def _weight_cost(target: Target) -> float:
@@ -46,9 +47,9 @@ def _cost(node: ops.Conv, side: int, target: Target) -> float:
 
 
 def _fits(weights: np.ndarray, side: int) -> bool:
-    """Whether the transforms keep every bit of every result that these weights can give."""
+    """Whether no result that these weights can give overflows in the transforms."""
     if weights.dtype != np.int8:
-        return True
+        return bool(weights.min() > -_LARGEST_WEIGHT and weights.max() < _LARGEST_WEIGHT)
     by_sign = weights.clip(0), weights.clip(None, 0)
     largest = 255 * max(np.abs(x.sum((1, 2, 3), np.int64)).max() for x in by_sign)
     return bool(largest < 1 << (31 - matrices(side, True).lost_bits))
@@ -95,12 +96,13 @@ def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> V
     transformed = transformed.astype(dtype, copy=False).reshape(
         -1, channels, groups, filters // groups
     )
-    points = WinogradInput(x, side, image, node.before)
+    points = WinogradInput(x, side, image, node.before, 0 if whole else groups)
     if not whole and (fused := in_blocks(points, transformed, target, choices)):
         return fused
     outer = points.shape[:2]
     grouped = ops.Transpose(ops.Reshape(points, (*outer, groups, channels)), (0, 2, 1, 3))
     sums = packed_product(grouped, ops.Constant(transformed.swapaxes(1, 2)), target, choices)
-    return WinogradOutput(
-        ops.Reshape(ops.Transpose(sums, (0, 2, 1, 3)), (*outer, filters)), side, image
-    )
+    joined = ops.Reshape(ops.Transpose(sums, (0, 2, 1, 3)), (*outer, filters))
+    if whole:
+        return WinogradOutput(joined, side, image)
+    return WinogradOutput(joined, side, image, (x, sums.panels), node.before)

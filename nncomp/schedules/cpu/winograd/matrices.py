@@ -1,4 +1,4 @@
-"""The three transforms of Winograd's F(m, 3), along one axis.
+"""The three transforms of Winograd's F(m, 3) along one axis, and how a kernel applies one.
 
 For bytes they are whole numbers, and the result is exact. Weights are multiplied by `scale` in
 place of being divided, so sums come out `scale` times too large along each axis, and may wrap.
@@ -6,9 +6,13 @@ place of being divided, so sums come out `scale` times too large along each axis
 
 import functools
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, fma
 
 SIDES = (2, 4)
 # Infinity is the last point. The first ones lose a third as many digits as the second.
@@ -23,6 +27,14 @@ class Matrices:
     weights: np.ndarray
     outputs: np.ndarray
     scale: int
+
+    @property
+    def taps(self) -> np.ndarray:
+        """Undoes `weights`, from 0, the first pair of opposite points and infinity."""
+        taps = np.zeros(self.weights.T.shape)
+        taps[0, 0], taps[2, -1] = 1 / self.weights[0, 0], 1
+        taps[1, 1:3] = 0.5 / self.weights[1:3, 1]
+        return taps
 
     @property
     def lost_bits(self) -> int:
@@ -48,3 +60,23 @@ def matrices(side: int, whole: bool) -> Matrices:
     return Matrices(
         np.array(inputs), np.array([*weights, [0, 0, 1]]), np.column_stack(outputs), scale
     )
+
+
+def transform(
+    kernel: KernelBuilder, matrix: np.ndarray, square: Iterator[list[Expr]]
+) -> Iterator[Expr]:
+    """matrix @ square @ matrix^T, column by column, from the rows of `square`."""
+
+    def combine(coefficients: np.ndarray, elements: Sequence[Expr]) -> Expr:
+        terms = [(float(c), element) for c, element in zip(coefficients, elements) if c]
+        (first, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+        total = total if first == 1 else total * first
+        for factor, x in rest:
+            if abs(factor) == 1:
+                total = total + x if factor == 1 else total - x
+            else:
+                total = fma(x, factor, total)
+        return kernel.let(total)
+
+    half = [[combine(coefficients, row) for coefficients in matrix] for row in square]
+    return (combine(coefficients, column) for column in zip(*half) for coefficients in matrix)
