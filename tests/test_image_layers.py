@@ -153,18 +153,17 @@ def test_wide_depthwise_filters(width, taps, stride):
 
 
 @pytest.mark.parametrize(
-    ("stride", "dilation", "pads", "taps", "positions"),
-    [(1, 3, [6, 6], 5, 9), (1, 1, [7, 0], 5, 9), (2, 1, [2, 1], 3, 9), (3, 2, [10, 4], 3, 8)],
+    ("stride", "dilation", "pads", "positions"),
+    [(1, 3, [6, 6], 9), (1, 1, [7, 0], 9), (2, 1, [2, 1], 9), (3, 2, [10, 4], 8)],
 )
-def test_a_transposed_convolution_computes_little_that_it_crops(
-    stride, dilation, pads, taps, positions
-):
+def test_a_transposed_convolution_computes_little_that_it_crops(stride, dilation, pads, positions):
     model = onnx_model(f"""g (float[2, 3, 9] x, float[3, 4, 5] w) => (float[2, 4, n] y) {{
         y = ConvTranspose<strides = [{stride}], dilations = [{dilation}], pads = {pads}>(x, w)
     }}""")
     graph = nncomp.load(model)
-    (conv,) = (x for x in graph.values if isinstance(x, ops.Conv))
-    assert (conv.weights.shape[2], conv.shape[2]) == (taps, positions)
+    convs = [x for x in graph.values if isinstance(x, ops.Conv)]
+    assert sum(x.weights.type.size for x in convs) == 3 * 4 * 5
+    assert {x.shape[2] for x in convs} == {positions}
     inputs = random_inputs(graph)
     assert_close(evaluate(graph, inputs)["y"], onnxruntime_outputs(model, inputs)["y"])
 

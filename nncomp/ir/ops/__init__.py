@@ -81,6 +81,7 @@ from nncomp.ir.ops.reductions import MatMul, Mean, Reduce, position_of_extreme, 
 from nncomp.ir.ops.serial import Cumulate, ScatterRows, Suppress
 from nncomp.ir.ops.sorting import TopPositions
 from nncomp.ir.ops.sources import Constant, Input, Iota, RandomState, Sizes, constant, scalar, sizes
+from nncomp.ir.ops.transposed_conv import conv_transpose
 from nncomp.ir.ops.views import (
     Broadcast,
     Reshape,
@@ -91,4 +92,4 @@ from nncomp.ir.ops.views import (
     reshape,
     swap_last_axes,
 )
-from nncomp.ir.ops.windows import Conv, Pool, Window, conv_transpose, crop_or_pad
+from nncomp.ir.ops.windows import Conv, Pool, Window, crop_or_pad

@@ -14,7 +14,7 @@ from nncomp.ir.kernel.expressions import Expr, Mask, both, masked
 from nncomp.ir.ops.indexing import pad, within
 from nncomp.ir.ops.kinds import Reduction, common_dtype, identity, multiply_arrays, product_dtype
 from nncomp.ir.ops.reductions import reduce_array
-from nncomp.ir.ops.views import Reshape, Slice, Transpose, reshape
+from nncomp.ir.ops.views import Slice
 from nncomp.ir.types import NUMBERS, TensorType, computed_as, replaced
 from nncomp.ir.value import Value
 
@@ -164,56 +164,3 @@ def crop_or_pad(x: Value, axis: int, start: Dim, length: Dim) -> Value:
     nothing = (0,) * x.rank
     x = pad(x, replaced(nothing, axis, before), replaced(nothing, axis, after))
     return Slice(x, axis, start + before, length)
-
-
-def conv_transpose(x: Value, weights: Value, window: Window, groups: int = 1) -> Value:
-    """`weights` is [channels, filters / groups, taps...], and the window's padding crops.
-
-    Results at one position modulo the stride use the same taps. So this is one ordinary convolution
-    with a set of filters for each such phase, whose results are then interleaved.
-    """
-    rank, filters = len(window.taps), weights.shape[1]
-    spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(window.taps, window.dilations)]
-    kept = tuple(d if stride == 1 else 1 for d, stride in zip(window.dilations, window.strides))
-    weights = _phase_filters(weights, window, kept, groups)
-    halos = [(reach - 1) * dilation for reach, dilation in zip(weights.shape[2:], kept)]
-    # Positions of which the crop would leave nothing are not computed.
-    ends = list(zip(halos, spans, window.strides, window.before, window.after))
-    lefts = tuple(_clamped(halo - before // s, halo) for halo, _, s, before, _ in ends)
-    rights = tuple(_clamped((span - after - 1) // s, halo) for halo, span, s, _, after in ends)
-    y: Value = Conv(x, weights, (1,) * rank, kept, lefts, rights, groups)
-    batch, _, *sizes = y.shape
-    y = Reshape(y, (batch, groups, *window.strides, filters, *sizes))
-    interleaved = itertools.chain(*((3 + rank + axis, 2 + axis) for axis in range(rank)))
-    y = Transpose(y, (0, 1, 2 + rank, *interleaved))
-    y = reshape(y, (batch, groups * filters, *(n * s for n, s in zip(sizes, window.strides))))
-    for axis, (left, (halo, span, stride, before, after)) in enumerate(zip(lefts, ends), 2):
-        length = (x.shape[axis] - 1) * stride + span - before - after
-        y = crop_or_pad(y, axis, before - (halo - left) * stride, length)
-    return y
-
-
-def _clamped(size: Dim, most: Dim) -> Dim:
-    return dims.maximum(dims.minimum(size, most), 0)
-
-
-def _phase_filters(weights: Value, window: Window, kept: Sequence[int], groups: int) -> Value:
-    """Reversed, for each group and phase. A dilation that is not `kept` becomes taps of zero."""
-    rank, (channels, filters) = len(window.taps), weights.shape[:2]
-    parts = zip(window.taps, window.strides, window.dilations, kept)
-    for axis, (taps, stride, dilation, left_to_conv) in enumerate(parts, 2):
-        if (spacing := dilation // left_to_conv) > 1:
-            shape = weights.shape
-            weights = Reshape(weights, (*shape[: axis + 1], 1, *shape[axis + 1 :]))
-            weights = crop_or_pad(weights, axis + 1, 0, spacing)
-            weights = Reshape(weights, replaced(shape, axis, taps * spacing))
-        weights = crop_or_pad(weights, axis, 0, ((taps - 1) * spacing // stride + 1) * stride)
-    reaches = [size // stride for size, stride in zip(weights.shape[2:], window.strides)]
-    pairs = itertools.chain(*zip(reaches, window.strides))
-    weights = Reshape(weights, (groups, channels // groups, filters, *pairs))
-    steps, phases = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
-    for axis, reach in zip(steps, reaches):
-        weights = Slice(weights, axis, reach - 1, reach, -1)
-    weights = Transpose(weights, (0, *phases, 2, 1, *steps))
-    count = groups * dims.product(window.strides) * filters
-    return Reshape(weights, (count, channels // groups, *reaches))

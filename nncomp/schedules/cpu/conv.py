@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from nncomp.ir import dims, ops
 from nncomp.ir.target import Target
+from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
@@ -21,8 +22,9 @@ def as_product(
     x = ops.pad(x, node.before, node.after)
     channels, *_, last_taps = dims.static(weights.shape[1:])
     few_channels = channels * node.groups <= _FEW_CHANNELS
-    if taps_innermost := few_channels and last_taps > 1 == node.dilations[-1]:
-        extra = -last_taps % unit(last_taps)
+    extra = -last_taps % unit(last_taps)
+    harmless = not extra or x.dtype not in FLOATS  # a tap of zero would still pass on a NaN
+    if taps_innermost := few_channels and harmless and last_taps > 1 == node.dilations[-1]:
         x, weights = (products.lengthened(v, v.rank - 1, extra) for v in (x, weights))
     else:
         x, weights = products.with_whole_channels(x, weights, node.groups, unit(channels))
