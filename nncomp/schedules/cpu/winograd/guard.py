@@ -19,6 +19,7 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import (
     Expr,
+    Variable,
     across_lanes,
     below,
     both,
@@ -62,7 +63,7 @@ class RangeCheck:
     """
 
     def __init__(self, kernel: KernelBuilder, side: int) -> None:
-        def zero() -> Expr:
+        def zero() -> Variable:
             return kernel.variable(literal(0.0), kernel.target.lanes)
 
         middle = itertools.product(range(2, max(side, 3)), repeat=2)
@@ -76,7 +77,7 @@ class RangeCheck:
     @contextlib.contextmanager
     def when_wide(self, patch: Patch, results: Shape) -> Iterator[None]:
         """`results` counts the tile's rows and columns that lie inside the result."""
-        kernel, (first, *rest) = self._kernel, (*self._middle.values(), *self._others)
+        kernel, (first, *rest) = self._kernel, list[Expr]([*self._middle.values(), *self._others])
         least = kernel.let(across_lanes("sum", sum(rest, first)) * _LEAST_SHARE)
         ample = both(*(_reaches(across_lanes("sum", x), least) for x in self._middle.values()))
         assert ample is not None
