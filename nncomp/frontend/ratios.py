@@ -2,11 +2,13 @@
 
 Each float is followed as a ratio of Dims. One whose denominator is no power of two may have been
 rounded, so only those steps are followed after which a whole number still comes out whole:
-`h / 3 + 1` is, and `h / 3 * 3` is not.
+`h / 3 + 1` is, and `h / 3 * 3` is not. Guards keep the numbers so small that no rounding can
+reach a whole number.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
@@ -14,20 +16,30 @@ from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.folding import MOST_SIZES, Folder, entries, is_symbolic, moved
 from nncomp.ir.graph import walk
+from nncomp.ir.guards import Guard, nonzero_divisor
 from nncomp.ir.value import Value
 
 _FINEST = 1 << 6  # denominator of a constant; float32's 0.7 has 2 ** 24, and its products round
 _LARGEST = 1 << 16  # constant
+_WHOLE_UP_TO = {"float32": 1 << 24, "float64": 1 << 53}
+_AMPLE = 1 << 17  # a formula that holds only for smaller sizes is not worth its guard
+_ROUNDS = "floats would round a size this large; pin the sizes with shapes="
 
 
 @dataclass(frozen=True)
 class _Ratio:
     above: Dim
     below: Dim = 1  # never negative
+    error: Dim = 0  # bounds what rounding has added to `above`, in parts of 2 ** 24
 
     @property
     def is_exact(self) -> bool:
         return isinstance(self.below, int) and self.below.bit_count() == 1
+
+    @property
+    def load(self) -> Dim:
+        """While this is at most 2 ** 24, float32 rounds the ratio past no whole number."""
+        return self.error or dims.absolute(self.above)
 
     def floor(self) -> Dim:
         return dims.floordiv(self.above, self.below)
@@ -52,7 +64,38 @@ class SizeFolder(Folder):
                 return folded
             found[x] = ratios
         sizes = [dims.tidied(ratio.truncated()) for ratio in found[folded.x].flat]
-        return ops.sizes(sizes, dims.static(folded.shape), folded.dtype)
+        result = ops.sizes(sizes, dims.static(folded.shape), folded.dtype)
+        for x, ratios in found.items():
+            result.guards.extend(x.guards)
+            if isinstance(x, ops.Div):
+                for divisor in found[x.right].flat:
+                    result.guards.extend(nonzero_divisor(divisor.above, x.name))
+            for ratio in ratios.flat if x.dtype in _WHOLE_UP_TO else ():
+                if not dims.at_most(load := ratio.load, limit := _WHOLE_UP_TO[x.dtype]):
+                    if dims.at_most(limit, load):
+                        return folded
+                    result.guards.append(Guard(load, "<=", limit, f"{x.describe()}: {_ROUNDS}"))
+        return result
+
+
+def scaled_size(size: Dim, scale: float, factor: float) -> Value | None:
+    """`int(size * factor)` in float32 as a formula, where one holds for all but huge sizes.
+
+    `scale` is the factor as the model has it, where 0.7 was meant as 7 / 10.
+    """
+    ratio = Fraction(scale).limit_denominator(1 << 16)
+    excess = Fraction(factor) / ratio - 1 if ratio else -1
+    if excess < -(2**-25):  # a product that should be whole may round to just below
+        return None
+    # Any other lies 1 / denominator below a whole number, and must not round up to that.
+    most = int(1 / (max(excess, 0) + 2**-24)) // ratio.numerator
+    if not excess:
+        most *= ratio.numerator & -ratio.numerator  # a power of two costs no digits
+    elif most < _AMPLE:
+        return None
+    result = ops.sizes([size * ratio.numerator // ratio.denominator])
+    result.require_at_most(size, most, _ROUNDS)
+    return result
 
 
 def _is_few_floats(x: Value) -> bool:
@@ -85,9 +128,9 @@ def _step(x: Value, operands: Sequence[_Ratio]) -> _Ratio | None:
     a, b = operands[0], operands[-1]
     match x:
         case ops.Cast():
-            return a
+            return replace(a, error=2 * a.error)
         case ops.Neg():
-            return _Ratio(-a.above, a.below)
+            return replace(a, above=-a.above)
         case ops.Floor() | ops.Ceil():
             return _Ratio(a.floor() if isinstance(x, ops.Floor) else a.ceiling())
         case ops.Minimum() | ops.Maximum() if a.below == b.below == 1:
@@ -95,13 +138,17 @@ def _step(x: Value, operands: Sequence[_Ratio]) -> _Ratio | None:
             return _Ratio(pick(a.above, b.above))
         case ops.Add() | ops.Sub() if a.is_exact or b.is_exact:
             above = type(x).formula(a.above * b.below, b.above * a.below)
-            return _reduced(above, a.below * b.below)
+            return _reduced(above, a.below * b.below, a.error * b.below + b.error * a.below)
         case ops.Mul() if a.is_exact and b.is_exact:
             return _reduced(a.above * b.above, a.below * b.below)
         case ops.Div() if b.is_exact and b.above != 0 and dims.at_most(0, b.above):
-            return _reduced(a.above * b.below, a.below * b.above)
+            return _reduced(a.above * b.below, a.below * b.above, a.error * b.below)
     return None
 
 
-def _reduced(above: Dim, below: Dim) -> _Ratio:
-    return _Ratio(above // below) if above % below == 0 else _Ratio(above, below)
+def _reduced(above: Dim, below: Dim, error: Dim = 0) -> _Ratio:
+    """The result of one step, which may round, on operands that bring `error` with them."""
+    if above % below == 0:
+        return _Ratio(above // below)
+    ratio = _Ratio(above, below)
+    return ratio if ratio.is_exact else replace(ratio, error=error + dims.absolute(above))

@@ -22,7 +22,14 @@ class Translation:
         self._computations: dict[Any, int] = {}
         self._sizes = itertools.count(1)
         self.new_stream = itertools.count(1).__next__  # for a random op
-        self.fold = SizeFolder(()).fold_all  # the value as a Constant or Sizes, where it is one
+        self._folded = SizeFolder(()).fold_all
+
+    def fold(self, value: Value) -> Value:
+        """The value as a Constant or Sizes, where it is one. The graph keeps what that assumes."""
+        match known := self._folded(value):
+            case ops.Constant() | ops.Sizes() | ops.Cast(ops.Sizes()):
+                self.made.append(known)
+        return known
 
     def bind(self, value: Value, lower: int) -> Dim:
         """A symbol for a computed scalar. Equal computations give one, so that sizes agree."""
@@ -48,7 +55,7 @@ class Translation:
         visible: list[Value] = []
         captured: dict[Value, ops.Input] = {}
         for x in outer:
-            if not isinstance(known := self.fold(x), ops.Constant | ops.Sizes):
+            if not isinstance(known := self._folded(x), ops.Constant | ops.Sizes):
                 known = captured.setdefault(x, *body_inputs([x], len(inputs) + len(captured)))
             visible.append(known)
         enclosing, self.made, self.binds = (self.made, self.binds), [], {}

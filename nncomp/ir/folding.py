@@ -9,6 +9,7 @@ from nncomp.ir.control import Loop
 from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import evaluate_node
 from nncomp.ir.graph import walk
+from nncomp.ir.guards import nonzero_divisor
 from nncomp.ir.ops.indexing import Lookup
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import InputError
@@ -39,7 +40,16 @@ class Folder:
         return self._folded[root]
 
     def fold(self, value: Value) -> Value:
-        """A Constant or Sizes equal to `value`, if its operands are such; otherwise `value`."""
+        """A Constant or Sizes equal to `value`, if its operands are such; otherwise `value`.
+
+        It carries the guards under which the two are equal.
+        """
+        if (folded := self._folded_once(value)) is not value:
+            inherited = (guard for x in value.operands for guard in x.guards)
+            folded.guards[:] = dict.fromkeys([*inherited, *folded.guards])
+        return folded
+
+    def _folded_once(self, value: Value) -> Value:
         size = value.type.size
         if isinstance(value, _KEPT) or not isinstance(size, int):
             return value
@@ -148,4 +158,8 @@ def _fold_sizes(value: Value) -> Value:
     found = np.asarray(result, object).ravel().tolist()
     if any(entry is None or (isinstance(entry, int) and abs(entry) >> 63) for entry in found):
         return value
-    return ops.sizes(list(map(dims.tidied, found)), dims.static(value.shape), value.dtype)
+    folded = ops.sizes(list(map(dims.tidied, found)), dims.static(value.shape), value.dtype)
+    if found and isinstance(value, ops.Div | ops.Mod | ops.Fmod):
+        for divisor in operands[1].flat:
+            folded.guards.extend(nonzero_divisor(divisor, value.name))
+    return folded

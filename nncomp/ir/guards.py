@@ -36,6 +36,12 @@ class Guard:
         return f"{self.left} must {'equal' if self.relation == '==' else 'be at most'} {self.right}"
 
 
+def nonzero_divisor(divisor: Dim, node: str) -> list[Guard]:
+    """What a model's division by a size needs, since in a formula 0 divides as 1."""
+    guard = Guard(1, "<=", dims.absolute(divisor), f"node {node!r} divides a size by zero")
+    return [] if guard.is_proved() else [guard]
+
+
 def solve(guards: Iterable[Guard], declared: Sequence[Symbol], late: int = 0) -> dict[Symbol, Dim]:
     """What the guards say of single symbols: another formula for one, or tighter bounds.
 

@@ -10,6 +10,7 @@ from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.folding import is_symbolic
 from nncomp.ir.graph import Graph
+from nncomp.ir.guards import nonzero_divisor
 from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
@@ -41,6 +42,12 @@ class Node:
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
+
+    def flag(self, attribute: str, default: bool = False) -> bool:
+        """ONNX Runtime takes other numbers for true in some ops, and for false in others."""
+        if (given := self.get(attribute, default)) not in (0, 1):
+            raise ModelError(f"{attribute} must be 0 or 1, not {given}")
+        return bool(given)
 
     def refuse(self, *attributes: str, **inputs: Value | None) -> None:
         """If any of these is set."""
@@ -91,6 +98,13 @@ class Node:
         if signed:
             entry = ops.clip(entry, -limit, limit)
         return self.bind(entry, -limit * signed)
+
+    def divisor(self, size: Dim) -> Dim:
+        """A size that the model divides by. A run that gets here fails if it is zero."""
+        checked = ops.sizes([size])
+        checked.guards.extend(nonzero_divisor(size, checked.name))
+        self.fold(checked)  # which leaves its guards with the graph or region
+        return size
 
     def computed(self, value: Value | None, attribute: str, signed: bool = False) -> list[Dim]:
         """Like `sizes`, where they may also depend on data."""

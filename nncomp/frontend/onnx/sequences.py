@@ -57,7 +57,7 @@ def split(node: Node, x: Value, lengths: Value | None = None) -> Tensors:
         y.require_at_most(1, y.shape[axis], "the sequence is too short")
         return y
 
-    return Tensors(dims.ceildiv(size, share), piece)
+    return Tensors(dims.ceildiv(size, node.divisor(share)), piece)
 
 
 @converts("SequenceAt")

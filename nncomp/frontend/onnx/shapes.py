@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -62,7 +63,7 @@ def arange(node: Node, start: Value, limit: Value, delta: Value) -> Value:
     else:
         first, last, step = (int(x) if isinstance(x, float) else x for x in (first, last, step))
         sign = 1 if dims.at_most(0, step) or dims.static([step])[0] > 0 else -1
-        length = dims.ceildiv(sign * (last - first), sign * step)
+        length = dims.ceildiv(sign * (last - first), sign * node.divisor(step))
     origin, stride = (ops.widened(ops.reshape(x, ())) for x in (start, delta))
     counts = ops.cast(ops.Iota(dims.maximum(length, 0)), stride.dtype)
     return ops.cast(counts * stride + origin, start.dtype)
@@ -85,6 +86,18 @@ def triangle(node: Node, x: Value, diagonal: Value | None = None) -> Value:
     return ops.Where(offsets >= limit if node.get("upper", 1) else offsets <= limit, x, x.like(0))
 
 
+def _inferred_size(node: Node, old: Sequence[Dim], new: Sequence[Dim]) -> Dim:
+    """What -1 stands for. Axes that keep their sizes play no part, so they may be empty."""
+    kept = {axis for axis, (a, b) in enumerate(zip(old, new)) if a == b}
+    total = dims.product(size for axis, size in enumerate(old) if axis not in kept)
+    others = [size for axis, size in enumerate(new) if axis not in kept and size != -1]
+    for size in others:
+        # So may one that only moves, unless a 0 would ask for the size of the axis in its place.
+        if not (node.get("allowzero") and size != 0 and total % size == 0):
+            node.divisor(size)
+    return total // dims.product(others)
+
+
 @converts("Reshape")
 def reshape(node: Node, x: Value, wanted: Value) -> Value:
     sizes = node.entries(wanted)
@@ -96,13 +109,13 @@ def reshape(node: Node, x: Value, wanted: Value) -> Value:
     if -1 not in sizes and any(isinstance(size, Value) for size in sizes):  # one may turn out to be
         scalars = (size if isinstance(size, Value) else ops.sizes([size]) for size in sizes)
         others = ops.Abs(functools.reduce(ops.Mul, scalars))
-        rest = ops.sizes([x.type.size]) / ops.Maximum(others, others.like(1))
-        sizes = [
-            ops.Where(size < 0, rest, size) if isinstance(size, Value) else size for size in sizes
-        ]
+        for axis, size in enumerate(sizes):
+            if isinstance(size, Value):
+                rest = ops.sizes([x.type.size]) / ops.Where(size < 0, others, others.like(1))
+                sizes[axis] = ops.Where(size < 0, rest, size)
     sizes = list(map(node.bound, sizes))
     if sizes.count(-1) == 1:
-        sizes[sizes.index(-1)] = x.type.size // dims.product(size for size in sizes if size != -1)
+        sizes[sizes.index(-1)] = _inferred_size(node, x.shape, sizes)
     result = ops.Reshape(x, tuple(sizes))
     for size in sizes:
         result.require_at_most(0, size, "a size is negative")

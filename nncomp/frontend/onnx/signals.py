@@ -96,7 +96,8 @@ def short_time_fourier(
         node.sizes(step, "frame_step"),
         node.sizes(length, "frame_length") or (window or x).shape[-2:][:1],
     )
-    starts = ops.along(ops.Iota((x.shape[1] - size) // hop + 1) * ops.sizes([hop]), 0, 2)
+    count = (x.shape[1] - size) // node.divisor(hop) + 1
+    starts = ops.along(ops.Iota(count) * ops.sizes([hop]), 0, 2)
     frames: Value = ops.Gather(x, starts + ops.Iota(size), 1)
     frames = frames * ops.along(window, 0, 2) if window else frames
     return ops.cast(
