@@ -197,3 +197,25 @@ def test_squeezing_every_axis_of_a_symbolic_size():
     ):
         module([[1.0]])
     assert nncomp.load(model, shapes={"x": (1, 1)}).outputs["y"].shape == ()
+
+
+@pytest.mark.parametrize(
+    ("op_type", "x", "attributes"),
+    [
+        ("Shrink", np.uint8([2, 6, 51, 254]), {"bias": -4.5, "lambd": 5.5}),
+        ("Shrink", np.int8([-128, -2, -1, 1, 2]), {"bias": 0.5, "lambd": 1.5}),
+        ("Shrink", np.int8([-100, 0, 100]), {"lambd": 300.0}),
+        ("Shrink", np.float16([0.3, -0.3, 0.2]), {"lambd": 0.3}),
+        ("ThresholdedRelu", np.float16([0.3, 0.2]), {"alpha": 0.3}),
+        ("LeakyRelu", np.float16([-0.001, 2]), {"alpha": 1e5}),
+        ("Elu", np.float16([-1e-4, 0]), {"alpha": 1e4}),
+    ],
+)
+def test_a_float_attribute_is_not_cut_to_the_type_of_the_tensor(op_type, x, attributes):
+    assert_matches_onnxruntime(op_type, [x], **attributes)
+
+
+def test_a_gemm_of_integers_is_cut_short_once():
+    model = onnx_model("""g (int32[1, 1] x) => (int32[1, 1] y) {
+        y = Gemm <alpha = 0.5, beta = 0.5> (x, x, x) }""")
+    assert evaluate(nncomp.load(model), {"x": np.int32([[3]])})["y"].item() == (9 + 3) / 2

@@ -10,6 +10,7 @@ import numpy as np
 from nncomp.frontend.onnx.files import dtype_name
 from nncomp.frontend.onnx.node import CONVERTERS, Node, converts
 from nncomp.ir import ops
+from nncomp.ir.ops.elementwise import in_floats
 from nncomp.ir.ops.stretching import all_stretchable
 from nncomp.ir.types import FLOATS, HALVES, INTEGERS
 from nncomp.ir.value import Value
@@ -63,34 +64,54 @@ def clip(node: Node, x: Value, low: Value | None = None, high: Value | None = No
     return ops.clip(x, low or node.get("min"), high or node.get("max"))
 
 
+def in_wide_floats(converter: Callable[[Node, Value], Value]) -> Callable[[Node, Value], Value]:
+    """For an op with float attributes, which the type of its tensor may not hold."""
+    return lambda node, x: ops.cast(converter(node, in_floats(x)), x.dtype)
+
+
+@converts("Shrink")
+def shrink(node: Node, x: Value) -> Value:
+    """The standard's own definition casts the attributes to the tensor's type first."""
+    wide, limit, bias = in_floats(x), node.get("lambd", 0.5), node.get("bias", 0.0)
+    y = ops.Where(wide < -limit, wide + bias, ops.Where(wide > limit, wide - bias, wide.like(0)))
+    wraps = x.dtype in INTEGERS and x.dtype != "uint64"  # as in ONNX Runtime
+    return ops.cast(ops.cast(y, "int64") if wraps else y, x.dtype)
+
+
 @converts("LeakyRelu")
+@in_wide_floats
 def leaky_relu(node: Node, x: Value) -> Value:
     return ops.Where(x < 0, x * node.get("alpha", 0.01), x)
 
 
 @converts("ThresholdedRelu")
+@in_wide_floats
 def thresholded_relu(node: Node, x: Value) -> Value:
     return ops.Where(x > node.get("alpha", 1.0), x, x.like(0))
 
 
 @converts("Elu")
+@in_wide_floats
 def elu(node: Node, x: Value) -> Value:
     return ops.Where(x < 0, (ops.Exp(x) - 1) * node.get("alpha", 1.0), x)
 
 
 @converts("Selu")
+@in_wide_floats
 def selu(node: Node, x: Value) -> Value:
     negative = (ops.Exp(x) - 1) * node.get("alpha", 1.6732632423543772)
     return ops.Where(x < 0, negative, x) * node.get("gamma", 1.0507009873554805)
 
 
 @converts("Celu")
+@in_wide_floats
 def celu(node: Node, x: Value) -> Value:
     alpha = node.get("alpha", 1.0)
     return ops.clip(x, 0, None) + ops.clip((ops.Exp(x / alpha) - 1) * alpha, None, 0)
 
 
 @converts("HardSigmoid")
+@in_wide_floats
 def hard_sigmoid(node: Node, x: Value) -> Value:
     return ops.clip(x * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1)
 

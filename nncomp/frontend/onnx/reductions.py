@@ -1,17 +1,14 @@
 """Converters for reductions and matrix products."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import ops
+from nncomp.ir.ops.elementwise import in_floats
 from nncomp.ir.ops.stretching import all_stretchable, stretchable
-from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
-
-
-def _in_floats(x: Value) -> Value:
-    return ops.widened(x) if x.dtype in FLOATS else ops.cast(x, "float64")
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
@@ -28,9 +25,9 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "ReduceMean": lambda x, axes: ops.reduce(x, "mean", axes),
     "ReduceSumSquare": lambda x, axes: ops.reduce(x * x, "sum", axes),
     "ReduceL1": lambda x, axes: ops.reduce(ops.Abs(x), "sum", axes),
-    "ReduceL2": lambda x, axes: ops.Sqrt(ops.reduce((wide := _in_floats(x)) * wide, "sum", axes)),
-    "ReduceLogSum": lambda x, axes: ops.Log(ops.reduce(_in_floats(x), "sum", axes)),
-    "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_in_floats(x), axes),
+    "ReduceL2": lambda x, axes: ops.Sqrt(ops.reduce((wide := in_floats(x)) * wide, "sum", axes)),
+    "ReduceLogSum": lambda x, axes: ops.Log(ops.reduce(in_floats(x), "sum", axes)),
+    "ReduceLogSumExp": lambda x, axes: _log_sum_exp(in_floats(x), axes),
 }
 
 
@@ -69,13 +66,15 @@ def any_rank(left: Value, right: Value, multiply: Callable[[Value, Value], Value
 
 @converts("Gemm")
 def gemm(node: Node, left: Value, right: Value, bias: Value | None = None) -> Value:
-    def scaled(x: Value, factor: float) -> Value:
-        return x if factor == 1 else ops.cast(_in_floats(x) * factor, x.dtype)
-
     left = ops.swap_last_axes(left) if node.get("transA") and left.rank > 1 else left
     right = ops.Transpose(right, (1, 0) if node.get("transB") else (0, 1))
-    product, beta = scaled(matmul(node, left, right), node.get("alpha", 1)), node.get("beta", 1)
-    return product + scaled(stretchable(bias, product.shape), beta) if bias and beta else product
+    terms = [(product := matmul(node, left, right), node.get("alpha", 1))]
+    if bias and (beta := node.get("beta", 1)):
+        terms.append((stretchable(bias, product.shape), beta))
+    if any(factor != 1 for _, factor in terms):  # an integer is cut short only once, at the end
+        terms = [(in_floats(x), factor) for x, factor in terms]
+    scaled = (x if factor == 1 else x * factor for x, factor in terms)
+    return ops.cast(functools.reduce(ops.Add, scaled), product.dtype)
 
 
 @converts("Einsum")

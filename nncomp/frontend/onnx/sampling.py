@@ -8,6 +8,7 @@ from nncomp.frontend.onnx.node import Node, converts
 from nncomp.frontend.onnx.resizing import clamped, cubic_weight, real
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.ops.elementwise import in_floats
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -56,7 +57,7 @@ def _grid_taps(node: Node, coordinate: Value, size: Dim) -> list[Tap]:
 def grid_sample(node: Node, x: Value, grid: Value) -> Value:
     coordinates = (ops.pick(ops.widened(grid), -1, axis) for axis in reversed(range(x.rank - 2)))
     taps = [_grid_taps(node, *axis) for axis in zip(coordinates, x.shape[2:])]
-    wide = ops.widened(x) if "float" in x.dtype else ops.cast(x, "float64")
+    wide = in_floats(x)
     corners = _weighted_corners(wide, ops.along(ops.Iota(x.shape[0]), 0, x.rank - 1), taps)
     return ops.cast(ops.move_axis(functools.reduce(ops.Add, corners), -1, 1), x.dtype)
 

@@ -5,6 +5,7 @@ import math
 
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import ops
+from nncomp.ir.ops.elementwise import in_floats
 from nncomp.ir.types import FLOATS, integer_range
 from nncomp.ir.value import Value
 
@@ -134,10 +135,8 @@ def hard_sigmoid(
 
 
 @converts("FakeQuantize")
-def fake_quantize(
-    layer: Layer, x: Value, low: Value, high: Value, first: Value, last: Value
-) -> Value:
-    steps = layer.integer("levels") - 1
+def fake_quantize(layer: Layer, *inputs: Value) -> Value:
+    (x, low, high, first, last), steps = map(in_floats, inputs), layer.integer("levels") - 1
     inside = ops.Round((x - low) / (high - low) * steps) / steps * (last - first) + first
     above = ops.Where(x > ops.Maximum(low, high), last, inside)
-    return ops.Where(x <= ops.Minimum(low, high), first, above)
+    return ops.cast(ops.Where(x <= ops.Minimum(low, high), first, above), inputs[0].dtype)

@@ -248,6 +248,11 @@ def widened(x: Value) -> Value:
     return Cast(x, "float32") if x.dtype in HALVES else x
 
 
+def in_floats(x: Value) -> Value:
+    """Like `widened`, and integers as float64."""
+    return widened(x) if x.dtype in FLOATS else Cast(x, "float64")
+
+
 class Neg(Unary):
     dtypes, numpy, formula = NUMBERS, np.negative, operator.neg
 
