@@ -2,33 +2,47 @@
 
 import functools
 import math
-from collections.abc import Iterable
-from fractions import Fraction
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nncomp.frontend.onnx.node import Node, converts
+from nncomp.frontend.ratios import scaled_size
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim
-from nncomp.ir.types import FLOATS, computed_as
+from nncomp.ir.dims import Dim, Polynomial
+from nncomp.ir.ops.elementwise import in_floats
+from nncomp.ir.types import FLOATS, integer_range
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
 _MOST_TAPS = 256  # along one axis, which antialiasing reaches when it shrinks 64 times
+_SLACK = 1e-6  # ONNX Runtime allows it in a tie, and OpenVINO adds it to a scale for a size
+_NEGLIGIBLE = 2.0**-60  # a weight that changes no sum, and unlike 0 leaves an infinity as it is
 
 
 def real(size: Dim, dtype: str = "float64") -> Value:
     return ops.cast(ops.sizes([size]), dtype)
 
 
-def _scaled(size: Dim, scale: float) -> Dim:
+def _scaled(node: Node, size: Dim, scale: float) -> Dim:
     if not 0 < scale < math.inf:
         raise ModelError(f"the scale {scale} is not positive")
-    if isinstance(size, int):
-        return int(np.float32(size) * np.float32(scale))
-    ratio = Fraction(scale).limit_denominator(1 << 16)  # 0.7 was meant as 7 / 10
-    return size * ratio.numerator // ratio.denominator
+    if scale == 1:
+        return size
+    factor = np.float32(scale) + np.float32(_SLACK * node.get("as_openvino", False))
+    scaled = ops.cast(real(size, "float32") * factor, "int64")
+    if isinstance(size, Polynomial) and (formula := scaled_size(size, scale, float(factor))):
+        scaled = formula
+    return node.computed(scaled, "sizes")[0]
+
+
+def _kept_aspect(policy: str, old: Sequence[Dim], most: Sequence[Dim]) -> tuple[list[Dim], list]:
+    """The sizes and scales that fit inside `most`, or cover it."""
+    sizes = np.array(dims.static(old), np.float32)
+    ratios = np.array(dims.static(most), np.float32) / np.maximum(sizes, 1)
+    scale = {"not_larger": min, "not_smaller": max}[policy](ratios)
+    return [math.floor(float(size) + 0.5) for size in sizes * scale], [float(scale)] * len(old)
 
 
 def in_resizing_order(steps: Iterable[Any], old: Iterable[Dim], new: Iterable[Dim]) -> list[Any]:
@@ -36,68 +50,92 @@ def in_resizing_order(steps: Iterable[Any], old: Iterable[Dim], new: Iterable[Di
     return sorted(steps, reverse=dims.typical(dims.product(new)) > dims.typical(dims.product(old)))
 
 
+def _same(old: Sequence[Dim], new: Sequence[Dim]) -> Value:
+    pairs: list[Value] = [ops.Equal(ops.sizes([a]), ops.sizes([b])) for a, b in zip(old, new)]
+    return functools.reduce(ops.And, pairs)
+
+
 @converts("Resize", "Upsample")
 def resize(node: Node, x: Value, *inputs: Value | None) -> Value:
+    """The attribute `as_openvino` asks for that engine's rounding, where it is its own."""
     if node.opset < 11:
         inputs = None, inputs[0] if inputs else ops.constant(node.get("scales"), "float32")
-    *numbers, wanted = (
+    region, factors, wanted = (
         x if x and x.type.size != 0 else None for x in (*inputs, None, None, None)[:3]
     )
-    region, scales = (node.known(given, "scale") if given else [] for given in numbers)
-    sizes = node.computed(wanted, "sizes")
     axes = node.axes(None, x.rank) or list(range(x.rank))
     old = [x.shape[axis] for axis in axes]
-    if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch" and sizes:
-        ratios = (a / b for a, b in zip(dims.static(sizes), dims.static(old), strict=True))
-        scales = [{"not_larger": min, "not_smaller": max}[policy](ratios)] * len(axes)
-        sizes = [math.floor(scales[0] * size + 0.5) for size in dims.static(old)]
-    sizes = sizes or [_scaled(size, scale) for size, scale in zip(old, scales, strict=True)]
-    crops = zip(region, region[len(axes) :]) if region else [(0.0, 1.0)] * len(axes)
-    y, outside = x, []
-    if node.get("mode", "nearest") != "nearest":
-        y = ops.cast(x, computed_as(x.dtype) if x.dtype in FLOATS else "float64")
-    steps = list(zip(axes, sizes, scales or [None] * len(axes), crops, strict=True))
-    for axis, size, scale, crop in in_resizing_order(steps, old, sizes):
-        if size != x.shape[axis] or scale not in (None, 1) or crop != (0, 1):
-            positions = _source_positions(node, x.shape[axis], size, scale, crop)
-            y = interpolate(node, y, axis, positions, scale)
-            beyond = (positions < 0) | (positions > real(x.shape[axis] - 1))
+    crops: list[Any] = [None] * len(axes)
+    if region and node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        ends = node.known(region, "roi")
+        crops = list(zip(ends[: len(axes)], ends[len(axes) :], strict=True))
+    if bool(factors) == bool(wanted):
+        raise ModelError("it needs either scales or sizes")
+    if factors:
+        scales = node.known(factors, "scale")
+        sizes = [_scaled(node, *pair) for pair in zip(old, scales, strict=True)]
+    else:
+        sizes, scales = node.computed(wanted, "sizes"), [None] * len(axes)
+        if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
+            sizes, scales = _kept_aspect(policy, old, sizes)
+    blends, outside = node.get("mode", "nearest") != "nearest", []
+    y = in_floats(x) if blends else x
+    steps = list(zip(axes, sizes, scales, crops, strict=True))
+    # As in Pillow, whose filter this is, whole pixels stay whole between the axes.
+    whole = node.get("antialias") and blends and x.dtype not in FLOATS
+    steps = sorted(steps, reverse=True) if whole else in_resizing_order(steps, old, sizes)
+    for axis, size, scale, crop in steps:
+        before, crop = x.shape[axis], None if crop == (0, 1) else crop
+        if not crop and size == before and (scale in (None, 1) or sizes == old):
+            continue
+        index = ops.cast(ops.Iota(size), x.dtype if blends and x.dtype == "float64" else "float32")
+        positions = _source_positions(node, index, before, scale, crop or (0, 1))
+        if not crop:  # the engines copy what keeps its size, whatever the scale
+            alone = scale is None or node.get("antialias") or node.get("as_openvino")
+            copied = _same([before], [size]) if alone else _same(old, sizes)
+            positions = ops.Where(copied, index, positions)
+        y = interpolate(node, y, axis, positions, scale)
+        y = ops.clip(ops.Floor(y + 0.5), *integer_range(x.dtype)) if whole else y
+        if crop:
+            beyond = (positions < 0) | (positions > real(before - 1, index.dtype))
             outside.append(ops.along(beyond, axis, x.rank))
-    if outside and node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        y = ops.Where(
-            functools.reduce(ops.Or, outside), y.like(node.get("extrapolation_value", 0)), y
-        )
-    return ops.cast(ops.Round(y) if y.dtype in FLOATS and x.dtype not in FLOATS else y, x.dtype)
+    y = ops.cast(ops.Round(y) if blends and x.dtype not in FLOATS else y, x.dtype)
+    fill = y.like(node.get("extrapolation_value", 0))
+    return ops.Where(functools.reduce(ops.Or, outside), fill, y) if outside else y
 
 
 def _source_positions(
-    node: Node, old: Dim, new: Dim, scale: float | None, crop: tuple[float, float]
+    node: Node, index: Value, size: Dim, factor: float | None, crop: tuple[float, float]
 ) -> Value:
-    """For each position of the result, where it lies in the source."""
-    index, last = ops.cast(ops.Iota(new), "float64"), real(old - 1)
-    spanned = index * last / real(dims.maximum(new - 1, 1))
+    """For each position of the result, where it lies in the source.
 
-    def shrunk(position: Value) -> Value:
-        return position / scale if scale else position * real(old) / real(new)
-
+    The steps are the engines' own, since their rounding decides which pixel is nearest: float32's
+    1/3 is above a third, yet 1 divided by it is 3.
+    """
+    old, new = real(size, index.dtype), real(index.shape[0], index.dtype)
+    scale = index.like(factor) if factor else new / old
+    last, gaps = old - 1, ops.clip(new - 1, 1, None)
     match node.get(
         "coordinate_transformation_mode", "half_pixel" if node.opset > 10 else "asymmetric"
     ):
         case "asymmetric":
-            return shrunk(index)
+            return index / scale
         case "align_corners":
-            return spanned
+            return index * (last / gaps) if node.get("as_openvino") else index * last / gaps
         case "half_pixel":
-            return shrunk(index + 0.5) - 0.5
+            return (index + 0.5) / scale - 0.5
         case "tf_half_pixel_for_nn":
-            return shrunk(index + 0.5)
+            return (index + 0.5) / scale
         case "pytorch_half_pixel":
-            return ops.Where(real(new) > 1, shrunk(index + 0.5) - 0.5, index.like(0))
+            return ops.Where(new > 1, (index + 0.5) / scale - 0.5, index.like(0))
         case "half_pixel_symmetric":
-            return shrunk(index + 0.5) - 0.5 + (real(old) - shrunk(real(new))) / 2
+            offset = old / 2 * (1 - new / (scale * old))
+            at, offset, scale = (ops.cast(y, "float64") for y in (index, offset, scale))
+            return ops.cast(offset + (at + 0.5) / scale - 0.5, index.dtype)
         case "tf_crop_and_resize":
-            inside = ops.Where(real(new) > 1, spanned, last / 2)
-            return inside * (crop[1] - crop[0]) + last * crop[0]
+            start, end = map(index.like, crop)
+            spanned = start * last + index * (end - start) * last / gaps
+            return ops.Where(new > 1, spanned, (start + end) * 0.5 * last)
         case other:
             raise ModelError(f"there is no coordinate transformation {other!r}")
 
@@ -114,35 +152,51 @@ def cubic_weight(distance: Value, a: float) -> Value:
     return ops.Where(distance <= 1, near, ops.Where(distance < 2, far, distance.like(0)))
 
 
+def _nearest(node: Node, positions: Value, scale: float | None) -> Value:
+    shrinks = node.opset < 11 and (scale or 1) < 1
+    rounding = "round_prefer_floor" if node.opset > 10 else "ceil" if shrinks else "floor"
+    low, slack = ops.Floor(positions), 0 if node.get("as_openvino") else _SLACK
+    past_half = positions - low - 0.5
+    return {
+        "round_prefer_floor": ops.Where(past_half > slack, low + 1, low),
+        "round_prefer_ceil": ops.Where(past_half < -slack, low, low + 1),
+        "floor": low,
+        "ceil": ops.Ceil(positions),
+    }[node.get("nearest_mode", rounding)]
+
+
 def interpolate(node: Node, x: Value, axis: int, positions: Value, scale: float | None) -> Value:
     size, mode = x.shape[axis], node.get("mode", "nearest")
     if mode == "nearest":
-        shrinks = node.opset < 11 and (scale or 1) < 1
-        rounding = "round_prefer_floor" if node.opset > 10 else "ceil" if shrinks else "floor"
-        nearest = {
-            "round_prefer_floor": ops.Ceil(positions - 0.5),
-            "round_prefer_ceil": ops.Floor(positions + 0.5),
-            "floor": ops.Floor(positions),
-            "ceil": ops.Ceil(positions),
-        }[node.get("nearest_mode", rounding)]
-        return ops.Gather(x, clamped(nearest, size), axis)
-    squeeze = 1.0
+        return ops.Gather(x, clamped(_nearest(node, positions, scale), size), axis)
+    radius, squeeze = {"linear": 1, "bilinear": 1, "cubic": 2}[mode], 1.0
+    last = real(size - 1, positions.dtype)
     if node.get("antialias"):
         new, old = (scale, 1) if scale else dims.static((positions.shape[0], size))
-        squeeze = min(new / old, 1)
-    reach = math.ceil({"linear": 1, "bilinear": 1, "cubic": 2}[mode] / squeeze)
+        squeeze = min(new / old, 1) if new and old else 1
+    elif radius == 1:
+        positions = ops.clip(positions, 0, last)
+    reach = math.ceil(radius / squeeze)
     if 2 * reach > _MOST_TAPS:
         raise ModelError(f"it would average more than {_MOST_TAPS} elements along one axis")
-    taps, weights = [ops.Floor(positions) + offset for offset in range(1 - reach, reach + 1)], []
-    for tap in taps:
+    weights: list[Value] = []
+    taps, copied = [], _same([size], positions.shape)
+    trimmed = radius == 1 or node.get("antialias")  # plain cubic filters read past the border
+    for offset in range(1 - reach, reach + 1):
+        tap = ops.Floor(positions) + offset
         distance = ops.Abs(tap - positions) * squeeze
         weight: Value = ops.Maximum(1 - distance, tap.like(0))
         weight = (
             cubic_weight(distance, node.get("cubic_coeff_a", -0.75)) if mode == "cubic" else weight
         )
+        outside = (tap < 0) | (tap > last)
         if node.get("exclude_outside"):
-            weight = ops.Where((tap >= 0) & (tap < real(size, tap.dtype)), weight, tap.like(0))
-        weights.append(weight)
+            weight = ops.Where(outside, tap.like(0), weight)
+        # 0 times a NaN is NaN, so a tap that the engines do not read moves to the nearest pixel.
+        unread = distance >= radius if offset < 1 else distance > radius
+        unread |= ops.Equal(weight, tap.like(0)) & (outside | copied if trimmed else copied)
+        taps.append(ops.Where(unread, ops.Round(positions), tap))
+        weights.append(ops.Where(unread, tap.like(_NEGLIGIBLE), weight))
     total = functools.reduce(ops.Add, weights)
     terms = (
         ops.Gather(x, clamped(tap, size), axis)

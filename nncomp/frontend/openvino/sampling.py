@@ -20,7 +20,8 @@ def interpolate(layer: Layer, x: Value, *inputs: Value) -> Value:
         raise ModelError("padding is not supported")
     if mode := _PILLOW.get(layer.word("mode")):
         # Whatever the attributes say, these take only the shape from the scales, as Pillow does.
-        sizes = ops.sizes(layer.onnx("Resize", *resized, axes=chosen).shape, (x.rank,))
+        shape = layer.onnx("Resize", *resized, axes=chosen, as_openvino=True).shape
+        sizes = ops.sizes(shape, (x.rank,))
         options = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5}
         return layer.onnx("Resize", x, None, None, sizes, mode=mode, **options)
     if layer.flag("antialias"):
@@ -31,6 +32,7 @@ def interpolate(layer: Layer, x: Value, *inputs: Value) -> Value:
     return layer.onnx(
         *("Resize", *resized),
         axes=chosen,
+        as_openvino=True,
         mode=mode,
         nearest_mode=mode == "nearest"
         and layer.choose("nearest_mode", roundings, "round_prefer_floor"),
@@ -54,8 +56,9 @@ def grid_sample(layer: Layer, x: Value, grid: Value) -> Value:
 def align_regions(layer: Layer, x: Value, regions: Value, images: Value) -> Value:
     layer.choose("mode", {"avg": 0})  # ONNX's maximum is of other terms
     modes = {"asymmetric": "", "half_pixel_for_nn": "half_pixel", "half_pixel": "half_pixel"}
+    regions = ops.widened(regions) + 0.5 * (layer.word("aligned_mode", "") == "half_pixel")
     return layer.onnx(
-        *("RoiAlign", x, regions + 0.5 * (layer.word("aligned_mode", "") == "half_pixel"), images),
+        *("RoiAlign", x, regions, images),
         coordinate_transformation_mode=layer.choose("aligned_mode", modes, "asymmetric"),
         output_height=layer.integer("pooled_h"),
         output_width=layer.integer("pooled_w"),
