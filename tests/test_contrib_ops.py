@@ -7,11 +7,14 @@ from onnxruntime import quantization
 from support import assert_close, contrib_model, onnx_model, onnxruntime_outputs, random_array
 
 import nncomp
+from nncomp.frontend.onnx.contrib_schemas import SCHEMAS
+from nncomp.frontend.onnx.node import CONVERTERS
 from nncomp.ir import evaluate
 
 X, ROW = (2, 5, 8), (8,)
 MASK, IDS = np.int32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]]), np.int32([[0, 1, 2, 3, 1]] * 2)
 IMAGE, FILTERS, STEP = (1, 2, 4, 4), (3, 2, 3, 3), np.array(0.05, np.float32)
+LOWEST = float(np.finfo(np.float32).min)
 
 
 def integers(*shape, dtype="int8"):
@@ -75,7 +78,26 @@ def integers(*shape, dtype="int8"):
         ("SkipLayerNormalization", [X, X, ROW, ROW, ROW], 1, {"epsilon": 0.1}),
         ("SkipSimplifiedLayerNormalization", [X, X, ROW, ROW], 1, {"epsilon": 0.1}),
         ("EmbedLayerNormalization", [IDS, MASK, (4, 8), (9, 8), (2, 8), ROW, ROW, MASK], 2, {}),
+        ("EmbedLayerNormalization", [IDS, MASK, (4, 8), (9, 8), (2, 8), ROW, ROW, IDS], 2, {}),
         ("Attention", [X, (8, 24), (24,), MASK], 1, {"num_heads": 2}),
+        (
+            "MultiHeadAttention",
+            [(2, 3, 8), X, X, None, 1 - MASK],
+            1,
+            {"num_heads": 2, "unidirectional": 1, "mask_filter_value": LOWEST},
+        ),
+        (
+            "MultiHeadAttention",
+            [*[random_array(X, "float16")] * 3, None, 1 - MASK],
+            1,
+            {"num_heads": 2, "mask_filter_value": LOWEST},
+        ),
+        (
+            "QLinearSoftmax",
+            [integers(*X, dtype="uint8"), *[STEP, np.array(0, np.uint8)] * 2],
+            1,
+            {"opset": 11},
+        ),
         (
             "Attention",
             [X, (8, 24), (24,), np.int32([5, 2]), None, (2, 2, 5, 5)],
@@ -130,3 +152,61 @@ def test_a_quantised_lstm(tmp_path, per_channel):
     inputs = {"x": random_array((5, 3, 4), seed=9), "lengths": np.int32([5, 2, 4])}
     expected = onnxruntime_outputs(onnx.load(path), inputs)["y"]
     assert_close(evaluate(nncomp.load(path), inputs)["y"], expected, 1e-2)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_attention_with_any_options(seed):
+    random = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    queries, past, packed = pick(1, 3), pick(0, 2), pick(False, False, True)
+    new = queries if packed else pick(1, 3, 5)
+    keys, flags = past + new, random.integers(0, 2, (2, queries, past + new), np.int32)
+    mask = pick(None, flags, flags[:, 0].copy(), np.int32([keys, 1] + [1, 0] * packed))
+    bias = pick(None, (pick(1, 2), pick(1, 2), queries, keys))
+    attributes = {"num_heads": 2, "unidirectional": pick(0, 1, 1), "scale": pick(0.0, 0.3)}
+    attributes["mask_filter_value"] = pick(-2.0, -50.0, LOWEST)
+    if packed:
+        cache = [(2, 2, 2, past, 4)] if past else [None, bias]
+        op_type, inputs = "Attention", [(2, new, 8), (8, 24), (24,), mask, *cache]
+    else:
+        source, cache = pick((2, new, 8), (2, 2, new, 4)), [(2, 2, past, 4)] * past
+        op_type = "MultiHeadAttention"
+        inputs = [(2, queries, 8), source, source, pick(None, (24,)), mask, bias, *cache]
+    model, feeds = contrib_model(op_type, inputs, 3 - packed, **attributes)
+    actual = evaluate(nncomp.load(model), feeds)
+    for name, expected in onnxruntime_outputs(model, feeds).items():
+        assert_close(actual[name], expected)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes", "message"),
+    [
+        ("MultiHeadAttention", [X] * 3, {"num_heads": 2, "window": 2}, "the attribute 'window'"),
+        ("MultiHeadAttention", [X] * 3, {"num_heads": 2, "unidirectional": 2}, "must be 0 or 1"),
+        ("SkipLayerNormalization", [X, X, *[ROW] * 4], {}, "more than 5 inputs"),
+        (
+            "RotaryEmbedding",
+            [X, np.int64([0]), (9, 4), (9, 4)],
+            {"num_heads": 1, "rotary_embedding_dim": 4},
+            "one column for each pair",
+        ),
+        ("RotaryEmbedding", [X, np.int64(IDS) - 1, (9, 4), (9, 4)], {}, "out of range"),
+        (
+            "QLinearAveragePool",
+            [integers(*IMAGE), *[STEP, integers()] * 2],
+            {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1},
+            "engines disagree",
+        ),
+    ],
+)
+def test_what_is_not_understood_is_refused(op_type, inputs, attributes, message):
+    model, feeds = contrib_model(op_type, inputs, **attributes)
+    with pytest.raises(nncomp.NncompError, match=message):
+        evaluate(nncomp.load(model), feeds)
+
+
+def test_each_op_lists_its_inputs_and_attributes():
+    assert {name.split(".")[-1] for name in CONVERTERS if "." in name} <= set(SCHEMAS)

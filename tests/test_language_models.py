@@ -112,7 +112,11 @@ def test_one_artifact_takes_a_prompt_and_then_steps():
         module.run(feeds | {"x5": np.int32([6, 9])})
 
 
-@pytest.mark.parametrize("option", [{"qk_output": 1}, {"k_scale": (1,)}], ids=str)
+@pytest.mark.parametrize(
+    "option",
+    [{"qk_output": 1}, {"k_scale": (1,)}, {"v_scale": (1,)}, {"kv_cache_bit_width": 8}],
+    ids=str,
+)
 def test_options_of_grouped_attention_that_are_refused(option):
     with pytest.raises(nncomp.NncompError, match=f"{next(iter(option))} is not supported"):
         nncomp.load(attention(**STEP, **option)[0])
@@ -134,3 +138,9 @@ def test_rotary_embedding(shape, positions, attributes):
     assert_evaluates(
         *contrib_model("RotaryEmbedding", [shape, positions, table, table], **attributes)
     )
+
+
+def test_a_sequence_that_ends_past_the_total_length_is_refused():
+    model, feeds = attention(length=1, past=6, ends=[4, 3], total=4)
+    with pytest.raises(nncomp.NncompError, match="4 is out of range"):
+        evaluate(nncomp.load(model), feeds)

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from nncomp.frontend.onnx import layers, reductions, windows
+import numpy as np
+
+from nncomp.frontend.onnx import arithmetic, layers, reductions, windows
 from nncomp.frontend.onnx.node import Node, convert, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
+_LOWEST = float(np.finfo(np.float32).min)
 # Each activation that a product may have, with the names of its parameters.
 _ACTIVATIONS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
@@ -25,6 +28,7 @@ def gelu(node: Node, x: Value, bias: Value | None = None) -> Value:
 
 
 @converts("com.microsoft.QuickGelu")
+@arithmetic.in_wide_floats
 def quick_gelu(node: Node, x: Value) -> Value:
     return x * ops.Sigmoid(x * node.get("alpha", 1.702))
 
@@ -35,7 +39,8 @@ def fused_matmul(node: Node, *operands: Value) -> Value:
         x = ops.move_axis(x, 0, -2) if node.get(f"transBatch{side}") else x
         return ops.swap_last_axes(x) if node.get(f"trans{side}") and x.rank > 1 else x
 
-    return reductions.matmul(node, *map(arranged, operands, "AB")) * node.get("alpha", 1.0)
+    y = reductions.matmul(node, *map(arranged, operands, "AB"))
+    return ops.cast(ops.widened(y) * node.get("alpha", 1.0), y.dtype)
 
 
 def _activated(node: Node, y: Value) -> Value:
@@ -84,7 +89,8 @@ def embed_layer_norm(node: Node, ids: Value, *inputs: Value) -> list[Value]:
     assert words and places and scale
     total = ops.Gather(words, ids, 0) + ops.Gather(places, positions or ops.Iota(ids.shape[1]), 0)
     total = total + ops.Gather(kinds, segments, 0) if segments and kinds else total
-    lengths = ops.reduce(mask or ops.broadcast(ids.like(0), ids.shape), "sum", [1])
+    ones = ops.Equal(mask or ops.broadcast(ids.like(0), ids.shape), ids.like(1))
+    lengths = ops.reduce(ops.cast(ones, "int32"), "sum", [1])
     return [_normalized(node, total, scale, bias), ops.reshape(lengths, ids.shape[:1]), total]
 
 
@@ -115,23 +121,33 @@ def _visible(mask: Value, queries: Value, keys: Value) -> Value:
 
 
 def _attend(
-    node: Node, queries: Value, keys: Value, values: Value, mask: Value | None, bias: Value | None
+    node: Node, parts: list[Value], past: Dim, mask: Value | None, bias: Value | None
 ) -> Value:
+    """The first query stands at the first key after the `past` ones."""
     node.refuse("do_rotary", "past_present_share_buffer")
-    bias, hidden = bias or queries.like(0), queries.like(node.get("mask_filter_value", -10000.0))
-    bias = (
-        bias + ops.Where(_visible(mask, queries, keys), queries.like(0), hidden) if mask else bias
-    )
+    dtype, fill = parts[0].dtype, node.get("mask_filter_value", -10000.0)
+    if mask and not math.isfinite(ops.scalar(parts[0].like(fill))):  # too large for float16
+        parts, bias = list(map(ops.widened, parts)), bias and ops.widened(bias)
+    queries, keys, values = parts
+    # ONNX Runtime's score for a later key counts only in a row that the mask or bias hides.
+    later = _LOWEST if node.flag("unidirectional") and (mask or bias) else -math.inf
+    bias = bias or queries.like(0)
+    if mask:
+        bias += ops.Where(_visible(mask, queries, keys), queries.like(0), queries.like(fill))
     visible: Value = ops.constant(True)
-    if node.get("unidirectional"):
-        past = ops.sizes([keys.shape[2] - queries.shape[2]])
-        visible = ops.Iota(keys.shape[2]) <= ops.along(ops.Iota(queries.shape[2]), 0, 2) + past
+    if node.flag("unidirectional"):
+        query = ops.along(ops.Iota(length := queries.shape[2]), 0, 2)
+        visible = ops.Iota(keys.shape[2]) <= query + ops.sizes([past])
+        if not dims.at_most(keys.shape[2], past + length):  # the last query sees all that follow
+            visible |= ops.Equal(query, ops.sizes([length - 1]))
     scale = node.get("scale") or 1 / math.sqrt(*dims.static(queries.shape[-1:]))
-    return joined_heads(ops.Attention(queries, keys, values, bias, visible, scale))
+    y = ops.Attention(queries, keys, values, bias, visible, scale, later)
+    return ops.cast(joined_heads(y), dtype)
 
 
 @converts("com.microsoft.Attention")
 def attention(node: Node, x: Value, weights: Value, *optional: Value | None) -> list[Value]:
+    """The last input, `past_sequence_length`, matters only to a shared cache."""
     bias, mask, past, score_bias = [*optional, *[None] * 4][:4]
 
     def project(start: Dim, size: Dim) -> Value:
@@ -154,7 +170,9 @@ def self_attention(
     for number, size in enumerate(sizes):
         y = split_heads(project(sum(sizes[:number]), size), node.attributes["num_heads"])
         parts.append(ops.Concat((ops.pick(past, 0, number - 1), y), 2) if past and number else y)
-    results = [_attend(node, parts[0], parts[1], parts[2], mask, score_bias)]
+    if mask and mask.shape[1:] == (1,):  # a placeholder, as ONNX Runtime has it
+        mask = None
+    results = [_attend(node, parts, past.shape[3] if past else 0, mask, score_bias)]
     if node.output_count > 1:
         results.append(ops.Concat(tuple(ops.Reshape(y, (1, *y.shape)) for y in parts[1:]), 0))
     return results
@@ -166,6 +184,8 @@ def multi_head_attention(node: Node, queries: Value, *optional: Value | None) ->
     keys, values, bias, mask, score_bias, past_keys, past_values = given[:7]
     if not (keys and values) or any(given[7:]):
         raise ModelError("packed inputs and a shared cache are not supported")
+    if bool(past_keys) != bool(past_values):
+        raise ModelError("past keys and past values must come together")
     parts, start = [], 0
     for x, past in ((queries, None), (keys, past_keys), (values, past_values)):
         if bias and x.rank == 3:
@@ -173,4 +193,5 @@ def multi_head_attention(node: Node, queries: Value, *optional: Value | None) ->
         start += dims.static(queries.shape[2:])[0]
         x = split_heads(x, node.attributes["num_heads"])
         parts.append(ops.Concat((past, x), 2) if past else x)
-    return [_attend(node, parts[0], parts[1], parts[2], mask, score_bias), *parts[1:]]
+    y = _attend(node, parts, past_keys.shape[2] if past_keys else 0, mask, score_bias)
+    return [y, *parts[1:]]

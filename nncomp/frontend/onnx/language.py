@@ -7,11 +7,13 @@ from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError
 
 
 def _rotated(x: Value, positions: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     """The tables have a column for each pair that turns. Any further depth stays as it is."""
-    rows = ops.Reshape(positions, (positions.shape[0], 1, positions.shape[1]))
+    rows: Value = ops.Reshape(positions, (positions.shape[0], 1, positions.shape[1]))
+    rows = ops.Where(rows < 0, ops.sizes([cos.shape[0]], (), rows.dtype), rows)  # none wraps around
     cos, sin, pairs = ops.Gather(cos, rows, 0), ops.Gather(sin, rows, 0), cos.shape[1]
     starts, step = ((0, 1), 2) if interleaved else ((0, pairs), 1)
     real, imaginary = (ops.Slice(x, 3, start, pairs, step) for start in starts)
@@ -32,8 +34,9 @@ def rotary_embedding(node: Node, x: Value, positions: Value, cos: Value, sin: Va
     turned = node.get("rotary_embedding_dim")
     y = split_heads(x, node.get("num_heads") if turned else x.shape[-1] // (2 * cos.shape[1]))
     positions = positions if positions.rank == 2 else _counted_from_first(positions, y.shape[2])
-    cos, sin = (ops.Slice(table, 1, 0, (turned or y.shape[3]) // 2) for table in (cos, sin))
-    y = _rotated(y, positions, cos, sin, node.get("interleaved"))
+    pairs = (turned or y.shape[3]) // 2
+    cos.require_equal(cos.shape[1], pairs, "the tables need one column for each pair that turns")
+    y = _rotated(y, positions, cos, sin, node.flag("interleaved"))
     return y if x.rank == 4 else joined_heads(y)
 
 
@@ -94,7 +97,7 @@ def _attend(
     queries, keys, values = map(grouped, parts)
     scale = node.get("scale") or 1 / math.sqrt(*dims.static(queries.shape[4:]))
     scores = queries @ ops.swap_last_axes(keys) * scale
-    if cap := node.get("softcap"):
+    if (cap := node.get("softcap", 0)) > 0:
         scores = ops.Tanh(scores / cap) * cap
     if bias:
         scores += grouped(ops.pad(bias, [0], [keys.shape[3] - bias.shape[3]]))
@@ -118,8 +121,12 @@ def group_query_attention(node: Node, *inputs: Value) -> list[Value]:
     """Sequences are padded on the right, and `ends` has the position of each one's last token."""
     past_keys, past_values, ends, total = inputs[3:7]
     optional: list[Value | None] = [*inputs[9:], *[None] * 8]
-    given_positions, bias, sinks, key_scale, _, query_gain, key_gain, query_lengths = optional[:8]
-    node.refuse("qk_output", k_scale=key_scale, query_seqlens=query_lengths)
+    given_positions, bias, sinks, k_scale, v_scale, query_gain, key_gain, lengths = optional[:8]
+    node.refuse(
+        "qk_output", "kv_cache_bit_width", k_scale=k_scale, v_scale=v_scale, query_seqlens=lengths
+    )
+    if {node.get(f"{part}_quant_type", "NONE") for part in "kv"} != {"NONE"}:
+        raise ModelError("a quantised cache is not supported")
     queries, keys, values = _projections(node, *inputs[:3])
     queries = _normalized(node, "q", queries, query_gain)
     keys = _normalized(node, "k", keys, key_gain)
@@ -128,23 +135,23 @@ def group_query_attention(node: Node, *inputs: Value) -> list[Value]:
     queries.require_at_most(length, longest, "the total length must include the new tokens")
     ends = ops.clip(ops.Reshape(ops.cast(ends, "int64"), (batch, 1)), 0, None)
     starts = ops.clip(ends - ops.sizes([length - 1]), 0, None)
-    if node.get("do_rotary"):
+    if node.flag("do_rotary"):
         positions = _positions(given_positions, starts, length, longest)
-        (cos, sin), interleaved = inputs[7:9], node.get("rotary_interleaved")
+        (cos, sin), interleaved = inputs[7:9], node.flag("rotary_interleaved")
         queries, keys = (_rotated(x, positions, cos, sin, interleaved) for x in (queries, keys))
 
     room = past_keys.shape[2] if past_keys else 0
-    capacity, kept = dims.maximum(longest, room), None
-    if node.get("sliding_window_cache"):  # from here on, positions count from its first row
+    capacity, kept, latest = dims.maximum(longest, room), None, dims.minimum(room, longest - length)
+    if node.flag("sliding_window_cache"):  # from here on, positions count from its first row
         node.refuse(attention_bias=bias)
-        window, capacity = node.attributes["local_window_size"], room + length
+        window, capacity, latest = node.attributes["local_window_size"], room + length, room
         queries.require_at_most(window, room, "the cache must hold one window")
         before, after = (_evicted(count, room, window) for count in (starts, ends + 1))
         starts, ends = starts - before, ends - before
         kept = ops.along(after - before, 0, 4) + ops.positions(past_keys, 2)
         kept = ops.broadcast(ops.clip(kept, None, ops.sizes([capacity - 1])), past_keys.shape)
-    starts = ops.checked_positions(starts, dims.minimum(room, capacity - length) + 1)
-    last = ops.Minimum(starts + ops.Iota(length), ends) if node.get("causal", 1) else ends
+    starts = ops.checked_positions(starts, latest + 1)
+    last = ops.Minimum(starts + ops.Iota(length), ends) if node.flag("causal", True) else ends
     keys = _appended(past_keys, keys, starts, capacity)
     values = _appended(past_values, values, starts, capacity)
     y = _attend(node, [queries, keys, values], last, bias, sinks)

@@ -154,7 +154,10 @@ def _in_floats(node: Node, *operands: Value) -> Value:
     if node.get("channels_last"):
         raise ModelError("channels_last is not supported; use the model before it was optimised")
     op_type = node.op_type.removeprefix("QLinear")
-    return convert(replace(node, op_type=op_type, opset=node.get("opset", node.opset)), *operands)
+    if op_type == "AveragePool" and node.get("ceil_mode") and node.get("count_include_pad"):
+        raise ModelError("engines disagree on count_include_pad with ceil_mode")
+    opset, attributes = node.get("opset", node.opset), {"axis": -1} | node.attributes
+    return convert(replace(node, op_type=op_type, opset=opset, attributes=attributes), *operands)
 
 
 _UNARY = "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"

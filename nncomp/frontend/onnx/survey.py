@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import onnx
 
+from nncomp.frontend.onnx.contrib_schemas import unknown_part
 from nncomp.frontend.onnx.node import CONVERTERS
 from nncomp.ir.limits import MAX_NESTING, MAX_NODES
 from nncomp.runtime.errors import ModelError
@@ -85,7 +86,9 @@ def needed_nodes(
 def _obstacle(node: onnx.NodeProto, opset: int) -> str | None:
     """The name under which to report a node that cannot be translated."""
     if (name := qualified_name(node)) != node.op_type or name in OF_ANY_OPSET:
-        return None if name in CONVERTERS else name
+        if name not in CONVERTERS:
+            return name
+        return (unknown := unknown_part(node)) and f"{name} with {unknown}"
     if not isinstance(node.op_type, str) or not onnx.defs.has(node.op_type, opset):
         return f"{node.op_type}, which opset {opset} does not have"
     schema = onnx.defs.get_schema(node.op_type, opset)
