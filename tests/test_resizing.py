@@ -135,3 +135,18 @@ def test_against_openvino(shape, tmp_path):
     actual = evaluate(nncomp.load(path), {"x": x})
     for mine, theirs in zip(actual.values(), expected.values(), strict=True):
         assert_close(mine, theirs)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_a_grid_sample_spreads_a_nan_no_further_than_onnxruntime(mode, padding):
+    text = f"""g (float[1, 1, 9, 9] x, float[1, 25, 25, 2] grid) => (y) {{
+        y = GridSample <mode = "{mode}", padding_mode = "{padding}", align_corners = 1> (x, grid)
+    }}"""
+    model, line = onnx_model(text, 20), np.linspace(-1.5, 1.5, 25, dtype=np.float32)
+    feeds = {"x": random_array((1, 1, 9, 9)), "grid": np.stack(np.meshgrid(line, line), -1)[None]}
+    feeds["x"][0, 0, 0, 0], feeds["x"][0, 0, 5, 4] = np.nan, np.nan
+    actual, expected = evaluate(nncomp.load(model), feeds), onnxruntime_outputs(model, feeds)
+    clean = ~np.isnan(expected["y"])
+    assert np.isnan(actual["y"]).any()
+    assert_close(actual["y"][clean], expected["y"][clean])
