@@ -52,7 +52,8 @@ def page():
                 "com.microsoft",
                 "ONNX Runtime's optimisers, quantisers and model builder leave these, and also "
                 f"{' and '.join(OF_ANY_OPSET)}, which compile in any opset. GroupQueryAttention "
-                "takes neither a quantised cache nor `query_seqlens`.",
+                "takes neither a quantised cache nor `query_seqlens`. An attribute or input that "
+                "nncomp does not know is refused.",
                 (name.rpartition(".")[2] for name in CONVERTERS if "com.microsoft" in name),
             ),
             section(
