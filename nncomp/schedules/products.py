@@ -4,8 +4,9 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Shape
+from nncomp.ir.ops.views import behind_views
 from nncomp.ir.target import Target
-from nncomp.ir.types import HALVES, TensorType, unflatten
+from nncomp.ir.types import HALVES, TensorType, replaced, unflatten
 from nncomp.ir.value import Value
 
 
@@ -23,6 +24,17 @@ def operands_for(left: Value, right: Value, target: Target) -> tuple[Value, Valu
     narrow_left, right = narrowest(left), narrowest(right)
     native = narrow_left.dtype == right.dtype and target.dot_extension(right.dtype)
     return narrow_left if native else left, right
+
+
+def _distance(x: Value, axis: int) -> int:
+    """Between neighbours along an axis, if what `x` is a view of were row-major."""
+    source, first = behind_views(x, origin := (0,) * x.rank)
+    _, second = behind_views(x, replaced(origin, axis, 1))
+    return abs(dims.typical(source.type.offset(second) - source.type.offset(first)))
+
+
+def is_by_column(matrix: Value) -> bool:
+    return _distance(matrix, matrix.rank - 2) < _distance(matrix, matrix.rank - 1)
 
 
 def with_equal_rank(left: Value, right: Value) -> tuple[Value, Value]:

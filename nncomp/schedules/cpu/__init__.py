@@ -15,6 +15,7 @@ from nncomp.schedules.cpu import (
     few_filters,
     loops,
     matmul,
+    packing,
     rows,
     thin,
     winograd,
@@ -22,7 +23,7 @@ from nncomp.schedules.cpu import (
 from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
-    ops.MatMul: [amx.matrix_matmul, thin.thin_matmul, matmul.tiled_matmul],
+    ops.MatMul: [amx.matrix_matmul, packing.packing_matmul, thin.thin_matmul, matmul.tiled_matmul],
     QuantizedMatMul: [blocks.unpacking_matmul],
     ops.Conv: [
         depthwise.depthwise_conv,

@@ -1,5 +1,6 @@
 """Direct convolution: the tiled matrix product, reading its rows through a view of the image."""
 
+import math
 from collections.abc import Callable
 
 from nncomp.ir import dims, ops
@@ -10,6 +11,7 @@ from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import packed_product
+from nncomp.schedules.cpu.packing import is_live, packing_product
 
 _FEW_CHANNELS = 4  # as in an image, which is not worth moving to channels-last
 
@@ -34,4 +36,10 @@ def as_product(
 def direct_conv(node: ops.Conv, target: Target, choices: Choices) -> Value:
     x, weights = tiles.operands_for(node.x, node.weights, target)
     patches, weights = as_product(node, x, weights, lambda _: tiles.packing(x.dtype))
-    return products.as_image(node, packed_product(patches, weights, target, choices))
+    product = None
+    # With more than a few channels, those are the innermost axis of the patches.
+    if is_live(node.weights) and dims.typical(x.shape[1]) > _FEW_CHANNELS:
+        (groups, depth, filters), taps = weights.shape, math.prod(node.window.taps)
+        as_stored = ops.Reshape(products.narrowest(node.weights), (groups, filters, depth))
+        product = packing_product(patches, as_stored, taps, target, choices)
+    return products.as_image(node, product or packed_product(patches, weights, target, choices))

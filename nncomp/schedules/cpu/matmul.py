@@ -31,6 +31,7 @@ class Tile:
     in_block: Dim
     block_size: Dim  # in tiles
     staged: Buffer  # for its sums
+    packed: Buffer | None = None  # its panel, if the task has packed that itself
 
 
 class TiledMatMul(ops.Scheduled):
@@ -57,6 +58,10 @@ class TiledMatMul(ops.Scheduled):
         """The columns of a panel."""
         return dims.static(self.panels.shape[-1:])[0] // tiles.packing(self.left.dtype)
 
+    @property
+    def steps(self) -> Dim:
+        return self.panels.shape[-2]
+
     def infer(self) -> TensorType:
         rank = self.batch_rank
         batch = broadcast_shapes(self, self.left.shape[:rank], self.panels.shape[:rank])
@@ -82,10 +87,10 @@ class TiledMatMul(ops.Scheduled):
         return self.left.dtype
 
     def flops(self) -> Dim:
-        return 2 * self.type.size * self.panels.shape[-2] * tiles.packing(self.left.dtype)
+        return 2 * self.type.size * self.steps * tiles.packing(self.left.dtype)
 
     def emit(self, kernel: KernelBuilder) -> None:
-        rows, steps, lanes = self.shape[-2], self.panels.shape[-2], kernel.target.lanes
+        rows, steps, lanes = self.shape[-2], self.steps, kernel.target.lanes
         row_tiles, cycles = (
             Partition(rows, self.tile_rows),
             self.type.size * (steps + 2) // (2 * lanes),
@@ -97,7 +102,7 @@ class TiledMatMul(ops.Scheduled):
             if dims.typical(steps) <= _MOST_STEPS_AHEAD:
                 self._prefetch_results(kernel, corner, height)
             for case in kernel.cases(height, row_tiles.sizes):
-                sums = self._multiply(kernel, corner, case, tile.in_block, tile.block_size)
+                sums = self._multiply(kernel, corner, case, tile)
                 for number, total in enumerate(total for row in sums for total in row):
                     kernel.write(tile.staged, number * lanes + lane(lanes), total)
             self._store(kernel, corner, height, tile.staged)
@@ -160,7 +165,7 @@ class TiledMatMul(ops.Scheduled):
                     store(row, column, mask)
 
     def _multiply(
-        self, kernel: KernelBuilder, corner: Shape, rows: int, tile: Dim, tile_count: Dim
+        self, kernel: KernelBuilder, corner: Shape, rows: int, tile: Tile
     ) -> Sequence[Sequence[Expr]]:
         *outer, first_row, panel = corner
         rank, lanes, dtype = self.batch_rank, kernel.target.lanes, self.left.dtype
@@ -170,26 +175,33 @@ class TiledMatMul(ops.Scheduled):
         right_batch = broadcast_index(self.panels.shape[:rank], outer)
 
         # The tiles of a block each prefetch a share of the next panel, evenly over their passes.
-        line, passes = 512 // bits(self.panels.dtype), self.panels.shape[-2] // UNROLL
+        line, passes = 512 // bits(self.panels.dtype), self.steps // UNROLL
         per_pass, prefetches = UNROLL * self.width * pack, self._prefetches_per_pass()
-        share = dims.minimum(dims.ceildiv(per_pass, tile_count), line * prefetches)
+        share = dims.minimum(dims.ceildiv(per_pass, tile.block_size), line * prefetches)
         share = kernel.bind(share, line * prefetches + 1)
 
         def right(step: Shape, vector: int) -> Expr:
             turn = step[-1] % UNROLL
             if isinstance(turn, int) and (number := vector * UNROLL + turn) < prefetches:
                 done = flatten((*step[:-1], step[-1] // UNROLL), (*depth[:-1], depth[-1] // UNROLL))
-                ahead = (tile * passes + done) * share + number * line
-                kernel.prefetch(self.panels, (*right_batch, panel + 1, 0, ahead))
-            elements = vector * lanes * pack + lane(lanes * pack)
-            index = (*right_batch, panel, flatten(step, depth), elements)
-            return tiles.as_words(kernel.load(self.panels, index), self._right_type)
+                ahead = (tile.in_block * passes + done) * share + number * line
+                self._prefetch(kernel, right_batch, panel + 1, ahead)
+            loaded = self._load_panel(kernel, tile, flatten(step, depth), vector)
+            return tiles.as_words(loaded, self._right_type)
 
         def left(row: int, step: Shape) -> Expr:
             index = (*left_batch, first_row + row, *step[:-1], step[-1] * pack + lane(pack))
             return tiles.as_words(kernel.spread(kernel.load(self.left, index), pack), dtype)
 
         return tiles.multiply(kernel, rows, self.width // lanes, depth, left, right, self.dot_kind)
+
+    def _load_panel(self, kernel: KernelBuilder, tile: Tile, step: Dim, vector: int) -> Expr:
+        count = kernel.target.lanes * tiles.packing(self.left.dtype)
+        batch = broadcast_index(self.panels.shape[: self.batch_rank], tile.batch)
+        return kernel.load(self.panels, (*batch, tile.panel, step, vector * count + lane(count)))
+
+    def _prefetch(self, kernel: KernelBuilder, batch: Shape, panel: Dim, ahead: Dim) -> None:
+        kernel.prefetch(self.panels, (*batch, panel, 0, ahead))
 
     @property
     def _right_type(self) -> str:
@@ -208,7 +220,7 @@ class TiledMatMul(ops.Scheduled):
         tile_count = (
             min(-(-rows // self.tile_rows), self.block_tiles) if isinstance(rows, int) else 3
         )
-        lines = UNROLL * dims.static(self.panels.shape[-1:])[0] * bits(self.panels.dtype) / 512
+        lines = UNROLL * self.width * tiles.packing(self.left.dtype) * bits(self.panels.dtype) / 512
         return min(int(-(-lines // tile_count)), 2 * UNROLL)
 
 
@@ -218,7 +230,11 @@ def cached_rows(panels: Value, target: Target) -> int:
         target.level2_cache_bytes // 4
     ):
         return 48
-    rows = target.level2_cache_bytes // 2 // (4 * max(dims.typical(panels.shape[-2]), 1))
+    return rows_beside_panels(panels.shape[-2], target)
+
+
+def rows_beside_panels(steps: Dim, target: Target) -> int:
+    rows = target.level2_cache_bytes // 2 // (4 * max(dims.typical(steps), 1))
     return min(max(rows, 256), 512)
 
 

@@ -8,9 +8,7 @@ import itertools
 
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import walk
-from nncomp.ir.ops.views import behind_views
 from nncomp.ir.target import Target
-from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
@@ -29,13 +27,6 @@ def _is_computed(x: Value) -> bool:
     return len(values) > _MOST_NODES or any(isinstance(value, ops.Input) for value in values)
 
 
-def _distance(x: Value, axis: int) -> int:
-    """Between neighbours along an axis, if what `x` is a view of were row-major."""
-    source, first = behind_views(x, origin := (0,) * x.rank)
-    _, second = behind_views(x, replaced(origin, axis, 1))
-    return abs(dims.typical(source.type.offset(second) - source.type.offset(first)))
-
-
 def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
     types = {products.narrowest(x).dtype for x in node.operands}
     if types != {"float32"} or not _is_computed(node.right):
@@ -43,7 +34,7 @@ def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | N
     left, right = products.with_equal_rank(node.left, node.right)
     depth, columns = map(dims.typical, right.shape[-2:])
     uses = dims.typical(node.type.size) * depth / max(dims.typical(right.type.size), 1)
-    by_column = _distance(right, right.rank - 2) < _distance(right, right.rank - 1)
+    by_column = products.is_by_column(right)
     if right.shape[-1] == 1 or (by_column and left.shape[-2] == 1):
         y = ops.reduce(left * ops.swap_last_axes(right), "sum", [left.rank - 1])
     elif uses <= 1 and left.shape[-2] == 1 and columns >= FEWEST_COLUMNS and is_large(node):

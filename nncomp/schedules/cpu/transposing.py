@@ -52,14 +52,14 @@ def emit_transposing(
             source = (across * _SIDE + down) * lanes + lane(lanes)
             result = (down * _SIDE + across) * lanes + lane(lanes)
             vectors = [kernel.read(by_column, source + n * _SIDE) for n in range(lanes)]
-            for n, vector in enumerate(_transposed(kernel, vectors)):
+            for n, vector in enumerate(transposed(kernel, vectors)):
                 kernel.write(by_row, result + n * _SIDE, vector)
         with kernel.loop(rows) as row:
             for column, mask in kernel.vectors(columns, lanes):
                 store(index(row, column), kernel.read(by_row, row * _SIDE + column), mask)
 
 
-def _transposed(kernel: KernelBuilder, vectors: Sequence[Expr]) -> list[Expr]:
+def transposed(kernel: KernelBuilder, vectors: Sequence[Expr]) -> list[Expr]:
     """Each round swaps one bit of an element's row number with that of its lane."""
     numbers, rows = range(len(vectors)), list(map(kernel.let, vectors))
     for bit in (1 << n for n in range(len(rows).bit_length() - 1)):

@@ -175,23 +175,23 @@ class WinogradBlocks(Transform):
 
 
 def in_blocks(
-    points: WinogradInput, weights: np.ndarray, target: Target, choices: Choices
+    points: WinogradInput, weights: Value, target: Target, choices: Choices
 ) -> Value | None:
-    """`weights` is [points, channels, groups, filters]."""
-    count, channels, groups, filters = weights.shape
+    """`weights` is [points, groups, channels, filters]."""
+    count, groups, channels, filters = dims.static(weights.shape)
     one_image = dict.fromkeys(dims.symbols(points.image[0]), 1)  # a symbolic batch is often that
     total = dims.typical(dims.substitute(points.shape[1], one_image))
     vectors = choices.vectors or tiles.choose_vectors(target, total, filters)
     rows, width = tiles.tallest_tile(target, vectors), vectors * target.lanes
     # Every block reads all the weights. If they do not fit this cache, it takes more tiles.
-    caches = weights.nbytes / groups / target.level2_cache_bytes
+    caches = 4 * count * channels * filters / target.level2_cache_bytes
     strips = 1 if caches <= 1 else 2
     stack = 4 * count * strips * rows * (_pitch(channels) + _pitch(width))
     fits = caches <= 3 and stack <= _MOST_STACK_BYTES
     points_dominate = total * (channels + filters) >= _LEAST_POINTS_PER_WEIGHT * channels * filters
     if not (fits and points_dominate and total * groups >= _FEWEST_TASKS * strips * rows):
         return None
-    right = ops.Constant(np.moveaxis(weights, 2, 0).reshape(groups, count * channels, filters))
+    right = ops.Reshape(ops.move_axis(weights, 1, 0), (groups, count * channels, filters))
     panels = pack_panels(right, 1, width)
     return WinogradBlocks(
         points.x, points.side, points.image, points.before, panels, filters, rows, strips

@@ -14,15 +14,16 @@ from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import packed_product
+from nncomp.schedules.cpu.packing import is_live
 from nncomp.schedules.cpu.winograd import planes
 from nncomp.schedules.cpu.winograd.blocks import in_blocks
 from nncomp.schedules.cpu.winograd.matrices import SIDES, matrices
 from nncomp.schedules.cpu.winograd.transforms import WinogradInput, WinogradOutput
+from nncomp.schedules.cpu.winograd.weights import LARGEST_WEIGHT, WinogradWeights, transformed
 
 # In multiply-adds, of which a core does about 20 in the time that it streams a weight from memory,
 # and 14 in the time that it passes an element through a transform and the shared cache.
 _WEIGHT_COST, _TRANSFORM_COST = 20, 14
-_LARGEST_WEIGHT = 2.0**40  # the guard keeps pixels below 2^64
 
 
 def _weight_cost(target: Target) -> float:
@@ -43,13 +44,14 @@ def _cost(node: ops.Conv, side: int, target: Target) -> float:
     all_filters, channels = dims.static(node.weights.shape[:2])
     filters, count = all_filters // node.groups, batch * math.prod(-(-n // side) for n in sizes)
     multiplying = channels * filters * math.hypot(count, _weight_cost(target))
-    return (side + 2) ** 2 * (multiplying + _TRANSFORM_COST * count * (channels + filters))
+    moved = count * (channels + filters) + (channels * filters if is_live(node.weights) else 0)
+    return (side + 2) ** 2 * (multiplying + _TRANSFORM_COST * moved)
 
 
 def _fits(weights: np.ndarray, side: int) -> bool:
     """Whether no result that these weights can give overflows in the transforms."""
     if weights.dtype != np.int8:
-        return bool(weights.min() > -_LARGEST_WEIGHT and weights.max() < _LARGEST_WEIGHT)
+        return bool(weights.min() > -LARGEST_WEIGHT and weights.max() < LARGEST_WEIGHT)
     by_sign = weights.clip(0), weights.clip(None, 0)
     largest = 255 * max(np.abs(x.sum((1, 2, 3), np.int64)).max() for x in by_sign)
     return bool(largest < 1 << (31 - matrices(side, True).lost_bits))
@@ -78,30 +80,37 @@ def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> V
     if not (whole or node.dtype == "float32"):
         return None
     sources = (value for value in walk([node.weights]) if not value.operands)
-    if not all(isinstance(x, ops.Constant) for x in sources):
+    live = not whole and is_live(node.weights)
+    if not (live or all(isinstance(x, ops.Constant) for x in sources)):
         return None
-    dtype = "int16" if whole else "float32"
     x, weights = products.with_whole_channels(
-        products.narrowest(node.x), node.weights, groups, tiles.packing(dtype)
+        products.narrowest(node.x),
+        node.weights,
+        groups,
+        tiles.packing("int16" if whole else "float32"),
     )
     ranked = sorted((0, *SIDES), key=lambda side: _cost(node, side, target) if side else direct)
     sides = ranked[: ranked.index(0)] if choices.winograd is None else {choices.winograd} & {*SIDES}
     if not sides:
         return None
-    taps = evaluate(Graph([], {"taps": weights}), {})["taps"]
-    if (side := next((side for side in sides if _fits(taps, side)), None)) is None:
-        return None
-    matrix, image, channels = matrices(side, whole).weights, (batch, *sizes), taps.shape[1]
-    transformed = np.kron(matrix, matrix).astype(np.float32) @ taps.T.reshape(9, -1)
-    transformed = transformed.astype(dtype, copy=False).reshape(
-        -1, channels, groups, filters // groups
-    )
+    image, channels = (batch, *sizes), weights.shape[1]
+    by_group = groups, filters // groups, channels * 9
+    right: Value
+    if live:
+        side, *_ = sides
+        right = WinogradWeights(ops.Reshape(products.narrowest(weights), by_group), side)
+    else:
+        taps = evaluate(Graph([], {"taps": weights}), {})["taps"]
+        if not (fitting := [side for side in sides if _fits(taps, side)]):
+            return None
+        side = fitting[0]
+        right = ops.Constant(transformed(taps.reshape(dims.static(by_group)), side, whole))
     points = WinogradInput(x, side, image, node.before, 0 if whole else groups)
-    if not whole and (fused := in_blocks(points, transformed, target, choices)):
+    if not whole and (fused := in_blocks(points, right, target, choices)):
         return fused
     outer = points.shape[:2]
     grouped = ops.Transpose(ops.Reshape(points, (*outer, groups, channels)), (0, 2, 1, 3))
-    sums = packed_product(grouped, ops.Constant(transformed.swapaxes(1, 2)), target, choices)
+    sums = packed_product(grouped, right, target, choices)
     joined = ops.Reshape(ops.Transpose(sums, (0, 2, 1, 3)), (*outer, filters))
     if whole:
         return WinogradOutput(joined, side, image)
