@@ -109,6 +109,10 @@ def test_numbers_that_change(graphs):
     assert len(graphs) <= 3
 
 
+def test_literal_tensors():
+    check(lambda x: torch.cat([torch.tensor([]), x * torch.tensor([1, 2.5])]), [torch.ones(2)])
+
+
 def test_a_number_that_is_no_size():
     with pytest.warns(UserWarning, match="left a call to eager"):
         check(lambda x, n: x * n, *([torch.arange(3), n] for n in (5, 7, -3, 1 << 40, 2)))

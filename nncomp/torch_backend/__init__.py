@@ -14,6 +14,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.utils import is_parameter_freezing
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from nncomp.frontend.torch.writes import use_plain_views
 from nncomp.runtime.errors import unknown_name
@@ -37,7 +38,8 @@ def backend(
     freeze = chosen.pop("freeze", is_parameter_freezing())
 
     def compile_forward(freeze: bool, pure: torch.fx.GraphModule, examples: list[Any]) -> Any:
-        return boxed_nop(split(pure, freeze, chosen), examples)
+        with unset_fake_temporarily():  # literal tensors are read
+            return boxed_nop(split(pure, freeze, chosen), examples)
 
     trace = aot_autograd(
         inference_compiler=functools.partial(compile_forward, freeze),
