@@ -33,14 +33,22 @@ class Translation:
 
     def bind(self, value: Value, lower: int) -> Dim:
         """A symbol for a computed scalar. Equal computations give one, so that sizes agree."""
+        if (key := (self._number_of(value), lower)) not in self.binds:
+            size = dims.symbol(f"{dims.FROM_DATA}{next(self._sizes)}", lower)
+            self.binds[key] = ops.Bind(value, size=size)
+        return self.binds[key].size
+
+    def check(self, flags: Value, message: str) -> None:
+        """The run fails with `message` if a flag is true; in a region, only if that runs."""
+        check = ops.check(flags, message)
+        self.binds.setdefault(self._number_of(check), check)
+
+    def _number_of(self, value: Value) -> int:
         for each in walk([value], stop=self._numbers.__contains__):
             if each not in self._numbers:
                 key = each.signature(self._numbers.__getitem__)
                 self._numbers[each] = self._computations.setdefault(key, len(self._computations))
-        if (key := (self._numbers[value], lower)) not in self.binds:
-            size = dims.symbol(f"{dims.FROM_DATA}{next(self._sizes)}", lower)
-            self.binds[key] = ops.Bind(value, size=size)
-        return self.binds[key].size
+        return self._numbers[value]
 
     def region(
         self,

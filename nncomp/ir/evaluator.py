@@ -48,8 +48,7 @@ def evaluate(graph: Graph, inputs: Mapping[str, Any], seed: int = 0) -> dict[str
     try:
         graph = bind(graph, [array.shape for array in arrays])
         graph = graph.substitute({}, {x: Constant(data) for x, data in zip(graph.inputs, arrays)})
-        while graph.binds:
-            first = graph.binds[0]
+        while first := next((bind for bind in graph.binds if bind.gives_size), None):
             size, symbol = (
                 int(*_compute(Graph([], {"": first.x})).values()),
                 dims.as_atom(first.size),

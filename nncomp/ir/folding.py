@@ -51,6 +51,8 @@ class Folder:
 
     def _folded_once(self, value: Value) -> Value:
         size = value.type.size
+        if isinstance(value, ops.Check) and isinstance(value.x, ops.Constant):  # it has passed
+            return value.x
         if isinstance(value, _KEPT) or not isinstance(size, int):
             return value
         if isinstance(value, ops.Scheduled) and not value.operands:

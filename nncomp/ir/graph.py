@@ -49,7 +49,8 @@ class Graph:
     """Immutable: a pass builds a new graph, which shares the values that did not change.
 
     A guard outlives the node that needed it, since later types may rest on it. `binds` are the
-    sizes that depend on data. Each is computed before the next, and all before the outputs.
+    sizes that depend on data, and the checks on data. Each is computed before the next, and all
+    before the outputs.
     """
 
     def __init__(

@@ -223,8 +223,8 @@ def _choose_stored(
         users = graph.users[value]
         if store or is_in_memory(value):
             own, once, depths[value] = {(value, 0)}, True, 0
-            marked = len(users) == 1 and type(users[0]) is ops.Store and value not in results
-            if not marked and not is_in_memory(value):
+            marked = len(users) == 1 and type(users[0]) in (ops.Store, ops.Check)
+            if (not marked or value in results) and not is_in_memory(value):
                 stored.add(value)
         for place, operand in enumerate(value.operands):
             if isinstance(value, ops.Scheduled) and operand in value.inlined_operands():

@@ -197,7 +197,7 @@ def lower(graph: Graph, target: Target) -> Program:
             anchor.arithmetic() if isinstance(anchor, ops.Scheduled) else "float32",
             _flops(anchor),
             _bytes_moved(root, values),
-            root.size if isinstance(root, ops.Bind) else None,
+            root.size if isinstance(root, ops.Bind) and root.gives_size else None,
         )
         steps.append(step)
     return Program(
@@ -214,7 +214,7 @@ def lower(graph: Graph, target: Target) -> Program:
 
 def _check_fit_for_gpu(values: list[Value]) -> None:
     for value in values:
-        if isinstance(value, ops.Bind):
+        if isinstance(value, ops.Bind) and value.gives_size:
             raise ModelError(f"{value.describe()}: on a GPU, no size may depend on data")
         if isinstance(value, ops.Serial) and not value.is_for_gpu:
             raise ModelError(

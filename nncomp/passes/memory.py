@@ -58,6 +58,6 @@ def plan_memory(graph: Graph, steps: Sequence[Sequence[Value]]) -> MemoryPlan:
             places[result] = Place("slot", slot)
         done = (places[x] for x in tensors if last_use[x] == step)
         free += (x.number for x in done if x.space == "slot" and segments[x.number] == segment)
-        if isinstance(result, ops.Bind):
+        if isinstance(result, ops.Bind) and result.gives_size:
             segment, free = segment + 1, []
     return MemoryPlan(places, tuple(weights), tuple(map(tuple, tenants)), tuple(segments))

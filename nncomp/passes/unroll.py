@@ -26,7 +26,8 @@ def unroll_loops(graph: Graph) -> Graph:
     while any(isinstance(value, Loop) for value in graph.values):
         unroller = _Unroller()
         graph = replace_loops(graph, unroller.results)
-        graph = Graph(graph.inputs, graph.outputs, [*graph.guards, *unroller.guards], graph.binds)
+        guards, binds = [*graph.guards, *unroller.guards], [*graph.binds, *unroller.checks]
+        graph = Graph(graph.inputs, graph.outputs, guards, binds)
         if (sized := unroller.with_known_sizes(graph)) is graph:
             break
         graph = sized  # in which more loops may have a known length
@@ -38,6 +39,7 @@ class _Unroller:
 
     def __init__(self) -> None:
         self.guards: list[Guard] = []  # what the results assume
+        self.checks: list[ops.Check] = []
         self._folder = Folder(())
 
     def _known(self, value: Value) -> Any:
@@ -65,11 +67,12 @@ class _Unroller:
         if (count := self._known(loop.count)) is None:
             return None
         body = unroll_loops(fold_constants(loop.body))  # folded first, so iterations share weights
-        if body.binds:
+        if any(bind.gives_size for bind in body.binds):
             return None
         is_branch = count == 1 and self._known(loop.states[0]) is None
         states = list(loop.states)
         rows: list[list[Value]] = []
+        failures: list[Any] = []
         while len(rows) < count and (going := is_branch or self._known(states[0])) is not False:
             if going is None:
                 return None
@@ -77,10 +80,15 @@ class _Unroller:
             counters = map(self._counter, [ops.sizes([len(rows)]), *states])
             # No Graph for each iteration: it would walk all the earlier ones again.
             step = substituted(body.values, {}, dict(zip(body.inputs, [*counters, *loop.captured])))
+            failures += (step[check.x] for check in body.binds)
             results = [step[value] for value in body.outputs.values()]
             states = [ops.reshape(new, old.shape) for new, old in zip(results, loop.states)]
             rows.append([ops.Reshape(row, (1, *row.shape)) for row in results[len(states) :]])
         self.guards += body.guards if rows else ()
+        self.checks += (
+            ops.Check(fail.rebuilt([fail.x & loop.states[0]]) if is_branch else fail)
+            for fail in failures
+        )
         done = ops.sizes([len(rows)])
         if is_branch:
             done = ops.cast(taken := loop.states[0], done.dtype)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import ClassVar
 
 import numpy as np
 
@@ -37,6 +38,7 @@ class Bind(Store):
     """
 
     size: Dim = 0
+    gives_size: ClassVar[bool] = True
 
     def infer(self) -> TensorType:
         self.require((self.x.dtype, self.x.rank) == ("int64", 0), "a size is an int64 scalar")
