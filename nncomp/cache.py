@@ -40,7 +40,7 @@ def load_compiled(
     if path := key and (folder := _folder()) and folder / f"nncomp-{key}.nnc":
         with contextlib.suppress(ArtifactError, OSError):  # absent or damaged
             os.utime(path)
-            return load_module(path, threads, verify=True, device=device)
+            return load_module(path, threads, device=device)
     artifact = driver.compile(graph, device.kind, **options)
     if path:
         try:

@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import onnx
 import pytest
 from hosts import run_c, run_exported
 from support import assert_close, assert_compiles, graph_of, onnx_model, run_python
@@ -141,6 +142,17 @@ def test_bernoulli_gives_one_with_its_probability():
     model = onnx_model("g (float[3, n] p) => (float[3, n] y) { y = Bernoulli(p) }")
     drawn = nncomp.compile(model).load(seed=0)(np.float32([[0], [0.2], [1]]).repeat(10_000, 1))
     assert drawn.numpy().mean(1) == pytest.approx([0, 0.2, 1], rel=0.05, abs=0)
+
+
+def test_the_commands(command):
+    onnx.save(onnx_model(NOISE % ""), "noise.onnx")
+    np.savez("in.npz", x=X)
+    assert "Every output is within" in command("verify", "noise.onnx")[1]
+    assert "Every pass" in command("verify", "noise.onnx", "--bisect")[1]
+    command("compile", "noise.onnx")
+    command("run", "noise.nnc", "--inputs", "in.npz", "-o", "out.npz", "--seed", "3")
+    with np.load("out.npz") as stored:
+        assert_close(stored["y"], nncomp.load_module("noise.nnc", seed=3)(X))
 
 
 def test_from_c(noise, tmp_path):

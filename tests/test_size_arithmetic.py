@@ -41,13 +41,16 @@ def test_a_size_divided_by_zero_is_an_error(nodes):
             module.run(feeds)
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
 @pytest.mark.parametrize("nodes", [DIVISIONS[0], DIVISIONS[6]])
-def test_a_branch_that_is_not_taken_divides_nothing(nodes):
+def test_a_branch_that_is_not_taken_divides_nothing(request, nodes, target):
+    if target == "cuda":
+        request.getfixturevalue("fake_driver")
     model = model_of(f"""filled = Greater(q, zero) out = If(filled) <
         then_branch = a () => (u) {{ {nodes} t = ReduceSum(y) u = Cast <to = 7> (t) }},
         else_branch = b () => (v) {{ v = Identity(p) }}>""")
     model.graph.output[0].name = "out"
-    module = nncomp.compile(model).load()
+    module = nncomp.compile(model, target).load()
     for feeds in feeds_of(6, 2), feeds_of(6, 0):
         assert_close(module.run(feeds)["out"], onnxruntime_outputs(model, feeds)["out"])
 

@@ -56,6 +56,7 @@ if __name__ == "__main__":
         embedded = ray.data.from_items(rows, override_num_blocks=4).map_batches(
             Predictor,
             fn_constructor_args=[ray.put(artifact)],
+            batch_format="pyarrow",
             batch_size=32,
             num_cpus=1,
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=2),

@@ -106,7 +106,7 @@ def verify(
         print(f"Every pass, and the compiled model, is within {tolerance:g}.")
         return
     with display.compile_progress() as progress:
-        module = nncomp.compile(graph, passes=pipeline, progress=progress, **settings).load()
+        module = nncomp.compile(graph, passes=pipeline, progress=progress, **settings).load(seed=0)
     actual, expected = module.run(arrays), evaluate(graph, arrays)
     errors = {name: relative_error(np.asarray(actual[name]), expected[name]) for name in expected}
     display.show_table(("output", ">relative error"), ((n, f"{e:.1e}") for n, e in errors.items()))

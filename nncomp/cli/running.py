@@ -19,10 +19,11 @@ def run(
         Path | None, typer.Option(metavar="IN.npz", help="Arrays by input name.")
     ] = None,
     threads: options.Threads = None,
+    seed: Annotated[int | None, typer.Option(help="Makes random ops repeatable.")] = None,
 ) -> None:
     """Run an artifact on arrays from a file."""
     options.check_output(output, artifact, inputs)
-    module = runtime.load_module(artifact, threads)
+    module = runtime.load_module(artifact, threads, seed=seed)
     results = module.run(tensors.read_arrays(inputs, module.inputs) if inputs else {})
     tensors.write_arrays(output, results)
     print(f"Wrote {output} with {display.describe_tensors(results)}")
@@ -31,7 +32,8 @@ def run(
 def inspect(artifact: options.ArtifactPath) -> None:
     """Show an artifact's inputs, outputs and targets, without running its code."""
     manifest = read_manifest(artifact)
-    print(f"{artifact}: format version {manifest['version']}\n")
+    compiler = display.printable(str(manifest.get("compiler", "nncomp 0.1.0")))
+    print(f"{artifact}: format version {manifest['version']}, compiled by {compiler}\n")
     display.show_table(
         ("", "name", "type"),
         (

@@ -8,9 +8,9 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 
+from nncomp.codegen.support import support_source
 from nncomp.files import scratch_folder
 from nncomp.runtime.errors import NncompError
 
@@ -57,10 +57,6 @@ def _shared_object(compiler: Compiler, name: str, content: bytes, *options: str)
 
 def link(compiler: Compiler, code: bytes) -> bytes:
     return _shared_object(compiler, "model.o", code, "-lm")
-
-
-def support_source() -> bytes:
-    return resources.files(__package__).joinpath("support.c").read_bytes()
 
 
 @functools.cache

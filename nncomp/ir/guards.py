@@ -8,6 +8,7 @@ from nncomp.ir.dims import Call, Dim, Symbol
 from nncomp.runtime.errors import ModelError
 
 _MOST_TRIED = 1024  # values, in the search for a symbol's least
+_BY_ZERO = "divides a size by zero"
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,14 @@ class Guard:
 
 def nonzero_divisor(divisor: Dim, node: str) -> list[Guard]:
     """What a model's division by a size needs, since in a formula 0 divides as 1."""
-    guard = Guard(1, "<=", dims.absolute(divisor), f"node {node!r} divides a size by zero")
+    guard = Guard(1, "<=", dims.absolute(divisor), f"node {node!r} {_BY_ZERO}")
     return [] if guard.is_proved() else [guard]
+
+
+def only_if(taken: Dim, guard: Guard) -> Guard:
+    """For a branch that runs even where `taken` is 0. No type rests on the guard of a divisor."""
+    is_divisor = guard.reason.endswith(_BY_ZERO)
+    return Guard(taken, "<=", guard.right, guard.reason) if is_divisor else guard
 
 
 def solve(guards: Iterable[Guard], declared: Sequence[Symbol], late: int = 0) -> dict[Symbol, Dim]:

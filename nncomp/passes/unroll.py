@@ -3,6 +3,7 @@
 A branch is a loop of at most one iteration. That always runs, and its results may go unused.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from nncomp.ir import dims, ops
@@ -10,7 +11,7 @@ from nncomp.ir.control import Loop
 from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.folding import Folder
 from nncomp.ir.graph import Graph, substituted
-from nncomp.ir.guards import Guard
+from nncomp.ir.guards import Guard, only_if
 from nncomp.ir.limits import MAX_UNROLLED_NODES
 from nncomp.ir.value import Value
 from nncomp.passes.cleanup import fold_constants
@@ -71,6 +72,8 @@ class _Unroller:
             return None
         is_branch = count == 1 and self._known(loop.states[0]) is None
         states = list(loop.states)
+        # Copies without the guards that a front end put on them. The body's are added below.
+        sizes = {x: replace(x) for x in body.values if isinstance(x, ops.Sizes) and x.guards}
         rows: list[list[Value]] = []
         failures: list[Any] = []
         while len(rows) < count and (going := is_branch or self._known(states[0])) is not False:
@@ -79,12 +82,16 @@ class _Unroller:
             _check_size(len(rows) + 1 if loop.may_stop_early else count, body)
             counters = map(self._counter, [ops.sizes([len(rows)]), *states])
             # No Graph for each iteration: it would walk all the earlier ones again.
-            step = substituted(body.values, {}, dict(zip(body.inputs, [*counters, *loop.captured])))
+            given = [*sizes.items(), *zip(body.inputs, [*counters, *loop.captured])]
+            step = substituted(body.values, {}, dict(given))
             failures += (step[check.x] for check in body.binds)
             results = [step[value] for value in body.outputs.values()]
             states = [ops.reshape(new, old.shape) for new, old in zip(results, loop.states)]
             rows.append([ops.Reshape(row, (1, *row.shape)) for row in results[len(states) :]])
-        self.guards += body.guards if rows else ()
+        guards = body.guards if rows else ()
+        if is_branch and isinstance(known := self._folder.fold_all(loop.states[0]), ops.Sizes):
+            guards = tuple(only_if(known.entries[0], guard) for guard in guards)
+        self.guards += guards
         self.checks += (
             ops.Check(fail.rebuilt([fail.x & loop.states[0]]) if is_branch else fail)
             for fail in failures

@@ -90,7 +90,7 @@ def bisect(
     try:
         module = trial.build(
             passes, CheckResults(trial.inputs, tolerance), runs.append
-        ).artifact.load()
+        ).artifact.load(seed=0)
     except WrongResult as found:
         return found
     if (error := _distance(trial, lambda: module.run(trial.inputs))) <= tolerance:
@@ -99,7 +99,7 @@ def bisect(
     # Every graph evaluates rightly, so some kernel differs from its op. Any graph compiles as it
     # stands, which lets the same search go over compiled code.
     def measure(graph: Graph) -> float:
-        partial = trial.build([], graph=graph).artifact.load()
+        partial = trial.build([], graph=graph).artifact.load(seed=0)
         return _distance(trial, lambda: partial.run(trial.inputs))
 
     runs = [run for run in runs if run.changed]

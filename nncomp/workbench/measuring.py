@@ -45,7 +45,7 @@ def _round(
     paths: list[Path], trial: Trial, threads: int | None, seconds: float
 ) -> tuple[np.ndarray, list[Any]]:
     """The time of a call in each turn, for each artifact; and their results."""
-    modules = [load_module(path, threads, mmap=False) for path in paths]
+    modules = [load_module(path, threads, verify=False, seed=0) for path in paths]
     results = [module.run(trial.inputs) for module in modules]
     inputs = [module._resident(trial.inputs) for module in modules]
     turns: list[list[float]] = []

@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-import tempfile
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from numba import cuda
 from numba.cuda import types
 
 from nncomp.codegen.cuda import device, tensor_cores
+from nncomp.files import scratch_folder
 from nncomp.ir.kernel.statements import Phase
 from nncomp.ir.target import Target
 from nncomp.runtime.errors import NncompError
@@ -73,7 +73,7 @@ def _assemble(ptx: str, architecture: str) -> Compiled:
     then makes every `wgmma` of that kernel wait for the one before."""
     if (assembler := pathfinder.find_nvidia_binary_utility("ptxas")) is None:
         raise NncompError("compiling for a GPU needs ptxas; install nncomp's `cuda` extra again")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         command = [assembler, "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin"]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)

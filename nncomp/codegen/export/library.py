@@ -18,6 +18,7 @@ from nncomp import files
 from nncomp.codegen import link
 from nncomp.codegen.container import Weights, write_container
 from nncomp.codegen.export.tables import describe_tensors, format_tables
+from nncomp.codegen.support import support_source
 from nncomp.runtime.archive import MEMBER_ALIGNMENT
 from nncomp.runtime.elf import SECTION
 from nncomp.runtime.errors import ArtifactError, InputError, unknown_name
@@ -93,7 +94,7 @@ def export_library(
         exported = " ".join(f"{name}_{function};" for function in _FUNCTIONS.split())
         inputs = {
             "interface.c": template("interface.c").encode(),
-            "support.c": link.support_source(),
+            "support.c": support_source(),
             "embedded.s": _EMBEDDED.encode(),
             **{f"variant{number}.o": code[x["object"]] for number, x in enumerate(variants)},
         }
