@@ -9,6 +9,7 @@ import warnings
 import pytest
 
 from nncomp import driver
+from nncomp.runtime import ModelError
 
 torch = pytest.importorskip("torch")
 nn, F, LAST = torch.nn, torch.nn.functional, torch.channels_last
@@ -188,6 +189,15 @@ def test_an_op_that_nncomp_lacks_runs_eagerly_with_one_warning(graphs):
     assert "linalg_eigh" in warning
     assert "tanh" not in warning
     assert len(graphs) == 4  # before it and after it, for a fixed size and then for any
+
+
+def test_a_region_that_cannot_be_compiled_runs_eagerly(monkeypatch):
+    def refuse(*_):
+        raise ModelError("too many nodes")
+
+    monkeypatch.setattr(driver, "compile", refuse)
+    with pytest.warns(UserWarning, match="ops to eager PyTorch: too many nodes"):
+        check(lambda x: (x.T * x.shape[0]).max(0).values, [torch.randn(3, 4)], dynamic=True)
 
 
 def test_sizes_that_depend_on_data():

@@ -12,7 +12,7 @@ from nncomp import runtime
 from nncomp.cache import load_compiled
 from nncomp.frontend.torch import survey
 from nncomp.runtime.cpu_module import CpuModule
-from nncomp.runtime.errors import InputError
+from nncomp.runtime.errors import InputError, ModelError
 from nncomp.torch_backend.examples import example_of, memory_order, python_function
 from nncomp.torch_backend.regions import Port, Translated
 
@@ -57,7 +57,11 @@ class CompiledRegion:
     ) -> None:
         self._region, self._has_warned = region, False
         device = runtime.device(str(region.device))
-        self._module = load_compiled(region.graph, device, torch.get_num_threads(), **options)
+        self._module: runtime.Module | None = None
+        try:
+            self._module = load_compiled(region.graph, device, torch.get_num_threads(), **options)
+        except ModelError as error:
+            self._warn(f"nncomp leaves {len(region.nodes)} ops to eager PyTorch: {error}")
         self._checked = [
             (at, port)
             for at, port in enumerate(region.inputs)
@@ -83,7 +87,7 @@ class CompiledRegion:
 
     def __call__(self, symbols: Sequence[int], operands: Sequence[Any]) -> list[Any]:
         records, expected, layouts = self._layouts(*symbols)
-        tensors = list(operands[: len(self._region.inputs)])
+        tensors, refusal = list(operands[: len(self._region.inputs)]), ""
         try:
             for (at, port), (shape, strides) in zip(self._checked, expected):
                 x = tensors[at]
@@ -94,27 +98,35 @@ class CompiledRegion:
                     and not x.is_neg()
                 ):
                     tensors[at] = in_memory_order(x, port, shape).permute(port.axes)
-            if not isinstance(self._module, CpuModule):
-                return self._run_through_dlpack(symbols, tensors, layouts)
-            results = [_empty_strided_cpu(*x, dtype) for x, dtype in zip(layouts, self._types)]
-            for place, x in zip(self._places, tensors + results):
-                records[place] = x.data_ptr() or _NOWHERE
-            self._module.run_records(records)
-            return results
+            if isinstance(self._module, CpuModule):
+                results = [_empty_strided_cpu(*x, dtype) for x, dtype in zip(layouts, self._types)]
+                for place, x in zip(self._places, tensors + results):
+                    records[place] = x.data_ptr() or _NOWHERE
+                self._module.run_records(records)
+                return results
+            if self._module:
+                return self._run_through_dlpack(self._module, symbols, tensors, layouts)
         except InputError as error:
             refusal = str(error)
         # Mostly eager PyTorch raises too, and its own exception is the one that callers expect.
         results = run_eagerly(self._region, symbols, operands)
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(f"nncomp left a call to eager PyTorch: {refusal}", stacklevel=1)
+        self._warn(f"nncomp left a call to eager PyTorch: {refusal}")
         return [
             torch.empty_strided(*layout, dtype=x.dtype, device=x.device).copy_(x)
             for x, layout in zip(results, layouts)
         ]
 
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, stacklevel=1)
+
     def _run_through_dlpack(
-        self, symbols: Sequence[int], tensors: Sequence[torch.Tensor], layouts: Sequence[Any]
+        self,
+        module: runtime.Module,
+        symbols: Sequence[int],
+        tensors: Sequence[torch.Tensor],
+        layouts: Sequence[Any],
     ) -> list[Any]:
         region, sizes = self._region, dict(zip(self._region.symbols, symbols))
         inputs = [x.detach().permute(port.order) for x, port in zip(tensors, region.inputs)]
@@ -122,5 +134,5 @@ class CompiledRegion:
             if size < 0:
                 raise InputError(f"a size is {size}")
             inputs.append(torch.empty(0, size, dtype=torch.uint8))
-        results = self._module.run({x.name: y for x, y in zip(self._module.inputs, inputs)})
+        results = module.run({x.name: y for x, y in zip(module.inputs, inputs)})
         return [torch.from_dlpack(y).as_strided(*x) for y, x in zip(results.values(), layouts)]

@@ -83,7 +83,7 @@ class FrozenRegion:
             declared = region.graph.inputs[at]
             constant = constant_of(x.detach().permute(region.inputs[at].order).contiguous())
             constants[declared] = ops.cast(constant, declared.dtype)
-        live = [at for at in range(len(region.inputs)) if at not in set(frozen)]
+        live = sorted(set(range(len(region.inputs))) - set(frozen))
         order = [*live, *frozen, *range(len(region.inputs), len(operands))]
         rest = dataclasses.replace(
             region,

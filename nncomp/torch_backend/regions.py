@@ -84,17 +84,21 @@ class Region:
         self._inputs: dict[Node, ops.Input] = {}
 
     def add(self, node: Node) -> None:
-        """This raises a ModelError, and changes nothing, if it cannot compile the node."""
-        made, values = self._translator.made, self._translator.values
-        counts = len(made), len(values), len(self._inputs), len(self._translator.binds)
+        """This changes nothing if it raises, as it does if it cannot compile the node."""
+        made = self._translator.made
+        tables: list[dict[Any, Any]] = [
+            self._translator.values,
+            self._translator.binds,
+            self._inputs,
+        ]
+        count, lengths = len(made), list(map(len, tables))
         try:
-            self._translate(node)
-            for result in results_of(node):
-                self._translate(result)
-        except ModelError:
-            del made[counts[0] :]
-            for table, count in zip((values, self._inputs, self._translator.binds), counts[1:]):
-                while len(table) > count:
+            for each in (node, *results_of(node)):
+                self._translate(each)
+        except Exception:
+            del made[count:]
+            for table, length in zip(tables, lengths):
+                while len(table) > length:
                     table.popitem()
             raise
         self.members.update(dict.fromkeys([node, *results_of(node)]))

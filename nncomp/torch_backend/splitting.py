@@ -4,7 +4,6 @@ Ops join the open region in order. One that cannot runs eagerly: before the regi
 nothing from it, and otherwise after it. So eager ops keep their order, as random ones must.
 """
 
-import functools
 import operator
 import warnings
 from collections.abc import Mapping
@@ -18,8 +17,7 @@ from nncomp.frontend.torch import survey
 from nncomp.frontend.torch.sizes import Sizes
 from nncomp.frontend.torch.writes import writes
 from nncomp.ir import dims
-from nncomp.runtime.errors import ModelError
-from nncomp.torch_backend.calls import CompiledRegion, run_eagerly
+from nncomp.torch_backend.calls import CompiledRegion
 from nncomp.torch_backend.decomposing import Traces
 from nncomp.torch_backend.examples import SYMBOLIC, example_of, is_view, python_function
 from nncomp.torch_backend.freezing import FrozenRegion
@@ -117,7 +115,7 @@ class _Splitter:
                 self._close()
             self._region.add(node)
             self._region.device = device
-        except ModelError as error:
+        except Exception as error:  # whatever the cause, eager PyTorch has the right result
             return str(error.__cause__ or error)
         return None
 
@@ -167,16 +165,11 @@ class _Splitter:
             return
         # Dynamo has checked the weights' strides, and regions give the strides that they promise.
         trusted = self._weights | self._compiled
-        run: Any
-        try:
-            if self._freeze and not self._weights.isdisjoint(x.node for x in translated.inputs):
-                run = FrozenRegion(translated, trusted, self._options, self._weights)
-            else:
-                run = CompiledRegion(translated, trusted, self._options)
-        except ModelError as error:
-            first = next(iter(region.members))
-            self.eager[f"{first.target} and what follows", survey.source_of(first)] = str(error)
-            run = functools.partial(run_eagerly, translated)
+        run: CompiledRegion | FrozenRegion
+        if self._freeze and not self._weights.isdisjoint(x.node for x in translated.inputs):
+            run = FrozenRegion(translated, trusted, self._options, self._weights)
+        else:
+            run = CompiledRegion(translated, trusted, self._options)
 
         def run_region(symbols: tuple[int, ...], *operands: Any) -> Any:
             return run(symbols, operands)
