@@ -62,8 +62,8 @@ def load(
             from nncomp.frontend import torch
         except ModuleNotFoundError as error:
             raise NncompError(f"a PyTorch model needs nncomp's `torch` extra ({error})") from error
-        program = torch.exported_program(path or model, example_inputs, dynamic_shapes)
-        model = torch.import_program(*program)
+        capture = torch.capture_model(path or model, example_inputs, dynamic_shapes, shapes or {})
+        model = torch.import_program(capture)
     elif example_inputs is not None or dynamic_shapes is not None:
         raise InputError("example_inputs and dynamic_shapes are for a PyTorch module")
     elif path and suffix in (".webnn", ".nnir"):
@@ -122,7 +122,8 @@ def compile(
     target: "cpu" for this machine, or "cpu:x86-64-v2", "-v3", "-v4" or "cpu:aarch64";
         "cuda" for this machine's GPU, or "cuda:sm_80", "cuda:sm_90" and so on.
         With a list, the artifact has a variant for each.
-    shapes: for an input, a size or a symbol's name for each axis.
+    shapes: for an input, a size or a symbol's name for each axis. For a PyTorch module, a name
+        makes the axis dynamic.
     outputs: keep only these; intermediate tensors may be named.
     constants: values for inputs, which then stop being inputs.
     example_inputs, dynamic_shapes: for a PyTorch module, as torch.export takes them.

@@ -636,7 +636,6 @@ def test_a_bfloat16_checkpoint_is_widened():
             {},
             "only the first result of",
         ),
-        (module_of(lambda x: x.add_(1)), {}, "changes 'x' in place"),
     ],
 )
 def test_what_cannot_be_compiled_is_named(model, options, cause):

@@ -54,7 +54,8 @@ class ScheduledAttention(ops.Scheduled, ops.Attention):
 
     def normalized(self, kernel: KernelBuilder, weighted: Expr, total: Expr) -> Expr:
         """The result, from a weighted sum of values and the sum of the weights."""
-        defined = total > 0.0 if self.zero_nan else below(0, self.keys.shape[-2])
+        defined = ~total.equals(0.0) if self.zero_hidden else below(0, self.keys.shape[-2])
+        defined = total > 0.0 if self.zero_nan else defined
         return masked(defined, weighted * (1.0 / total), 0)
 
 

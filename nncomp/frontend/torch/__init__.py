@@ -1,5 +1,9 @@
 """The PyTorch front end: a graph from torch.export, over the Core ATen ops."""
 
+# First, before any private name is read.
+from nncomp.frontend.torch import versions  # noqa: F401
+
+# isort: split
 # Importing a module of converters registers them.
 from nncomp.frontend.torch import (  # noqa: F401
     arithmetic,
@@ -8,10 +12,11 @@ from nncomp.frontend.torch import (  # noqa: F401
     indexing,
     layers,
     ordering,
+    random,
     sampling,
     shapes,
 )
-from nncomp.frontend.torch.capture import exported_program
+from nncomp.frontend.torch.capture import capture_model
 from nncomp.frontend.torch.importer import import_program
 
-__all__ = ["exported_program", "import_program"]
+__all__ = ["capture_model", "import_program"]

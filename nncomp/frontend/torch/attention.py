@@ -46,7 +46,7 @@ def attention(call: Call, queries: Value, keys: Value, values: Value, *options: 
 
         queries, keys, values, bias, flags = map(in_groups, (queries, keys, values, bias, flags))
     scale = 1 / math.sqrt(*dims.static(queries.shape[-1:])) if scale is None else scale
-    return ops.Attention(queries, keys, values, bias, flags, scale, zero_nan=bool(mask))
+    return ops.Attention(queries, keys, values, bias, flags, scale, zero_hidden=True)
 
 
 def _kernel(call: Call, queries: Value, keys: Value, values: Value, *options: Any) -> Value:

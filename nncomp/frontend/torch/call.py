@@ -34,6 +34,8 @@ class Call:
     dtype: str
     shape: Shape
     onnx: Vocabulary
+    stored: str = ""  # the type before it was widened
+    is_all_read: bool = False  # whether a lookup's every element is sure to be computed
 
     def value(self, x: Any, dtype: Any = None) -> Value:
         """A tensor, a number or a size, in the result's type unless another is given."""

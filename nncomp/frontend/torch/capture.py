@@ -2,7 +2,8 @@
 
 import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,37 +11,76 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
+from nncomp.frontend.torch.example_inputs import as_arguments, separated, with_shapes
+from nncomp.frontend.torch.fast_paths import follow_fast_paths
+from nncomp.frontend.torch.watching import (
+    TORCH_FOLDER,
+    Comparison,
+    comparisons_of_sizes,
+    left_unchanged,
+)
+from nncomp.ir.inputs import Shapes
 from nncomp.runtime.errors import InputError, ModelError
 
-TORCH_FOLDER = Path(torch.__file__).parent
+
+@dataclass(frozen=True)
+class Capture:
+    """A program, with the user's names for its symbols and what else is known of its module."""
+
+    program: ExportedProgram
+    symbol_names: Mapping[str, str] = field(default_factory=dict)
+    module: torch.nn.Module | None = None
+    comparisons: Sequence[Comparison] = ()
 
 
-def exported_program(
-    model: Any, example_inputs: Any, dynamic_shapes: Any
-) -> tuple[ExportedProgram, dict[str, str]]:
-    """The program, and the user's name for each of its symbols that has one."""
+def capture_model(model: Any, example_inputs: Any, dynamic_shapes: Any, shapes: Shapes) -> Capture:
     if not isinstance(model, torch.nn.Module):
         if example_inputs is not None or dynamic_shapes is not None:
             raise InputError("example_inputs and dynamic_shapes are for a module, not an export")
-        return _read(model) if isinstance(model, Path) else model, {}
+        return Capture(_read(model) if isinstance(model, Path) else model)
     if example_inputs is None:
         raise InputError("a module needs example_inputs: a tensor, a tuple, or a mapping by name")
     for name, part in model.named_modules():
         if part.training:
             which = f"{type(part).__name__} {name!r}" if name else type(part).__name__
             raise ModelError(f"the module {which} is in training mode; call .eval() first")
-    by_name = isinstance(example_inputs, Mapping)
-    given = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
-    arguments, keywords = ((), dict(example_inputs)) if by_name else (tuple(given), {})
+    examples, by_shapes = as_arguments(example_inputs), shapes and dynamic_shapes is None
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            program = torch.export.export(model, arguments, keywords, dynamic_shapes=dynamic_shapes)
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the very tensors
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *examples)
+        examples = separated(examples)
+        if by_shapes:
+            examples, dynamic_shapes = with_shapes(model, examples, shapes)
+        with (
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+            left_unchanged(model),
+            comparisons_of_sizes() as comparisons,
+        ):
+            follow_fast_paths(model)
+            program = torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
+    except InputError:
+        raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip()[:600]}"
         raise ModelError(
             f"torch.export cannot capture {type(model).__name__}{_place(error)}: {cause}"
         ) from error
-    return program, _check_dynamic_axes(program, (arguments, keywords), dynamic_shapes, model)
+    names = _check_dynamic_axes(program, examples, dynamic_shapes, model)
+    return Capture(program, _named(program, shapes) if by_shapes else names, model, comparisons)
+
+
+def _named(program: ExportedProgram, shapes: Shapes) -> dict[str, str]:
+    """A named axis may be empty too, as with a Dim of that name."""
+    names: dict[str, str] = {}
+    for node in program.graph.find_nodes(op="placeholder"):
+        sizes = getattr(node.meta.get("val"), "shape", ())
+        for name, size in zip(shapes.get(node.name, ()), sizes):
+            if isinstance(size, torch.SymInt) and (symbol := size.node.expr).is_Symbol:
+                names.setdefault(symbol.name, str(name))
+                if (limits := program.range_constraints[symbol]).lower == 2:
+                    program.range_constraints[symbol] = type(limits)(0, limits.upper)
+    return names
 
 
 def _read(path: Path) -> ExportedProgram:
@@ -55,7 +95,8 @@ def _read(path: Path) -> ExportedProgram:
 
 def _place(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [x for x in frames if not Path(x.filename).is_relative_to(TORCH_FOLDER) and x.line]
+    others = TORCH_FOLDER, Path(__file__).parent
+    own = [x for x in frames if x.line and not any(map(Path(x.filename).is_relative_to, others))]
     return f", at {own[-1].filename}:{own[-1].lineno} ({own[-1].line})" if own else ""
 
 

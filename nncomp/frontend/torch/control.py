@@ -5,9 +5,19 @@ from typing import Any
 
 from nncomp.frontend.onnx import Subgraph
 from nncomp.frontend.torch.call import Call, as_tensor, converts
+from nncomp.ir.control import Loop
+from nncomp.ir.graph import walk
 from nncomp.ir.value import Value
 
 Function = Callable[[Sequence[Value]], list[Value]]  # translates an inner graph, at each call
+
+
+def _with_checks_kept(call: Call, results: list[Value]) -> list[Value]:
+    """A body that checks its data must run, even if nothing reads these results."""
+    for x in walk(results, stop=lambda x: isinstance(x, Loop)):
+        if isinstance(x, Loop) and not all(bind.gives_size for bind in x.body.binds):
+            call.onnx.check(x.results()[0] < 0, "the count of iterations is negative")
+    return results
 
 
 @converts("cond")
@@ -15,12 +25,13 @@ def branch(
     call: Call, condition: Any, then: Function, otherwise: Function, operands: Sequence[Any]
 ) -> list[Value]:
     tensors = list(map(as_tensor, operands))
-    return call.onnx.several(
+    results = call.onnx.several(
         *("If", 0, call.value(condition, "bool")),
         then_branch=Subgraph(tensors, lambda _, outer: then(outer)),
         else_branch=Subgraph(tensors, lambda _, outer: otherwise(outer)),
         sizes_vary=True,
     )
+    return _with_checks_kept(call, results)
 
 
 @converts("while_loop")
@@ -36,4 +47,5 @@ def loop(
 
     start, fixed = list(map(as_tensor, carried)), list(map(as_tensor, others))
     body = Subgraph(fixed, iterate)
-    return call.onnx.several("Loop", 0, None, goes_on(*start, *fixed), *start, body=body)
+    results = call.onnx.several("Loop", 0, None, goes_on(*start, *fixed), *start, body=body)
+    return _with_checks_kept(call, results)

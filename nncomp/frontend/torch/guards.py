@@ -19,10 +19,10 @@ from torch.export import ExportedProgram
 from torch.export.exported_program import _get_shape_env
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from nncomp.frontend.torch.capture import TORCH_FOLDER
 from nncomp.frontend.torch.saved_conditions import saved_conditions
 from nncomp.frontend.torch.sizes import Sizes, floor_divide
 from nncomp.frontend.torch.survey import all_nodes
+from nncomp.frontend.torch.watching import TORCH_FOLDER
 from nncomp.ir import dims
 from nncomp.ir.guards import Guard
 from nncomp.runtime.errors import ModelError

@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,19 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from nncomp.frontend.torch import survey
+from nncomp.frontend.torch.assertions import add_assertions, with_assertions
 from nncomp.frontend.torch.call import as_tensor, dtype_name
+from nncomp.frontend.torch.capture import Capture
 from nncomp.frontend.torch.complex_numbers import Complex
+from nncomp.frontend.torch.copies import check_copies
 from nncomp.frontend.torch.decompositions import decompositions
+from nncomp.frontend.torch.example_inputs import path_names
 from nncomp.frontend.torch.guards import guards_of
 from nncomp.frontend.torch.nodes import Translator
 from nncomp.frontend.torch.sizes import Sizes
-from nncomp.frontend.torch.writes import with_plain_views
+from nncomp.frontend.torch.small_sizes import small_size_guards
+from nncomp.frontend.torch.squeezes import check_squeezes
+from nncomp.frontend.torch.writes import use_plain_views, writes
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.types import computed_as
@@ -25,12 +30,27 @@ from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
 
-def _decomposed(program: ExportedProgram) -> ExportedProgram:
-    program = copy.copy(program)
+def _prepared(exported: ExportedProgram) -> ExportedProgram:
+    """A copy, in which what decomposing would lose or get wrong is spelt out."""
+    program = copy.copy(exported)
+    root = program._graph_module = copy.deepcopy(exported.graph_module)
+    has_writes = any(map(writes, survey.all_nodes(program)))
+    for module in (x for x in root.modules() if isinstance(x, torch.fx.GraphModule)):
+        check_copies(module.graph)
+        check_squeezes(module.graph, is_outermost=module is root)
+        add_assertions(module.graph)
+        module.recompile()
+    if has_writes:
+        use_plain_views(root)
+    return program
+
+
+def _decomposed(exported: ExportedProgram) -> ExportedProgram:
+    program = _prepared(exported)
     program._guards_code = []  # torch would run this text, and hide who raises each condition
     try:
         with warnings.catch_warnings(action="ignore"):
-            return program.run_decompositions(dict(decompositions()))
+            return program.run_decompositions(with_assertions(decompositions()))
     except Exception as error:
         raise ModelError(
             f"torch cannot reduce the graph to Core ATen ops: {str(error)[:600]}"
@@ -41,32 +61,35 @@ def _output_names(program: ExportedProgram) -> list[str]:
     """From the structure that the module returns: "logits", or "output" and then "output_1"."""
     structure = program.call_spec.out_spec
     leaves = pytree.tree_flatten_with_path(structure.unflatten(range(structure.num_leaves)))[0]
-    paths = (
-        [getattr(k, "key", getattr(k, "name", getattr(k, "idx", k))) for k in path]
-        for path, _ in leaves
-    )
+    paths = (path_names(path) for path, _ in leaves)
     return [
         "_".join(map(str, path if path and isinstance(path[0], str) else ["output", *path]))
         for path in paths
     ]
 
 
-def _changed(program: ExportedProgram) -> list[str]:
-    """The inputs and buffers that it writes. Their new values come before its outputs."""
-    return [spec.target for spec in program.graph_signature.output_specs if spec.target]
+def _drop_writes(program: ExportedProgram) -> None:
+    """The new values of inputs come before the outputs. An artifact leaves its inputs alone."""
+    changed = [spec for spec in program.graph_signature.output_specs if spec.target]
+    for spec in changed:
+        if spec.kind.name != "USER_INPUT_MUTATION":
+            raise ModelError(
+                f"the model changes {spec.target!r} in place; return the new value instead"
+            )
+    output = program.graph.output_node()
+    output.args = (output.args[0][len(changed) :],)
 
 
-def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -> Graph:
-    program = _decomposed(with_plain_views(exported))
+def import_program(capture: Capture) -> Graph:
+    exported = capture.program
+    program = _decomposed(exported)
     signature = program.graph_signature
-    # A change that reaches an input only through a dropout or the like is accepted, and not made.
-    if _changed(program) and (changed := _changed(_decomposed(exported))):
-        raise ModelError(f"the model changes {changed[0]!r} in place; return the new value instead")
+    _drop_writes(program)
     survey.check_supported(program.graph)
     if survey.has_complex(program.graph.output_node().all_input_nodes):
         raise ModelError("an output is complex; return torch.view_as_real of it")
-    sizes = Sizes(program.range_constraints, symbol_names)
-    importer, inputs = Translator(sizes), []
+    sizes = Sizes(program.range_constraints, capture.symbol_names)
+    importer, inputs = Translator(sizes, draws=True), []
     tensors = {**program.state_dict, **program.constants}
     constants: dict[Any, Value | Complex] = {}
     for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder")):
@@ -84,8 +107,7 @@ def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -
             importer.values[node] = example
     importer.translate(program.graph)
     outputs = {}
-    returned = program.graph.output_node().args[0][len(_changed(program)) :]
-    for name, node in zip(_output_names(program), returned):
+    for name, node in zip(_output_names(program), program.graph.output_node().args[0]):
         if not isinstance(node, torch.fx.Node):  # None, or a fixed number
             continue
         if isinstance(example := node.meta.get("val"), torch.Tensor):
@@ -94,6 +116,7 @@ def import_program(exported: ExportedProgram, symbol_names: Mapping[str, str]) -
             outputs[name] = as_tensor(importer.values[node])
     graph = importer.graph(inputs, outputs)
     guards = [*graph.guards, *guards_of(exported, program, sizes)]
+    guards += small_size_guards(capture, Graph(inputs, {}, guards), sizes)
     return Graph(inputs, outputs, guards, graph.binds)
 
 

@@ -5,9 +5,12 @@ from typing import Any
 
 from nncomp.frontend.torch.call import Call, converts
 from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
 from nncomp.ir.ops.kinds import identity
 from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
+
+_FEW_INDICES = 1 << 10  # cost nothing to read twice, for a message that names the line
 
 
 @converts("embedding")
@@ -15,26 +18,56 @@ def embedding(call: Call, table: Value, indices: Value, *_: Any) -> Value:
     return index_select(call, table, 0, indices)
 
 
-def _never_negative(indices: Value) -> Value:
-    """These ops refuse a negative index, where Gather would count it from the end."""
+def _limits(x: Value) -> tuple[Dim, Dim] | None:
+    """Of the elements, where they are as plain as a model's positions are."""
+    match x:
+        case ops.Constant(data) if data.size:
+            return int(data.min()), int(data.max())
+        case ops.Sizes((size,)):
+            return size, size
+        case ops.Iota(length):
+            return 0, length - 1
+        case ops.View() | ops.Lookup():
+            return _limits(x.x)
+        case ops.Mul(a, b) if ops.scalar(b) == 1:
+            return _limits(a)
+        case ops.Add(a, b) if (second := _limits(b)) and (first := _limits(a)):
+            return first[0] + second[0], first[1] + second[1]
+    return None
+
+
+def _check_range(call: Call, indices: Value, size: Dim, from_end: bool = False) -> None:
+    """Gather takes any index `from_end`, and checks only those whose elements are read."""
+    if call.is_all_read and dims.typical(indices.type.size) > _FEW_INDICES:
+        return
+    lowest, known = -size if from_end else 0, _limits(indices)
+    if known and dims.at_most(lowest, known[0]) and dims.at_most(known[1] + 1, size):
+        return
+    any_index = ops.sizes([indices.type.size]) > 0
+    while isinstance(indices, ops.Rearrangement | ops.Broadcast):
+        indices = indices.x
     wide = ops.cast(indices, "int64")
-    return ops.Where(wide < 0, wide.like(-(2**63)), wide)
+    wrong = (wide < ops.sizes([lowest])) | (wide >= ops.sizes([size]))
+    call.onnx.check(wrong & any_index, f"an index is out of range for an axis of size {size}")
 
 
 @converts("index_select")
 def index_select(call: Call, x: Value, axis: int, indices: Value) -> Value:
-    return ops.Gather(x, _never_negative(indices), axis % x.rank)
+    _check_range(call, indices, x.shape[axis])
+    return ops.Gather(x, indices, axis % x.rank)
 
 
 @converts("gather")
 def gather(call: Call, x: Value, axis: int, indices: Value, *_: Any) -> Value:
-    return ops.GatherElements(x, indices, axis % x.rank)
+    _check_range(call, indices, x.shape[axis])
+    return ops.GatherElements(x, indices, axis % x.rank, from_end=False)
 
 
 @converts("scatter.src", "scatter.value")
 def scatter(
     call: Call, x: Value, axis: int, indices: Value, source: Any, kind: str = "replace"
 ) -> Value:
+    _check_range(call, indices, x.shape[axis])
     source = call.value(source)
     for at, size in enumerate(indices.shape[: source.rank]):
         source = ops.Slice(source, at, 0, size)
@@ -64,6 +97,8 @@ def fill_in_order(call: Call, x: Value, mask: Value, source: Value) -> Value:
     """How a vision-language model puts an image's tokens among the text's."""
     flags = ops.reshape(ops.broadcast(mask, call.shape), (dims.product(call.shape),))
     turns = ops.cumulate(ops.cast(flags, "int64"), "sum", 0)
+    taken = ops.reduce(ops.cast(flags, "int64"), "sum", [0])
+    call.onnx.check(taken > ops.sizes([source.type.size]), "the source has too few elements")
     # The turns count from 1, so an element is added in front for those before the first.
     stock = ops.Pad(ops.reshape(source, (source.type.size,)), source.like(0), (1,), (0,))
     return ops.Where(mask, ops.reshape(ops.Gather(stock, turns, 0), call.shape), x)
@@ -87,7 +122,7 @@ def masked_select(call: Call, x: Value, mask: Value) -> Value:
 
 
 def _indexed_axes_first(
-    call: Call, x: Value, given_indices: Sequence[Value | None]
+    call: Call, x: Value, given_indices: Sequence[Value | None], checked: bool = True
 ) -> tuple[list[int], list[Value], int]:
     """An order of the axes, the index tensors, and where their shape goes in the result."""
     indices: list[Value | None] = []
@@ -98,6 +133,8 @@ def _indexed_axes_first(
                 given.require_equal(*sizes, "the mask does not fit")
             indices += _true_points(call, given)
         else:
+            if given and checked:
+                _check_range(call, given, x.shape[len(indices)], from_end=True)
             indices.append(given)
     axes = [axis for axis, given in enumerate(indices) if given]
     points = [given for given in indices if given]
@@ -105,9 +142,14 @@ def _indexed_axes_first(
     return axes + [axis for axis in range(x.rank) if axis not in axes], points, place
 
 
-@converts("index.Tensor", "_unsafe_index")
-def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
-    order, points, place = _indexed_axes_first(call, x, indices)
+@converts("_unsafe_index")
+def index_in_range(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    return index(call, x, indices, checked=False)
+
+
+@converts("index.Tensor")
+def index(call: Call, x: Value, indices: Sequence[Value | None], checked: bool = True) -> Value:
+    order, points, place = _indexed_axes_first(call, x, indices, checked)
     if len(points) == 1:
         return ops.Gather(x, points[0], place)
     x, rows = ops.Transpose(x, tuple(order)), ops.sizes([0])

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from nncomp.frontend.onnx import Vocabulary
-from nncomp.frontend.torch import survey
+from nncomp.frontend.torch import halves, survey
 from nncomp.frontend.torch.call import Call, as_tensor, dtype_name
 from nncomp.frontend.torch.complex_numbers import Complex
 from nncomp.frontend.torch.guards import inner_guards
@@ -34,10 +34,16 @@ def _with_an_axis(x: Any) -> Any:
 
 
 class Translator(Vocabulary):
-    def __init__(self, sizes: Sizes) -> None:
+    """`draws` says whether random ops may use nncomp's generator."""
+
+    def __init__(self, sizes: Sizes, draws: bool = False) -> None:
         super().__init__()
         self.values: dict[Any, Any] = {}
-        self._formulas = sizes
+        self._formulas, self._draws = sizes, draws
+        self._nodes: list[torch.fx.Node] = []  # those being translated, the innermost last
+
+    def check(self, flags: Value, message: str) -> None:
+        super().check(flags, f"{message}, at {survey.line_of(*self._nodes)}")
 
     def translate(self, graph: torch.fx.Graph) -> None:
         for node in survey.needed_nodes(graph):
@@ -46,9 +52,10 @@ class Translator(Vocabulary):
 
     def translate_node(self, node: torch.fx.Node) -> None:
         modules = [name for name, _ in node.meta.get("nn_module_stack", {}).values()]
+        self._nodes.append(node)
         try:
             with named("/".join(filter(None, [*modules[-1:], node.name]))):
-                self.values[node] = self._convert(node)
+                self.values[node] = halves.rounded_result(node, self._convert(node))
         except (
             NncompError,
             ArithmeticError,
@@ -58,6 +65,8 @@ class Translator(Vocabulary):
             ValueError,
         ) as error:
             raise ModelError(f"{node.target} at {survey.source_of(node)}: {error}") from error
+        finally:
+            self._nodes.pop()
 
     def _inline(self, graph: torch.fx.Graph, operands: Sequence[Value]) -> list[Value]:
         """The symbols that it finds, and what it asserts of them, stay inside it."""
@@ -79,7 +88,7 @@ class Translator(Vocabulary):
     def _convert(self, node: torch.fx.Node) -> Any:
         if node.op == "get_attr":
             return functools.partial(self._inline, survey.inner_graph(node))
-        example = node.meta["val"]
+        example = node.meta.get("val")
         if survey.is_formula(node):
             return self._number(example)
         given, keywords = torch.fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
@@ -100,18 +109,26 @@ class Translator(Vocabulary):
                 self._define(symbol, x)
         if isinstance(example, torch.Tensor):
             return self._fitted(result, example)
-        return result if isinstance(example, tuple | list) else self._number(example)
+        return result if isinstance(example, tuple | list | None) else self._number(example)
 
     def _call(self, node: torch.fx.Node, given: Sequence[Any], keywords: Any) -> Any:
-        converter, example = survey.converter_of(node), node.meta["val"]
+        converter, example = survey.converter_of(node), node.meta.get("val")
         assert converter
+        if survey.is_random(node) and not self._draws:
+            raise ModelError("it draws from PyTorch's generator")
         first = example[0] if isinstance(example, tuple | list) else example
         if isinstance(node.target, torch._ops.HigherOrderOperator) or not torch.is_tensor(first):
             return converter(Call("int64", (), self), *given)  # it has no one type of result
         if (found := survey.found_symbols(node)) and node.target._opname not in _FIND_SIZES:
             raise ModelError("its size depends on data in a way that is not supported")
         shape = () if found else self._formulas.shape(first)
-        call = Call(computed_as(dtype_name(first.dtype.to_real())), shape, self)
+        stored = dtype_name(first.dtype.to_real())
+        is_all_read = self._nodes == [node] and survey.is_all_read(node)
+        call = Call(computed_as(stored), shape, self, stored, is_all_read)
+        given = halves.rounded_operands(node, list(given), is_outermost=node is self._nodes[-1])
+        if survey.divides_integers(node):  # Div checks only the elements that are read
+            zeros = ops.Equal(call.value(given[1]), call.value(0))
+            self.check(zeros & (ops.sizes([dims.product(shape)]) > 0), "division by zero")
         if call.dtype == "bool" and node.target._opname in _ORDER_BOOLS:
             call, given = replace(call, dtype="uint8"), [*map(_as_a_number, given)]
         arguments = node.target._schema.arguments

@@ -68,15 +68,15 @@ class Sizes:
     """The symbols of one program, under the user's names, and the formulas over them."""
 
     def __init__(self, ranges: Mapping[Any, Any], symbol_names: Mapping[str, str]) -> None:
-        self.symbols = {
-            symbol: dims.symbol(
-                symbol_names.get(symbol.name, symbol.name),
-                1 if limits.lower == 2 else int(max(limits.lower, 0)),  # torch writes 2 for "any"
-                int(min(limits.upper, dims.MAX_SYMBOLIC_SIZE)),
-            )
-            for symbol, limits in ranges.items()
-            if symbol.is_Symbol and not free_unbacked_symbols(symbol)
-        }
+        given = (x for x in ranges if x.is_Symbol and not free_unbacked_symbols(x))
+        names = {symbol: symbol_names.get(symbol.name, symbol.name) for symbol in given}
+        self.symbols: dict[Any, Dim] = {}
+        for symbol, name in names.items():
+            limits = [ranges[x] for x in names if names[x] == name]
+            lower = int(max(0, *(x.lower for x in limits)))
+            upper = int(min(dims.MAX_SYMBOLIC_SIZE, *(x.upper for x in limits)))
+            # torch writes 2 for "any"
+            self.symbols[symbol] = dims.symbol(name, 1 if lower == 2 else lower, upper)
         self.of_inputs = dims.symbols(*self.symbols.values())  # the others depend on data
         self.floats: dict[Any, Value] = {}
         self._ranges = ranges

@@ -4,16 +4,12 @@ So the ops that it gets wrong are first replaced by views that it gets right. Ea
 arguments of the Python function or of the ATen op, and gives None to leave the call as it is.
 """
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-from nncomp.frontend.torch.survey import all_nodes
 
 aten = torch.ops.aten
 
@@ -92,13 +88,3 @@ def use_plain_views(root: torch.fx.GraphModule) -> None:
 
 def writes(node: torch.fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def with_plain_views(exported: ExportedProgram) -> ExportedProgram:
-    nodes = list(all_nodes(exported))
-    if not (any(map(writes, nodes)) and any(map(_rule_for, nodes))):
-        return exported
-    program = copy.copy(exported)
-    program._graph_module = copy.deepcopy(exported.graph_module)
-    use_plain_views(program.graph_module)
-    return program

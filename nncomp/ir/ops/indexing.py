@@ -120,6 +120,9 @@ class Lookup(Formula):
     indices: Value
     rereads = True
 
+    def _counts_from_end(self) -> bool:
+        return True
+
     def _check_operands(self, axis: int) -> None:
         self.require(self.indices.dtype in ("int32", "int64"), "indices must be int32 or int64")
         self.require(0 <= axis < self.x.rank, "the axis is not valid")
@@ -127,7 +130,8 @@ class Lookup(Formula):
     def _checked(self, indices: np.ndarray, size: int) -> np.ndarray:
         if not self.type.size:
             return np.zeros_like(indices)
-        if len(wrong := indices[(indices < -size) | (indices >= size)]):
+        lowest = -size if self._counts_from_end() else 0
+        if len(wrong := indices[(indices < lowest) | (indices >= size)]):
             raise InputError(
                 f"{self.describe()}: index {wrong[0]} is out of range for an axis of size {size}"
             )
@@ -155,7 +159,8 @@ class Lookup(Formula):
         if self.all_within(self.x.shape[axis]):
             return kernel.bind(masked(mask, given, 0), self.x.shape[axis]), mask
         size = expressions.index(self.x.shape[axis])
-        position = kernel.let(select(given < 0, given + size, given))
+        position = select(given < 0, given + size, given) if self._counts_from_end() else given
+        position = kernel.let(position)
         valid = kernel.let((position >= 0) & (position < size))
         message = "index ", given, " is out of range for an axis of size ", size
         kernel.check(self, masked(mask, ~valid, False), *message)
@@ -190,6 +195,10 @@ class GatherElements(Lookup):
     """Each element of `indices` replaces the position along `axis` in its own index."""
 
     axis: int
+    from_end: bool = True  # if not, a negative index is out of range
+
+    def _counts_from_end(self) -> bool:
+        return self.from_end
 
     def infer(self) -> TensorType:
         self._check_operands(self.axis)

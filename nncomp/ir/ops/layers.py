@@ -83,8 +83,8 @@ class Normalize(Composite):
 class Attention(Composite):
     """softmax(where(visible, scale * queries @ keys^T + bias, hidden_score)) @ values.
 
-    Leading axes broadcast. With `zero_nan`, a row whose softmax is NaN (because every score is
-    -inf) gives zeros.
+    Leading axes broadcast. With `zero_hidden`, a row whose scores are all -inf gives zeros. With
+    `zero_nan`, so does any row whose softmax is NaN.
     """
 
     queries: Value  # [..., queries, depth]
@@ -95,6 +95,7 @@ class Attention(Composite):
     scale: float
     hidden_score: float = -math.inf
     zero_nan: bool = False
+    zero_hidden: bool = False
 
     def infer(self) -> TensorType:
         queries, keys, values = self.queries.shape, self.keys.shape, self.values.shape
@@ -112,13 +113,18 @@ class Attention(Composite):
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         queries, keys, values, bias, visible = operands
         scores = queries @ np.swapaxes(keys, -1, -2) * self.scale + bias
-        weights = _softmax(np.where(visible, scores, self.hidden_score), -1)
+        weights = _softmax(scores := np.where(visible, scores, self.hidden_score), -1)
+        if self.zero_hidden:
+            weights = np.where(np.isneginf(scores).all(-1, keepdims=True), 0, weights)
         return (np.where(np.isnan(weights), 0, weights) if self.zero_nan else weights) @ values
 
     def decompose(self) -> Value:
         scores = self.queries @ swap_last_axes(self.keys) * self.scale + self.bias
         scores = Where(self.visible, scores, scores.like(self.hidden_score))
         weights: Value = Softmax(scores, scores.rank - 1)
+        if self.zero_hidden:
+            is_hidden = reduce(scores, "max", [scores.rank - 1]) <= -math.inf
+            weights = Where(is_hidden, weights.like(0), weights)
         if self.zero_nan:
             weights = Where(IsNaN(weights), weights.like(0), weights)
         return weights @ self.values
