@@ -19,7 +19,7 @@ _function = numba.njit(error_model="numpy")
 _CHECK, _VALUES = (
     (x.offset - ContextHeader.code.offset) // 8 for x in (ContextHeader.check, ContextHeader.values)
 )
-_UNARY = "ceil erf erfc exp fabs floor log log1p rint sqrt tanh"
+_UNARY = "ceil erf erfc exp fabs floor lgamma log log1p rint sqrt tanh"
 
 
 def _library() -> Any:

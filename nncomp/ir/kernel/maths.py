@@ -245,14 +245,14 @@ def sigmoid(x: Expr) -> Expr:
 
 
 def gelu(x: Expr) -> Expr:
-    """x Phi(x), as max(x, 0) - |x| Phi(-|x|)."""
+    """x Phi(x), as max(x, 0) - |x| Phi(-|x|). Like that product, it is NaN at -inf."""
     if x.dtype != "float32":
-        return maximum(x, -40.0) * 0.5 * apply("libm.erfc", x * -math.sqrt(0.5))
+        return x * 0.5 * apply("libm.erfc", x * -math.sqrt(0.5))
     # log2(Phi(-t)) for t <= 6, beyond which the tail is under 1e-8; absolute error 2e-7
     fit = (-0.999999435, -1.15113385, -0.458980918, -0.0531442966, 0.00792345433,
            -0.000727699809, 2.92071518e-05)  # fmt: skip
     t = select(abs(x) < 6.0, abs(x), 0.0)
-    return fma(-t, exp2_up_to_128(polynomial(t, fit)), maximum(x, 0.0))
+    return fma(-t, exp2_up_to_128(polynomial(t, fit)), select(x > 0.0, x, x * 0.0))
 
 
 def gelu_tanh(x: Expr) -> Expr:

@@ -316,7 +316,7 @@ class Sigmoid(Unary):
 
 class Gelu(Unary):
     formula = maths.gelu
-    numpy = _in_float64(lambda x: np.where(x < -40, 0, x / 2 * _erfc(-x / math.sqrt(2))))
+    numpy = _in_float64(lambda x: x / 2 * _erfc(-x / math.sqrt(2)))
 
 
 class GeluTanh(Unary):
