@@ -4,7 +4,7 @@ python benchmarks/op_db.py [OP ...] [--route compile|export] [--jobs N] [--resul
 
 "compile" is `torch.compile`, where every sample must be right. "export" is `nncomp.compile`, which
 may also refuse. Types and shapes must be equal, and values within 1e-4, absolute plus relative.
-Through "compile", strides and what becomes of the inputs are compared too. There are two exceptions:
+Through "compile", strides and what becomes of the inputs are compared too. The exceptions:
 
 - An op such as `empty` leaves its values open, so they are not compared.
 - An artifact has its own generator. Each element of a random op is drawn 400 times, and must pass
@@ -32,9 +32,15 @@ from torch.utils import _pytree as pytree
 
 import nncomp
 from nncomp.ir import evaluator
+from nncomp.runtime import ndarray
 from nncomp.torch_backend import calls, splitting
 
-OPS = {op.full_name: op for op in database.op_db if torch.float32 in op.supported_dtypes("cpu")}
+OPS = {
+    op.full_name: op
+    for op in database.op_db
+    # Eager PyTorch runs the jiterator's ops only on a GPU.
+    if torch.float32 in op.supported_dtypes("cpu") and not op.name.startswith("jiterator")
+}
 ROUTES = "export", "compile"
 FAULTS = "wrong", "failed"
 LEAST_RIGHT = 0.82
@@ -77,7 +83,7 @@ class Evaluated:
     def run(self, feeds):
         self.calls += 1
         results = evaluator.evaluate(self.graph, feeds, seed=self.calls)
-        return {name: x.copy(order="C") for name, x in results.items()}
+        return {name: ndarray.array(x.copy(order="C")) for name, x in results.items()}
 
 
 def leaves_of(results):
@@ -154,11 +160,15 @@ def through_export(sample, native):
         pairs = zip(map(torch.from_dlpack, results.values()), expected, strict=True)
         return [x if torch.is_tensor(like) else x.item() for x, like in pairs]
 
+    try:
+        first = run()
+    except nncomp.NncompError as error:
+        return "refused when run", str(error)
     if is_random:
         eager = [leaves_of(sample(*sample.inputs())) for _ in range(DRAWS)]
         assert_alike([run() for _ in range(DRAWS)], eager)
     else:
-        assert_close(run(), expected, not sample.has_open_values)
+        assert_close(first, expected, not sample.has_open_values)
     assert_close(inputs, sample.inputs())
     return "right", ""
 
@@ -214,8 +224,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ops", nargs="*", metavar="OP", help="such as linalg.inv; by default, all")
     parser.add_argument("--route", choices=ROUTES)
+    parser.add_argument("--some", type=int, default=0, metavar="N", help="add N ops at random")
     parser.add_argument("--samples", type=int, default=2, help="of each op")
-    parser.add_argument("--seed", type=int, default=0, help="picks the samples")
+    parser.add_argument("--seed", type=int, default=0, help="picks the samples, and those ops")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--evaluator", action="store_true", help="NumPy in place of native code")
     parser.add_argument("--results", type=Path, help="a file of outcomes, to add to and go on from")
@@ -229,7 +240,8 @@ def main():
     kept = map(json.loads, path.read_text().splitlines() if path.exists() else ())
     done = {(x[0]["route"], x[0]["op"]): x for x in kept}
     routes = [options.route] if options.route else ROUTES
-    wanted = [(route, name) for route in routes for name in options.ops or OPS]
+    names = options.ops + random.Random(options.seed).sample(list(OPS), options.some)
+    wanted = [(route, name) for route in routes for name in names or OPS]
     tasks = [
         task
         for task in wanted
@@ -246,7 +258,7 @@ def main():
             for x in records:
                 if x["outcome"] in FAULTS or options.ops:
                     print(*x.values(), flush=True)
-    return summarize([x for task in wanted for x in done[task]], not options.ops)
+    return summarize([x for task in wanted for x in done[task]], not names)
 
 
 if __name__ == "__main__":

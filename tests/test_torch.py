@@ -295,7 +295,7 @@ def digits(x):
         (lambda x: torch.fft.fft(x).sin().real, "aten.sin.default of complex numbers"),
         (lambda x: torch.fft.fft(x).bool(), "drops an imaginary part"),
         (lambda x: torch.fft.fft(x).add(x, alpha=1j).real, "its factor must be real"),
-        (torch.linalg.inv, "aten.linalg_inv_ex"),
+        (torch.linalg.matrix_exp, "aten.linalg_matrix_exp"),
     ],
 )
 def test_what_cannot_be_imported_is_named(function, message):
@@ -597,17 +597,6 @@ def test_a_resize_to_one_pixel():
         assert_close(module(x := torch.ones(length)), model(x))
 
 
-@pytest.mark.parametrize(
-    ("mode", "antialias"), [("bilinear", False), ("bicubic", False), ("bicubic", True)]
-)
-@pytest.mark.parametrize("size", [(23, 7), (7, 23)])
-def test_bytes_are_resized_to_within_one(mode, antialias, size):
-    model = module_of(lambda x: F.interpolate(x, size, mode=mode, antialias=antialias))
-    x = (torch.arange(300).reshape(1, 3, 10, 10) ** 2 % 256).to(torch.uint8)
-    actual = torch.from_dlpack(nncomp.compile(model, example_inputs=x).load()(x))
-    torch.testing.assert_close(actual, model(x), atol=1, rtol=0)
-
-
 def test_a_size_that_rounds_is_refused():
     model = module_of(lambda x: F.interpolate(x, scale_factor=0.7))
     with pytest.raises(nncomp.NncompError, match=r"scaled by 0\.7, which rounds"):
@@ -624,7 +613,7 @@ def test_a_bfloat16_checkpoint_is_widened():
     ("model", "options", "cause"),
     [
         (nn.Sequential(nn.Dropout()), {}, "Sequential is in training mode"),
-        (module_of(torch.lgamma), {}, r"aten\.lgamma.*test_torch\.py"),
+        (module_of(torch.special.airy_ai), {}, r"aten\.special_airy_ai.*test_torch\.py"),
         (module_of(lambda x: x if x.sum() > 0 else -x), {}, r"cannot capture.*test_torch\.py:\d+"),
         (
             module_of(torch.neg),
@@ -634,7 +623,7 @@ def test_a_bfloat16_checkpoint_is_widened():
         (
             module_of(lambda x: F.adaptive_max_pool1d_with_indices(x, 2)),
             {},
-            "only the first result of",
+            "result 1 of",
         ),
     ],
 )

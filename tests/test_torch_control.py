@@ -95,6 +95,6 @@ def test_a_division_that_the_export_gets_wrong_is_refused():
 
 
 def test_an_unsupported_op_in_a_branch_is_named():
-    program = exported(lambda x, _: torch.cond(x.sum() > 0, torch.lgamma, torch.neg, (x,)))
-    with pytest.raises(nncomp.NncompError, match=r"unsupported ops:\s+aten\.lgamma"):
+    program = exported(lambda x, _: torch.cond(x.sum() > 0, torch.special.airy_ai, torch.neg, (x,)))
+    with pytest.raises(nncomp.NncompError, match=r"unsupported ops:\s+aten\.special_airy_ai"):
         nncomp.load(program)

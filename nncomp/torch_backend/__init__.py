@@ -16,6 +16,7 @@ from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.utils import is_parameter_freezing
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from nncomp.frontend.torch.tracing import keeping_ops_whole
 from nncomp.frontend.torch.writes import use_plain_views
 from nncomp.runtime.errors import unknown_name
 from nncomp.torch_backend.splitting import split
@@ -48,5 +49,6 @@ def backend(
         keep_inference_input_mutations=True,
     )
     use_plain_views(graph)
-    with torch._inductor.config.patch(fallback_random=True):  # an unused draw still counts
+    # With `fallback_random`, an unused draw still counts.
+    with torch._inductor.config.patch(fallback_random=True), keeping_ops_whole():
         return trace(graph, examples)

@@ -11,9 +11,10 @@ from torch.fx import Node, map_arg
 from nncomp import runtime
 from nncomp.cache import load_compiled
 from nncomp.frontend.torch import survey
+from nncomp.frontend.torch.strides import memory_order
 from nncomp.runtime.cpu_module import CpuModule
 from nncomp.runtime.errors import InputError, ModelError
-from nncomp.torch_backend.examples import example_of, memory_order, python_function
+from nncomp.torch_backend.examples import example_of, python_function
 from nncomp.torch_backend.regions import Port, Translated
 
 _NOWHERE = 64  # the address of an empty tensor, since a null one would ask for memory

@@ -12,7 +12,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from nncomp.frontend.torch import survey
+from nncomp.frontend.torch import strides, survey
 from nncomp.frontend.torch.decompositions import decompositions
 from nncomp.frontend.torch.importer import constant_of
 from nncomp.frontend.torch.nodes import Translator
@@ -32,6 +32,8 @@ class DecomposingTranslator(Translator):
         if node.op == "get_attr":
             held = operator.attrgetter(node.target)(node.graph.owning_module)
             return constant_of(held) if torch.is_tensor(held) else super()._convert(node)
+        if strides.has_offset(node):
+            raise ModelError("Dynamo does not check where in its storage a tensor starts")
         if survey.is_formula(node) or node.target is operator.getitem or survey.converter_of(node):
             return super()._convert(node)
         if node.target not in decompositions():

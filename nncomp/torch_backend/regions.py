@@ -17,12 +17,13 @@ from torch.utils import _pytree as pytree
 from nncomp.frontend.torch import survey
 from nncomp.frontend.torch.call import dtype_name
 from nncomp.frontend.torch.sizes import Sizes
+from nncomp.frontend.torch.strides import memory_order
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 from nncomp.torch_backend.decomposing import DecomposingTranslator, Traces
-from nncomp.torch_backend.examples import SYMBOLIC, check_plain, example_of, memory_order
+from nncomp.torch_backend.examples import SYMBOLIC, check_plain, example_of
 
 _NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 

@@ -15,11 +15,12 @@ from torch.utils import _pytree as pytree
 
 from nncomp.frontend.torch import survey
 from nncomp.frontend.torch.sizes import Sizes
+from nncomp.frontend.torch.strides import is_view
 from nncomp.frontend.torch.writes import writes
 from nncomp.ir import dims
 from nncomp.torch_backend.calls import CompiledRegion
 from nncomp.torch_backend.decomposing import Traces
-from nncomp.torch_backend.examples import SYMBOLIC, example_of, is_view, python_function
+from nncomp.torch_backend.examples import SYMBOLIC, example_of, python_function
 from nncomp.torch_backend.freezing import FrozenRegion
 from nncomp.torch_backend.regions import Region, check_fresh, device_of, results_of
 
@@ -47,6 +48,8 @@ def _is_random(node: Node) -> bool:
 
 def _is_bookkeeping(node: Node) -> bool:
     """Whether it is no computation that a user would want compiled, such as `item` or a check."""
+    if node.target is torch.ops.higher_order.with_effects:  # its first result is only a token
+        return not node.args[1]._schema.returns
     gives_tensors = any(map(torch.is_tensor, pytree.tree_leaves(example_of(node))))
     return writes(node) or is_view(node) or node.target is operator.getitem or not gives_tensors
 

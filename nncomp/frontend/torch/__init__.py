@@ -11,10 +11,16 @@ from nncomp.frontend.torch import (  # noqa: F401
     control,
     indexing,
     layers,
+    linear_algebra,
+    losses,
     ordering,
     random,
     sampling,
+    scattering,
     shapes,
+    special,
+    strides,
+    transformer,
 )
 from nncomp.frontend.torch.capture import capture_model
 from nncomp.frontend.torch.importer import import_program

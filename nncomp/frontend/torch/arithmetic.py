@@ -6,10 +6,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
-from nncomp.ir import ops
+from nncomp.ir import dims, ops
 from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
 
@@ -81,6 +82,7 @@ _IN_THE_RESULTS_TYPE: dict[str, Callable[..., Value]] = {
     "copysign": _with_sign_of,
     "atan2": _angle,
     "hypot": _length,
+    "angle": lambda x: ops.Where(ops.IsNaN(x), x, ops.cast(x < 0, x.dtype) * math.pi),
     "exp2": lambda x: 2**x,
     "remainder": ops.Mod,
     "reciprocal": lambda x: 1 / x,
@@ -125,6 +127,27 @@ def divide(call: Call, a: Any, b: Any, rounding: str | None = None) -> Value:
 def round_to_decimals(call: Call, x: Value, decimals: int) -> Value:
     power = 10.0 ** abs(decimals)
     return ops.Round(x * power) / power if decimals >= 0 else ops.Round(x / power) * power
+
+
+@converts("ldexp")
+def times_power_of_two(call: Call, x: Value, exponent: Value) -> Value:
+    """With a whole exponent, the power itself must not overflow where the product would not."""
+    if exponent.dtype in FLOATS or x.dtype not in FLOATS:
+        return call.value(x) * 2 ** call.value(exponent)
+    exponent = ops.clip(ops.cast(exponent, "float64"), -2100, 2100)
+    third = ops.Round(exponent / 3)
+    return ops.cast(x, "float64") * 2**third * 2**third * 2 ** (exponent - 2 * third)
+
+
+@converts("frexp")
+def split_exponent(call: Call, x: Value) -> list[Value]:
+    """A subnormal float64 is raised first, so that its bits hold its exponent."""
+    size = ops.Abs(ops.cast(x, "float64"))
+    raised = ops.cast(size < 1, "int64") * 64
+    word = ops.Bitcast(ops.Where(size < 1, size * 2.0**64, size), "int64")
+    exponent = ops.ShiftRight(word, word.like(52)) - 1022 - raised
+    exponent = ops.Where((size > 0) & (size < math.inf), exponent, exponent.like(0))
+    return [times_power_of_two(call, x, -exponent), exponent]
 
 
 @converts("where.self")
@@ -202,7 +225,13 @@ def variance(call: Call, x: Value, axes: Any, correction: float | None, keep: bo
 
 @converts("var_mean.correction")
 def variance_and_mean(call: Call, x: Value, axes: Any, *options: Any) -> list[Value]:
-    return [variance(call, x, axes, *options), ops.reduce(x, "mean", _axes(x, axes))]
+    """PyTorch updates a running mean, which becomes NaN at any element after an infinity."""
+    listed = _axes(x, axes)
+    followed = functools.reduce(
+        ops.Or, (ops.positions(x, at) < ops.sizes([x.shape[at] - 1]) for at in listed)
+    )
+    terms = ops.Where(followed & is_infinite(call, x), x.like(math.nan), x)
+    return [variance(call, x, axes, *options), ops.reduce(terms, "mean", listed)]
 
 
 @converts("linalg_vector_norm")
@@ -220,6 +249,13 @@ def norm(call: Call, x: Value, order: float, axes: Any, *_: Any) -> Value:
 def distances(call: Call, a: Value, b: Value, order: float, _: Any) -> Value:
     rows = ops.Reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
     return norm(call, rows - ops.Reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])), order, -1)
+
+
+@converts("_pdist_forward")
+def distances_within(call: Call, x: Value, order: float) -> Value:
+    first, second = np.triu_indices(dims.static(x.shape[:1])[0], 1)
+    a, b = (ops.Gather(x, ops.constant(rows), 0) for rows in (first, second))
+    return norm(call, a - b, order, -1)
 
 
 def _cumulate(kind: str, call: Call, x: Value, axis: int, *_: Any) -> Value:

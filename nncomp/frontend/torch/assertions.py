@@ -169,7 +169,6 @@ def _check_reflection(x: torch.Tensor, amounts: Any) -> None:
 
 _BEFORE_DECOMPOSING: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("index_add", "index_copy"), _indices_at(2)),
-    **dict.fromkeys(("max_unpool2d", "max_unpool3d"), _indices_at(1)),
     **{f"reflection_pad{rank}d": _check_reflection for rank in (1, 2, 3)},
     "binary_cross_entropy": _check_probabilities,
 }

@@ -11,8 +11,10 @@ from nncomp.frontend.torch.call import CONVERTERS, converter_in
 # An export keeps these whole, and PyTorch can write them in ops that have converters.
 _BEYOND_THE_DEFAULTS = (
     *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
-    *("upsample_nearest1d", "upsample_nearest2d", "addmv", "dist", "native_dropout"),
+    *("_addmm_activation", "addmv", "dist", "native_dropout"),
     *("narrow_copy", "permute_copy", "unbind_copy", "view_copy", "tril_indices", "triu_indices"),
+    *("native_batch_norm", "_native_batch_norm_legit_functional", "_batch_norm_no_update"),
+    "new_empty_strided",
 )
 
 
@@ -23,4 +25,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         *torch.export.default_decompositions().items(),
         *torch._decomp.get_decompositions(further).items(),
     ]
-    return {op: rule for op, rule in rules if not converter_in(CONVERTERS, op)}
+    return {
+        op: rule
+        for op, rule in rules
+        if not converter_in(CONVERTERS, op) and "max_unpool" not in str(op)  # see `tracing`
+    }

@@ -1,5 +1,6 @@
 """The examples that a module is exported with, and the axes of theirs that are dynamic."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -22,8 +23,11 @@ def as_arguments(given: Any) -> Examples:
 
 
 def separated(examples: Examples) -> Examples:
-    """An export would take two examples that share memory for one input."""
-    return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), examples)
+    """An export would take two examples that share memory for one input.
+
+    Unlike a clone, a deep copy keeps the strides and the offset, which `as_strided` reads.
+    """
+    return pytree.tree_map_only(torch.Tensor, lambda x: copy.deepcopy(x.detach()), examples)
 
 
 def resized(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

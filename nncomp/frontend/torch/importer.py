@@ -22,6 +22,8 @@ from nncomp.frontend.torch.nodes import Translator
 from nncomp.frontend.torch.sizes import Sizes
 from nncomp.frontend.torch.small_sizes import small_size_guards
 from nncomp.frontend.torch.squeezes import check_squeezes
+from nncomp.frontend.torch.strides import goes_by_strides
+from nncomp.frontend.torch.tracing import keeping_ops_whole
 from nncomp.frontend.torch.writes import use_plain_views, writes
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph
@@ -34,13 +36,13 @@ def _prepared(exported: ExportedProgram) -> ExportedProgram:
     """A copy, in which what decomposing would lose or get wrong is spelt out."""
     program = copy.copy(exported)
     root = program._graph_module = copy.deepcopy(exported.graph_module)
-    has_writes = any(map(writes, survey.all_nodes(program)))
+    sees_memory = any(writes(x) or goes_by_strides(x) for x in survey.all_nodes(program))
     for module in (x for x in root.modules() if isinstance(x, torch.fx.GraphModule)):
         check_copies(module.graph)
         check_squeezes(module.graph, is_outermost=module is root)
         add_assertions(module.graph)
         module.recompile()
-    if has_writes:
+    if sees_memory:
         use_plain_views(root)
     return program
 
@@ -49,7 +51,7 @@ def _decomposed(exported: ExportedProgram) -> ExportedProgram:
     program = _prepared(exported)
     program._guards_code = []  # torch would run this text, and hide who raises each condition
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), keeping_ops_whole(exports=True):
             return program.run_decompositions(with_assertions(decompositions()))
     except Exception as error:
         raise ModelError(

@@ -20,6 +20,11 @@ def matmul(call: Call, left: Value, right: Value) -> Value:
     return left @ (ops.reshape(right, (*right.shape, 1)) if right.rank == 1 else right)
 
 
+@converts("_int_mm")
+def multiply_bytes(call: Call, left: Value, right: Value) -> Value:
+    return ops.integer_product(ops.MatMul(left, right), left.like(0), right.like(0))
+
+
 @converts("linear")
 def linear(call: Call, x: Value, weights: Value, bias: Value | None) -> Value:
     y = matmul(call, x, ops.swap_last_axes(weights) if weights.rank > 1 else weights)
@@ -37,6 +42,13 @@ def add_product(
     call: Call, bias: Value, left: Value, right: Value, beta: float, alpha: float
 ) -> Value:
     return left @ right * alpha + bias * beta if beta else left @ right * alpha
+
+
+@converts("addbmm")
+def add_products(call: Call, bias: Value, left: Value, right: Value, *factors: float) -> Value:
+    depth = left.shape[0] * left.shape[2]
+    left = ops.Reshape(ops.move_axis(left, 0, 1), (left.shape[1], depth))
+    return add_product(call, bias, left, ops.Reshape(right, (depth, right.shape[2])), *factors)
 
 
 def _window(
@@ -142,8 +154,9 @@ def batch_norm(
 
 @converts("_native_batch_norm_legit.no_stats")
 def batch_norm_by_itself(call: Call, x: Value, scale: Any, bias: Any, *options: Any) -> list[Value]:
-    y = ops.move_axis(ops.Normalize(ops.move_axis(x, 1, 0), 1, options[2]), 0, 1)
-    return [_affine(y, scale, bias, per_channel=True)]
+    channels, epsilon = ops.move_axis(x, 1, 0), options[2]
+    y = ops.move_axis(ops.Normalize(channels, 1, epsilon), 0, 1)
+    return [_affine(y, scale, bias, per_channel=True), *_statistics(channels, 1, epsilon)]
 
 
 @converts("instance_norm")

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from nncomp.frontend.onnx import Vocabulary
-from nncomp.frontend.torch import halves, survey
+from nncomp.frontend.torch import halves, strides, survey
 from nncomp.frontend.torch.call import Call, as_tensor, dtype_name
 from nncomp.frontend.torch.complex_numbers import Complex
 from nncomp.frontend.torch.guards import inner_guards
@@ -94,9 +94,9 @@ class Translator(Vocabulary):
         given, keywords = torch.fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
         if node.target is operator.getitem:
             results, position = given
-            if position >= len(results):
+            if position >= len(results) or results[position] is None:
                 source = node.all_input_nodes[0].target
-                raise ModelError(f"only the first result of {source} is supported")
+                raise ModelError(f"result {position} of {source} is not supported")
             result = results[position]
         else:
             result = self._call(node, given, keywords)
@@ -131,6 +131,8 @@ class Translator(Vocabulary):
             self.check(zeros & (ops.sizes([dims.product(shape)]) > 0), "division by zero")
         if call.dtype == "bool" and node.target._opname in _ORDER_BOOLS:
             call, given = replace(call, dtype="uint8"), [*map(_as_a_number, given)]
+        if strides.goes_by_strides(node):
+            given = [strides.strided(node, self.values, self._formulas.size), *given[1:]]
         arguments = node.target._schema.arguments
         if any(x.name in ("dim", "dimension") for x in arguments):  # a scalar may have one too
             given = [

@@ -51,6 +51,19 @@ def median_of_all(call: Call, x: Value) -> Value:
     return median(call, ops.reshape(x, (x.type.size,)), 0, keep=False)[0]
 
 
+@converts("nanmedian.dim")
+def median_of_numbers(call: Call, x: Value, axis: int, keep: bool) -> list[Value]:
+    axis %= x.rank
+    count = ops.reduce(ops.cast(ops.Equal(x, x), "int64"), "sum", [axis])
+    ordered = sort(call, x, axis, descending=False)  # a NaN goes last
+    return [ops.GatherElements(y, (count - 1) / 2, axis) for y in ordered]
+
+
+@converts("nanmedian.default")
+def median_of_all_numbers(call: Call, x: Value) -> Value:
+    return median_of_numbers(call, ops.reshape(x, (x.type.size,)), 0, keep=False)[0]
+
+
 def _running_extreme(kind: str, call: Call, x: Value, axis: int) -> list[Value]:
     """With the latest position that holds it."""
     best = ops.cumulate(x, kind, axis % x.rank)

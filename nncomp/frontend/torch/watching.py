@@ -132,7 +132,7 @@ def left_unchanged(model: torch.nn.Module) -> Iterator[None]:
         for container, contents in saved:
             for key, x in contents.items() if isinstance(contents, dict) else enumerate(contents):
                 if type(x) is torch.Tensor:
-                    container[key] = copies.setdefault(id(x), x.detach().clone())
+                    container[key] = copies.setdefault(id(x), copy.deepcopy(x.detach()))
                     vars(container[key]).update(vars(x))
         with _patched({(torch.Tensor, "data"): _guarded_data()}):
             yield

@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from nncomp.frontend.torch.layouts import with_eager_strides
+
 aten = torch.ops.aten
+_MODULES = "torch", "torch.nn.functional", "torch._C._nn", "_operator"
 
 
 def _dropout(input: Any, p: Any = 0.5, training: Any = True, *_: Any, **named: Any) -> Any:
@@ -51,15 +54,15 @@ _RULES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _rule_for(node: torch.fx.Node) -> Callable[..., Any] | None:
+def _name_of(node: torch.fx.Node) -> str:
+    """That of the method, function or op of PyTorch's that it calls, if any."""
     if node.op == "call_method":
-        return _RULES.get(node.target)
+        return node.target
     if node.op != "call_function" or node.target is torch.nn.functional.unfold:  # that is im2col
-        return None
+        return ""
     if isinstance(node.target, torch._ops.OpOverload):
-        return _RULES.get(node.target._opname) if node.target.namespace == "aten" else None
-    is_torchs = getattr(node.target, "__module__", None) in ("torch", "torch.nn.functional")
-    return _RULES.get(node.target.__name__) if is_torchs else None
+        return node.target._opname if node.target.namespace == "aten" else ""
+    return node.target.__name__ if getattr(node.target, "__module__", None) in _MODULES else ""
 
 
 def _call_method(name: str, x: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -77,13 +80,13 @@ def _by_rule(rule: Callable[..., Any], op: Callable[..., Any]) -> Callable[..., 
 def use_plain_views(root: torch.fx.GraphModule) -> None:
     """This changes the module's graph, and those inside it."""
     for module in (x for x in root.modules() if isinstance(x, torch.fx.GraphModule)):
-        rules = {node: rule for node in module.graph.nodes if (rule := _rule_for(node))}
-        for node, rule in rules.items():
-            is_method = node.op == "call_method"
-            op = functools.partial(_call_method, node.target) if is_method else node.target
-            node.op, node.target = "call_function", _by_rule(rule, op)
-        if rules:
-            module.recompile()
+        for node in module.graph.nodes:
+            is_method, name = node.op == "call_method", _name_of(node)
+            own = functools.partial(_call_method, name) if is_method else node.target
+            op = with_eager_strides(name, own)
+            if (op := _by_rule(_RULES[name], op) if name in _RULES else op) is not own:
+                node.op, node.target = "call_function", op
+        module.recompile()
 
 
 def writes(node: torch.fx.Node) -> bool:
