@@ -238,6 +238,8 @@ def test_eager_pytorchs_own_exceptions_are_raised():
         with pytest.raises(IndexError):
             fast(torch.tensor([index]))
     assert_same(fast(x := torch.tensor([4])), table(x))
+    with pytest.raises(IndexError):
+        compiled(lambda x, at: x.index_add(0, at, x[:1]))(torch.ones(3, 2), torch.tensor([-1]))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

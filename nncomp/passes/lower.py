@@ -219,8 +219,9 @@ def _check_fit_for_gpu(values: list[Value]) -> None:
         if isinstance(value, ops.Serial) and not value.is_for_gpu:
             raise ModelError(
                 f"{value.describe()}: a GPU cannot run this op. A loop or recurrent layer needs a "
-                "fixed number of steps, which `shapes` can give. Non-maximum suppression, custom "
-                "ops, and a loop or an If with sizes that depend on data need a CPU target"
+                "fixed number of steps, which `shapes` can give. Non-maximum suppression, matrix "
+                "factorisations, logcumsumexp, custom ops, and a loop or an If with sizes that "
+                "depend on data need a CPU target"
             )
 
 

@@ -13,6 +13,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from nncomp.frontend.torch import strides, survey
+from nncomp.frontend.torch.assertions import with_assertions
 from nncomp.frontend.torch.decompositions import decompositions
 from nncomp.frontend.torch.importer import constant_of
 from nncomp.frontend.torch.nodes import Translator
@@ -64,10 +65,11 @@ class DecomposingTranslator(Translator):
 
         key = repr((node.target, map_arg((node.args, node.kwargs), traits)))
         if key not in self._traces:
+            examples = list(map(example_of, operands))
             mode = torch._guards.TracingContext.get().fake_mode
             with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), enable_python_dispatcher():
                 try:
-                    traced = make_fx(call, decompositions())(*map(example_of, operands))
+                    traced = make_fx(call, with_assertions(decompositions()))(*examples)
                 except Exception as error:
                     raise ModelError("PyTorch cannot decompose it") from error
             self._traces[key] = traced.graph

@@ -40,12 +40,6 @@ def split(source: GraphModule, freeze: bool, options: Mapping[str, Any]) -> Grap
     return GraphModule(source, splitter.graph)
 
 
-def _is_random(node: Node) -> bool:
-    """Attention has the tag for its dropout, which its converter refuses."""
-    tags = getattr(node.target, "tags", ())
-    return torch.Tag.nondeterministic_seeded in tags and "attention" not in str(node.target)
-
-
 def _is_bookkeeping(node: Node) -> bool:
     """Whether it is no computation that a user would want compiled, such as `item` or a check."""
     if node.target is torch.ops.higher_order.with_effects:  # its first result is only a token
@@ -103,7 +97,7 @@ class _Splitter:
 
     def _try_to_compile(self, node: Node) -> str | None:
         """Gives the reason if it cannot."""
-        if _is_random(node):
+        if survey.is_random(node):
             return "it draws from PyTorch's generator"
         if writes(node) or node.target is operator.getitem:
             return "it follows an eager op"
