@@ -1,5 +1,6 @@
 """The standard `onnx.backend` interface: pass this module wherever a backend is wanted."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> _Prepared:
         """`options` are those of `nncomp.compile`. Others, such as a test's `rtol`, are ignored."""
         place = runtime.device(device.lower())
-        known = {name: options[name] for name in options.keys() & driver.compile.__kwdefaults__}  # type: ignore[operator]
+        names = options.keys() & inspect.signature(driver.compile).parameters.keys() - {"target"}
+        known = {name: options[name] for name in names}
         return _Prepared(
             driver.compile(model, options.get("target", place.kind), **known).load(device=place)
         )

@@ -209,4 +209,5 @@ def test_what_is_not_understood_is_refused(op_type, inputs, attributes, message)
 
 
 def test_each_op_lists_its_inputs_and_attributes():
-    assert {name.split(".")[-1] for name in CONVERTERS if "." in name} <= set(SCHEMAS)
+    names = (name.rpartition(".") for name in CONVERTERS)
+    assert {op for domain, _, op in names if domain == "com.microsoft"} <= set(SCHEMAS)

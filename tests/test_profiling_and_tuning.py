@@ -41,7 +41,7 @@ def test_a_profile_gives_no_partial_count_for_a_size_that_depends_on_data():
     }""")
     inputs = random_inputs(nncomp.load(model))
     *_, product = nncomp.profile(nncomp.compile(model).load(), inputs, seconds=0).steps
-    assert "TiledMatMul" in product.ops
+    assert "PackingMatMul" in product.ops
     assert (product.flops, product.bytes) == (0, 0)
 
 

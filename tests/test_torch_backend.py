@@ -95,6 +95,14 @@ def test_weights_are_live(graphs, mode, changes):
     assert len(graphs) == 1
 
 
+def test_a_weight_may_change_its_strides_and_shape():
+    model, x = nn.Sequential(nn.Sequential(nn.Conv2d(5, 4, 3, bias=False))), torch.randn(1, 5, 6, 6)
+    fast, weight = compiled(model), model[0][0].weight
+    for data in (weight.data, weight.data.to(memory_format=LAST), weight.data[:2, :, :2]):
+        weight.data = data
+        assert_same([fast(x), fast(x)], [model(x)] * 2)
+
+
 def test_one_compile_serves_every_size_and_keeps_no_weights(graphs, cache_folder):
     layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True, dropout=0)
     check(layer, *([torch.randn(n, m, 256)] for n, m in ((2, 5), (3, 40), (7, 2))), dynamic=True)
@@ -238,7 +246,7 @@ def test_eager_pytorchs_own_exceptions_are_raised():
         with pytest.raises(IndexError):
             fast(torch.tensor([index]))
     assert_same(fast(x := torch.tensor([4])), table(x))
-    with pytest.raises(IndexError):
+    with pytest.raises(RuntimeError, match="index -1 is out of bounds"):
         compiled(lambda x, at: x.index_add(0, at, x[:1]))(torch.ones(3, 2), torch.tensor([-1]))
 
 

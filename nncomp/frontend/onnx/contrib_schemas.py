@@ -65,6 +65,8 @@ SCHEMAS: dict[str, tuple[int | None, str]] = {
 
 def unknown_part(node: onnx.NodeProto) -> str | None:
     """An input or attribute of the node that its converter would pass over."""
+    if node.domain not in ("", "ai.onnx", "com.microsoft") or node.op_type not in SCHEMAS:
+        return None  # a custom op, whose own signature refuses those
     most, known = SCHEMAS[node.op_type]
     if most and any(node.input[most:]):
         return f"more than {most} inputs"

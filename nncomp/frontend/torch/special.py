@@ -1,4 +1,4 @@
-"""Converters for special functions, which are worked out in float64."""
+"""Converters for special functions, which are mostly worked out in float64."""
 
 import functools
 import math
@@ -22,7 +22,6 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "digamma": functools.partial(special.polygamma, 0),
     "erfc": special.Erfc,
     "special_erfcx": special.scaled_erfc,
-    "erfinv": lambda x: special.inverse_erf(x, 1 - ops.Abs(x)),
     "special_ndtri": _normal_quantile,
     **{
         name: functools.partial(special.modified_bessel, order, scaled=name.endswith("e"))
@@ -37,6 +36,13 @@ def _in_float64(function: Callable[[Value], Value], call: Call, x: Value) -> Val
 
 
 CONVERTERS.update({name: functools.partial(_in_float64, f) for name, f in _FUNCTIONS.items()})
+
+
+@converts("erfinv")
+def inverse_erf(call: Call, x: Value) -> Value:
+    if (x := call.value(x)).dtype == "float32":
+        return special.single_inverse_erf(x)
+    return special.inverse_erf(x, 1 - ops.Abs(x))
 
 
 @converts("polygamma")

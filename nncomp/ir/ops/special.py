@@ -5,10 +5,11 @@ The formulas are accurate to about 1e-14, so a float32 result is rounded once an
 
 import functools
 import math
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.polynomial import Polynomial
+from numpy.polynomial import Chebyshev, Polynomial
 
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import apply, literal, maximum, select
@@ -24,6 +25,7 @@ from nncomp.ir.ops.elementwise import (
     Sqrt,
     Unary,
     Where,
+    cast,
 )
 from nncomp.ir.ops.kinds import Serial, common_dtype
 from nncomp.ir.types import TensorType
@@ -120,6 +122,31 @@ def inverse_erf(x: Value, rest: Value) -> Value:
         y = y - step / (1 + y * step)
     y = Where(Equal(rest, x.like(0)), x.like(math.inf), y)
     return Where(x < 0, -y, y)
+
+
+@functools.cache
+def _quotient_series(low: float, high: float, degree: int) -> list[float]:
+    """erfinv(x) / x, in powers of sqrt(-log(1 - x**2)) less the middle of that range."""
+
+    def quotient(root: float) -> float:
+        square = math.exp(-root * root)
+        x = math.sqrt(1 - square)
+        return -statistics.NormalDist().inv_cdf(square / (1 + x) / 2) / math.sqrt(2) / x
+
+    fitted = Chebyshev.interpolate(np.vectorize(quotient), degree, [low, high])
+    half = (high - low) / 2
+    return fitted.convert(domain=[low, high], window=[-half, half], kind=Polynomial).coef.tolist()
+
+
+def single_inverse_erf(x: Value) -> Value:
+    """For float32, whose x is at least 2**-24 from 1. Polynomials, so it runs in vectors."""
+    root = Sqrt(-Log((1 - x) * (1 + x)))
+    near, far = (
+        _polynomial(cast(root, "float64") - (low + high) / 2, _quotient_series(low, high, 12))
+        for low, high in ((0, 2), (2, 4))
+    )
+    y = x * cast(Where(root < 2, near, far), "float32")
+    return Where(Equal(Abs(x), x.like(1)), x * math.inf, y)
 
 
 def modified_bessel(order: int, x: Value, scaled: bool) -> Value:
