@@ -226,11 +226,12 @@ class TiledMatMul(ops.Scheduled):
 
 def cached_rows(panels: Value, target: Target) -> int:
     """A block's rows stay in the cache while the panels pass, and are worth a panel's fetch."""
-    if dims.typical(dims.product(panels.shape[-3:])) * bits(panels.dtype) // 8 <= (
-        target.level2_cache_bytes // 4
-    ):
-        return 48
-    return rows_beside_panels(panels.shape[-2], target)
+    size = dims.typical(dims.product(panels.shape[-3:])) * bits(panels.dtype) // 8
+    return 48 if stays_cached(size, target) else rows_beside_panels(panels.shape[-2], target)
+
+
+def stays_cached(weight_bytes: int, target: Target) -> bool:
+    return weight_bytes <= target.level2_cache_bytes // 4
 
 
 def rows_beside_panels(steps: Dim, target: Target) -> int:

@@ -22,12 +22,12 @@ from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import tiles
-from nncomp.schedules.cpu.matmul import Tile, TiledMatMul, rows_beside_panels
+from nncomp.schedules.cpu.matmul import Tile, TiledMatMul, rows_beside_panels, stays_cached
 from nncomp.schedules.cpu.tiles import Partition
 from nncomp.schedules.cpu.transposing import transposed
 
 _MOST_PANEL_BYTES = 896 << 10  # it lies on the stack
-_SMALL_BYTES = 64 << 10  # weights that stay in the cache are better packed once for all blocks
+_MANY_ROWS = 96  # for these, weights that stay in the cache are better packed once
 
 
 def across_columns(
@@ -152,8 +152,8 @@ def packing_product(
     rows, (columns, depth) = left.shape[right.rank - 2], dims.static(right.shape[-2:])
     widest = min(_MOST_PANEL_BYTES // (4 * depth * target.lanes), tiles.MOST_VECTORS)
     block_rows = choices.block_rows or rows_beside_panels(depth, target)
-    is_small = columns * depth * bits(right.dtype) // 8 <= _SMALL_BYTES
-    if left.dtype != "float32" or not widest or (is_small and dims.typical(rows) > block_rows):
+    is_small = stays_cached(columns * depth * bits(right.dtype) // 8, target)
+    if left.dtype != "float32" or not widest or (is_small and dims.typical(rows) > _MANY_ROWS):
         return None
     vectors = min(choices.vectors or tiles.choose_vectors(target, rows, columns), widest)
     tile_rows = tiles.tallest_tile(target, vectors)
