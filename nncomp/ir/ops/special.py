@@ -135,7 +135,8 @@ def _quotient_series(low: float, high: float, degree: int) -> list[float]:
 
     fitted = Chebyshev.interpolate(np.vectorize(quotient), degree, [low, high])
     half = (high - low) / 2
-    return fitted.convert(domain=[low, high], window=[-half, half], kind=Polynomial).coef.tolist()
+    powers = fitted.convert(domain=[low, high], window=[-half, half], kind=Polynomial)
+    return list(map(float, powers.coef.real))
 
 
 def single_inverse_erf(x: Value) -> Value:
