@@ -6,6 +6,7 @@ import pickle
 import platform
 import random
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from support import assert_close, graph_of, random_array, run_python, tensor, we
 import nncomp
 from nncomp import NncompError, runtime
 from nncomp.codegen.artifact import read_artifact
+from nncomp.runtime import reading
 
 X = random_array((2, 600))
 
@@ -65,6 +67,19 @@ def test_damaged_weights_load_only_when_asked_to(path, mmap):
     with pytest.raises(NncompError, match=r"weights\.bin fails its checksum"):
         runtime.load_module(path, mmap=mmap)
     assert runtime.load_module(path, mmap=mmap, verify=False)(X).shape == (2, 500)
+
+
+@pytest.mark.parametrize("cores", [1, 3, 8])
+def test_weights_are_read_in_parts(path, monkeypatch, cores):
+    monkeypatch.setattr(reading, "_LEAST_PART_BYTES", 1000)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    assert_works(runtime.load_module(path))
+    whole = path.read_bytes()
+    with path.open("rb") as file:
+        data = memoryview(bytearray(len(whole) - 7))
+        assert reading.read_into(data, file.fileno(), 7, True) == zlib.crc32(whole[7:])
+        with pytest.raises(OSError, match="cut short"):
+            reading.read_into(data, file.fileno(), 8, True)
 
 
 def test_pickles_need_neither_the_file_nor_the_compiler(artifact, path):

@@ -13,6 +13,7 @@ import numpy as np
 from nncomp.runtime.elf import Truncated, end_of_artifact
 from nncomp.runtime.errors import ArtifactError
 from nncomp.runtime.memory import aligned_bytes, aligned_copy
+from nncomp.runtime.reading import read_into
 
 FORMAT_NAME = "nncomp"
 FORMAT_VERSION = 2
@@ -20,7 +21,6 @@ MANIFEST = "manifest.json"
 MEMBER_ALIGNMENT = 4096
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, name length, extra length
 _SMALLEST_MAPPED = 1 << 20  # a mapping holds a descriptor, which small weights are not worth
-_CHUNK_BYTES = 256 << 10  # checked while it is still in the cache
 
 
 class Archive:
@@ -73,14 +73,7 @@ class Archive:
             data = np.frombuffer(whole, np.uint8, size, start)
         else:
             data = aligned_bytes(size)
-        self._file.seek(start)
-        checksum = 0
-        for at in range(0, size, _CHUNK_BYTES):
-            chunk = data.data[at : at + _CHUNK_BYTES]
-            if not mapped and self._file.readinto(chunk) < len(chunk):  # type: ignore[attr-defined]
-                raise _damaged(name, "was cut short while it was read")
-            if verify:
-                checksum = zlib.crc32(chunk, checksum)
+        checksum = read_into(data.data, None if mapped else self._file.fileno(), start, verify)
         if verify:
             self._verify(name, checksum)
         return data
