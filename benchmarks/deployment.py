@@ -23,7 +23,7 @@ import nncomp
 from nncomp.runtime.loading import read_manifest
 
 HOST = Path(__file__).parents[1] / "tests" / "data" / "run_library.c"
-TURNS = 15
+TURNS = 31
 FEEDS = "import numpy; feeds = dict(numpy.load('inputs.npz'))"
 SESSION = (
     "import onnxruntime; options = onnxruntime.SessionOptions(); {setting}; "
