@@ -56,7 +56,7 @@ def _at_once(function: Callable[[int], int], items: range) -> list[int]:
 
 def read_into(data: memoryview, descriptor: int | None, start: int, verify: bool) -> int:
     """Fills `data` from the file, if one is given. With `verify`, it gives the CRC-32 of `data`."""
-    if not data.nbytes:
+    if not data.nbytes or (descriptor is None and not verify):
         return 0
     cores = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     length = max(-(-len(data) // cores), _LEAST_PART_BYTES)
