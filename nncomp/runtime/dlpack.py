@@ -33,7 +33,7 @@ def _tensor_address(capsule: object) -> int:
     if name not in _TENSOR_OFFSETS:
         raise BufferError("its DLPack capsule has been used already")
     address = _capsule_pointer(capsule, name)
-    if name == b"dltensor_versioned" and ctypes.c_uint32.from_address(address).value != 1:
+    if _is_versioned(capsule) and ctypes.c_uint32.from_address(address).value != 1:
         raise BufferError("its DLPack major version is not 1")
     return address + _TENSOR_OFFSETS[name]
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 _EAX, _EBX, _ECX, _EDX = range(4)
 _XCR0 = (-1, 0, 0)  # which register files the kernel saves
 _AVX_STATE, _AVX512_STATE, _AMX_STATE = 0x06, 0xE6, 0x60000
-_ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 0x1023, 18
+ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA = 0x1023, 18
 _HWCAP, _HWCAP2 = (16, 0, 0), (26, 0, 0)
 
 # (arguments of nncomp_cpu_word, bits of XCR0 that the features need, bit of each feature)
@@ -53,7 +53,7 @@ def is_permitted(features: Collection[str]) -> bool:
     """Whether Linux lets this process use features that the CPU has. Only AMX must be asked for."""
     if not any(name.startswith("amx-") for name in features):
         return True
-    return not ctypes.CDLL(None).arch_prctl(_ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA)
+    return not ctypes.CDLL(None).arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 def required_bits(architecture: str, features: Collection[str]) -> Iterator[tuple[str, _Word, int]]:

@@ -10,6 +10,7 @@ from nncomp.codegen.llvm.indices import Indices
 from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.statements import MatrixInstruction
 from nncomp.ir.types import bits
+from nncomp.runtime.features import ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 
 INSTRUCTIONS = {
     "configure": "llvm.x86.ldtilecfg",
@@ -21,7 +22,6 @@ INSTRUCTIONS = {
     "amx-bf16": "llvm.x86.tdpbf16ps",
     "amx-int8": "llvm.x86.tdpbusd",
 }
-_ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 0x1023, 18
 REFUSAL = (
     "Linux does not let this process use AMX, as when a thread has a small signal stack. "
     "Compile for cpu:x86-64-v4+avx512bf16+avx512vnni"
@@ -34,7 +34,7 @@ def is_used(module: ir.Module) -> bool:
 
 def ask_permission(builder: ir.IRBuilder) -> ir.Value:
     """Zero if the process has it. Without it, the first instruction would end the process."""
-    arguments = INT32(_ARCH_REQ_XCOMP_PERM), INT64(_XFEATURE_XTILEDATA)
+    arguments = INT32(ARCH_REQ_XCOMP_PERM), INT64(XFEATURE_XTILEDATA)
     return builder.sext(call(builder, "arch_prctl", INT32, arguments), INT64)
 
 
