@@ -13,8 +13,8 @@ from symbolic_sizes import sentences
 import nncomp
 from nncomp.examples import small_transformer
 from nncomp.ir import dims
+from nncomp.lowering.program import make_program
 from nncomp.passes import default_pipeline
-from nncomp.passes.legalize import make_program
 from nncomp.passes.settings import Settings
 from nncomp.targets import resolve_target
 

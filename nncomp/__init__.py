@@ -25,9 +25,9 @@ from nncomp.runtime import (
 from nncomp.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from nncomp.custom import custom_op
     from nncomp.driver import Artifact, compile, load
-    from nncomp.profiling import profile
+    from nncomp.tools.custom import custom_op
+    from nncomp.tools.profiling import profile
 
 __all__ = [
     "Artifact",
@@ -56,7 +56,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'nncomp' has no attribute {name!r}")
     try:
-        home = {"profile": "profiling", "custom_op": "custom"}.get(name, "driver")
+        home = {"profile": "tools.profiling", "custom_op": "tools.custom"}.get(name, "driver")
         return getattr(importlib.import_module(f"nncomp.{home}"), name)
     except ModuleNotFoundError as error:
         raise NncompError(

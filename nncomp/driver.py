@@ -23,14 +23,14 @@ from nncomp.ir import Graph, verify
 from nncomp.ir.inputs import Shapes, specialize_inputs
 from nncomp.ir.program import Program
 from nncomp.ir.target import Target
+from nncomp.lowering.program import make_program
 from nncomp.passes import Pass, PassRun, Pipeline, default_pipeline
-from nncomp.passes.legalize import make_program
 from nncomp.passes.pipeline import Hook
 from nncomp.passes.precision import precision_notes
 from nncomp.passes.settings import Settings
 from nncomp.runtime.errors import InputError, NncompError, unknown_name
 from nncomp.targets import resolve_target
-from nncomp.tuning import Tuner, default_cache
+from nncomp.tools.tuning import Tuner, default_cache
 
 Model = Any  # a path, an onnx.ModelProto, a Graph, an MLGraph, or a model from PyTorch
 Progress = Callable[[str, int, int], None]  # the stage that starts, how many are done, of how many

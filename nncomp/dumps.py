@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nncomp import files, npz
-from nncomp.dump_folder import DumpFolder
+from nncomp import files
 from nncomp.frontend.files import LFS_ADVICE, LFS_POINTER, file_beside, fingerprint, read_text
 from nncomp.ir import Graph, parse_graph
 from nncomp.ir.kernel.text import format_kernel
@@ -20,6 +19,8 @@ from nncomp.ir.text import format_keeping
 from nncomp.passes import PassRun
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import ModelError
+from nncomp.tools import npz
+from nncomp.tools.dump_folder import DumpFolder
 
 _HEADING = "# constants: "
 _DUMPED_CONSTANTS = "constants.npz"

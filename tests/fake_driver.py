@@ -11,8 +11,9 @@ import threading
 
 import emulator
 import numpy as np
+import simulator
 
-from nncomp.codegen.cuda import machine, simulator
+from nncomp.codegen.cuda import machine
 from nncomp.runtime.gpu import driver
 from nncomp.runtime.gpu.driver import PROTOTYPES, KernelNode
 

@@ -14,8 +14,8 @@ import onnxruntime
 
 import nncomp
 from nncomp.ir import Graph, evaluate, ops
+from nncomp.lowering.program import make_program
 from nncomp.passes import default_pipeline
-from nncomp.passes.legalize import make_program
 from nncomp.passes.settings import Settings
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.targets import TARGETS, resolve_target

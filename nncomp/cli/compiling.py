@@ -12,7 +12,7 @@ from nncomp import files
 from nncomp.cli import display, options, tensors
 from nncomp.cli.pipelines import PassNames, Plugins, Without, choose_pipeline
 from nncomp.runtime.errors import NncompError
-from nncomp.samples import relative_error
+from nncomp.tools.samples import relative_error
 
 
 def compile_model(

@@ -8,7 +8,7 @@ import nncomp
 from nncomp.cli import display
 from nncomp.files import scratch_folder
 from nncomp.runtime.errors import NncompError
-from nncomp.samples import relative_error
+from nncomp.tools.samples import relative_error
 
 
 def demo() -> None:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 import nncomp
-from nncomp import files, npz
+from nncomp import files
 from nncomp.cli import options
 from nncomp.runtime.errors import InputError
 from nncomp.runtime.signature import TensorSpec
-from nncomp.samples import random_arrays
+from nncomp.tools import npz
+from nncomp.tools.samples import random_arrays
 
 
 def read_arrays(path: Path, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:

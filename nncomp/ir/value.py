@@ -64,7 +64,7 @@ class Value(_Node):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        built_in = cls.__module__.startswith("nncomp.") and cls.__module__ != "nncomp.custom"
+        built_in = cls.__module__.startswith("nncomp.") and cls.__module__ != "nncomp.tools.custom"
         cls.qualified_op = cls.__name__ if built_in else f"user.{cls.__name__}"
         Value.ops[cls.qualified_op] = cls
         cls._operand_fields = {

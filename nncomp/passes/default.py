@@ -3,16 +3,16 @@
 from nncomp.passes.assignments import join_assignments
 from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbols
 from nncomp.passes.fuse import fuse
-from nncomp.passes.integers import find_integer_products
 from nncomp.passes.layout import assign_layouts
 from nncomp.passes.loops import settle_loops
 from nncomp.passes.pipeline import Pass, Pipeline
 from nncomp.passes.precision import lower_precision
 from nncomp.passes.projections import merge_projections
+from nncomp.passes.quantization import find_integer_products
 from nncomp.passes.recognize import recognize
 from nncomp.passes.select import match_signs, select_schedules
 from nncomp.passes.simplify import simplify
-from nncomp.passes.tables import share_tied_tables
+from nncomp.passes.tied_weights import share_tied_tables
 from nncomp.passes.unroll import unroll_loops
 from nncomp.passes.weights import fold_scales, pack_weights
 

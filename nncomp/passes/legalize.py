@@ -1,22 +1,15 @@
-"""What follows every pipeline: the least that makes a graph fit to lower, and then the lowering.
+"""What follows every pipeline: the least that makes a graph fit to lower.
 
 After the default passes there is nothing left for it to do.
 """
 
-from collections.abc import Sequence
-
-from nncomp.ir import dims, ops
+from nncomp.ir import ops
 from nncomp.ir.control import Loop
 from nncomp.ir.graph import Graph
-from nncomp.ir.program import Program
 from nncomp.ir.value import Value
 from nncomp.passes.engine import rewrite
 from nncomp.passes.fuse import is_in_memory, with_kernels
-from nncomp.passes.lower import lower
-from nncomp.passes.pipeline import Hook, Pipeline, run_passes
-from nncomp.passes.regions import compile_regions
 from nncomp.passes.select import compute_in_float32, decompose
-from nncomp.passes.settings import Settings
 
 
 def legalize(graph: Graph) -> Graph:
@@ -44,16 +37,3 @@ def _in_plain_arrays(_: Value, value: Value) -> Value:
         case Loop():
             return value.rebuilt([value.count, *value.states, *map(array, value.captured)])
     return value
-
-
-def make_program(
-    graph: Graph, passes: Pipeline, settings: Settings, hooks: Sequence[Hook] = ()
-) -> Program:
-    # The symbols of a loop's body are not its own to rename.
-    inner = Pipeline(each for each in passes if each.name != "unify_symbols")
-    settings = settings.for_graph(graph)
-    for each in [*passes, legalize]:  # one by one, so that no earlier graph stays alive
-        graph = run_passes([each], graph, settings, hooks)
-    graph = compile_regions(graph, lambda body: make_program(body, inner, settings))
-    with dims.guessing(settings.guesses):
-        return lower(graph, settings.target)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from nncomp.ir.graph import Graph
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
-from nncomp.passes.guesses import guess_sizes
+from nncomp.passes.size_hints import guess_sizes
 from nncomp.runtime.errors import InputError
 from nncomp.schedules.choices import Choices
 from nncomp.targets import resolve_target

@@ -9,11 +9,11 @@ from torch._C._dynamo.guards import _empty_strided_cpu
 from torch.fx import Node, map_arg
 
 from nncomp import runtime
-from nncomp.cache import load_compiled
 from nncomp.frontend.torch import survey
 from nncomp.frontend.torch.strides import memory_order
 from nncomp.runtime.cpu_module import CpuModule
 from nncomp.runtime.errors import InputError, ModelError
+from nncomp.tools.cache import load_compiled
 from nncomp.torch_backend.examples import example_of, python_function
 from nncomp.torch_backend.regions import Port, Translated
 

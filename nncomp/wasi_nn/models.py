@@ -66,6 +66,6 @@ def compile_bytes(parts: Sequence[bytes], encoding: int, target: int) -> Module:
 
 
 def _compiled(graph: Any, target: int) -> Module:
-    from nncomp.cache import load_compiled
+    from nncomp.tools.cache import load_compiled
 
     return load_compiled(graph, runtime.cuda() if target == _GPU else runtime.cpu())

@@ -3,12 +3,12 @@
 from typing import Any
 
 from nncomp import driver
-from nncomp.cache import load_compiled
 from nncomp.files import AnyPath, user_path
 from nncomp.frontend.webnn import Network, read_network
 from nncomp.frontend.webnn.network import descriptor
 from nncomp.frontend.webnn.writer import write_network
 from nncomp.runtime import Module
+from nncomp.tools.cache import load_compiled
 from nncomp.webnn.resources import InvalidStateError, Owner
 
 

@@ -7,7 +7,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from nncomp.profiling import StepProfile
+from nncomp.tools.profiling import StepProfile
 
 _BLUE, _RED = "#2f6db3", "#b0402e"
 

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from nncomp import driver, files, profiling
+from nncomp import driver, files
 from nncomp.ir import Graph, ops
 from nncomp.ir.kernel.text import format_kernel
 from nncomp.ir.program import Program
 from nncomp.passes import PassRun
 from nncomp.passes.fuse import kernel_values
-from nncomp.profiling import StepProfile
 from nncomp.runtime.errors import ArtifactError, NncompError
+from nncomp.tools import profiling
+from nncomp.tools.profiling import StepProfile
 from nncomp.workbench.trial import Build, Inputs, Passes, Trial
 
 _STREAMED_ELEMENTS = 1 << 26  # of float32, which is more than any cache holds

@@ -14,11 +14,11 @@ from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import input_specs
 from nncomp.ir.program import Program
 from nncomp.ir.types import HALVES
+from nncomp.lowering.program import make_program
 from nncomp.passes import PassRun, Pipeline, default_pipeline
 from nncomp.passes.cleanup import unify_symbols
-from nncomp.passes.legalize import make_program
 from nncomp.runtime.signature import check_names, readable
-from nncomp.samples import random_arrays, relative_error
+from nncomp.tools.samples import random_arrays, relative_error
 
 Inputs = Mapping[str, Any] | None
 Passes = Iterable[Any] | None

@@ -6,13 +6,13 @@ from nncomp.frontend.onnx import (  # noqa: F401
     branches,
     contrib,
     control,
-    few_bits,
+    gqa,
     indexing,
-    language,
     layers,
-    noise,
+    nbits,
     ordering,
     quantized,
+    random,
     recurrent,
     reductions,
     resizing,
@@ -23,6 +23,6 @@ from nncomp.frontend.onnx import (  # noqa: F401
     windows,
 )
 from nncomp.frontend.onnx.importer import import_model
-from nncomp.frontend.onnx.vocabulary import Subgraph, Vocabulary
+from nncomp.frontend.onnx.op_builder import Subgraph, Vocabulary
 
 __all__ = ["Subgraph", "Vocabulary", "import_model"]

@@ -4,8 +4,8 @@
 from nncomp.frontend.openvino import (  # noqa: F401
     arithmetic,
     control,
+    layers,
     movement,
-    networks,
     ordering,
     recurrent,
     sampling,

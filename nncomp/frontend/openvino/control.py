@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from nncomp.frontend.onnx import Subgraph
 from nncomp.frontend.onnx.node import checked_axis
+from nncomp.frontend.openvino.graph import read_entries, translate
 from nncomp.frontend.openvino.layer import Layer, converts
-from nncomp.frontend.openvino.network import read_entries, translate
 from nncomp.ir import dims, ops
 from nncomp.ir.types import replaced
 from nncomp.ir.value import Value

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from nncomp.frontend.files import file_beside, read_bytes
 from nncomp.frontend.onnx import Vocabulary, survey
-from nncomp.frontend.openvino.network import Entry, Port, aliases, read_entries, translate
+from nncomp.frontend.openvino.graph import Entry, Port, aliases, read_entries, translate
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph

@@ -9,13 +9,13 @@ from nncomp.schedules.cpu import (
     amx,
     attention,
     bands,
-    blocks,
     conv,
     depthwise,
     few_filters,
     loops,
     matmul,
     packing,
+    quantized_matmul,
     rows,
     thin,
     winograd,
@@ -24,7 +24,7 @@ from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [amx.matrix_matmul, packing.packing_matmul, thin.thin_matmul, matmul.tiled_matmul],
-    QuantizedMatMul: [blocks.unpacking_matmul],
+    QuantizedMatMul: [quantized_matmul.unpacking_matmul],
     ops.Conv: [
         depthwise.depthwise_conv,
         bands.in_bands,

@@ -16,7 +16,7 @@ from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import packed_product
 from nncomp.schedules.cpu.packing import is_live
 from nncomp.schedules.cpu.winograd import planes
-from nncomp.schedules.cpu.winograd.blocks import in_blocks
+from nncomp.schedules.cpu.winograd.fused import in_blocks
 from nncomp.schedules.cpu.winograd.matrices import SIDES, matrices
 from nncomp.schedules.cpu.winograd.transforms import WinogradInput, WinogradOutput
 from nncomp.schedules.cpu.winograd.weights import LARGEST_WEIGHT, WinogradWeights, transformed

@@ -1,0 +1,155 @@
+"""Builds the kernel of one Store, with everything that is fused into it."""
+
+import contextlib
+import copy
+from collections.abc import Hashable, Iterator, Sequence
+
+from nncomp import schedules
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable, both, lane, literal, masked
+from nncomp.ir.kernel.statements import Check, Copy, Define, Prefetch
+from nncomp.ir.ops.views import behind_views
+from nncomp.ir.program import Message
+from nncomp.ir.target import Target
+from nncomp.ir.types import computed_as
+from nncomp.ir.value import Value
+from nncomp.lowering.sharing import Group, needs_buffer
+from nncomp.passes.fuse import epilogue_of, is_anchor
+from nncomp.schedules.gpu import turns
+
+
+class FusedKernel(KernelBuilder):
+    """Supplies the hooks: a load computes the formulas before it, a store those after it."""
+
+    def __init__(self, target: Target, group: Group) -> None:
+        super().__init__(target)
+        values, tensors = group.values, group.tensors
+        self.checks: dict[tuple[int, Message], int] = {}  # by position among `values`, and text
+        self.buffers = {
+            value: Buffer(f"tensor{number}", value.dtype) for number, value in enumerate(tensors)
+        }
+        self._root, self._values, self._counters = tensors[-1], values, group.counters
+        self._anchor = next(filter(is_anchor, values), None)
+        self._epilogue = epilogue_of(self._anchor, values) if self._anchor else []
+        self._current: dict[Value, Expr] = {}  # the epilogue's elements so far
+        self._loaded: dict[Hashable, Expr] | None = None  # within one outermost load or store
+
+    def build(self) -> None:
+        if isinstance(self._anchor, ops.Scheduled):
+            self._anchor.emit(self)
+        elif isinstance(self._anchor, ops.Reduction):
+            schedules.for_target(self.target).emit_reduction(self, self._anchor)
+        else:
+            schedules.for_target(self.target).emit_formula(self, self._values[-1])
+
+    def load(self, value: Value, index: Sequence[Dim], mask: Mask = None) -> Expr:
+        if value in self._current:
+            return self._current[value]
+        if value not in self.buffers and (number := ops.scalar(value)) is not None:
+            return literal(number, computed_as(value.dtype))
+        outer, key = self._loaded, (value, tuple(index), mask)
+        loaded = self._loaded = {} if outer is None else outer
+        if key not in loaded:
+            if isinstance(value, ops.Formula):
+                loaded[key] = self.let(value.element(self, tuple(index), mask))
+            else:
+                loaded[key] = self.let(
+                    self.read(self.buffers[value], value.type.offset(index), mask)
+                )
+        self._loaded = outer
+        return loaded[key]
+
+    def store(self, index: Sequence[Dim], element: Expr, mask: Mask = None) -> None:
+        index, element = tuple(index), self.let(element)
+        self._loaded, self._current = {}, {self._anchor: element} if self._anchor else {}
+        for value in self._epilogue:
+            if isinstance(value, ops.Rearrangement):
+                index = value.result_index(index)
+            elif isinstance(value, ops.Elementwise):
+                element = self.let(value.element(self, index, mask))
+            self._current[value] = element
+        self._loaded, self._current = None, {}
+        self.write(self.buffers[self._root], self._root.type.offset(index), element, mask)
+
+    def stored(self, index: Sequence[Dim], mask: Mask = None) -> Expr:
+        return self.let(self.read(self.buffers[self._root], self._root.type.offset(index), mask))
+
+    def memory_of(self, value: Value | None, dtype: str) -> Buffer:
+        return Buffer(self.buffers[value or self._root].name, dtype)
+
+    def locate(self, value: Value, index: Sequence[Dim]) -> tuple[Buffer, Dim] | None:
+        value, index = behind_views(value, index)
+        return (self.buffers[value], value.type.offset(index)) if needs_buffer(value) else None
+
+    def copy(
+        self, buffer: Buffer, offset: Dim, value: Value, index: Sequence[Dim], mask: Mask
+    ) -> None:
+        source, at, inside = value, tuple(index), mask
+        while isinstance(source, ops.View | ops.Pad):
+            at = source.source_index(at)
+            if isinstance(source, ops.Pad):
+                if repr(ops.scalar(source.fill)) not in ("0", "0.0"):
+                    break
+                inside = both(inside, source.inside(at))
+            source = source.x
+        lanes = dims.lanes(offset)
+        if needs_buffer(source) and (inside is None or inside.lanes == 1):
+            start = source.type.offset(at) - lane(lanes)
+            if dims.lanes(start) == 1 and all(
+                factor % lanes == 0 for _, factor in dims.terms(start)
+            ):
+                self.append(Copy(buffer, offset, self.buffers[source], start, inside))
+                return
+        self.write(buffer, offset, masked(mask, self.load(value, index, mask), 0))
+
+    @contextlib.contextmanager
+    def parallel(self, extents: Sequence[Dim], cycles: Dim) -> Iterator[Shape]:
+        with super().parallel(extents, cycles) as index:
+            for counter, constant in self._counters.items():
+                self.append(Define(counter, self.load(constant, ())))
+            yield index
+
+    @contextlib.contextmanager
+    def blocks(self, extents: Sequence[Dim], threads: int) -> Iterator[tuple[Shape, Dim]]:
+        with super().blocks(extents, threads) as (index, thread):
+            sparse = any(isinstance(x, ops.Lookup) for x in self._values)
+            if self.target.takes_turns and not sparse:
+                turns.prefetch_weights(self, thread, self.buffers)
+            yield index, thread
+        if self.target.takes_turns:
+            turns.take_turn(self, self.buffers)
+
+    @contextlib.contextmanager
+    def when(self, condition: Mask) -> Iterator[None]:
+        """What a branch loads is not known after it."""
+        outer, self._loaded = self._loaded, copy.copy(self._loaded)
+        with super().when(condition):
+            yield
+        self._loaded = outer
+
+    def prefetch(self, value: Value, index: Sequence[Dim]) -> None:
+        if place := self.locate(value, index):
+            self.append(Prefetch(*place))
+
+    def prefetch_result(self, index: Sequence[Dim]) -> None:
+        assert self._anchor
+        element = Variable(computed_as(self._anchor.dtype), 1, "unused")
+        known = {*dims.symbols(*index), *dims.symbols(*self._anchor.shape), *self._counters}
+        large = {b for x, b in self.buffers.items() if x.type.size == self._root.type.size}
+        for access in self.accesses_of(lambda: self.store(index, element)):
+            if access.buffer in large and known.issuperset(dims.symbols(access.offset)):
+                self.append(Prefetch(access.buffer, access.offset))
+        # Also the row of a sequence that one step of a loop adds. A wrong step does no harm here.
+        for x in (x for x in self._values if isinstance(x, ops.Gather) and x.x in self.buffers):
+            if x.indices.rank == 0 and x.shape == self._anchor.shape:
+                step = self.bind(self.load(x.indices, ()).cast("int64"), x.x.shape[x.axis])
+                place = x.x.type.offset((*index[: x.axis], step, *index[x.axis :]))
+                self.append(Prefetch(self.buffers[x.x], place))
+
+    def check(self, value: Value, failed: Expr, *message: str | Expr) -> None:
+        shown = [part for part in message if isinstance(part, Expr)]
+        parts = tuple(shown.index(part) if isinstance(part, Expr) else part for part in message)
+        number = self.checks.setdefault((self._values.index(value), parts), len(self.checks))
+        self.append(Check(failed, number, tuple(shown)))

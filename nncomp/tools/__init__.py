@@ -1,0 +1,1 @@
+"""What surrounds a compile: its cache, tuning, profiling, sample inputs and custom ops."""

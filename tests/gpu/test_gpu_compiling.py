@@ -1,0 +1,133 @@
+"""The real CUDA compiler, which needs no GPU."""
+
+import re
+import zipfile
+
+import pytest
+from ir.test_elementwise import assert_each_element, every_library_function, every_op_in
+from schedules.test_narrow_types import any_bytes
+from support import graph_of, program_of, run_python, tensor, weights
+
+import nncomp
+from nncomp.examples import small_cnn, small_transformer
+from nncomp.ir import ops
+from nncomp.schedules.gpu import tiling
+
+pytest.importorskip("numba_cuda", reason="needs nncomp's `cuda` extra")
+from nncomp.codegen.cuda import machine
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """What the compiler gave for each kernel."""
+    results, original = [], machine.compile_function
+
+    def record(*arguments):
+        results.append(original(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(machine, "compile_function", record)
+    return results
+
+
+def assert_in_registers(compiled):
+    for kernel in compiled:
+        assert kernel.cubin.startswith(b"\x7fELF")
+        assert ".f64" not in kernel.ptx
+        assert "mul.f32" not in kernel.ptx  # it could round in the emulator, and not on a card
+        assert ".global.nc" not in kernel.ptx  # it could move above the wait for the kernel before
+        assert re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.report) == ["0"] * 3
+
+
+@pytest.mark.parametrize(
+    ("make", "target"), [(small_cnn, "cuda:sm_80"), (lambda: small_transformer(1), "cuda:sm_90")]
+)
+def test_float32_is_float32_and_spills_nothing(compiled, tmp_path, make, target):
+    nncomp.compile(make(), target).save(tmp_path / "model.nnc")
+    assert_in_registers(compiled)
+    assert not any("mma" in kernel.ptx for kernel in compiled)
+    names = zipfile.ZipFile(tmp_path / "model.nnc").namelist()
+    assert {name.rpartition(".")[2] for name in names} == {"cubin", "ptx", "py", "bin", "json"}
+
+
+@pytest.mark.parametrize(
+    ("precision", "target", "instructions"),
+    [
+        ("float32", "cuda:sm_80", ["fma.rn.f32"]),
+        ("float16", "cuda:sm_80", ["mma.sync", "ldmatrix"]),
+        ("bfloat16", "cuda:sm_80", ["mma.sync", "ldmatrix"]),
+        ("bfloat16", "cuda:sm_90a", ["wgmma.mma_async"]),
+    ],
+)
+def test_the_largest_tiles(compiled, precision, target, instructions):
+    x, q = tensor("x", 4096, 1024), tensor("q", 2, 256, 128)
+    attended = ops.Softmax(q @ ops.swap_last_axes(q), 2) @ q
+    graph = graph_of(ops.Sigmoid(x @ weights(1024, 4096)), attended)
+    nncomp.compile(graph, target, precision=precision)
+    assert_in_registers(compiled)
+    wanted = ["cp.async.cg", *instructions]
+    assert sum(all(name in kernel.ptx for name in wanted) for kernel in compiled) == 2
+    assert not any("Performance Loss" in kernel.report for kernel in compiled)
+    steps = program_of(graph, target, precision).steps
+    assert max(step.kernel.phases[0].shared_bytes for step in steps) <= 99 << 10
+
+
+def test_bytes_use_tensor_cores_and_asynchronous_copies(compiled):
+    x = tensor("x", 8, 32, 32, 32, dtype="uint8")
+    conv = ops.Conv(x, ops.constant(any_bytes((256, 32, 3, 3), "int8")), *[(1, 1)] * 4)
+    nncomp.compile(graph_of(conv), "cuda:sm_80")
+    assert_in_registers(compiled)
+    assert "m16n8k32" in compiled[-1].ptx
+    assert "ld.global" not in compiled[-1].ptx
+
+
+@pytest.mark.parametrize(("depth", "width"), [(4096, 1024), (1024, 16384)])
+def test_a_norm_of_the_most_splits(compiled, monkeypatch, depth, width):
+    monkeypatch.setattr(tiling, "choose", lambda *_: ((64, 64, 64), 16, 3))
+    graph = graph_of(ops.Normalize(tensor("x", 8, depth) @ weights(depth, width), 1, 1e-5))
+    nncomp.compile(graph, "cuda:sm_90a", precision="float16")
+    assert_in_registers(compiled)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])
+def test_every_elementwise_op(emulated_gpu, compiled, dtype):
+    emulated_gpu.capability = (9, 0)
+    assert_each_element(*every_op_in(dtype), "cuda:sm_90")
+    assert len(compiled) > 15
+
+
+def test_library_functions_stay_in_float32_and_in_registers(compiled):
+    nncomp.compile(every_library_function()[0], "cuda:sm_90")
+    assert len(compiled) == len(ops.LibraryFunction.functions)
+    assert_in_registers(compiled)
+
+
+def test_a_tensor_too_large_for_32_bit_indices():
+    with pytest.raises(nncomp.NncompError, match="too many elements"):
+        nncomp.compile(graph_of(-tensor("x", 1 << 16, 1 << 16)), "cuda:sm_90")
+
+
+def test_compiling_with_a_numpy_that_has_no_row_stack():
+    script = """
+        import numpy
+        vars(numpy).pop("row_stack", None)
+        import nncomp
+        from nncomp.examples import small_cnn
+        graph = small_cnn()
+        print(nncomp.compile(graph.with_outputs({"y": -graph.inputs[0]}), "cuda:sm_80").notes)
+    """
+    assert run_python(script) == "()"
+
+
+def test_loading_imports_no_compiler(tmp_path):
+    nncomp.compile(graph_of(-tensor("x", 4)), "cuda:sm_80").save(tmp_path / "model.nnc")
+    script = """
+        import sys
+        from nncomp import runtime
+        try:
+            print(runtime.load_module(sys.argv[1])([1] * 4).device)
+        except runtime.DeviceError as error:
+            print(error)
+        assert not {"numba", "llvmlite", "cuda"} & set(sys.modules)
+    """
+    assert "cuda:0" in run_python(script, tmp_path / "model.nnc")

@@ -1,0 +1,103 @@
+"""The command line, through its real entry point."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from support import assert_close, onnx_model, random_array
+
+from nncomp import runtime
+from nncomp.cli import options
+from nncomp.runtime.cpu_module import CpuModule
+from nncomp.targets import resolve_target
+from nncomp.tools.samples import relative_error
+
+
+def test_compile_inspect_run_and_bench(command):
+    assert command("compile", "mon modèle.onnx", "-o", "m.nnc", "--shape", "x=batch,3")[0] == 0
+    assert "float32[batch, 3]" in command("inspect", "m.nnc")[1]
+    np.savez("in.npz", x=(x := random_array((2, 3))))
+    assert command("run", "m.nnc", "--inputs", "in.npz", "-o", "out.npz")[0] == 0
+    assert_close(np.load("out.npz")["file"], np.maximum(x, 0))
+    status, output = command("bench", "m.nnc", "--shape", "x=5x3", "--seconds", "0")
+    assert status == 0
+    assert "x: float32[5, 3]" in output
+
+
+def test_profile(command):
+    command("compile", "mon modèle.onnx", "-o", "m.nnc")
+    status, output = command("profile", "m.nnc", "--seconds", "0", "--trace", "trace.json")
+    assert status == 0
+    assert "Maximum" in output
+    assert len(json.loads(Path("trace.json").read_text())["traceEvents"]) == 1
+
+
+def test_the_report_says_when_only_weights_are_narrow(command):
+    target = resolve_target("cpu").name  # without its extensions
+    arguments = "compile", "mon modèle.onnx", "--precision", "bfloat16", "--target", target
+    assert "widened as they are loaded" in command(*arguments)[1]
+    assert "widened as they are loaded" in command("inspect", "mon modèle.nnc")[1]
+
+
+def test_the_default_output_is_beside_the_model(command):
+    command("compile", "mon modèle.onnx")
+    assert runtime.load_module("mon modèle.nnc").inputs[0].shape == ("n", "m")
+
+
+def test_verify_passes_right_code_and_fails_wrong_code(command, monkeypatch):
+    assert command("verify", "mon modèle.onnx")[0] == 0
+    monkeypatch.setattr(CpuModule, "run", lambda self, inputs: {"file": inputs["x"]})
+    assert "'file' is not within" in command("verify", "mon modèle.onnx")[0]
+
+
+def test_seeded_inputs_have_the_sizes_that_the_model_needs(command):
+    text = "g (float[n, free] x, float[3, 2] w) => (float[n, 2] y) { y = MatMul(x, w) }"
+    onnx.save(onnx_model(text), "model.onnx")
+    assert command("verify", "model.onnx")[0] == 0
+
+
+def test_a_stray_nan_counts_as_an_error():
+    assert not relative_error(np.array([1, np.nan]), np.array([1.0, 2.0])) < 1
+    assert not relative_error(np.array([1.0, 2.0]), np.array([1, np.nan])) < 1
+
+
+def test_demo(command):
+    status, output = command("demo")
+    assert status == 0
+    assert "transformer" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["compile", "missing.onnx"], "No such file"),
+        (["compile", "mon modèle.onnx", "-o", "mon modèle.onnx"], "would overwrite"),
+        (["compile", "mon modèle.onnx", "-o", "nowhere/m.nnc"], "does not exist"),
+        (["compile", "mon modèle.onnx", "--shape", "1x3"], "NAME=1x128"),
+        (["compile", "mon modèle.onnx", "--shape", "x=1x-3"], "neither a size"),
+        (["inspect", "mon modèle.onnx"], "not an nncomp artifact"),
+        (["verify", "mon modèle.onnx", "--inputs", "mon modèle.onnx"], "not an .npz file"),
+    ],
+)
+def test_an_error_is_a_short_message(command, arguments, cause):
+    message, _ = command(*arguments)  # Python prints an exit status that is text, and gives 1
+    assert message.startswith("error: ")
+    assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("1x128", (1, 128)),
+        ("1X3 x 4", (1, 3, 4)),
+        ("(1, 128)", (1, 128)),
+        ("batchx128", ("batch", 128)),
+        ("1xmax_length", (1, "max_length")),
+        ("batch,max_length", ("batch", "max_length")),
+        ("", ()),
+    ],
+)
+def test_shapes_as_users_type_them(text, shape):
+    assert options.parse_shapes([f"a=b={text}"]) == {"a=b": shape}
