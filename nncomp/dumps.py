@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 
 from nncomp import files
-from nncomp.frontend.files import LFS_ADVICE, LFS_POINTER, file_beside, fingerprint, read_text
+from nncomp.frontend.common.files import (
+    LFS_ADVICE,
+    LFS_POINTER,
+    file_beside,
+    fingerprint,
+    read_text,
+)
 from nncomp.ir import Graph, parse_graph
 from nncomp.ir.kernel.text import format_kernel
 from nncomp.ir.program import Program

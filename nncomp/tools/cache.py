@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from nncomp import driver, files
-from nncomp.frontend.files import fingerprint
+from nncomp.frontend.common.files import fingerprint
 from nncomp.ir import Graph
 from nncomp.ir.text import format_keeping
 from nncomp.runtime import ArtifactError, Device, InputError, Module, load_module

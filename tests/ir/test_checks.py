@@ -5,14 +5,14 @@ import pytest
 from support import assert_close, program_of, tensor, weights
 
 import nncomp
-from nncomp.frontend.onnx import Subgraph, Vocabulary
+from nncomp.frontend.common.op_builder import OpBuilder, Subgraph
 from nncomp.ir import Graph, evaluate, ops, symbol
 from nncomp.ir.text import format_graph, parse_graph
 
 
 def checked_graph():
     """No element may be NaN. If the first is positive, none may be above 5."""
-    translation, x = Vocabulary(), tensor("x", symbol("n"), 4)
+    translation, x = OpBuilder(), tensor("x", symbol("n"), 4)
     translation.check(ops.IsNaN(x), "a {NaN} is 100%s wrong")
 
     def bounded(_, outer):

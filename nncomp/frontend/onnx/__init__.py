@@ -23,6 +23,5 @@ from nncomp.frontend.onnx import (  # noqa: F401
     windows,
 )
 from nncomp.frontend.onnx.importer import import_model
-from nncomp.frontend.onnx.op_builder import Subgraph, Vocabulary
 
-__all__ = ["Subgraph", "Vocabulary", "import_model"]
+__all__ = ["import_model"]

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from nncomp.frontend.onnx.node import Node, checked_axis, converts
+from nncomp.frontend.common.axes import checked_axis
+from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.control import Loop, body_graph, body_inputs
 from nncomp.ir.dims import Dim

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from nncomp.frontend.files import LFS_ADVICE, LFS_POINTER, file_beside, read_bytes
+from nncomp.frontend.common.files import LFS_ADVICE, LFS_POINTER, file_beside, read_bytes
 from nncomp.runtime.dtypes import DTYPE_NAMES, numpy_dtype
 from nncomp.runtime.errors import ModelError
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import onnx
 
+from nncomp.frontend.common.translation import Translation
 from nncomp.frontend.onnx import sequences, survey
 from nncomp.frontend.onnx.files import dtype_name, read_model, read_tensor
 from nncomp.frontend.onnx.functions import standard_body, with_attributes, without_inputs
 from nncomp.frontend.onnx.node import CONVERTERS, Node, Tensors
-from nncomp.frontend.translation import Translation
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.inputs import Shapes, specialize_inputs

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from nncomp.frontend.common.axes import checked_axis
 from nncomp.frontend.onnx import reductions
-from nncomp.frontend.onnx.node import Node, checked_axis, converts
+from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nncomp.frontend.common.axes import checked_axis
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.folding import is_symbolic
@@ -131,12 +132,6 @@ class Node:
 
 def _is_short(x: Value) -> bool:
     return not is_symbolic(x) and isinstance(x.type.size, int) and x.type.size <= 2 * MAX_RANK
-
-
-def checked_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ModelError(f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
 
 
 # A converter takes the node and then its inputs, with None for one that was left empty.

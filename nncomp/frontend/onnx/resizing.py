@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from nncomp.frontend.common.ratios import scaled_size
 from nncomp.frontend.onnx.node import Node, converts
-from nncomp.frontend.ratios import scaled_size
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Polynomial
 from nncomp.ir.ops.elementwise import in_floats

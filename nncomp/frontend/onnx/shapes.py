@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nncomp.frontend.common.axes import checked_axis
 from nncomp.frontend.onnx.files import dtype_name
-from nncomp.frontend.onnx.node import Node, checked_axis, converts
+from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.ops.stretching import expanded

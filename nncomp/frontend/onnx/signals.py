@@ -2,7 +2,8 @@
 
 import math
 
-from nncomp.frontend.onnx.node import Node, checked_axis, converts
+from nncomp.frontend.common.axes import checked_axis
+from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value

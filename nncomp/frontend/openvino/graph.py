@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from nncomp.frontend.onnx import Vocabulary
+from nncomp.frontend.common.op_builder import OpBuilder
 from nncomp.frontend.openvino.layer import CONVERTERS, Layer
 from nncomp.frontend.openvino.weights import has_four_bits
 from nncomp.ir.ops.stretching import all_stretchable
@@ -36,7 +36,7 @@ def aliases(text: str) -> list[str]:
     return [name.replace("\\,", ",") for name in re.split(r"(?<!\\),", text) if name]
 
 
-def read_entries(root: ElementTree.Element, weights: bytes, onnx: Vocabulary) -> dict[int, Entry]:
+def read_entries(root: ElementTree.Element, weights: bytes, onnx: OpBuilder) -> dict[int, Entry]:
     entries: dict[int, Entry] = {}
     ports: dict[tuple[int, int], Port] = {}
     for element in root.findall("layers/layer"):

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from nncomp.frontend.files import file_beside, read_bytes
-from nncomp.frontend.onnx import Vocabulary, survey
+from nncomp.frontend.common.files import file_beside, read_bytes
+from nncomp.frontend.common.op_builder import OpBuilder
+from nncomp.frontend.onnx import survey
 from nncomp.frontend.openvino.graph import Entry, Port, aliases, read_entries, translate
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
@@ -37,7 +38,7 @@ def import_ir(
     outputs: Sequence[str] | None,
     constants: Mapping[str, Any],
 ) -> Graph:
-    onnx = Vocabulary()
+    onnx = OpBuilder()
     try:
         entries = read_entries(_parse(xml), weights, onnx)
         declared = {

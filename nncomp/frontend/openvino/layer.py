@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from xml.etree import ElementTree
 
-from nncomp.frontend.onnx import Vocabulary
+from nncomp.frontend.common.op_builder import OpBuilder
 from nncomp.ir import dims, ops
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
@@ -25,7 +25,7 @@ class Layer:
     opset: int
     attributes: Mapping[str, str]
     output_count: int
-    onnx: Vocabulary
+    onnx: OpBuilder
     weights: bytes
     element: ElementTree.Element
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 
-from nncomp.frontend.onnx.node import checked_axis
+from nncomp.frontend.common.axes import checked_axis
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim

@@ -1,6 +1,6 @@
 """Converters for Fourier transforms. Complex numbers are pairs along a last axis."""
 
-from nncomp.frontend.onnx.node import checked_axis
+from nncomp.frontend.common.axes import checked_axis
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import ops
 from nncomp.ir.value import Value

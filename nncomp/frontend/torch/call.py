@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from nncomp.frontend.onnx import Vocabulary
+from nncomp.frontend.common.op_builder import OpBuilder
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Shape
 from nncomp.ir.types import computed_as
@@ -33,7 +33,7 @@ class Call:
 
     dtype: str
     shape: Shape
-    onnx: Vocabulary
+    onnx: OpBuilder
     stored: str = ""  # the type before it was widened
     is_all_read: bool = False  # whether a lookup's every element is sure to be computed
 

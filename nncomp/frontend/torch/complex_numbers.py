@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nncomp.frontend.onnx import Vocabulary
+from nncomp.frontend.common.op_builder import OpBuilder
 from nncomp.frontend.torch.call import CONVERTERS, Call
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
@@ -84,7 +84,7 @@ def _fourier(
     lengths = call.shape if inverse else x.shape
     for axis in axes if inverse else reversed(axes):
         options = {"inverse": inverse, "onesided": halved and axis == axes[-1]}
-        x = Vocabulary()("DFT", x, axis=axis, dft_length=[lengths[axis]], **options)
+        x = OpBuilder()("DFT", x, axis=axis, dft_length=[lengths[axis]], **options)
     points = call.value(dims.product(lengths[axis] for axis in axes))
     return x * ops.Pow(points, points.like(inverse - scaling / 2))  # the inverse has divided once
 

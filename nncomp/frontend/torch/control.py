@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nncomp.frontend.onnx import Subgraph
+from nncomp.frontend.common.op_builder import Subgraph
 from nncomp.frontend.torch.call import Call, as_tensor, converts
 from nncomp.ir.control import Loop
 from nncomp.ir.graph import walk

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from nncomp.frontend.onnx import Vocabulary
+from nncomp.frontend.common.op_builder import OpBuilder
 from nncomp.frontend.torch import halves, strides, survey
 from nncomp.frontend.torch.call import Call, as_tensor, dtype_name
 from nncomp.frontend.torch.complex_numbers import Complex
@@ -33,7 +33,7 @@ def _with_an_axis(x: Any) -> Any:
     return ops.Reshape(x, (1,)) if isinstance(x, Value) and not x.rank else x
 
 
-class Translator(Vocabulary):
+class Translator(OpBuilder):
     """`draws` says whether random ops may use nncomp's generator."""
 
     def __init__(self, sizes: Sizes, draws: bool = False) -> None:

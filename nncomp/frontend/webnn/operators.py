@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from nncomp.frontend.onnx import Vocabulary
+from nncomp.frontend.common.op_builder import OpBuilder
 from nncomp.frontend.webnn.arguments import Limits
 from nncomp.ir.value import Value
 
@@ -74,4 +74,4 @@ def operator(function: Function) -> Function:
 
 
 def onnx(op_type: str, /, *inputs: Value | None, **attributes: Any) -> Value:
-    return Vocabulary()(op_type, *inputs, **attributes)
+    return OpBuilder()(op_type, *inputs, **attributes)

@@ -9,7 +9,7 @@ from typing import Any
 import lark
 import numpy as np
 
-from nncomp.frontend.files import read_text
+from nncomp.frontend.common.files import read_text
 from nncomp.frontend.webnn import arguments
 from nncomp.frontend.webnn.arguments import require
 from nncomp.frontend.webnn.arithmetic import saturated

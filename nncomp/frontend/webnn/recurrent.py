@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from nncomp.frontend.onnx import Vocabulary
+from nncomp.frontend.common.op_builder import OpBuilder
 from nncomp.frontend.webnn.arguments import (
     FLOATS,
     Flag,
@@ -64,7 +64,7 @@ def _layer(
         return whole if layout == _ONNX_GATES[op_type] else ops.Concat(gates, 1)
 
     weight, recurrent, *biases = map(in_order, weights.values())
-    sequence, *finals = Vocabulary().several(
+    sequence, *finals = OpBuilder().several(
         *(op_type, 3, stacked(x), weight, recurrent, ops.Concat(tuple(biases), 1), None),
         *(tensor and stacked(tensor) for tensor in (*states.values(), peepholes)),
         direction=_ONNX_DIRECTIONS[direction],

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from nncomp import files
-from nncomp.frontend.files import fingerprint
+from nncomp.frontend.common.files import fingerprint
 from nncomp.frontend.webnn.arguments import require, value_of
 from nncomp.frontend.webnn.network import MLOperand, Network, Operation, descriptor
 from nncomp.frontend.webnn.operators import spec_name

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from nncomp.frontend.ratios import SizeFolder
+from nncomp.frontend.common.ratios import SizeFolder
 from nncomp.ir import dims, ops
 from nncomp.ir.control import body_inputs, with_fresh_numbers
 from nncomp.ir.dims import Dim

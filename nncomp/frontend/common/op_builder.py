@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from nncomp.frontend.common.translation import Translation
 from nncomp.frontend.onnx.node import CONVERTERS, Node, Tensors
 from nncomp.frontend.onnx.survey import NEWEST_OPSET
-from nncomp.frontend.translation import Translation
 from nncomp.ir.value import Value
 
 
@@ -19,7 +19,7 @@ class Subgraph:
     translate: Callable[[Sequence[Value], Sequence[Value]], list[Value]]
 
 
-class Vocabulary(Translation):
+class OpBuilder(Translation):
     """Sizes and axes may be given as tensors or, as in older opsets, as attributes."""
 
     def node(self, op_type: str = "", count: int = 1, **attributes: Any) -> Node:

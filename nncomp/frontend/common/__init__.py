@@ -1,0 +1,1 @@
+"""What the front ends share: reading files, following sizes, and layers as typed functions."""
