@@ -168,7 +168,7 @@ def compile(
         folder = (
             None
             if dump is None
-            else Dump(Path(dump, folder_of(name) * (len(names) > 1)), graphs[-1])
+            else Dump(Path(dump, folder_of(name) if len(names) > 1 else ""), graphs[-1])
         )
         next_stage()
         watchers = [*([folder.after_pass] if folder else []), *hooks, next_stage]

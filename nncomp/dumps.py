@@ -45,7 +45,7 @@ class _Formatter:
         known = {key for key, _ in self._seen.values()}
         text = format_keeping(graph, self._key)
         new = {key: data for key, data in self._seen.values() if key not in known}
-        return (self._heading * bool(self._seen) + text).encode(), new
+        return (self._heading + text if self._seen else text).encode(), new
 
     def _key(self, data: np.ndarray) -> str:
         place = data.ctypes.data, data.shape, data.strides, data.dtype
@@ -103,7 +103,7 @@ def write_graph(graph: Graph, path: Path) -> None:
     text, constants = _Formatter(beside.name).format(graph)
     if constants:
         files.check_own(beside, _holds_constants)
-    with files.replacing_together(*[beside] * bool(constants), path) as opened:
+    with files.replacing_together(*([beside, path] if constants else [path])) as opened:
         if constants:
             npz.add_arrays(opened[0], constants)
         opened[-1].write(text)
@@ -143,7 +143,8 @@ class Dump:
 
     def _add_graph(self, name: str, graph: Graph) -> None:
         text, new = self._formatter.format(graph)
-        names = *[_DUMPED_CONSTANTS] * bool(new), f"{self._count:02}-{name}.nnir"
+        file_name = f"{self._count:02}-{name}.nnir"
+        names = [_DUMPED_CONSTANTS, file_name] if new else [file_name]
         with self._folder.writing(*names) as opened:
             if new:
                 if self._has_constants:

@@ -60,7 +60,7 @@ def compile_model(
             tune=tuning_cache or tune,
             backend=backend,
             passes=pipeline,
-            hooks=[display.show_pass] * time_passes,
+            hooks=[display.show_pass] if time_passes else [],
             dump=dump,
             progress=progress,
         )

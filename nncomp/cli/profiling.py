@@ -36,7 +36,9 @@ def profile(
         rate = len(calls) * first.flops / time
         share = f"{rate / first.peak_flops_per_second:.0%}".replace("nan%", "")
         figures = (
-            *(display.duration(time), f"{time / result.seconds:.1%}", len(calls)),
+            display.duration(time),
+            f"{time / result.seconds:.1%}",
+            len(calls),
             *((f"{rate / 1e9:.0f}", share) if first.flops else ("", "")),
             f"{len(calls) * first.bytes / time / 1e9:.1f}" if first.bytes else "",
         )

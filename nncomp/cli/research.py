@@ -120,24 +120,17 @@ def compare(
 
 
 def _show_measurements(rows: Sequence["Measurement"], arrays: Any, json_path: Path | None) -> None:
+    def cells(row: "Measurement") -> tuple[object, ...]:
+        interval = "{:.3f} to {:.3f}".format(*row.interval)
+        if row.same_code:
+            interval = "" if row is rows[0] else "same code"
+        time, ratio = display.duration(row.seconds), f"{row.ratio:.3f}"
+        error = f"{row.error:.0e}" if row.error else 0
+        return row.name, time, ratio, interval, row.kernels, display.size(row.arena_bytes), error
+
     print(f"Inputs: {display.describe_tensors(arrays)}")
-    display.show_table(
-        ("pipeline", ">time", ">ratio", ">95% interval", ">kernels", ">arena", ">difference"),
-        (
-            (
-                *(row.name, display.duration(row.seconds), f"{row.ratio:.3f}"),
-                "same code" * (row is not rows[0])
-                if row.same_code
-                else "{:.3f} to {:.3f}".format(*row.interval),
-                *(
-                    row.kernels,
-                    display.size(row.arena_bytes),
-                    f"{row.error:.0e}" if row.error else 0,
-                ),
-            )
-            for row in rows
-        ),
-    )
+    headings = "pipeline", ">time", ">ratio", ">95% interval", ">kernels", ">arena", ">difference"
+    display.show_table(headings, map(cells, rows))
     records = [
         dataclasses.asdict(x) | {"error": x.error if math.isfinite(x.error) else None} for x in rows
     ]

@@ -48,7 +48,7 @@ def primitive(name: str, dtype: str, arguments: Sequence[str], library: str) -> 
     if dtype not in FLOATS:
         return f"{dtype}({name}({listed}))"
     function = _LIBRARY_NAMES.get(name, name.removeprefix("libm."))
-    return f"{library}.{function}{'f' * (dtype == 'float32')}({listed})"
+    return f"{library}.{function}{'f' if dtype == 'float32' else ''}({listed})"
 
 
 def convert(value: str, source: str, target: str) -> str:

@@ -14,7 +14,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from nncomp.ir.limits import MAX_FORMULA_LENGTH, MAX_SYMBOLIC_SIZE
 from nncomp.runtime.errors import ModelError
@@ -209,6 +209,10 @@ def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(dims)
 
 
+@overload
+def ceildiv(dividend: int, divisor: int) -> int: ...
+@overload
+def ceildiv(dividend: Dim, divisor: Dim) -> Dim: ...
 def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
     return floordiv(dividend + divisor - 1, divisor)
 
@@ -373,13 +377,13 @@ def _one_period(dim: Dim) -> list[int]:
 
 @functools.lru_cache(maxsize=1 << 14)
 def tidied(size: Dim) -> Dim:
-    """As one division, if it rises in even stairs, as any way of rounding up a size does."""
+    """As one division, if it is an even step function, as any way of rounding up a size is."""
     values = _one_period(size)
-    stairs = [(at, b - a) for at, (a, b) in enumerate(itertools.pairwise(values), 1) if a != b]
-    if not stairs or (len(values) - 1) % len(stairs):
+    steps = [(at, b - a) for at, (a, b) in enumerate(itertools.pairwise(values), 1) if a != b]
+    if not steps or (len(values) - 1) % len(steps):
         return size
-    (first, rise), width, (only,) = stairs[0], (len(values) - 1) // len(stairs), symbols(size)
-    if stairs != [(first + n * width, rise) for n in range(len(stairs))]:
+    (first, rise), width, (only,) = steps[0], (len(values) - 1) // len(steps), symbols(size)
+    if steps != [(first + n * width, rise) for n in range(len(steps))]:
         return size
     return values[0] + rise * floordiv(of(only) - only.lower + width - first, width)
 

@@ -33,7 +33,8 @@ class _Box:
         names = names or [x.op for x in self.members if x.operands]
         runs = [(name, len(list(run))) for name, run in itertools.groupby(names)]
         words = [name if count == 1 else f"{name} x{count}" for name, count in runs]
-        words[11:] = ["..."] * (len(words) > 11)
+        if len(words) > 11:
+            words[11:] = ["..."]
         yield from (" + ".join(words[at : at + 3]) for at in range(0, len(words), 3))
         yield str(self.result.type)
         if layout := self.result.type.layout:

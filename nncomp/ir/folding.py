@@ -22,7 +22,7 @@ _COSTLY = Lookup, ops.MatMul  # to repeat in each call, as for a bias by relativ
 _SIZE_TYPES = ("int64", "int32", "bool")
 
 
-class Folder:
+class ConstantFolder:
     """Folds nodes one at a time, within a budget that keeps a small model small."""
 
     def __init__(self, values: Iterable[Value]) -> None:

@@ -13,7 +13,7 @@ from nncomp.ir.guards import Guard
 from nncomp.ir.kernel.statements import Kernel
 from nncomp.ir.types import TensorType
 from nncomp.runtime.memory import ALIGNMENT as ALIGNMENT  # bytes, of each weight and each slot
-from nncomp.runtime.memory import aligned_bytes
+from nncomp.runtime.memory import aligned_bytes, round_up
 
 Message = tuple[str | int, ...]  # text, and the positions of the error record's values within it
 
@@ -67,7 +67,7 @@ class Program:
 
 def aligned_offsets(weights: Sequence[np.ndarray]) -> list[int]:
     """Where each starts when they lie in a row, and where the row ends."""
-    sizes = (-(-weight.nbytes // ALIGNMENT) * ALIGNMENT for weight in weights)
+    sizes = (round_up(weight.nbytes, ALIGNMENT) for weight in weights)
     return list(itertools.accumulate(sizes, initial=0))
 
 

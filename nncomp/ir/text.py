@@ -59,7 +59,7 @@ def format_keeping(graph: Graph, keep: Callable[[np.ndarray], str] | None) -> st
         if isinstance(item, Graph):
             return f"graph({format_keeping(item, keep)!r})"
         if isinstance(item, tuple):
-            return f"({', '.join(map(text, item))}{',' * (len(item) == 1)})"
+            return f"({', '.join(map(text, item))}{',' if len(item) == 1 else ''})"
         if not isinstance(item, np.ndarray):
             return repr(item.item() if isinstance(item, np.generic) else item)
         if item.size <= _MOST_LISTED:

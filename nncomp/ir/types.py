@@ -13,7 +13,7 @@ from nncomp.runtime.errors import ModelError
 FLOATS = tuple(name for name in DTYPE_NAMES if "float" in name)
 INTEGERS = tuple(name for name in DTYPE_NAMES if "int" in name)
 NUMBERS = FLOATS + INTEGERS
-BYTES = ("int8", "uint8")  # products of these are int32
+INT8S = ("int8", "uint8")  # products of these are int32
 HALVES = ("float16", "bfloat16")  # stored in 16 bits, computed in float32
 
 

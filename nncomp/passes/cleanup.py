@@ -4,7 +4,7 @@ from typing import Any
 
 from nncomp.ir import dims, guards, ops
 from nncomp.ir.dims import Dim
-from nncomp.ir.folding import Folder
+from nncomp.ir.folding import ConstantFolder
 from nncomp.ir.graph import Graph
 from nncomp.ir.value import Value
 
@@ -38,7 +38,7 @@ def _without_respellings(graph: Graph) -> Graph:
 
 def fold_constants(graph: Graph) -> Graph:
     """Compute what depends only on constants and sizes."""
-    folder = Folder(graph.values)
+    folder = ConstantFolder(graph.values)
     return graph.map(lambda _, value: folder.fold(value))
 
 

@@ -38,7 +38,7 @@ def graph_pass(source: Pass | Rule | Callable[[Graph], Graph]) -> Pass:
     if isinstance(source, Rule):
         return Pass(source.name, functools.partial(rewrite, rules=[source]))
     if not callable(source):
-        hint = "; add it with Pipeline.extended" * isinstance(source, Extension)
+        hint = "; add it with Pipeline.extended" if isinstance(source, Extension) else ""
         raise InputError(f"a pass is a rule or a function of a Graph, got {source!r:.60}{hint}")
     return Pass(getattr(source, "__name__", type(source).__name__), source)
 

@@ -74,7 +74,9 @@ def lower_precision(graph: Graph) -> Graph:
             weights = old.operands[1]
             if isinstance(weights, ops.Constant) and _overflows(weights.data, precision):
                 return []
-            return [0, 1] if native else [1] * isinstance(weights, ops.Constant)
+            if native:
+                return [0, 1]
+            return [1] if isinstance(weights, ops.Constant) else []
         if native and isinstance(old, ops.Attention) and old.dtype == "float32":
             return [0, 1, 2]
         if native and isinstance(old, ops.Add):  # a shortcut shares the product's narrow copy

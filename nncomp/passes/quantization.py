@@ -3,7 +3,7 @@
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.ops import Constant, Conv, Dequantize, MatMul, Quantize, scalar
-from nncomp.ir.types import BYTES
+from nncomp.ir.types import INT8S
 from nncomp.ir.value import Value
 from nncomp.passes.cleanup import fold_constants
 from nncomp.passes.engine import has_one_user, rewrite, rule
@@ -52,7 +52,7 @@ def _transposed(node: ops.Transpose, x: Value) -> Value:
 def drop_round_trip(node: Quantize) -> Value | None:
     match node:
         case Quantize(Dequantize(x, scale, zero) as inner) if (
-            _is_uniform(inner) and x.dtype in BYTES
+            _is_uniform(inner) and x.dtype in INT8S
         ):
             same = scalar(scale) == scalar(node.scale) and scalar(zero) == scalar(node.zero)
             if same and x.dtype == node.dtype and scalar(zero) is not None:
@@ -74,7 +74,7 @@ def multiply_integers(node: MatMul | Conv) -> Value | None:
     if not (isinstance(left, Dequantize) and isinstance(right, Dequantize)):
         return None
     depth = dims.product(node.extents)
-    if {left.x.dtype, right.x.dtype} - set(BYTES) or not dims.at_most(depth, _DEEPEST_PRODUCT):
+    if {left.x.dtype, right.x.dtype} - set(INT8S) or not dims.at_most(depth, _DEEPEST_PRODUCT):
         return None
     if isinstance(node, MatMul):
         free = set(range(left.rank - 1)), set(range(right.rank)) - {right.rank - 2}

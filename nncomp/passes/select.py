@@ -4,7 +4,7 @@ from nncomp import schedules
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.target import Target
-from nncomp.ir.types import BYTES, HALVES
+from nncomp.ir.types import HALVES, INT8S
 from nncomp.ir.value import Value
 from nncomp.passes.cleanup import fold_constants
 from nncomp.passes.engine import Rule, rewrite, rule
@@ -40,7 +40,7 @@ def match_signs(graph: Graph) -> Graph:
     @rule(ops.MatMul, ops.Conv)
     def move_into_range(node: ops.MatMul | ops.Conv) -> Value | None:
         left, right = node.operands
-        if left.dtype not in BYTES or _has_matching_signs(node, target):
+        if left.dtype not in INT8S or _has_matching_signs(node, target):
             return None
         return ops.integer_product(node, left.like(0), right.like(0), _left_type(target))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nncomp.ir import dims, ops
-from nncomp.ir.folding import Folder
+from nncomp.ir.folding import ConstantFolder
 from nncomp.ir.graph import Graph
 from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.ops import Add, Broadcast, Constant, Div, Mul, Reshape, Sub, Transpose, scalar
@@ -88,7 +88,7 @@ def delay_broadcast(node: Value) -> Value | None:
     if not any(isinstance(x, Broadcast) for x in node.operands):
         return None
     small = [x.x if isinstance(x, Broadcast) else x for x in node.operands]
-    return ops.broadcast(Folder(()).fold(node.rebuilt(small)), node.shape)
+    return ops.broadcast(ConstantFolder(()).fold(node.rebuilt(small)), node.shape)
 
 
 @rule(Add, Mul)

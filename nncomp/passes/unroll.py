@@ -9,7 +9,7 @@ from typing import Any
 from nncomp.ir import dims, ops
 from nncomp.ir.control import Loop
 from nncomp.ir.dims import Dim, Symbol
-from nncomp.ir.folding import Folder
+from nncomp.ir.folding import ConstantFolder
 from nncomp.ir.graph import Graph, substituted
 from nncomp.ir.guards import Guard, only_if
 from nncomp.ir.limits import MAX_UNROLLED_NODES
@@ -41,7 +41,7 @@ class _Unroller:
     def __init__(self) -> None:
         self.guards: list[Guard] = []  # what the results assume
         self.checks: list[ops.Check] = []
-        self._folder = Folder(())
+        self._folder = ConstantFolder(())
 
     def _known(self, value: Value) -> Any:
         return ops.scalar(self._folder.fold_all(value))

@@ -10,7 +10,7 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.ops import Constant
 from nncomp.ir.ops.quantized import QuantizedMatMul
-from nncomp.ir.types import BYTES
+from nncomp.ir.types import INT8S
 from nncomp.ir.value import Value
 from nncomp.passes.engine import has_one_user, rule
 from nncomp.passes.settings import current_settings, current_target
@@ -30,10 +30,12 @@ def _matrices(weights: Value) -> list[np.ndarray] | None:
     while has_one_user(weights) and (
         isinstance(weights, ops.View) or narrowest(weights) is not weights
     ):
-        views, weights = [weights] * isinstance(weights, ops.View) + views, weights.operands[0]
+        if isinstance(weights, ops.View):
+            views.insert(0, weights)
+        weights = weights.operands[0]
     if not (isinstance(weights, ops.Dequantize) and has_one_user(weights)):
         return None
-    if weights.x.dtype not in BYTES:
+    if weights.x.dtype not in INT8S:
         return None
     matrices: list[Value] = [ops.broadcast(x, weights.shape) for x in weights.operands]
     for view in views:

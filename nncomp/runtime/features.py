@@ -61,4 +61,5 @@ def required_bits(architecture: str, features: Collection[str]) -> Iterator[tupl
     for word, state, bits in _TABLES[architecture]:
         for name in (name for name in bits if name in features):
             yield name, word, 1 << bits[name]
-            yield from [(name, _XCR0, state)] * bool(state)
+            if state:
+                yield name, _XCR0, state

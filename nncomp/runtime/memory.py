@@ -8,6 +8,10 @@ ALIGNMENT = 64  # TVM's from_dlpack refuses less
 _HUGE_PAGE = 2 << 20
 
 
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """NumPy asks Linux for huge pages where the array is large, so that starts on one."""
     size = math.prod(shape) * dtype.itemsize

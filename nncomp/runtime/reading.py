@@ -1,5 +1,6 @@
 """Reads and checks large weights on several cores, since a process waits for that as it starts."""
 
+import math
 import os
 import threading
 import zlib
@@ -59,7 +60,7 @@ def read_into(data: memoryview, descriptor: int | None, start: int, verify: bool
     if not data.nbytes or (descriptor is None and not verify):
         return 0
     cores = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    length = max(-(-len(data) // cores), _LEAST_PART_BYTES)
+    length = max(math.ceil(len(data) / cores), _LEAST_PART_BYTES)
 
     def read_part(first: int) -> int:
         checksum, part = 0, data[first : first + length]

@@ -61,7 +61,7 @@ class ScheduledDepthwise(ops.Scheduled, ops.Conv):
 
 def even_run(width: int, longest: int) -> int:
     """The shortest run that covers a row in as few runs as the `longest` would."""
-    return -(-width // -(-width // longest))
+    return dims.ceildiv(width, dims.ceildiv(width, longest))
 
 
 def members_of(node: ops.Conv) -> int:

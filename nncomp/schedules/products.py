@@ -47,7 +47,7 @@ def with_equal_rank(left: Value, right: Value) -> tuple[Value, Value]:
 
 
 class Patches(ops.View):
-    """What each position of a convolution sees: [groups, positions, taps..., channels]."""
+    """Implicit im2col. What each position sees, as [groups, positions, taps..., channels]."""
 
     taps: tuple[int, ...]
     strides: tuple[int, ...]

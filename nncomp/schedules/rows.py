@@ -11,7 +11,7 @@ from nncomp.ir.value import Value
 
 
 class Row:
-    """It is read a few times, from the cache."""
+    """One row of a tensor, which a schedule reads a few times, from the cache."""
 
     def __init__(self, kernel: KernelBuilder, x: Value, index: Shape) -> None:
         self.kernel, self.x, self.index = kernel, x, index

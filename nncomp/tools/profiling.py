@@ -93,8 +93,12 @@ def profile(
     peaks = {kind: _measure_peak(variant, kind, module.threads) for kind in kinds}
     steps = (
         StepProfile(
-            *(step["name"], step["kernel"], tuple(step["ops"]), max(float(median), 1e-9)),
-            *(count(step["flops"]), count(step["bytes"])),
+            step["name"],
+            step["kernel"],
+            tuple(step["ops"]),
+            max(float(median), 1e-9),
+            count(step["flops"]),
+            count(step["bytes"]),
             peaks[step["arithmetic"]],
         )
         for step, median in zip(variant["steps"], np.median(runs, axis=0))

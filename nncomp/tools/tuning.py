@@ -15,7 +15,7 @@ from nncomp.codegen.llvm.build import build_artifact
 from nncomp.ir import Graph, Value, dims, ops
 from nncomp.ir.graph import walk
 from nncomp.ir.target import MATRIX_EXTENSIONS, Target
-from nncomp.ir.types import BYTES
+from nncomp.ir.types import INT8S
 from nncomp.ir.value import named
 from nncomp.lowering.program import make_program
 from nncomp.passes.default import default_pipeline
@@ -30,8 +30,8 @@ from nncomp.schedules.cpu import SCHEDULES, tiles
 CACHE_VERSION = 1
 _LEAST_FLOPS = 1e6  # a smaller product is over in microseconds
 _LEAST_GAIN = 0.03  # over the formula's choice; less is noise
-_BYTES_PER_HEAT = 1 << 30  # of the candidates that are compiled and timed together
-_SECONDS_PER_HEAT = 0.5
+_BYTES_PER_BATCH = 1 << 30  # of the candidates that are compiled and timed together
+_SECONDS_PER_BATCH = 0.5
 
 
 def default_cache() -> Path:
@@ -66,30 +66,30 @@ class Tuner:
         sample = _stand_in(node)
         candidates = _candidates(sample, self._target)
         footprint = 4 * sum(dims.typical(x.type.bytes) for x in (sample, *sample.operands))
-        per_heat = max(_BYTES_PER_HEAT // footprint, 1)
+        per_batch = max(_BYTES_PER_BATCH // footprint, 1)
         gains = {Choices(): 1 + _LEAST_GAIN}
-        for start in range(0, len(candidates), per_heat):
-            heat = [Choices(), *candidates[start : start + per_heat]]
-            seconds = self._time(node, heat)
-            gains |= dict(zip(heat[1:], seconds[0] / seconds[1:]))
+        for start in range(0, len(candidates), per_batch):
+            batch = [Choices(), *candidates[start : start + per_batch]]
+            seconds = self._time(node, batch)
+            gains |= dict(zip(batch[1:], seconds[0] / seconds[1:]))
         return max(gains, key=gains.__getitem__)
 
-    def _time(self, node: Value, heat: list[Choices]) -> np.ndarray:
+    def _time(self, node: Value, batch: list[Choices]) -> np.ndarray:
         """The candidates run as one model: they meet the same noise, and evict each other's
         weights as the layers of a real model do."""
         outputs = {}
-        for number in map(str, range(len(heat))):
+        for number in map(str, range(len(batch))):
             with named(number):
                 outputs[number] = _channels_last(_stand_in(node))
         graph = Graph([x for x in walk(outputs.values()) if isinstance(x, ops.Input)], outputs)
-        settings = Settings(self._target, choose=lambda value: heat[int(value.name)])
+        settings = Settings(self._target, choose=lambda value: batch[int(value.name)])
         program = make_program(graph, default_pipeline()["select_schedules":], settings)
         module = build_artifact(program, self._target).load()
         inputs = {
             x.label: np.ones(dims.static(x.shape), numpy_dtype(x.dtype)) for x in graph.inputs
         }
         runs: list[np.ndarray] = []
-        deadline = time.perf_counter() + _SECONDS_PER_HEAT
+        deadline = time.perf_counter() + _SECONDS_PER_BATCH
         while len(runs) < 7 or time.perf_counter() < deadline:
             runs.append(np.diff(module._time_steps(inputs)))
         return np.bincount([int(step.name) for step in program.steps], np.median(runs[2:], axis=0))
@@ -147,7 +147,7 @@ def _key(node: Value, target: Target) -> str:
         if not isinstance(x, Value):
             return str(x)
         shape = list(map(dims.typical, x.shape))
-        return f"{'constant ' * _is_constant(x)}{products.narrowest(x).dtype}{shape}"
+        return f"{'constant ' if _is_constant(x) else ''}{products.narrowest(x).dtype}{shape}"
 
     key = f"{node.op}({', '.join(map(describe, node.arguments().values()))})"
     extension = target.matrix_extension(products.narrowest(node.operands[0]).dtype)
@@ -170,7 +170,7 @@ def _stand_in(node: Value) -> Value:
     def operand(position: int, x: Value) -> Value:
         shape, dtype = tuple(map(dims.typical, x.shape)), products.narrowest(x).dtype
         source: Value = ops.Input("", dtype, shape)
-        if isinstance(x, ops.Constant) and dtype in BYTES:  # their range decides the kernel
+        if isinstance(x, ops.Constant) and dtype in INT8S:  # their range decides the kernel
             source = ops.Constant(x.data.copy())
         elif _is_constant(x):
             source = ops.Constant(np.ones(shape, numpy_dtype(dtype)))

@@ -125,6 +125,6 @@ def ablate(
     whole = pipeline_of(passes)
     lacking: dict[str, Passes] = {"all passes": whole}
     for at, name in enumerate(whole.names):
-        title = f"without {name}" + f" ({at + 1})" * (whole.names.count(name) > 1)
+        title = f"without {name}" + (f" ({at + 1})" if whole.names.count(name) > 1 else "")
         lacking[title] = whole[:at] + whole[at + 1 :]
     return compare(model, lacking, inputs, **options)

@@ -55,8 +55,8 @@ def test_tuning_is_right_and_happens_once(graph, tmp_path, monkeypatch):
 
 
 def test_the_fastest_candidate_is_kept_and_used(graph, tmp_path, monkeypatch):
-    def times(self, node, heat):
-        return 2.0 - nncomp.array([(c.winograd, c.vectors) == (2, 1) for c in heat]).numpy()
+    def times(self, node, batch):
+        return 2.0 - nncomp.array([(c.winograd, c.vectors) == (2, 1) for c in batch]).numpy()
 
     monkeypatch.setattr(Tuner, "_time", times)
     module = assert_compiles(graph, tune=tmp_path / "cache.json")

@@ -14,7 +14,7 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
-from nncomp.ir.folding import MOST_SIZES, Folder, entries, is_symbolic, moved
+from nncomp.ir.folding import MOST_SIZES, ConstantFolder, entries, is_symbolic, moved
 from nncomp.ir.graph import walk
 from nncomp.ir.guards import Guard, nonzero_divisor
 from nncomp.ir.value import Value
@@ -51,7 +51,7 @@ class _Ratio:
         return dims.maximum(self.floor(), 0) + dims.minimum(self.ceiling(), 0)
 
 
-class SizeFolder(Folder):
+class SizeFolder(ConstantFolder):
     """Only for what decides a shape. In a model's results, floats round as they always do."""
 
     def fold(self, value: Value) -> Value:

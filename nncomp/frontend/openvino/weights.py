@@ -6,7 +6,7 @@ import numpy as np
 
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import ops
-from nncomp.ir.types import BYTES, FLOATS
+from nncomp.ir.types import FLOATS, INT8S
 from nncomp.ir.value import Value
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import ModelError
@@ -40,9 +40,9 @@ def constant(layer: Layer) -> Value:
 def multiply(layer: Layer, a: Value, b: Value) -> Value:
     """Compressed weights are converted, perhaps less their zero points, and then scaled."""
     match a:
-        case ops.Cast(ops.Constant() as x) if x.dtype in BYTES and a.dtype in FLOATS:
+        case ops.Cast(ops.Constant() as x) if x.dtype in INT8S and a.dtype in FLOATS:
             return ops.Dequantize(x, b, x.like(0))
         case ops.Sub(ops.Cast(ops.Constant() as x), ops.Cast(ops.Constant() as zero)):
-            if x.dtype == zero.dtype and x.dtype in BYTES and a.dtype in FLOATS:
+            if x.dtype == zero.dtype and x.dtype in INT8S and a.dtype in FLOATS:
                 return ops.Dequantize(x, b, zero)
     return a * b

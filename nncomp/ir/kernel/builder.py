@@ -125,9 +125,10 @@ class KernelBuilder:
 
     def allocate_shared(self, size: int, dtype: str, swizzled: bool = False) -> Buffer:
         buffer = Buffer(self._name("shared"), dtype, swizzled)
-        self._shared_bytes += -self._shared_bytes % 1024 * swizzled  # the period of the pattern
+        if swizzled:
+            self._shared_bytes += -self._shared_bytes % 1024  # the period of the pattern
         self.append(statements.Allocate(buffer, size, self._shared_bytes))
-        self._shared_bytes += -(-size * bits(dtype) // 128) * 16
+        self._shared_bytes += dims.ceildiv(size * bits(dtype), 128) * 16
         self.phases[-1].shared_bytes = max(self.phases[-1].shared_bytes, self._shared_bytes)
         return buffer
 

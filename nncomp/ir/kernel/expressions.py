@@ -205,7 +205,7 @@ def mma(dtype: str, left: Expr, right: Expr, total: Expr) -> Expr:
 def wgmma(dtype: str, transposed: bool, lefts: Expr, rights: Expr, total: Expr) -> Expr:
     """On a GPU, four warps start to add the products of pairs of described matrices to a `total`
     of 64 rows. The result may be read only through `apply("await_product", ...)`."""
-    primitive = f"wgmma.{dtype}{'.transposed' * transposed}"
+    primitive = f"wgmma.{dtype}{'.transposed' if transposed else ''}"
     return Apply(total.dtype, total.lanes, primitive, (lefts, rights, total))
 
 

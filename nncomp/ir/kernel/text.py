@@ -93,9 +93,8 @@ class Printer:
     def statement(self, statement: Statement) -> None:
         match statement:
             case statements.Define(name, value) | statements.Assign(name, value):
-                lanes = f"  # {name.lanes} lanes" * (
-                    name.lanes > 1 and type(statement) is statements.Define
-                )
+                is_new_vector = name.lanes > 1 and type(statement) is statements.Define
+                lanes = f"  # {name.lanes} lanes" if is_new_vector else ""
                 self.line(f"{name.name} = {self.value(value)}{lanes}")
             case statements.Write(buffer, offset, value, mask):
                 self.line(f"{self._access(buffer, offset, mask)} = {self.value(value)}")

@@ -331,9 +331,9 @@ class LibraryFunction(Unary):
 
     function: str
     functions = (
-        *("sin", "cos", "tan", "asin", "acos", "atan"),
-        *("sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log2", "log10"),
-    )
+        "sin", "cos", "tan", "asin", "acos", "atan",
+        "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log2", "log10",
+    )  # fmt: skip
 
     def infer_dtype(self) -> str:
         self.require(self.function in self.functions, f"there is no function {self.function!r}")

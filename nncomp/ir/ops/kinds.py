@@ -12,7 +12,7 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask
-from nncomp.ir.types import BYTES, FLOATS, NUMBERS, TensorType, integer_range
+from nncomp.ir.types import FLOATS, INT8S, NUMBERS, TensorType, integer_range
 from nncomp.ir.value import Value
 from nncomp.runtime.dtypes import DTYPE_NAMES
 
@@ -42,13 +42,13 @@ def common_dtype(node: Value, operands: Sequence[Value], allowed: Sequence[str] 
 
 
 def product_dtype(node: Value) -> str:
-    if all(x.dtype in BYTES for x in node.operands):
+    if all(x.dtype in INT8S for x in node.operands):
         return "int32"
     return common_dtype(node, node.operands, NUMBERS)
 
 
 def multiply_arrays(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    if left.dtype.name not in BYTES:
+    if left.dtype.name not in INT8S:
         return left @ right
     return (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64)  # exact, and fast
 

@@ -81,12 +81,12 @@ class ScatterRows(Serial):
         with kernel.parallel([height], self.type.size // lanes) as (row,):
             for column, mask in kernel.vectors(width, lanes):
                 kernel.store((row, column), kernel.load(self.x, (row, column), mask), mask)
-        with kernel.parallel([], 0), kernel.loop(self.rows.shape[0]) as turn:
-            given = kernel.load(self.rows, (turn,))
+        with kernel.parallel([], 0), kernel.loop(self.rows.shape[0]) as update:
+            given = kernel.load(self.rows, (update,))
             with kernel.when((given >= 0) & (given < expressions.index(height))):
                 row = kernel.bind(given, height)
                 for column, mask in kernel.vectors(width, lanes):
-                    element = kernel.load(self.updates, (turn, column), mask)
+                    element = kernel.load(self.updates, (update, column), mask)
                     if self.kind != "replace":
                         element = COMBINERS[self.kind](kernel.stored((row, column), mask), element)
                     kernel.store((row, column), element, mask)

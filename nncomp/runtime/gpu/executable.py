@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import math
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from nncomp.runtime.formulas import compute
 from nncomp.runtime.gpu.compatibility import choose_variant, is_native, needs
 from nncomp.runtime.gpu.driver import Card, KernelNode
 from nncomp.runtime.gpu.memory import Allocation, DeviceArray
+from nncomp.runtime.memory import round_up
 
 _MOST_GRAPHS = 32
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a function's attribute
@@ -81,7 +83,7 @@ class GpuExecutable:
         needed: int = entry["shared_bytes"]
         if needed <= _SMALL_SHARED_BYTES or not self.variant.get("takes_turns"):
             return needed
-        share = -(-blocks // self.card.multiprocessors)
+        share = math.ceil(blocks / self.card.multiprocessors)
         return max(needed, self.card.shared_bytes // (share + 1))
 
     def run(self, sizes: Sizes, addresses: Sequence[int]) -> None:
@@ -128,7 +130,7 @@ class GpuExecutable:
     def _place_slots(self, sizes: Sizes) -> tuple[list[int], int]:
         """Their addresses, and the bytes of them all."""
         lengths = (compute(slot, sizes) for slot in self.variant["slots"])
-        padded = (-(-length // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT for length in lengths)
+        padded = (round_up(length, _SLOT_ALIGNMENT) for length in lengths)
         *offsets, total = itertools.accumulate(padded, initial=0)
         if self._arena is None or self._arena.size < total:
             self._drop_arena()
@@ -152,7 +154,9 @@ class GpuExecutable:
                 entry = self.variant["functions"][launch["function"]]
                 node = KernelNode(
                     self._functions[launch["function"]],
-                    *((blocks, 1, 1), (entry["threads"], 1, 1), self._shared(entry, blocks)),
+                    (blocks, 1, 1),
+                    (entry["threads"], 1, 1),
+                    self._shared(entry, blocks),
                     places.ctypes.data,
                 )
                 yield "cuGraphAddKernelNode", ctypes.byref(node)  # the driver copies the values

@@ -41,7 +41,7 @@ def _obtain(card: Card, size: int) -> int:
                 _idle_blocks(card).remove(block)
                 return block[1]
     with card.current():
-        for _ in range(2 * (size < 1 << 62)):
+        for _ in range(2 if size < 1 << 62 else 0):
             with contextlib.suppress(OutOfMemoryError):
                 return card.get("cuMemAlloc_v2", size)
             _trim(card, 0)

@@ -1,4 +1,4 @@
-"""Attention in tiles, with an online softmax: its memory does not grow with the sequence.
+"""FlashAttention: tiles and an online softmax, so memory does not grow with the sequence.
 
 The scores are computed transposed, keys down and queries across the lanes. Keys are then read in
 place, and the softmax needs no operation across lanes.
@@ -53,8 +53,8 @@ class Task:
         self.first_query, self.panels = first_query, kernel.bind(panels, most_panels + 1)
         self.dtype, self.pack = node.arithmetic(), tiles.packing(node.arithmetic())
         depth, self.columns = dims.static((node.keys.shape[-1], node.shape[-1]))
-        self.steps = -(-depth // self.pack // self.step_unit) * self.step_unit
-        self.pitch = -(-self.columns // self.lanes) * self.lanes
+        self.steps = dims.ceildiv(depth, self.pack * self.step_unit) * self.step_unit
+        self.pitch = dims.ceildiv(self.columns, self.lanes) * self.lanes
         word = "float32" if self.pack == 1 else "int32"
         self.transposed = kernel.allocate(most_panels * self.steps * width, word)
         self.values = kernel.allocate(self.keys_per_block // self.pack * self.pitch, word)

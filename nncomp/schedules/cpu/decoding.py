@@ -1,4 +1,4 @@
-"""Attention for a few queries, as when generating text: a tile would be mostly padding.
+"""Decode attention, for the few queries of text generation: a tile would be mostly padding.
 
 A task takes one query through the keys in blocks, with the depth in the lanes.
 """

@@ -29,8 +29,9 @@ def _cost(node: ops.Conv, kept: int, target: Target) -> float:
     if terms > _MOST_TERMS or any(stride > 1 for stride in node.strides[kept:]):
         return math.inf
     dtype = tiles.operands_for(node.x, node.weights, target)[0].dtype
-    steps = -(-channels // tiles.packing(dtype)) * math.prod(taps[:kept])
-    return steps * -(-filters * terms // target.lanes) + _TERM_COST * filters * terms * (terms > 1)
+    steps = dims.ceildiv(channels, tiles.packing(dtype)) * math.prod(taps[:kept])
+    adding = _TERM_COST * filters * terms if terms > 1 else 0
+    return steps * dims.ceildiv(filters * terms, target.lanes) + adding
 
 
 def taps_as_filters(node: ops.Conv, target: Target, choices: Choices) -> Value | None:

@@ -1,4 +1,4 @@
-"""Gives the part of a loop nest that meets no padding its own code, without masks.
+"""Loop peeling: the part of a loop nest that meets no padding gets its own code, without masks.
 
 No mask is removed here. They fold away, because the indices of that part have tighter bounds.
 A nest's `steps` are a position on each axis of its result, and then the number of a vector.

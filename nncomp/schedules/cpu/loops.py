@@ -106,7 +106,7 @@ def _emit_loops(
         split = dims.product(shape[axis] for axis in last)
         block = max(1, per_task // max(dims.typical(row), 1))
     else:
-        split, block = row, -(-per_task // lanes) * lanes
+        split, block = row, dims.ceildiv(per_task, lanes) * lanes
     extents = [shape[axis] for axis in outer]
     piece_at = len(outer) - (transposes and not whole_rows)
     extents.insert(piece_at, dims.ceildiv(split, block))

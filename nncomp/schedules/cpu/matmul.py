@@ -1,6 +1,7 @@
 """The matrix product, on a right operand packed into panels as wide as the register tile."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -95,7 +96,7 @@ class TiledMatMul(ops.Scheduled):
             Partition(rows, self.tile_rows),
             self.type.size * (steps + 2) // (2 * lanes),
         )
-        per_task = -(-_TASK_STEPS // max(dims.typical(steps), 1))
+        per_task = dims.ceildiv(_TASK_STEPS, max(dims.typical(steps), 1))
         with self._each_tile(kernel, row_tiles.count, per_task, cycles) as tile:
             first_row, height = row_tiles.locate(tile.number)
             corner = (*tile.batch, kernel.bind(first_row, rows), tile.panel)
@@ -120,8 +121,8 @@ class TiledMatMul(ops.Scheduled):
             first, size = blocks.locate(block)
             size = kernel.bind(size, blocks.largest + 1)
             staged = kernel.allocate(self.tile_rows * self.width, self.dtype)
-            with kernel.loop(dims.minimum(per_task, size - part * per_task)) as turn:
-                in_block = part * per_task + turn
+            with kernel.loop(dims.minimum(per_task, size - part * per_task)) as iteration:
+                in_block = part * per_task + iteration
                 yield Tile(tuple(batch), panel, first + in_block, in_block, size, staged)
 
     def _index(self, corner: Shape, row: Dim, column: Dim) -> Shape:
@@ -181,8 +182,8 @@ class TiledMatMul(ops.Scheduled):
         share = kernel.bind(share, line * prefetches + 1)
 
         def right(step: Shape, vector: int) -> Expr:
-            turn = step[-1] % UNROLL
-            if isinstance(turn, int) and (number := vector * UNROLL + turn) < prefetches:
+            iteration = step[-1] % UNROLL
+            if isinstance(iteration, int) and (number := vector * UNROLL + iteration) < prefetches:
                 done = flatten((*step[:-1], step[-1] // UNROLL), (*depth[:-1], depth[-1] // UNROLL))
                 ahead = (tile.in_block * passes + done) * share + number * line
                 self._prefetch(kernel, right_batch, panel + 1, ahead)
@@ -218,10 +219,12 @@ class TiledMatMul(ops.Scheduled):
             return 0
         rows = self.shape[-2]
         tile_count = (
-            min(-(-rows // self.tile_rows), self.block_tiles) if isinstance(rows, int) else 3
+            min(dims.ceildiv(rows, self.tile_rows), self.block_tiles)
+            if isinstance(rows, int)
+            else 3
         )
         lines = UNROLL * self.width * tiles.packing(self.left.dtype) * bits(self.panels.dtype) / 512
-        return min(int(-(-lines // tile_count)), 2 * UNROLL)
+        return min(math.ceil(lines / tile_count), 2 * UNROLL)
 
 
 def cached_rows(panels: Value, target: Target) -> int:
@@ -260,7 +263,7 @@ def packed_product(left: Value, right: Value, target: Target, choices: Choices) 
     panels = pack_panels(right, tiles.packing(left.dtype), vectors * target.lanes)
     block_rows = choices.block_rows or cached_rows(panels, target)
     if isinstance(height := left.shape[rank], int):
-        block_rows = min(block_rows, -(-height // rows) * rows)
+        block_rows = min(block_rows, dims.ceildiv(height, rows) * rows)
     return TiledMatMul(left, panels, columns, rows, max(block_rows // rows, 1), kind)
 
 

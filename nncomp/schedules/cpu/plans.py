@@ -151,7 +151,11 @@ def cycles_per_term(
 ) -> float:
     terms, lanes, per_vector = max(dims.typical(dims.product(reduced)), 1), plan.lanes, 1.0
     for access in (accesses := _trial(kernel, shape, body, plan)):
-        cost = -(-lanes // kernel.target.lanes) if is_contiguous(access.offset) else 1.5 * lanes
+        cost = (
+            dims.ceildiv(lanes, kernel.target.lanes)
+            if is_contiguous(access.offset)
+            else 1.5 * lanes
+        )
         if isinstance(access, Load) and (stride := short_stride(access.offset)):
             cost = 1 + abs(stride)
         cost += 4 * lanes * _vector_divisions(access)
@@ -162,4 +166,4 @@ def cycles_per_term(
         # The lanes evict each other from the cache. If symbolic, they are often a batch of one.
         per_vector *= 1.5
         length = length if isinstance(extent, int) else 1
-    return (per_vector * -(-length // lanes) + (8 if lanes > 1 else 1)) / length
+    return (per_vector * dims.ceildiv(length, lanes) + (8 if lanes > 1 else 1)) / length

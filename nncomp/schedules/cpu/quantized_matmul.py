@@ -107,7 +107,7 @@ class UnpackingMatMul(TiledMatMul):
         with kernel.loop(self.scales.shape[1]) as block:
             chains = [
                 [kernel.variable(literal(0.0), lanes) for _ in places]
-                for _ in range(-(-_CHAINS // len(places)))
+                for _ in range(dims.ceildiv(_CHAINS, len(places)))
             ]
             for step, in_word, weights in self._unpack(kernel, panel, block):
                 left = [kernel.load(self.left, (n, block * self.block + step)) for n in range(rows)]
@@ -174,7 +174,7 @@ def unpacking_matmul(node: QuantizedMatMul, target: Target, choices: Choices) ->
         for x in (node.scales, node.zeros)
     )
     panels = pack_panels(ops.constant(words, "uint32"), 1, width)
-    block_tiles = -(-_BLOCK_ROWS // tile_rows)
+    block_tiles = dims.ceildiv(_BLOCK_ROWS, tile_rows)
     return UnpackingMatMul(
         node.left, panels, columns, tile_rows, block_tiles, "float32", scales, zeros, bits
     )

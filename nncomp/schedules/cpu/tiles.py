@@ -19,7 +19,7 @@ from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import SMALL_WEIGHTS, Expr, dot, fma, literal
 from nncomp.ir.kernel.statements import Fence
 from nncomp.ir.target import Target
-from nncomp.ir.types import BYTES, bits
+from nncomp.ir.types import INT8S, bits
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 
@@ -69,7 +69,7 @@ def multiply_add(dtype: str, left: Expr, right: Expr, total: Expr) -> Expr:
 def tallest_tile(target: Target, vectors: int, dtype: str = "float32") -> int:
     """The rows that fit in the registers, beside the vectors and one broadcast element."""
     spare = vectors + 1
-    if dtype in BYTES and not target.dot_extension(dtype):
+    if dtype in INT8S and not target.dot_extension(dtype):
         spare = 2 * spare + 2  # each is split into its even and odd bytes
     elif dtype == SMALL_WEIGHTS:
         spare += 2  # a product on its way to the sum, and the ones that add up its pairs
@@ -83,12 +83,12 @@ def choose_vectors(target: Target, rows: Dim, columns: Dim, dtype: str = "float3
     height, width = max(dims.typical(rows), 1), max(dims.typical(columns), 1)
 
     def cycles(vectors: int) -> float:
-        tiles = -(-height // tallest_tile(target, vectors, dtype))
+        tiles = dims.ceildiv(height, tallest_tile(target, vectors, dtype))
         mean_rows = height / tiles
         # The vectors stream from the second-level cache, so they cost more than broadcasts.
         loads = mean_rows + 2 * vectors
         step = max(mean_rows * vectors, loads, _BUSY_ACCUMULATORS) + loads / 8 + vectors / 8
-        return step * tiles * -(-width // (vectors * target.lanes))
+        return step * tiles * dims.ceildiv(width, vectors * target.lanes)
 
     return min(range(1, MOST_VECTORS + 1), key=cycles)
 
@@ -112,7 +112,9 @@ class Partition:
         """The sizes that parts can have."""
         if not isinstance(self.total, int) or not isinstance(self.count, int):
             return range(self.largest, 0, -1)
-        return sorted({-(-self.total // self.count), self.total // self.count}, reverse=True)
+        return sorted(
+            {dims.ceildiv(self.total, self.count), self.total // self.count}, reverse=True
+        )
 
     def locate(self, part: Dim) -> tuple[Dim, Dim]:
         """The first item and the size of a part. The larger parts come first."""

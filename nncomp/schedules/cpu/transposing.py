@@ -1,6 +1,6 @@
 """A kernel that computes its vectors along some axes and stores them along others.
 
-A task computes a square into local memory, turns it over in registers, and stores it. So it uses
+A task computes a square into local memory, transposes it in registers, and stores it. So it uses
 whole cache lines on both sides, whatever the strides.
 """
 

@@ -11,7 +11,7 @@ from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Mask, below, both
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes, multiply_arrays
 from nncomp.ir.target import Target
-from nncomp.ir.types import BYTES, TensorType
+from nncomp.ir.types import INT8S, TensorType
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
@@ -47,7 +47,7 @@ class BlockMatMul(ops.Scheduled):
     @property
     def transposed(self) -> bool:
         """Whether the rows of the right tiles run along the depth."""
-        return self.right.dtype in BYTES
+        return self.right.dtype in INT8S
 
     def infer(self) -> TensorType:
         *batch, rows, _ = self.matrix.shape

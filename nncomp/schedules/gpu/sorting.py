@@ -7,7 +7,7 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
-from nncomp.ir.folding import Folder
+from nncomp.ir.folding import ConstantFolder
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, index, maximum, minimum, select
 from nncomp.ir.limits import MAX_GPU_ELEMENTS
@@ -131,7 +131,7 @@ def sorted_scatter(node: ops.ScatterRows, target: Target, choices: Choices) -> V
         return node.x
     rows, updates = node.rows, node.updates
     if not node.ascending:
-        fold = Folder(()).fold  # constant rows are sorted now
+        fold = ConstantFolder(()).fold  # constant rows are sorted now
         order = fold(ops.TopPositions(rows, count, False))
         rows, updates = fold(ops.Gather(rows, order, 0)), ops.Gather(updates, order, 0)
     return SortedScatter(node.x, rows, updates, node.kind)

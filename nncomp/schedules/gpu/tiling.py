@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nncomp.ir import dims
 from nncomp.ir.target import Target
-from nncomp.ir.types import BYTES, bits
+from nncomp.ir.types import INT8S, bits
 from nncomp.ir.value import Value
 from nncomp.schedules.gpu.accumulators import (
     Accumulator,
@@ -142,6 +142,6 @@ class _Product:
 
     def _stage_bytes(self, tiling: Tiling) -> int:
         down, across, deep = tiling.tile
-        sides = (across, deep) if self.dtype in BYTES else (deep, across)
+        sides = (across, deep) if self.dtype in INT8S else (deep, across)
         size = sum(Tile.size(self.dtype, *x, self.kind.swizzled) for x in ((down, deep), sides))
         return size * bits(self.dtype) // 8

@@ -65,7 +65,7 @@ class MatrixMatMul(matmul.TiledMatMul):
 
     def emit(self, kernel: KernelBuilder) -> None:
         strips, steps = self.shape[-2] // self.line * self._strips.count, dims.product(self._depth)
-        per_task = -(-_TASK_STEPS // max(dims.typical(steps), 1))
+        per_task = dims.ceildiv(_TASK_STEPS, max(dims.typical(steps), 1))
         cycles = self.type.size * (steps + 2) // SIDE
         with self._each_tile(kernel, dims.ceildiv(strips, 2), per_task, cycles) as tile:
             registers.set_shapes(kernel, self._height, self.words)
@@ -142,10 +142,10 @@ def step_elements(dtype: str, depth: Dim) -> int:
     pack = tiles.packing(dtype)
     if not isinstance(depth, int):
         return SIDE * pack
-    words = -(-depth // pack)
-    fewest = -(-words // SIDE)
+    words = dims.ceildiv(depth, pack)
+    fewest = dims.ceildiv(words, SIDE)
     steps = next((n for n in range(fewest, fewest * 3 // 2 + 1) if words % n == 0), fewest)
-    return -(-words // steps) * pack
+    return dims.ceildiv(words, steps) * pack
 
 
 def matrix_product(

@@ -42,7 +42,8 @@ def _direct_cost(node: ops.Conv, target: Target) -> float:
 def _cost(node: ops.Conv, side: int, target: Target) -> float:
     batch, _, *sizes = map(dims.typical, node.shape)
     all_filters, channels = dims.static(node.weights.shape[:2])
-    filters, count = all_filters // node.groups, batch * math.prod(-(-n // side) for n in sizes)
+    filters = all_filters // node.groups
+    count = batch * math.prod(dims.ceildiv(n, side) for n in sizes)
     multiplying = channels * filters * math.hypot(count, _weight_cost(target))
     moved = count * (channels + filters) + (channels * filters if is_live(node.weights) else 0)
     return (side + 2) ** 2 * (multiplying + _TRANSFORM_COST * moved)

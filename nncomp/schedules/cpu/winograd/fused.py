@@ -30,7 +30,7 @@ _LEAST_POINTS_PER_WEIGHT = 4  # with fewer, moving them costs less than rereadin
 
 def _pitch(length: int) -> int:
     """An odd number of cache lines, so that rows fall in different sets."""
-    return (-(-length // _LINE) | 1) * _LINE
+    return (dims.ceildiv(length, _LINE) | 1) * _LINE
 
 
 class WinogradBlocks(Transform):
