@@ -134,7 +134,7 @@ class Dump:
     def add_program(self, program: Program) -> None:
         kernels = dict.fromkeys(step.kernel for step in program.steps)
         calls = (f"# {x.kernel.name}: {' '.join(x.ops)}, at {x.name!r}\n" for x in program.steps)
-        texts = (format_kernel(kernel, program.symbols) for kernel in kernels)
+        texts = (format_kernel(kernel) for kernel in kernels)
         self.add_listing("kernels.txt", "\n\n".join(["".join(calls), *texts]))
 
     def add_listing(self, name: str, text: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.guards import Guard
-from nncomp.ir.kernel.statements import Kernel
+from nncomp.ir.kernel.kernel import Access, Kernel
 from nncomp.ir.types import TensorType
 from nncomp.runtime.memory import ALIGNMENT as ALIGNMENT  # bytes, of each weight and each slot
 from nncomp.runtime.memory import aligned_bytes, round_up
@@ -38,6 +38,10 @@ class Step:
     bytes: Dim
     binds: Dim | None = None  # the size that its result gives; such a step ends a segment
 
+    @property
+    def written(self) -> list[Place]:
+        return [x for x, access in zip(self.places, self.kernel.access) if Access.WRITE in access]
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -56,7 +60,7 @@ class Program:
 
     @functools.cached_property
     def symbols(self) -> list[Symbol]:
-        """In the order in which kernels take them."""
+        """In the order in which they become known."""
         bound = (step.binds for step in self.steps if step.binds is not None)
         return dims.symbols(*map(dims.of, self.input_symbols), *bound)
 

@@ -6,10 +6,11 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from nncomp import schedules
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.dims import Dim, Shape, Symbol
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable, both, lane, literal, masked
-from nncomp.ir.kernel.statements import Check, Copy, Define, Prefetch
+from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable, literal
+from nncomp.ir.kernel.kernel import Kernel
+from nncomp.ir.kernel.statements import Check, Define, Prefetch
 from nncomp.ir.ops.views import behind_views
 from nncomp.ir.program import Message
 from nncomp.ir.target import Target
@@ -17,7 +18,7 @@ from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value
 from nncomp.lowering.sharing import Group, needs_buffer
 from nncomp.passes.fuse import epilogue_of, is_anchor
-from nncomp.schedules.gpu import turns
+from nncomp.schedules.gpu.builder import GpuBuilder
 
 
 class FusedKernel(KernelBuilder):
@@ -30,19 +31,21 @@ class FusedKernel(KernelBuilder):
         self.buffers = {
             value: Buffer(f"tensor{number}", value.dtype) for number, value in enumerate(tensors)
         }
-        self._root, self._values, self._counters = tensors[-1], values, group.counters
+        self._root, self.values, self._counters = group.results[0], values, group.counters
+        self._access = list(map(group.access, tensors))
         self._anchor = next(filter(is_anchor, values), None)
         self._epilogue = epilogue_of(self._anchor, values) if self._anchor else []
         self._current: dict[Value, Expr] = {}  # the epilogue's elements so far
         self._loaded: dict[Hashable, Expr] | None = None  # within one outermost load or store
 
-    def build(self) -> None:
+    def build(self, symbols: Sequence[Symbol]) -> Kernel:
         if isinstance(self._anchor, ops.Scheduled):
             self._anchor.emit(self)
         elif isinstance(self._anchor, ops.Reduction):
             schedules.for_target(self.target).emit_reduction(self, self._anchor)
         else:
-            schedules.for_target(self.target).emit_formula(self, self._values[-1])
+            schedules.for_target(self.target).emit_formula(self, self.values[-1])
+        return Kernel(list(self.buffers.values()), self._access, self.phases, tuple(symbols))
 
     def load(self, value: Value, index: Sequence[Dim], mask: Mask = None) -> Expr:
         if value in self._current:
@@ -83,43 +86,12 @@ class FusedKernel(KernelBuilder):
         value, index = behind_views(value, index)
         return (self.buffers[value], value.type.offset(index)) if needs_buffer(value) else None
 
-    def copy(
-        self, buffer: Buffer, offset: Dim, value: Value, index: Sequence[Dim], mask: Mask
-    ) -> None:
-        source, at, inside = value, tuple(index), mask
-        while isinstance(source, ops.View | ops.Pad):
-            at = source.source_index(at)
-            if isinstance(source, ops.Pad):
-                if repr(ops.scalar(source.fill)) not in ("0", "0.0"):
-                    break
-                inside = both(inside, source.inside(at))
-            source = source.x
-        lanes = dims.lanes(offset)
-        if needs_buffer(source) and (inside is None or inside.lanes == 1):
-            start = source.type.offset(at) - lane(lanes)
-            if dims.lanes(start) == 1 and all(
-                factor % lanes == 0 for _, factor in dims.terms(start)
-            ):
-                self.append(Copy(buffer, offset, self.buffers[source], start, inside))
-                return
-        self.write(buffer, offset, masked(mask, self.load(value, index, mask), 0))
-
     @contextlib.contextmanager
     def parallel(self, extents: Sequence[Dim], cycles: Dim) -> Iterator[Shape]:
         with super().parallel(extents, cycles) as index:
             for counter, constant in self._counters.items():
                 self.append(Define(counter, self.load(constant, ())))
             yield index
-
-    @contextlib.contextmanager
-    def blocks(self, extents: Sequence[Dim], threads: int) -> Iterator[tuple[Shape, Dim]]:
-        with super().blocks(extents, threads) as (index, thread):
-            sparse = any(isinstance(x, ops.Lookup) for x in self._values)
-            if self.target.takes_turns and not sparse:
-                turns.prefetch_weights(self, thread, self.buffers)
-            yield index, thread
-        if self.target.takes_turns:
-            turns.take_turn(self, self.buffers)
 
     @contextlib.contextmanager
     def when(self, condition: Mask) -> Iterator[None]:
@@ -142,7 +114,7 @@ class FusedKernel(KernelBuilder):
             if access.buffer in large and known.issuperset(dims.symbols(access.offset)):
                 self.append(Prefetch(access.buffer, access.offset))
         # Also the row of a sequence that one step of a loop adds. A wrong step does no harm here.
-        for x in (x for x in self._values if isinstance(x, ops.Gather) and x.x in self.buffers):
+        for x in (x for x in self.values if isinstance(x, ops.Gather) and x.x in self.buffers):
             if x.indices.rank == 0 and x.shape == self._anchor.shape:
                 step = self.bind(self.load(x.indices, ()).cast("int64"), x.x.shape[x.axis])
                 place = x.x.type.offset((*index[: x.axis], step, *index[x.axis :]))
@@ -151,5 +123,13 @@ class FusedKernel(KernelBuilder):
     def check(self, value: Value, failed: Expr, *message: str | Expr) -> None:
         shown = [part for part in message if isinstance(part, Expr)]
         parts = tuple(shown.index(part) if isinstance(part, Expr) else part for part in message)
-        number = self.checks.setdefault((self._values.index(value), parts), len(self.checks))
+        number = self.checks.setdefault((self.values.index(value), parts), len(self.checks))
         self.append(Check(failed, number, tuple(shown)))
+
+
+class _FusedGpuKernel(GpuBuilder, FusedKernel):
+    pass
+
+
+def builder_for(target: Target) -> type[FusedKernel]:
+    return _FusedGpuKernel if target.is_gpu else FusedKernel

@@ -6,17 +6,14 @@ from dataclasses import dataclass
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph
-from nncomp.ir.guards import Guard
-from nncomp.ir.kernel.statements import Kernel
-from nncomp.ir.limits import MAX_GPU_ELEMENTS
+from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.program import Message, Program, Step
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
-from nncomp.lowering.fused import FusedKernel
+from nncomp.lowering.fused import builder_for
 from nncomp.lowering.memory import plan_memory
 from nncomp.lowering.sharing import kernel_groups, needs_buffer
 from nncomp.passes.fuse import is_anchor, is_in_memory
-from nncomp.runtime.errors import ModelError
 
 
 @dataclass(frozen=True)
@@ -30,20 +27,19 @@ def lower(graph: Graph, target: Target) -> Program:
         label = max((x.label for x in graph.inputs), key=len, default="") + " random state"
         state = ops.Input(label, ops.RandomState.element_type, ops.RandomState.sizes)
         graph = graph.with_random_state(state, state)
+    builder_type = builder_for(target)
+    limits = builder_type.limits(graph)
     groups = kernel_groups(value for value in graph.values if isinstance(value, ops.Store))
-    memory = plan_memory(graph, [group.tensors for group in groups.values()])
+    memory = plan_memory(graph, [(group.reads, group.results) for group in groups.values()])
     built: dict[Hashable, _Built] = {}
     steps = []
     for root, group in groups.items():
         values = group.values
         if 0 in root.shape:
             continue
-        if target.is_gpu:
-            _check_fit_for_gpu([*values, root])
         if (key := group.structure()) not in built:
-            builder = FusedKernel(target, group)
-            builder.build()
-            kernel = Kernel(f"kernel{len(built)}", list(builder.buffers.values()), builder.phases)
+            builder = builder_type(target, group)
+            kernel = builder.build(builder_type.launch_symbols(graph))
             built[key] = _Built(kernel, list(builder.checks))
         anchor = next(filter(is_anchor, values), root)
         step = Step(
@@ -61,33 +57,13 @@ def lower(graph: Graph, target: Target) -> Program:
     return Program(
         {value.label: value.type for value in graph.inputs},
         {name: value.type for name, value in graph.outputs.items()},
-        graph.guards + (_limits_of_indices(graph) if target.is_gpu else ()),
+        graph.guards + limits,
         memory.weights,
         memory.slots,
         memory.slot_segments,
         tuple(steps),
         is_random,
     )
-
-
-def _check_fit_for_gpu(values: list[Value]) -> None:
-    for value in values:
-        if isinstance(value, ops.Bind) and value.gives_size:
-            raise ModelError(f"{value.describe()}: on a GPU, no size may depend on data")
-        if isinstance(value, ops.Serial) and not value.is_for_gpu:
-            raise ModelError(
-                f"{value.describe()}: a GPU cannot run this op. A loop or recurrent layer needs a "
-                "fixed number of steps, which `shapes` can give. Non-maximum suppression, matrix "
-                "factorisations, logcumsumexp, custom ops, and a loop or an If with sizes that "
-                "depend on data need a CPU target"
-            )
-
-
-def _limits_of_indices(graph: Graph) -> tuple[Guard, ...]:
-    reason = "a tensor on a GPU has too many elements"
-    sizes = dict.fromkeys(x.type.size for x in graph.values if not isinstance(x, ops.Rearrangement))
-    guards = (Guard(size, "<=", MAX_GPU_ELEMENTS, reason) for size in sizes)
-    return tuple(guard for guard in guards if not guard.is_proved())
 
 
 def _flops(anchor: Value) -> Dim:

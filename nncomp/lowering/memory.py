@@ -25,23 +25,25 @@ class MemoryPlan:
     slot_segments: tuple[int, ...]
 
 
-def plan_memory(graph: Graph, steps: Sequence[Sequence[Value]]) -> MemoryPlan:
-    """Each step lists the tensors that it reads, and last the one that it writes."""
+def plan_memory(graph: Graph, steps: Sequence[tuple[list[Value], list[Value]]]) -> MemoryPlan:
+    """Each step has the tensors that it reads, and those that it writes."""
     places: dict[Value, Place] = {x: Place("input", n) for n, x in enumerate(graph.inputs)}
     places |= {x: Place("output", n) for n, x in enumerate(graph.outputs.values())}
-    last_use = {value: step for step, tensors in enumerate(steps) for value in tensors}
+    last_use = {
+        value: step for step, (reads, results) in enumerate(steps) for value in reads + results
+    }
     weights: list[np.ndarray] = []
     tenants: list[dict[Dim, None]] = []
     capacities: list[int] = []
     free: list[int] = []
     segments: list[int] = []
     segment = 0
-    for step, tensors in enumerate(steps):
-        for value in tensors:
+    for step, (reads, results) in enumerate(steps):
+        for value in reads:
             if isinstance(value, ops.Constant) and value not in places:
                 places[value] = Place("weight", len(weights))
                 weights.append(value.data.transpose(value.type.order))
-        if (result := tensors[-1]) not in places:
+        for result in (x for x in results if x not in places):
             size = dims.typical(result.type.bytes)
             if not free:
                 free.append(len(tenants))
@@ -56,8 +58,8 @@ def plan_memory(graph: Graph, steps: Sequence[Sequence[Value]]) -> MemoryPlan:
             tenants[slot][result.type.bytes] = None
             capacities[slot] = max(capacities[slot], size)
             places[result] = Place("slot", slot)
-        done = (places[x] for x in tensors if last_use[x] == step)
+        done = (places[x] for x in dict.fromkeys(reads + results) if last_use[x] == step)
         free += (x.number for x in done if x.space == "slot" and segments[x.number] == segment)
-        if isinstance(result, ops.Bind) and result.gives_size:
+        if any(isinstance(x, ops.Bind) and x.gives_size for x in results):
             segment, free = segment + 1, []
     return MemoryPlan(places, tuple(weights), tuple(map(tuple, tenants)), tuple(segments))

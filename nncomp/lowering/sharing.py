@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Symbol
+from nncomp.ir.kernel.kernel import Access
 from nncomp.ir.ops.views import behind_views
 from nncomp.ir.types import any_index
 from nncomp.ir.value import Value
@@ -21,10 +22,21 @@ class Group:
 
     values: list[Value]  # as `kernel_values` orders them
     counters: dict[Symbol, Value]  # in the starts of slices, each with the constant that it is
-    tensors: list[Value] = dataclasses.field(default_factory=list)  # those read, then the Store
+    reads: list[Value] = dataclasses.field(default_factory=list)
+    results: list[Value] = dataclasses.field(default_factory=list)  # the first gets `store`
+
+    @property
+    def tensors(self) -> list[Value]:
+        """One for each of the kernel's buffers. A result that is also read has only one."""
+        return list(dict.fromkeys([*self.reads, *self.results]))
+
+    def access(self, tensor: Value) -> Access:
+        if tensor not in self.results:
+            return Access.READ
+        return Access.READ | Access.WRITE if tensor in self.reads else Access.WRITE
 
     def structure(self) -> Hashable:
-        return _structure(self.values, self.tensors)
+        return _structure(self.values, self.tensors), *map(self.access, self.tensors)
 
 
 def needs_buffer(value: Value) -> bool:
@@ -133,5 +145,7 @@ def _with_tensors(family: Mapping[ops.Store, Group]) -> Mapping[ops.Store, Group
     groups = {}
     for root, group in family.items():
         read = (x for x, differs in zip(group.values, varies) if differs or needs_buffer(x))
-        groups[root] = dataclasses.replace(group, tensors=[*read, *group.counters.values(), root])
+        groups[root] = dataclasses.replace(
+            group, reads=[*read, *group.counters.values()], results=[root]
+        )
     return groups

@@ -115,7 +115,7 @@ def _kernel_rows(program: Program, timed: dict[str, list[StepProfile]]) -> list[
                 "nodes": [],
                 "seconds": sum(call.seconds for call in calls),
                 "flops": sum(call.flops for call in calls),
-                "source": format_kernel(step.kernel, program.symbols),
+                "source": format_kernel(step.kernel),
             }
         rows[name]["nodes"].append(step.name)
     return sorted(rows.values(), key=lambda row: -row["seconds"])

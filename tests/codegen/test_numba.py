@@ -86,7 +86,7 @@ def test_a_failed_check_has_its_message(tmp_path):
         NncompError, match=r"'lookup'.*index 7 is out of range for an axis of size 3"
     ):
         nncomp.compile(graph, backend="numba", dump=tmp_path).load()([0, 7])
-    assert "def kernel0_phase0(" in (tmp_path / "kernels.py").read_text()
+    assert "_phase0(errors, " in (tmp_path / "kernels.py").read_text()
 
 
 def test_vectors_are_refused():

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -219,12 +220,12 @@ def test_only_its_own_card_runs_sm_90a(fake_driver, capability, chosen):
 @pytest.mark.parametrize(
     ("capability", "targets", "member"),
     [
-        ((8, 9), ["sm_80", "sm_87"], "sm_80/kernel0.cubin"),
-        ((8, 9), ["sm_87"], "sm_87/kernel0.ptx"),
-        ((8, 7), ["sm_80"], "sm_80/kernel0.ptx"),
-        ((8, 7), ["sm_86", "sm_87"], "sm_87/kernel0.cubin"),
-        ((10, 3), ["sm_100"], "sm_100/kernel0.cubin"),
-        ((11, 0), ["sm_100"], "sm_100/kernel0.ptx"),
+        ((8, 9), ["sm_80", "sm_87"], "sm_80/kernel.cubin"),
+        ((8, 9), ["sm_87"], "sm_87/kernel.ptx"),
+        ((8, 7), ["sm_80"], "sm_80/kernel.ptx"),
+        ((8, 7), ["sm_86", "sm_87"], "sm_87/kernel.cubin"),
+        ((10, 3), ["sm_100"], "sm_100/kernel.cubin"),
+        ((11, 0), ["sm_100"], "sm_100/kernel.ptx"),
     ],
 )
 def test_a_tegra_shares_no_machine_code(fake_driver, capability, targets, member):
@@ -233,13 +234,14 @@ def test_a_tegra_shares_no_machine_code(fake_driver, capability, targets, member
         artifact._code[name] = artifact._code[name].replace(b"def ", f"#{name}\\ndef ".encode())
     module = artifact.load()
     (function,) = module._executable._functions.values()
-    assert member in fake_driver.objects[function]._source
+    assert member in re.sub("_[0-9a-f]{16}", "", fake_driver.objects[function]._source)
 
 
 def test_a_variant_must_fit_the_shared_memory(fake_driver):
     fake_driver.capability, artifact = (12, 0), doubler(["cuda:sm_89", "cuda:sm_90"])
     for variant in artifact._manifest["variants"]:
-        variant["functions"]["kernel0"]["shared_bytes"] = GPUS[variant["target"]].shared_bytes
+        (function,) = variant["functions"].values()
+        function["shared_bytes"] = GPUS[variant["target"]].shared_bytes
     assert artifact.load()._variant["target"] == "cuda:sm_89"
 
 

@@ -70,7 +70,7 @@ def test_every_dump_loads_again(command, precision):
         0,
     )
     for name, word in {
-        "kernels.txt": "def kernel0",
+        "kernels.txt": "def kernel_",
         "model.ll": "define",
         "model.s": "nncomp_run:",
     }.items():

@@ -8,7 +8,7 @@ from nncomp.codegen.artifact import Artifact, Listing
 from nncomp.codegen.cuda import machine, source
 from nncomp.codegen.manifest import folder_of, formula, manifest, weights_member
 from nncomp.codegen.requirements import Axis, requirements, symbol_sources
-from nncomp.ir.kernel.statements import Kernel
+from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.program import Message, Place, Program
 from nncomp.ir.target import Target
 

@@ -15,7 +15,8 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
-from nncomp.ir.kernel.statements import Kernel, Phase, Statement
+from nncomp.ir.kernel.kernel import Kernel
+from nncomp.ir.kernel.statements import Phase, Statement
 from nncomp.ir.ops.kinds import COMBINERS
 from nncomp.ir.types import FLOATS, INTEGERS, bits, computed_as
 

@@ -25,9 +25,10 @@ class Closure(enum.IntEnum):
     """The 64-bit words that the entry point hands to a kernel."""
 
     CONTEXT = 0
-    SYMBOLS = 1
-    FIRST_CHECK = 2
-    BUFFERS = 3
+    SYMBOLS = 1  # the values of all of the program's
+    POSITIONS = 2  # among those, of each of the kernel's own
+    FIRST_CHECK = 3
+    BUFFERS = 4
 
 
 def word(builder: ir.IRBuilder, base: ir.Value, position: int | ir.Value) -> ir.Value:

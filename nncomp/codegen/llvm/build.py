@@ -29,11 +29,11 @@ def emit_module(
     sources: list[Source] = []
 
     def emit(program: Program, name: str) -> ir.Function:
-        setting = Setting(
-            program.symbols, target, lambda body: emit(body, next(names)), backend, sources
-        )
+        setting = Setting(target, lambda body: emit(body, next(names)), backend, sources)
         kernels = dict.fromkeys(step.kernel for step in program.steps)
-        functions = {k: emit_kernel(module, f"{name}.{k.name}", k, setting) for k in kernels}
+        functions = {
+            k: emit_kernel(module, module.get_unique_name(k.name), k, setting) for k in kernels
+        }
         return emit_entry(module, name, program, functions, numbering)
 
     emit(program, MAIN)

@@ -17,7 +17,7 @@ from nncomp.codegen.llvm.steps import StepTable, trace
 from nncomp.codegen.requirements import Axis, guards_on, requirements, size_message, symbol_sources
 from nncomp.ir import dims
 from nncomp.ir.dims import Symbol
-from nncomp.ir.kernel.statements import Kernel
+from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.program import ALIGNMENT, Message, Place, Program, Step
 from nncomp.runtime.executable import Status
 
@@ -143,7 +143,9 @@ class _Entry:
             self._builder.module, self._program, kernels, self._base_numbers, self.messages
         )
         ends = [number + 1 for number, step in enumerate(steps) if step.binds is not None]
-        written = {step.places[-1]: bisect.bisect(ends, at) for at, step in enumerate(steps)}
+        written = {
+            x: bisect.bisect(ends, at) for at, step in enumerate(steps) for x in step.written
+        }
         for segment, (begin, end) in enumerate(itertools.pairwise([0, *ends, len(steps)])):
             count = len(self._program.outputs)
             self._get_memory(
@@ -158,7 +160,7 @@ class _Entry:
 
     def _bind(self, step: Step) -> None:
         assert step.binds is not None
-        value = self._read(self._read(self._bases, self._base_numbers[step.places[-1]], POINTER), 0)
+        value = self._read(self._read(self._bases, self._base_numbers[step.written[0]], POINTER), 0)
         what, symbol = f"node {step.name!r}: a size that it computes", dims.as_atom(step.binds)
         if not isinstance(symbol, Symbol) or symbol in self._known:
             self._require(

@@ -1,6 +1,6 @@
 """Emits a kernel: one task function for each phase, and a function that launches them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -13,7 +13,8 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
-from nncomp.ir.kernel.statements import Kernel, Loop, Phase, Statement
+from nncomp.ir.kernel.kernel import Kernel
+from nncomp.ir.kernel.statements import Loop, Phase, Statement
 from nncomp.ir.program import Program
 from nncomp.ir.target import Target
 from nncomp.runtime.executable import Status
@@ -24,7 +25,6 @@ _X86_REGISTERS = {128: "xmm", 256: "ymm", 512: "zmm"}
 
 @dataclass(frozen=True)
 class Setting:
-    symbols: Sequence[Symbol]
     target: Target
     emit_region: Callable[[Program], ir.Function]
     backend: str
@@ -35,7 +35,7 @@ def emit_kernel(module: ir.Module, name: str, kernel: Kernel, setting: Setting) 
     """A function of the closure that runs the whole kernel."""
     launch = _function(module, abi.KERNEL, name)
     (closure,) = launch.args
-    indices = _begin(launch, closure, setting.symbols)
+    indices = _begin(launch, closure, kernel.symbols)
     for number, phase in enumerate(kernel.phases):
         task = _emit_task(module, f"{name}.phase{number}", kernel, phase, setting)
         builder, count = indices.builder, indices.value(phase.tasks.extent)
@@ -61,10 +61,19 @@ def _function(module: ir.Module, kind: ir.FunctionType, name: str) -> ir.Functio
 def _begin(function: ir.Function, closure: ir.Value, symbols: Sequence[Symbol]) -> Indices:
     builder = ir.IRBuilder(function.append_basic_block("start"))
     indices = Indices(builder)
-    sizes = builder.load(word(builder, closure, Closure.SYMBOLS), typ=POINTER)
-    for number, symbol in enumerate(symbols):
-        indices.define(symbol, builder.load(word(builder, sizes, number), typ=INT64))
+    for symbol, size in zip(symbols, _sizes(builder, closure, len(symbols))):
+        indices.define(symbol, size)
     return indices
+
+
+def _sizes(builder: ir.IRBuilder, closure: ir.Value, count: int) -> Iterator[ir.Value]:
+    values, positions = (
+        builder.load(word(builder, closure, at), typ=POINTER)
+        for at in (Closure.SYMBOLS, Closure.POSITIONS)
+    )
+    for number in range(count):
+        position = builder.load(word(builder, positions, number), typ=INT64)
+        yield builder.load(word(builder, values, position), typ=INT64)
 
 
 def _emit_task(
@@ -83,7 +92,7 @@ def _emit_task(
     body = _function(module, kind, f"{name}.loops")
     for argument in body.args[3:]:
         argument.add_attribute("noalias")
-    _Body(body, used.values(), setting).emit(phase)
+    _Body(body, used.values(), kernel.symbols, setting).emit(phase)
 
     task, builder, buffers = _start_task(module, name, used)
     builder.call(body, [*task.args[:3], *buffers])
@@ -95,20 +104,13 @@ def _emit_python_task(
     module: ir.Module, name: str, kernel: Kernel, tasks: Loop, setting: Setting
 ) -> ir.Function:
     setting.sources.append(
-        source := phase_source(
-            name.removeprefix(f"{MAIN}.").replace(".", "_"), kernel, tasks, setting.symbols
-        )
+        source := phase_source(name.removeprefix(f"{MAIN}.").replace(".", "_"), kernel, tasks)
     )
     task, builder, buffers = _start_task(module, name, range(len(kernel.buffers)))
     closure, begin, end, _ = task.args
-    context, table = (
-        builder.load(word(builder, closure, at), typ=POINTER)
-        for at in (Closure.CONTEXT, Closure.SYMBOLS)
-    )
+    context = builder.load(word(builder, closure, Closure.CONTEXT), typ=POINTER)
     first_check = builder.load(word(builder, closure, Closure.FIRST_CHECK), typ=INT64)
-    sizes = [
-        builder.load(word(builder, table, at), typ=INT64) for at in range(len(setting.symbols))
-    ]
+    sizes = list(_sizes(builder, closure, len(kernel.symbols)))
     errors = abi.field(builder, context, "code")
     abi.call(builder, source.name, VOID, [errors, first_check, begin, end, *sizes, *buffers])
     builder.ret_void()
@@ -126,11 +128,17 @@ def _start_task(
 
 
 class _Body:
-    def __init__(self, function: ir.Function, buffers: Iterable[Buffer], setting: Setting) -> None:
+    def __init__(
+        self,
+        function: ir.Function,
+        buffers: Iterable[Buffer],
+        symbols: Sequence[Symbol],
+        setting: Setting,
+    ) -> None:
         self._target, self._emit_region = setting.target, setting.emit_region
         self._closure, self._begin, self._end, *pointers = function.args
         self._stack = ir.IRBuilder(function.append_basic_block("stack"))
-        self._indices = _begin(function, self._closure, setting.symbols)
+        self._indices = _begin(function, self._closure, symbols)
         self._stack.position_before(self._stack.branch(self._indices.builder.block))
         self._buffers = {buffer.name: pointer for buffer, pointer in zip(buffers, pointers)}
         self._named: dict[Expr, ir.Value] = {}

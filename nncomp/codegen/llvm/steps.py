@@ -7,7 +7,7 @@ from llvmlite import ir
 from nncomp.codegen.llvm import abi
 from nncomp.codegen.llvm.abi import BYTE, INT32, INT64, POINTER, Closure, field, word
 from nncomp.codegen.llvm.indices import Indices
-from nncomp.ir.kernel.statements import Kernel
+from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.program import Message, Place, Program
 from nncomp.runtime.executable import Status
 
@@ -29,16 +29,22 @@ class StepTable:
         starts, checks, weight_offsets = [0], [], program.weight_offsets
         bases: list[int] = []
         offsets: list[int] = []
+        positions: list[int] = []
+        first_positions = []
         for step in program.steps:
             checks.append(len(messages))
             messages += step.checks
             bases += (base_numbers.get(place, 0) for place in step.places)
             offsets += (weight_offsets[p.number] if p.space == "weight" else 0 for p in step.places)
             starts.append(len(bases))
+            first_positions.append(len(positions))
+            positions += map(program.symbols.index, step.kernel.symbols)
         functions = [kernels[step.kernel] for step in program.steps]
         self._kernels = abi.table(module, "step.kernels", functions, _LAUNCH)
         self._starts = abi.table(module, "step.starts", starts)
         self._checks = abi.table(module, "step.checks", checks)
+        self._first_positions = abi.table(module, "step.symbols", first_positions)
+        self._positions = abi.table(module, "symbol.positions", positions)
         self._bases = abi.table(module, "buffer.bases", bases)
         self._offsets = abi.table(module, "buffer.offsets", offsets)
 
@@ -53,6 +59,8 @@ class StepTable:
         with indices.loop(INT64(steps.start), INT64(steps.stop)) as step:
             builder = indices.builder
             builder.store(read(self._checks, step), word(builder, closure, Closure.FIRST_CHECK))
+            positions = word(builder, self._positions, read(self._first_positions, step))
+            builder.store(positions, word(builder, closure, Closure.POSITIONS))
             begin, buffers = read(self._starts, step), word(builder, closure, Closure.BUFFERS)
             with indices.loop(begin, read(self._starts, builder.add(step, INT64(1)))) as entry:
                 inner, base = indices.builder, read(bases, read(self._bases, entry), POINTER)

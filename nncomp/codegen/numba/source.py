@@ -10,7 +10,8 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
-from nncomp.ir.kernel.statements import Kernel, Loop, Statement
+from nncomp.ir.kernel.kernel import Kernel
+from nncomp.ir.kernel.statements import Loop, Statement
 from nncomp.ir.kernel.text import Printer
 from nncomp.ir.types import FLOATS, INTEGERS, computed_as
 from nncomp.runtime.errors import ModelError
@@ -24,9 +25,9 @@ class Source:
     functions: dict[str, Any]  # the user's, by the names that the text has for them
 
 
-def phase_source(name: str, kernel: Kernel, tasks: Loop, symbols: Sequence[Symbol]) -> Source:
+def phase_source(name: str, kernel: Kernel, tasks: Loop) -> Source:
     """A function that runs the tasks from `begin` to `end`."""
-    sizes = {symbol: f"size{number}" for number, symbol in enumerate(symbols)}
+    sizes = {symbol: f"size{number}" for number, symbol in enumerate(kernel.symbols)}
     parameters = {
         "errors": "int64*",
         **dict.fromkeys(("first_check", "begin", "end", *sizes.values()), "int64"),

@@ -16,6 +16,8 @@ from nncomp.ir.target import Target
 from nncomp.ir.types import bits, computed_as, unflatten
 
 if TYPE_CHECKING:
+    from nncomp.ir.graph import Graph
+    from nncomp.ir.guards import Guard
     from nncomp.ir.value import Value
 
 
@@ -39,6 +41,16 @@ class KernelBuilder:
         self._numbers = itertools.count()
         self._shared_bytes = 0
 
+    @staticmethod
+    def limits(graph: Graph) -> tuple[Guard, ...]:
+        """What this builder's kernels need of a graph's sizes."""
+        return ()
+
+    @staticmethod
+    def launch_symbols(graph: Graph) -> list[Symbol]:
+        """The sizes that each kernel takes, even if it does not use them."""
+        return []
+
     # Hooks
 
     def load(self, value: Value, index: Sequence[Dim], mask: Mask = None) -> Expr:
@@ -54,7 +66,7 @@ class KernelBuilder:
         raise NotImplementedError
 
     def memory_of(self, value: Value | None, dtype: str) -> Buffer:
-        """The memory of a stored operand, or of the result, as elements of any type."""
+        """The memory of a stored operand or of a result (None for the first), as any type."""
         raise NotImplementedError
 
     def locate(self, value: Value, index: Sequence[Dim]) -> tuple[Buffer, Dim] | None:

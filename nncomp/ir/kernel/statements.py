@@ -243,12 +243,3 @@ class Phase:
     thread: Symbol | None = None
     threads: int = 1
     shared_bytes: int = 0
-
-
-@dataclass(eq=False)
-class Kernel:
-    """Its offsets and extents may hold the graph's symbols. The last buffer is its result."""
-
-    name: str
-    buffers: list[Buffer]
-    phases: list[Phase]

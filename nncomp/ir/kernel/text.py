@@ -11,7 +11,8 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Polynomial, Symbol
 from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr
-from nncomp.ir.kernel.statements import Kernel, Loop, Statement
+from nncomp.ir.kernel.kernel import Access, Kernel
+from nncomp.ir.kernel.statements import Loop, Statement
 
 _OPERATORS = {
     "add": "+",
@@ -24,13 +25,20 @@ _OPERATORS = {
     "less_equal": "<=",
     "equal": "==",
 }
+_ACCESS_FORMATS = {
+    Access.READ: "{}",
+    Access.WRITE: "Out[{}]",
+    Access.READ | Access.WRITE: "InOut[{}]",
+}
 
 
-def format_kernel(kernel: Kernel, symbols: Sequence[Symbol]) -> str:
-    """The graph's symbols are `size0` and so on; `lane` is the number of a vector's lane."""
-    printer = Printer({symbol: f"size{number}" for number, symbol in enumerate(symbols)})
-    buffers = ", ".join(f"{buffer.name}: {buffer.dtype}" for buffer in kernel.buffers)
-    with printer.block(f"def {kernel.name}({buffers})"):
+def format_kernel(kernel: Kernel) -> str:
+    """Its symbols are `size0` and so on; `lane` is the number of a vector's lane."""
+    printer = Printer({symbol: f"size{number}" for number, symbol in enumerate(kernel.symbols)})
+    parameters = [f"size{number}" for number in range(len(kernel.symbols))]
+    for buffer, access in zip(kernel.buffers, kernel.access):
+        parameters.append(f"{buffer.name}: {_ACCESS_FORMATS[access].format(buffer.dtype)}")
+    with printer.block(f"def {kernel.name}({', '.join(parameters)})"):
         for phase in kernel.phases:
             printer.loop(phase.tasks, printer.dim(phase.tasks.extent), "parallel")
     return printer.text()
@@ -114,7 +122,7 @@ class Printer:
                 return self.value(item)
             case Polynomial():
                 return self.dim(item)
-            case Buffer(name) | Kernel(name):
+            case Buffer(name):
                 return name
             case tuple():
                 return f"({', '.join(map(self._item, item))})"
