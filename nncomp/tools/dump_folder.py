@@ -69,10 +69,10 @@ def _unlisted_dump(paths: list[Path]) -> list[Path]:
     marks = {
         rf"\d\d-({stages})\.nnir": rb"\A(# constants: constants\.npz\n)?version\(1\)\n",
         r"constants\.npz": rb"(?s)\APK\x03\x04.{26}t0\.npy",
-        r"kernels\.txt": rb"\A(# kernel\d+: |\Z)",
+        r"kernels\.txt": rb"\A(# kernel\w+: |\Z)",
         r"model\.(ll|s)": rb"nncomp_run",
-        r"kernel(s|\d+)\.py": rb"\Adef \w+\(errors, first_check",
-        r"kernel\d+\.ptx": rb"\.entry kernel\d+\(",
+        r"kernel(s|\d+|_[0-9a-f]{16})\.py": rb"\Adef \w+\(errors, first_check",
+        r"kernel\w+\.ptx": rb"\.entry kernel\w+\(",
     }
 
     def is_dumped(path: Path, name: str, mark: bytes) -> bool:
