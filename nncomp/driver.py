@@ -1,10 +1,12 @@
 """Joins the stages: front end, passes, code generation, artifact."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,8 @@ Model = Any  # a path, an onnx.ModelProto, a Graph, an MLGraph, or a model from 
 Progress = Callable[[str, int, int], None]  # the stage that starts, how many are done, of how many
 
 __all__ = ["Artifact", "compile", "load"]
+
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 def load(
@@ -99,7 +103,21 @@ def _specialize(
     return graph.substitute(sizes, values)
 
 
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A compile makes millions of small objects, and collections would take a tenth of it."""
+    if not 0 < (usual := gc.get_threshold()[0]) < _OBJECTS_PER_COLLECTION:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(usual)
+
+
 @guarding_inputs()
+@_collecting_rarely()
 def compile(
     model: Model,
     target: str | Sequence[str] = "cpu",

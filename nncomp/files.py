@@ -89,8 +89,9 @@ def check_own(path: Path, is_own: Callable[[Path], object]) -> None:
 
 
 @contextlib.contextmanager
-def replacing_together(*paths: AnyPath) -> Iterator[list[IO[bytes]]]:
-    """The files take the places of `paths`, in order, once all of them are whole."""
+def replacing_together(*paths: AnyPath, sync: bool = True) -> Iterator[list[IO[bytes]]]:
+    """The files take the places of `paths`, in order, once all of them are whole. Without
+    `sync`, a power cut may leave one damaged."""
     for path in paths:
         check_writable(path)
     with failing_to(f"save {' and '.join(map(str, paths))}"), contextlib.ExitStack() as stack:
@@ -98,14 +99,15 @@ def replacing_together(*paths: AnyPath) -> Iterator[list[IO[bytes]]]:
         yield [file for file, _ in staged]
         for file, _ in staged:
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         for _, commit in staged:
             commit()
 
 
 @contextlib.contextmanager
-def replacing(path: AnyPath) -> Iterator[IO[bytes]]:
-    with replacing_together(path) as (file,):
+def replacing(path: AnyPath, sync: bool = True) -> Iterator[IO[bytes]]:
+    with replacing_together(path, sync=sync) as (file,):
         yield file
 
 

@@ -24,6 +24,14 @@ settings.load_profile("nncomp")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+@pytest.fixture(autouse=True, scope="module")
+def module_cache_folder(tmp_path_factory):
+    """Wider fixtures compile too, some with a patched code generator."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NNCOMP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def cache_folder(monkeypatch, tmp_path_factory):
     """No test sees what another has compiled."""

@@ -37,7 +37,11 @@ def find_compiler(architecture: str) -> Compiler:
 
 def link_folder(compiler: Compiler, folder: Path, arguments: Sequence[str]) -> Path:
     """Build a shared object of files in `folder`, and leave it there."""
-    command = [*compiler, *_FLAGS, *arguments, "-o", "linked.so"]
+    return _run(compiler, folder, [*_FLAGS, *arguments], "linked.so")
+
+
+def _run(compiler: Compiler, folder: Path, arguments: Sequence[str], output: str) -> Path:
+    command = [*compiler, *arguments, "-o", output]
     environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
     result = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
@@ -46,13 +50,22 @@ def link_folder(compiler: Compiler, folder: Path, arguments: Sequence[str]) -> P
         raise NncompError(
             f"`{' '.join(compiler)}` could not link:\n{result.stderr.strip()[-2000:]}"
         )
-    return folder / "linked.so"
+    return folder / output
 
 
 def _shared_object(compiler: Compiler, name: str, content: bytes, *options: str) -> bytes:
     with scratch_folder() as folder:
         (folder / name).write_bytes(content)
         return link_folder(compiler, folder, [name, *options]).read_bytes()
+
+
+def join(compiler: Compiler, objects: Sequence[bytes]) -> bytes:
+    """One object file, which can still be linked."""
+    with scratch_folder() as folder:
+        names = [f"{number}.o" for number in range(len(objects))]
+        for name, content in zip(names, objects):
+            (folder / name).write_bytes(content)
+        return _run(compiler, folder, ["-r", "-nostdlib", *names], "model.o").read_bytes()
 
 
 def link(compiler: Compiler, code: bytes) -> bytes:

@@ -26,6 +26,7 @@ from nncomp.runtime.errors import InputError
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import SCHEDULES, tiles
+from nncomp.tools.cache_folder import user_caches
 
 CACHE_VERSION = 1
 _LEAST_FLOPS = 1e6  # a smaller product is over in microseconds
@@ -35,7 +36,7 @@ _SECONDS_PER_BATCH = 0.5
 
 
 def default_cache() -> Path:
-    return files.user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nncomp/tuning.json"
+    return user_caches() / "tuning.json"
 
 
 class Tuner:

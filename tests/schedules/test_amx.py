@@ -299,8 +299,8 @@ def test_a_loops_body_may_be_all_that_uses_amx(runnable):
             product = MatMulInteger(rows, w)
         }> (x)
     }""")
-    module, _, _ = emit_module(program_of(nncomp.load(model), AMX), resolve_target(AMX))
-    assert "arch_prctl" in module.globals
+    objects, _, _ = emit_module(program_of(nncomp.load(model), AMX), resolve_target(AMX))
+    assert "arch_prctl" in objects.module.globals
     x, w = np.full((3, 16, 64), 255, np.uint8), np.full((64, 32), -128, np.int8)
     y = nncomp.compile(model, AMX).load()(x, w)
     assert_close(y, np.full((3, 16, 32), 255 * -128 * 64, np.int32))

@@ -49,7 +49,7 @@ def test_the_key_is_content_options_target_and_version(compilations, monkeypatch
 
 def test_a_damaged_entry_is_compiled_again(cache_folder, compilations):
     load(adder(1))
-    (entry,) = cache_folder.iterdir()
+    (entry,) = cache_folder.glob("*.nnc")
     whole = entry.read_bytes()
     for damaged in (b"", whole[:-9], whole[:200_000] + b"\1" + whole[200_001:]):
         entry.write_bytes(damaged)
@@ -60,7 +60,7 @@ def test_a_damaged_entry_is_compiled_again(cache_folder, compilations):
 
 def test_the_least_recently_used_goes_and_other_files_stay(cache_folder, compilations, monkeypatch):
     load(adder(1))
-    (first,) = cache_folder.iterdir()
+    (first,) = cache_folder.glob("*.nnc")
     monkeypatch.setenv("NNCOMP_CACHE_BYTES", str(first.stat().st_size * 5 // 2))
     mine = {"mine.nnc", "download.nnc.partial", f"{'a' * 64}.nnc"}
     for name in (*mine, f".{'0' * 16}.nnc.partial"):
@@ -69,7 +69,7 @@ def test_the_least_recently_used_goes_and_other_files_stay(cache_folder, compila
     assert [load(adder(x)) for x in (2, 1, 3, 1)] == [3, 2, 4, 2]
     assert len(compilations) == 3
     assert {x.name for x in cache_folder.iterdir()} > {*mine, first.name}
-    assert len(list(cache_folder.iterdir())) == 5
+    assert len([x for x in cache_folder.iterdir() if x.suffix != ".kernel"]) == 5
 
 
 @pytest.mark.parametrize("limit", ["0", "10"])
@@ -91,7 +91,7 @@ def test_a_folder_that_others_can_write_is_not_used(cache_folder, caplog):
 
 def test_a_pipeline_of_the_users_is_not_cached(cache_folder):
     assert load(adder(1), passes=[]) == 2
-    assert not list(cache_folder.iterdir())
+    assert not list(cache_folder.glob("*.nnc"))
 
 
 def test_processes_that_evict_each_others_entries():

@@ -9,6 +9,7 @@ from nncomp.codegen.cuda import machine, source
 from nncomp.codegen.manifest import folder_of, formula, manifest, weights_member
 from nncomp.codegen.requirements import Axis, requirements, symbol_sources
 from nncomp.ir.kernel.kernel import Kernel
+from nncomp.ir.kernel.verifier import verify_kernel
 from nncomp.ir.program import Message, Place, Program
 from nncomp.ir.target import Target
 
@@ -66,6 +67,7 @@ def _function(
     kernel: Kernel, program: Program, target: Target, members: dict[str, bytes]
 ) -> dict[str, Any]:
     """Adds the kernel's files to `members`."""
+    verify_kernel(kernel, target)
     (phase,) = kernel.phases
     text = source.function_source(kernel.name, kernel, phase, program.symbols)
     parameters = source.parameters(kernel, program.symbols)

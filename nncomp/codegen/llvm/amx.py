@@ -28,8 +28,13 @@ REFUSAL = (
 )
 
 
+def note_use(module: ir.Module) -> None:
+    """The module's entry point calls a kernel that uses AMX."""
+    module.add_named_metadata("uses_amx")
+
+
 def is_used(module: ir.Module) -> bool:
-    return INSTRUCTIONS["configure"] in module.globals
+    return "uses_amx" in module.namedmetadata
 
 
 def ask_permission(builder: ir.IRBuilder) -> ir.Value:

@@ -9,10 +9,9 @@ from llvmlite import ir
 from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact, Listing
 from nncomp.codegen.llvm.abi import MAIN
-from nncomp.codegen.llvm.dots import extensions_used
 from nncomp.codegen.llvm.entry import ENTRY_NAME, Numbering, emit_entry, export_entry
-from nncomp.codegen.llvm.kernels import Setting, emit_kernel
-from nncomp.codegen.llvm.machine import optimize
+from nncomp.codegen.llvm.kernels import Setting
+from nncomp.codegen.llvm.objects import Objects
 from nncomp.codegen.manifest import folder_of, manifest, weights_member
 from nncomp.codegen.numba.source import Source
 from nncomp.ir.program import Message, Program
@@ -22,22 +21,20 @@ from nncomp.runtime.library import SUPPORT_VERSION
 
 def emit_module(
     program: Program, target: Target, backend: str = "llvm"
-) -> tuple[ir.Module, list[Message], list[Source]]:
+) -> tuple[Objects, list[Message], list[Source]]:
     """The whole model, the message for each check number, and the functions that it lacks."""
-    module = ir.Module("model", context=ir.Context())
+    objects = Objects(target)
     numbering, names = Numbering(), (f"region{number}" for number in itertools.count())
     sources: list[Source] = []
 
     def emit(program: Program, name: str) -> ir.Function:
         setting = Setting(target, lambda body: emit(body, next(names)), backend, sources)
         kernels = dict.fromkeys(step.kernel for step in program.steps)
-        functions = {
-            k: emit_kernel(module, module.get_unique_name(k.name), k, setting) for k in kernels
-        }
-        return emit_entry(module, name, program, functions, numbering)
+        functions = {kernel: objects.function(kernel, setting) for kernel in kernels}
+        return emit_entry(objects.module, name, program, functions, numbering)
 
     emit(program, MAIN)
-    return module, numbering.messages, sources
+    return objects, numbering.messages, sources
 
 
 def _through_numba(sources: Sequence[Source], listing: Listing | None) -> dict[str, str]:
@@ -58,15 +55,14 @@ def build_artifact(
     backend: str = "llvm",
 ) -> Artifact:
     compiler = link.find_compiler(target.architecture)
-    module, checks, sources = emit_module(program, target, backend)
-    extensions = extensions_used(module)
+    objects, checks, sources = emit_module(program, target, backend)
+    extensions = objects.extensions
     name = "+".join((target.name, *extensions))
     own_entry = f"{ENTRY_NAME}_{re.sub('[^a-z0-9]', '_', name)}"
-    export_entry(module, own_entry)
-    machine, optimized = optimize(module, target, _through_numba(sources, listing))
-    if listing:  # from a copy, since generating code changes a module
-        listing("model.ll", str(optimized))
-        listing("model.s", machine.emit_assembly(optimized.clone()))
+    export_entry(objects.module, own_entry)
+    functions = _through_numba(sources, listing)
+    if listing:
+        objects.add_listings(functions, listing)
     support, code, linkable = (
         f"{folder_of(name)}/{x}" for x in ("support.so", "model.so", "model.o")
     )
@@ -84,7 +80,7 @@ def build_artifact(
         "support_version": SUPPORT_VERSION,
         "checks": checks,
     }
-    native = machine.emit_object(optimized)
+    native = link.join(compiler, objects.compile(functions))
     members = {
         support: link.support_library(compiler),
         code: link.link(compiler, native),

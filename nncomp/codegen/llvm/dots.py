@@ -1,11 +1,13 @@
 """Emits dot products of narrow types: each lane adds up the products within one 32-bit word."""
 
+from collections.abc import Collection
+
 from llvmlite import ir
 
-from nncomp.codegen.llvm import amx
 from nncomp.codegen.llvm.abi import BYTE, INT32, call, lanes_of, splat
 from nncomp.ir.kernel.expressions import SMALL_WEIGHTS
-from nncomp.ir.target import MATRIX_EXTENSIONS, Target
+from nncomp.ir.kernel.kernel import Kernel
+from nncomp.ir.target import DOT_EXTENSIONS, MATRIX_EXTENSIONS, Target
 
 _INT16 = ir.IntType(16)
 
@@ -38,11 +40,12 @@ _PAIR_SUMS = {
 }
 
 
-def extensions_used(module: ir.Module) -> tuple[str, ...]:
-    functions = {
-        name: amx.INSTRUCTIONS[name] for name in MATRIX_EXTENSIONS.values()
-    } | _INSTRUCTIONS
-    return tuple(name for name, function in functions.items() if function in module.globals)
+def extensions_used(kernels: Collection[Kernel], target: Target) -> tuple[str, ...]:
+    primitives = {name: name for name in MATRIX_EXTENSIONS.values()}
+    for dtype in DOT_EXTENSIONS:
+        if extension := target.dot_extension(dtype):
+            primitives[f"dot.{dtype}"] = extension
+    return tuple(x for name, x in primitives.items() if any(k.mentions(name) for k in kernels))
 
 
 def dot(

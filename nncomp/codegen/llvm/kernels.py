@@ -1,7 +1,7 @@
 """Emits a kernel: one task function for each phase, and a function that launches them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llvmlite import ir
 
@@ -15,6 +15,7 @@ from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
 from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.kernel.statements import Loop, Phase, Statement
+from nncomp.ir.kernel.verifier import verify_kernel
 from nncomp.ir.program import Program
 from nncomp.ir.target import Target
 from nncomp.runtime.executable import Status
@@ -26,13 +27,15 @@ _X86_REGISTERS = {128: "xmm", 256: "ymm", 512: "zmm"}
 @dataclass(frozen=True)
 class Setting:
     target: Target
-    emit_region: Callable[[Program], ir.Function]
-    backend: str
-    sources: list[Source]  # the phases that are left to numba, which the module only declares
+    emit_region: Callable[[Program], ir.Function] | None = None
+    backend: str = "llvm"
+    # The phases that are left to numba, which the module only declares.
+    sources: list[Source] = field(default_factory=list)
 
 
 def emit_kernel(module: ir.Module, name: str, kernel: Kernel, setting: Setting) -> ir.Function:
     """A function of the closure that runs the whole kernel."""
+    verify_kernel(kernel, setting.target)
     launch = _function(module, abi.KERNEL, name)
     (closure,) = launch.args
     indices = _begin(launch, closure, kernel.symbols)
@@ -79,14 +82,14 @@ def _sizes(builder: ir.IRBuilder, closure: ir.Value, count: int) -> Iterator[ir.
 def _emit_task(
     module: ir.Module, name: str, kernel: Kernel, phase: Phase, setting: Setting
 ) -> ir.Function:
-    if phase.thread:
-        raise statements.unsupported("blocks of threads", "LLVM")
     kinds = {type(statement) for statement in statements.flattened(phase.tasks.body)}
     in_python = setting.backend == "numba" and statements.CallRegion not in kinds
     if in_python or statements.CallFunction in kinds:
         return _emit_python_task(module, name, kernel, phase.tasks, setting)
-    names = statements.buffer_names([phase.tasks])  # of a long concatenation's, only a few
-    used = {at: buffer for at, buffer in enumerate(kernel.buffers) if buffer.name in names}
+    used = dict(enumerate(kernel.buffers))
+    if len(kernel.phases) > 1:  # as in a long concatenation, where each touches only a few
+        names = statements.buffer_names([phase.tasks])
+        used = {at: buffer for at, buffer in used.items() if buffer.name in names}
     # Only parameters can be `noalias`, so the loops get a function of their own.
     kind = ir.FunctionType(VOID, [POINTER, INT64, INT64, *[POINTER] * len(used)])
     body = _function(module, kind, f"{name}.loops")
@@ -236,6 +239,7 @@ class _Body:
         )
         context = builder.load(word(builder, self._closure, Closure.CONTEXT), typ=POINTER)
         arguments = context, self._buffers[call.weights.name], records, outputs
+        assert self._emit_region
         self._assigned[call.status] = builder.call(self._emit_region(call.program), arguments)
 
     def _mask(self, mask: Mask, shared: dict[Expr, ir.Value]) -> ir.Value | None:

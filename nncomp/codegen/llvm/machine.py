@@ -1,39 +1,38 @@
-"""Runs LLVM: from a module of its IR to one that is ready for a target's code generator."""
+"""Runs LLVM: from the text of a module to an object file.
+
+A worker process runs this file as a script, so it imports nothing of nncomp and starts quickly.
+"""
 
 import functools
+import pickle
+import sys
 from collections.abc import Mapping
 
 import llvmlite.binding as llvm
-from llvmlite import ir
-
-from nncomp.codegen.llvm.dots import extensions_used
-from nncomp.ir.target import Target
 
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 
+Machine = tuple[str, tuple[str, ...]]  # an architecture, and the features that code may use
+
 
 @functools.cache
-def _initialize() -> None:
+def target_machine(machine: Machine) -> llvm.TargetMachine:
+    """The baseline CPU plus listed features, so that the code needs nothing that is not listed."""
+    architecture, features = machine
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-
-
-def optimize(
-    module: ir.Module, target: Target, functions: Mapping[str, str]
-) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
-    """`functions` has the text of a module for each function that this one only declares."""
-    _initialize()
-    module.triple = f"{target.architecture}-unknown-linux-gnu"
-    # The baseline CPU plus listed features, so that the code needs nothing that is not listed.
-    machine = llvm.Target.from_triple(module.triple).create_target_machine(
-        _BASELINES[target.architecture],
-        ",".join(f"+{feature}" for feature in target.features + extensions_used(module)),
+    return llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(
+        _BASELINES[architecture],
+        ",".join(f"+{feature}" for feature in features),
         opt=2,
         reloc="pic",
         codemodel="small",
     )
-    module.data_layout = str(machine.target_data)
-    text = str(module).replace(" nounwind\n{", f' nounwind "tune-cpu"="{target.tune_for}"\n{{')
+
+
+def optimize(machine: Machine, text: str, functions: Mapping[str, str]) -> llvm.ModuleRef:
+    """`functions` has the text of a module for each function that this one only declares."""
+    native = target_machine(machine)
     parsed = llvm.parse_assembly(text, context := llvm.create_context())
     for name, other in functions.items():
         parsed.link_in(llvm.parse_assembly(other, context))
@@ -43,6 +42,16 @@ def optimize(
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_interleaving = False
     options.loop_vectorization = options.slp_vectorization = False
-    passes = llvm.create_pass_builder(machine, options)
+    passes = llvm.create_pass_builder(native, options)
     passes.getModulePassManager().run(parsed, passes)
-    return machine, parsed
+    return parsed
+
+
+def compile_object(machine: Machine, text: str, functions: Mapping[str, str]) -> bytes:
+    return target_machine(machine).emit_object(optimize(machine, text, functions))
+
+
+if __name__ == "__main__":
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        pickle.dump(compile_object(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+        sys.stdout.buffer.flush()

@@ -52,6 +52,15 @@ class Kernel:
         """Whether it runs a loop's body or a user's function, which its digest does not cover."""
         return self._content.calls_out
 
+    @property
+    def size(self) -> int:
+        """Its fields in all, which is in proportion to the time that it takes to compile."""
+        return self._content.size
+
+    def mentions(self, text: str) -> bool:
+        """Whether any field is this string, such as the name of a primitive."""
+        return repr(text) in self._content.vocabulary
+
 
 class _Content:
     """Spells a kernel out field by field, so that a new statement or field cannot be forgotten."""
@@ -69,7 +78,9 @@ class _Content:
                 self._local.add(statement.name)
         self._spell([kernel.given_symbols, kernel.buffers, kernel.access, kernel.phases])
         self.symbols = list(self._sizes)
+        self.size, self.vocabulary = len(self._words), frozenset(self._words)
         self.digest = hashlib.sha256(" ".join(self._words).encode()).hexdigest()
+        del self._words, self._numbers
 
     def _spell(self, items: Any) -> None:
         add, numbers = self._words.append, self._numbers
@@ -108,7 +119,7 @@ class _Content:
     def _leaf(self, item: Any) -> str:
         if isinstance(item, float):
             return f"float{struct.pack('d', item).hex()}"  # with the sign and payload of a NaN
-        if isinstance(item, int | Access):
+        if not (callable(item) or hasattr(item, "steps")):
             return repr(item)
         self.calls_out = True
         steps = getattr(item, "steps", ())
