@@ -22,18 +22,15 @@ class Subgraph:
 class OpBuilder(Translation):
     """Sizes and axes may be given as tensors or, as in older opsets, as attributes."""
 
-    def node(self, op_type: str = "", count: int = 1, **attributes: Any) -> Node:
-        return Node(
-            *(op_type, NEWEST_OPSET, (), attributes, count, "", self.fold, self.bind),
-            lambda body: body.translate((), body.outer),
-            lambda body, inputs, own: self.region(inputs, body.outer, partial(body.translate, own)),
-            self.new_stream,
-        )
-
     def several(
         self, op_type: str, count: int, *inputs: Value | None, **attributes: Any
     ) -> list[Value]:
-        results = CONVERTERS[op_type](self.node(op_type, count, **attributes), *inputs)
+        def region(body: Subgraph, inputs: Sequence[Any], own: Sequence[Value]) -> Any:
+            return self.region(inputs, body.outer, partial(body.translate, own))
+
+        hooks = self.fold, self.bind, lambda x: x.translate((), x.outer), region, self.new_stream
+        node = Node(op_type, NEWEST_OPSET, (), attributes, count, "", *hooks)
+        results = CONVERTERS[op_type](node, *inputs)
         assert not isinstance(results, Tensors)
         return [results] if isinstance(results, Value) else list(filter(None, results))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nncomp.frontend.common.ratios import SizeFolder
+from nncomp.frontend.common.sizes import SizeReader
 from nncomp.ir import dims, ops
 from nncomp.ir.control import body_inputs, with_fresh_numbers
 from nncomp.ir.dims import Dim
@@ -12,7 +13,7 @@ from nncomp.ir.graph import Graph, walk
 from nncomp.ir.value import Value
 
 
-class Translation:
+class Translation(SizeReader):
     """`made` and `binds` belong to the graph or region that is being built."""
 
     def __init__(self) -> None:

@@ -5,8 +5,6 @@ import math
 import operator
 from collections.abc import Callable
 
-import numpy as np
-
 from nncomp.frontend.onnx.files import dtype_name
 from nncomp.frontend.onnx.node import CONVERTERS, Node, converts
 from nncomp.ir import ops
@@ -179,9 +177,5 @@ def dropout(
 ) -> list[Value]:
     if training and any(node.known(training, "training_mode")):
         raise ModelError("it is in training mode; export the model for inference")
-    return [
-        x,
-        ops.broadcast(
-            ops.constant(np.ones((), bool), None if node.opset > 9 else x.dtype), x.shape
-        ),
-    ]
+    kept = ops.constant(True, None if node.opset > 9 else x.dtype)
+    return [x, ops.broadcast(kept, x.shape)]

@@ -78,7 +78,8 @@ def _normalized(node: Node, x: Value, scale: Value, bias: Value | None) -> Value
 def skip_layer_norm(
     node: Node, x: Value, skip: Value, scale: Value, *optional: Value | None
 ) -> list:
-    shift, bias = (*[None] * ("Simplified" in node.op_type), *optional, None, None)[:2]
+    given = (None, *optional) if "Simplified" in node.op_type else optional
+    shift, bias = (*given, None, None)[:2]
     total = (x + bias if bias else x) + skip
     return [_normalized(node, total, scale, shift), None, None, total]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nncomp.frontend.common.axes import checked_axis
+from nncomp.frontend.common.sizes import checked_axis
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.control import Loop, body_graph, body_inputs

@@ -50,7 +50,7 @@ def read_tensor(
         count, external = math.prod(tensor.dims), tensor.data_location == onnx.TensorProto.EXTERNAL
         if may_widen and (bits := _FEW_BITS.get(onnx.TensorProto.DataType.Name(tensor.data_type))):
             if external:
-                packed = _read_external(tensor, -(-count * bits // 8), model_path).tobytes()
+                packed = _read_external(tensor, (count * bits + 7) // 8, model_path).tobytes()
                 tensor = onnx.TensorProto(
                     dims=tensor.dims, data_type=tensor.data_type, raw_data=packed
                 )

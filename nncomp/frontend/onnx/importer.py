@@ -160,13 +160,10 @@ class _Importer(Translation):
         standard = op == node.op_type and onnx.defs.has(op, scope.opset)
         if standard and op != "Constant" and not survey.subgraphs(node):
             onnx.checker.check_node(node, _checker_context(scope.opset))
-        view = Node(
-            *(node.op_type, scope.opset, inputs, attributes, len(node.output), name),
-            *(self.fold, self.bind),
-            functools.partial(self._inline, inner, inner.tensors, ()),
-            functools.partial(self._region, inner),
-            self.new_stream,
-        )
+        inline = functools.partial(self._inline, inner, inner.tensors, ())
+        region = functools.partial(self._region, inner)
+        hooks = self.fold, self.bind, inline, region, self.new_stream
+        view = Node(node.op_type, scope.opset, inputs, attributes, len(node.output), name, *hooks)
         if op not in CONVERTERS:
             return self._call(standard_body(node, inputs, scope.opset), node, inputs, inner)
         results = CONVERTERS[op](view, *read, *inputs)

@@ -26,7 +26,7 @@ def slice_axes(
 ) -> Value:
     firsts, lasts = node.computed(starts, "starts", True), node.computed(ends, "ends", True)
     chosen = node.axes(axes, x.rank) or range(len(firsts))
-    strides = dims.static(node.sizes(steps, "steps")) or [1] * len(firsts)
+    strides = dims.static(node.sizes(steps, "steps")) if steps else [1] * len(firsts)
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
         size = x.shape[axis]
         if step > 0:
@@ -79,11 +79,8 @@ def pad(
 
     def cropped(y: Value) -> Value:
         for axis, (first, last) in cuts.items():
-            y = (
-                ops.Slice(y, axis, first, y.shape[axis] - first - last)
-                if (first, last) != (0, 0)
-                else y
-            )
+            if (first, last) != (0, 0):
+                y = ops.Slice(y, axis, first, y.shape[axis] - first - last)
         return y
 
     if mode == "constant":  # padded first, so that a crop may go past the elements

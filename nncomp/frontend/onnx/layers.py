@@ -1,5 +1,6 @@
 """Converters for softmax and the normalisations."""
 
+from nncomp.frontend.common.norms import statistics
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.value import Value
@@ -29,10 +30,7 @@ def _epsilon(node: Node) -> float:
 def layer_norm(node: Node, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
     axis = node.axis(x.rank, -1)
     y = ops.Normalize(x, axis, _epsilon(node)) * scale
-    wide, axes = ops.cast(x, "float32"), range(axis, x.rank)
-    mean = ops.reduce(wide, "mean", axes)
-    variance = ops.reduce((centered := wide - mean) * centered, "mean", axes)
-    return [y + bias if bias else y, mean, 1 / ops.Sqrt(variance + _epsilon(node))]
+    return [y + bias if bias else y, *statistics(ops.cast(x, "float32"), axis, _epsilon(node))]
 
 
 @converts("RMSNormalization")

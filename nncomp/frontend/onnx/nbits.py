@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nncomp.frontend.common.axes import checked_axis
+from nncomp.frontend.common.sizes import checked_axis
 from nncomp.frontend.onnx import reductions
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import ops

@@ -4,15 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-
-from nncomp.frontend.common.axes import checked_axis
-from nncomp.ir import dims, ops
+from nncomp.frontend.common.sizes import SizeReader, checked_axis
+from nncomp.ir import ops
 from nncomp.ir.dims import Dim
-from nncomp.ir.folding import is_symbolic
 from nncomp.ir.graph import Graph
-from nncomp.ir.guards import nonzero_divisor
-from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -27,7 +22,7 @@ class Tensors:
 
 
 @dataclass
-class Node:
+class Node(SizeReader):
     op_type: str
     opset: int
     inputs: Sequence[Value | None]
@@ -51,87 +46,20 @@ class Node:
         return bool(given)
 
     def refuse(self, *attributes: str, **inputs: Value | None) -> None:
-        """If any of these is set."""
+        """Raises if any of these is set."""
         given = {name: self.get(name) for name in attributes} | inputs
         if name := next(filter(given.get, given), None):
             raise ModelError(f"{name} is not supported")
 
-    def known(self, value: Value, role: str) -> list[Any]:
-        """The elements of a tensor that decides a shape: numbers, or symbolic sizes."""
-        match self.fold(value):
-            case ops.Sizes(entries) | ops.Cast(ops.Sizes(entries)):
-                return list(entries)
-            case ops.Constant(data):
-                return (data.astype(float) if "float" in value.dtype else data).ravel().tolist()
-        raise ModelError(
-            f"its {role} depends on the values in an input, and must be known at compile time; "
-            "give that input with constants="
-        )
+    def computed(self, value: Value | None, role: str, signed: bool = False) -> list[Dim]:
+        return super().computed(value, role, signed) if value else self.sizes(None, role)
 
-    def entries(self, value: Value) -> list[Any]:
-        """The elements of a small tensor: numbers, symbolic sizes, or scalars to be computed."""
-        match self.fold(value):
-            case ops.Constant() | ops.Sizes() | ops.Cast(ops.Sizes()):
-                return self.known(value, "size")
-        match value:
-            case ops.Concat(pieces, 0):
-                return [entry for piece in pieces for entry in self.entries(piece)]
-            case ops.Reshape(x):
-                return self.entries(x)
-            case ops.View() if _is_short(value) and _is_short(value.x):  # as pads are reordered
-                found = self.entries(value.x)
-                places = np.arange(len(found)).reshape(dims.static(value.x.shape))
-                return [found[place] for place in value.evaluate(places).flat]
-        (count,) = dims.static([value.type.size])
-        if count > 2 * MAX_RANK:
-            raise ModelError(f"it takes {count} sizes from one tensor")
-        return (
-            [ops.pick(ops.reshape(value, (count,)), 0, at) for at in range(count)]
-            if value.rank
-            else [value]
-        )
-
-    def bound(self, entry: Any, signed: bool = False) -> Dim:
-        """An entry as a size. A signed one is a position, where anything huge means the end."""
-        if not isinstance(entry, Value):
-            return entry
-        entry, limit = ops.cast(entry, "int64"), dims.MAX_SYMBOLIC_SIZE
-        if signed:
-            entry = ops.clip(entry, -limit, limit)
-        return self.bind(entry, -limit * signed)
-
-    def divisor(self, size: Dim) -> Dim:
-        """A size that the model divides by. A run that gets here fails if it is zero."""
-        checked = ops.sizes([size])
-        checked.guards.extend(nonzero_divisor(size, checked.name))
-        self.fold(checked)  # which leaves its guards with the graph or region
-        return size
-
-    def computed(self, value: Value | None, attribute: str, signed: bool = False) -> list[Dim]:
-        """Like `sizes`, where they may also depend on data."""
-        if value is None or "int" not in value.dtype:
-            return self.sizes(value, attribute)
-        return [self.bound(entry, signed) for entry in self.entries(value)]
-
-    def sizes(self, value: Value | None, attribute: str) -> list[Dim]:
-        """Integers that newer opsets take as an input, and older ones as an attribute."""
-        found = list(self.get(attribute, [])) if value is None else self.known(value, attribute)
-        if any(isinstance(entry, float) for entry in found):
-            raise ModelError(f"its {attribute} must be integers")
-        return found
-
-    def axes(self, value: Value | None, rank: int) -> list[int]:
-        axes = [checked_axis(axis, rank) for axis in dims.static(self.sizes(value, "axes"))]
-        if len(set(axes)) < len(axes):
-            raise ModelError(f"the axes {axes} name one axis twice")
-        return axes
+    def sizes(self, value: Value | None, role: str) -> list[Dim]:
+        """Newer opsets take these integers as an input, and older ones as an attribute."""
+        return super().sizes(value, role) if value else list(self.get(role, []))
 
     def axis(self, rank: int, default: int = 0) -> int:
         return checked_axis(self.get("axis", default), rank)
-
-
-def _is_short(x: Value) -> bool:
-    return not is_symbolic(x) and isinstance(x.type.size, int) and x.type.size <= 2 * MAX_RANK
 
 
 # A converter takes the node and then its inputs, with None for one that was left empty.

@@ -2,7 +2,7 @@
 
 import math
 
-from nncomp.frontend.common.axes import checked_axis
+from nncomp.frontend.common.sizes import checked_axis
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.value import Value
@@ -17,10 +17,6 @@ def _kind(node: Node) -> str:
     return _KINDS[name]
 
 
-def _flat(x: Value) -> Value:
-    return ops.reshape(x, (x.type.size,))
-
-
 @converts("CumSum", "CumProd")
 def cumulate(node: Node, x: Value, axis: Value) -> Value:
     kind, chosen = "sum" if node.op_type == "CumSum" else "product", node.axes(axis, x.rank)
@@ -29,7 +25,7 @@ def cumulate(node: Node, x: Value, axis: Value) -> Value:
 
 @converts("TopK")
 def top(node: Node, x: Value, count: Value | None = None) -> tuple[Value, Value]:
-    wanted = node.bound(node.entries(count)[0]) if count else node.attributes["k"]
+    wanted = node.size(count) if count else node.attributes["k"]
     return ops.top(x, wanted, node.axis(x.rank, -1), bool(node.get("largest", 1)))
 
 
@@ -48,52 +44,40 @@ def scatter_points(node: Node, x: Value, indices: Value, updates: Value) -> Valu
 def update_cache(node: Node, cache: Value, update: Value, starts: Value | None = None) -> Value:
     axis = node.axis(cache.rank, -2)
     places = ops.positions(update, axis) + (ops.along(starts, 0, update.rank) if starts else 0)
-    places = (
-        ops.Mod(places, ops.sizes([cache.shape[axis]]))
-        if node.get("mode") == "circular"
-        else places
-    )
+    if node.get("mode") == "circular":
+        places = ops.Mod(places, ops.sizes([cache.shape[axis]]))
     return ops.scatter_elements(cache, ops.broadcast(places, update.shape), update, axis)
 
 
 @converts("ReverseSequence")
 def reverse_sequence(node: Node, x: Value, lengths: Value) -> Value:
-    time, batch = (
-        checked_axis(node.get(*axis), x.rank) for axis in (("time_axis", 0), ("batch_axis", 1))
-    )
+    time = checked_axis(node.get("time_axis", 0), x.rank)
+    batch = checked_axis(node.get("batch_axis", 1), x.rank)
     steps, ends = ops.positions(x, time), ops.along(lengths, batch, x.rank)
-    return ops.GatherElements(
-        x, ops.broadcast(ops.Where(steps < ends, ends - 1 - steps, steps), x.shape), time
-    )
-
-
-def _chosen(node: Node, flags: Value) -> Value:
-    """The positions of the true elements, in the flattened tensor."""
-    found, count = ops.true_positions(_flat(flags))
-    return ops.Slice(found, 0, 0, node.bound(node.entries(count)[0]))
+    sources = ops.Where(steps < ends, ends - 1 - steps, steps)
+    return ops.GatherElements(x, ops.broadcast(sources, x.shape), time)
 
 
 @converts("NonZero")
 def nonzero(node: Node, x: Value) -> Value:
-    flat = _chosen(node, ops.cast(x, "bool"))
+    flat = node.true_positions(x)
     rows = [ops.Reshape(row, (1, *flat.shape)) for row in ops.coordinates(flat, x.shape)]
     return ops.Concat(tuple(rows), 0) if rows else ops.broadcast(flat.like(0), (0, *flat.shape))
 
 
 @converts("Compress")
 def compress(node: Node, x: Value, flags: Value) -> Value:
-    x = x if "axis" in node.attributes else _flat(x)
-    return ops.Gather(x, _chosen(node, flags), node.axis(x.rank))
+    x = x if "axis" in node.attributes else ops.flat(x)
+    return ops.Gather(x, node.true_positions(flags), node.axis(x.rank))
 
 
 @converts("Unique")
 def unique(node: Node, x: Value) -> list[Value]:
-    x = x if "axis" in node.attributes else _flat(x)
+    x = x if "axis" in node.attributes else ops.flat(x)
     axis, length = node.axis(x.rank), x.shape[node.axis(x.rank)]
     (width,) = dims.static([dims.product(x.shape[:axis] + x.shape[axis + 1 :])])
-    rows = ops.Reshape(
-        ops.move_axis(ops.cast(x, "uint8") if x.dtype == "bool" else x, axis, 0), (length, width)
-    )
+    numbers = ops.cast(x, "uint8") if x.dtype == "bool" else x
+    rows = ops.Reshape(ops.move_axis(numbers, axis, 0), (length, width))
     order: Value = ops.Iota(length)
     for column in reversed(range(width)):  # stable sorts, from the last key to the first
         keys = ops.Gather(ops.pick(rows, 1, column), order, 0)
@@ -101,16 +85,15 @@ def unique(node: Node, x: Value) -> list[Value]:
     earlier = ops.Gather(order, ops.Maximum(ops.Iota(length) - 1, order.like(0)), 0)
     a, b = ops.Gather(rows, order, 0), ops.Gather(rows, earlier, 0)
     same = ops.Equal(a, b) | (ops.Not(ops.Equal(a, a)) & ops.Not(ops.Equal(b, b)))
-    starts = ops.Not(_flat(ops.reduce(same, "min", [1]))) | (ops.Iota(length) < 1)
-    firsts: Value = ops.Gather(order, _chosen(node, starts), 0)
+    starts = ops.Not(ops.flat(ops.reduce(same, "min", [1]))) | (ops.Iota(length) < 1)
+    firsts: Value = ops.Gather(order, node.true_positions(starts), 0)
     (count,), groups = firsts.shape, ops.cumulate(ops.cast(starts, "int64"), "sum", 0) - 1
     if not node.get("sorted", 1):
         firsts, appearance = ops.top(firsts, count, 0, largest=False)
         groups = ops.Gather(ops.TopPositions(appearance, count, False), groups, 0)
     inverse = ops.scatter_points(groups, [order], groups)
-    counts = ops.scatter_points(
-        ops.broadcast(groups.like(0), (count,)), [groups], groups.like(1), "sum"
-    )
+    zeros = ops.broadcast(groups.like(0), (count,))
+    counts = ops.scatter_points(zeros, [groups], groups.like(1), "sum")
     return [ops.Gather(x, firsts, axis), firsts, inverse, counts]
 
 
@@ -127,6 +110,6 @@ def suppress(node: Node, boxes: Value, scores: Value, *limits: Value | None) -> 
     corners = ops.Concat((ops.Minimum(first, second), ops.Maximum(first, second)), 2)
     ranked, order = ops.top(scores, scores.shape[2], 2, largest=True)
     ordered = ops.GatherND(corners, ops.Reshape(order, (*order.shape, 1)), 1)
-    flat = _chosen(node, ops.Suppress(ordered, ranked > least, overlap, most))
-    columns = [*ops.coordinates(flat, scores.shape)[:2], ops.Gather(_flat(order), flat, 0)]
+    flat = node.true_positions(ops.Suppress(ordered, ranked > least, overlap, most))
+    columns = [*ops.coordinates(flat, scores.shape)[:2], ops.Gather(ops.flat(order), flat, 0)]
     return ops.Concat(tuple(ops.along(column, 0, 2) for column in columns), 1)

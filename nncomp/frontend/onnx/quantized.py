@@ -95,7 +95,7 @@ def _quantized(y: Value, scale: Value, zero: Value | None, like: Value, axis: in
 
 
 def _real_bias(bias: Value, *scales: Value) -> Value:
-    first, second = (ops.reshape(scale, (scale.type.size,)) for scale in scales)
+    first, second = (ops.flat(scale) for scale in scales)
     return ops.cast(bias, first.dtype) * (first * second)
 
 

@@ -28,12 +28,8 @@ def random(node: Node, like: Value | None = None) -> Value:
     if "Normal" in node.op_type:
         y = ops.random_normal(shape, _key(node), wide)
         return ops.cast(y * node.get("scale", 1.0) + node.get("mean", 0.0), dtype)
-    return ops.spread(
-        ops.random_uniform(shape, _key(node), wide),
-        node.get("low", 0.0),
-        node.get("high", 1.0),
-        dtype,
-    )
+    low, high = node.get("low", 0.0), node.get("high", 1.0)
+    return ops.spread(ops.random_uniform(shape, _key(node), wide), low, high, dtype)
 
 
 @converts("Bernoulli")

@@ -60,8 +60,8 @@ def any_rank(left: Value, right: Value, multiply: Callable[[Value, Value], Value
         ops.reshape(left, (1, *left.shape)) if left.rank == 1 else left,
         ops.reshape(right, (*right.shape, 1)) if right.rank == 1 else right,
     )
-    *batch, rows, columns = product.shape
-    return ops.reshape(product, batch + [rows] * (left.rank > 1) + [columns] * (right.rank > 1))
+    sides = zip(product.shape[-2:], (left, right))
+    return ops.reshape(product, [*product.shape[:-2], *(size for size, x in sides if x.rank > 1)])
 
 
 @converts("Gemm")

@@ -4,8 +4,8 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
+from nncomp.frontend.common.resizing import clamped, cubic_weight, real
 from nncomp.frontend.onnx.node import Node, converts
-from nncomp.frontend.onnx.resizing import clamped, cubic_weight, real
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.ops.elementwise import in_floats
@@ -47,9 +47,8 @@ def _grid_taps(node: Node, coordinate: Value, size: Dim) -> list[Tap]:
         distance = ops.Abs(tap - position)
         weight = cubic_weight(distance, -0.75) if mode == "cubic" else 1 - distance
         weight, tap = tap.like(1) if mode == "nearest" else weight, bordered(tap)
-        taps.append(
-            (clamped(tap, size), ops.Where((tap >= 0) & (tap <= last), weight, tap.like(0)))
-        )
+        inside = (tap >= 0) & (tap <= last)
+        taps.append((clamped(tap, size), ops.Where(inside, weight, tap.like(0))))
     return taps
 
 
@@ -81,27 +80,19 @@ def affine_grid(node: Node, matrices: Value, shape: Value) -> Value:
 
 @converts("RoiAlign")
 def align_regions(node: Node, x: Value, regions: Value, images: Value) -> Value:
-    shifted = (
-        node.get("coordinate_transformation_mode", "half_pixel" * (node.opset > 15)) == "half_pixel"
-    )
-    corners, taps, used, counts = (
-        ops.widened(regions) * node.get("spatial_scale", 1.0) - 0.5 * shifted,
-        [],
-        [],
-        [],
-    )
-    for axis, name in enumerate(
-        ("output_height", "output_width")
-    ):  # [region, y, x, sample y, sample x]
+    usual = "half_pixel" if node.opset > 15 else "output_half_pixel"
+    shifted = node.get("coordinate_transformation_mode", usual) == "half_pixel"
+    corners = ops.widened(regions) * node.get("spatial_scale", 1.0) - (0.5 if shifted else 0)
+    taps, used, counts = [], [], []  # their axes are [region, y, x, sample y, sample x]
+    for axis, name in enumerate(("output_height", "output_width")):
         start, end = (ops.along(ops.pick(corners, 1, at - axis), 0, 5) for at in (1, 3))
         bins, size, samples = node.get(name, 1), x.shape[2 + axis], node.get("sampling_ratio", 0)
         step = (end - start if shifted else ops.Maximum(end - start, start.like(1))) / bins
-        counts.append(
-            start.like(samples) if samples else ops.Maximum(ops.Ceil(step), start.like(1))
-        )
+        wanted = ops.Maximum(ops.Ceil(step), start.like(1))
+        counts.append(start.like(samples) if samples else wanted)
         if not samples:  # as many as the largest region wants
             most = ops.Maximum(ops.reshape(ops.reduce(counts[-1], "max", [0]), ()), start.like(1))
-            samples = node.bound(node.entries(ops.cast(most, "int64"))[0])
+            samples = node.size(ops.cast(most, "int64"))
         cell, sample = (
             ops.along(ops.cast(ops.Iota(n), start.dtype), at + axis, 5)
             for n, at in ((bins, 1), (samples, 3))
@@ -111,20 +102,14 @@ def align_regions(node: Node, x: Value, regions: Value, images: Value) -> Value:
         inside = ops.cast((position >= -1) & (position <= real(size, start.dtype)), start.dtype)
         position = ops.clip(position, 0, real(size - 1, start.dtype))
         low = ops.Floor(position)
-        taps.append(
-            [
-                (clamped(low, size), (1 + low - position) * inside),
-                (clamped(low + 1, size), (position - low) * inside),
-            ]
-        )
-    parts = _weighted_corners(
-        ops.widened(x), ops.along(ops.checked_positions(images, x.shape[0]), 0, 5), taps
-    )
+        pairs = (low, 1 + low - position), (low + 1, position - low)
+        taps.append([(clamped(tap, size), weight * inside) for tap, weight in pairs])
+    numbers = ops.along(ops.checked_positions(images, x.shape[0]), 0, 5)
+    parts = _weighted_corners(ops.widened(x), numbers, taps)
     average, counted = node.get("mode", "avg") == "avg", used[0] & used[1]
     y = functools.reduce(ops.Add if average else ops.Maximum, parts)
-    y = ops.Where(
-        ops.Reshape(counted, (*counted.shape, 1)), y, y.like(0 if average else -float("inf"))
-    )
+    nothing = y.like(0 if average else -float("inf"))
+    y = ops.Where(ops.Reshape(counted, (*counted.shape, 1)), y, nothing)
     y = ops.reduce(y, "sum" if average else "max", [3, 4])
     y = y / ops.along(counts[0] * counts[1], 0, 6) if average else y
     return ops.cast(ops.move_axis(ops.Reshape(y, (*y.shape[:3], x.shape[1])), -1, 1), x.dtype)
@@ -132,7 +117,7 @@ def align_regions(node: Node, x: Value, regions: Value, images: Value) -> Value:
 
 @converts("Col2Im")
 def fold_columns(node: Node, x: Value, image: Value, block: Value) -> Value:
-    sizes, taps = node.sizes(image, "image_shape"), node.sizes(block, "block_shape")
+    sizes, taps = node.computed(image, "image_shape"), node.computed(block, "block_shape")
     rank, pads = len(sizes), node.get("pads", [0] * 2 * len(sizes))
     padded = [size + pads[axis] + pads[rank + axis] for axis, size in enumerate(sizes)]
     points = []
@@ -162,6 +147,5 @@ def unpool(node: Node, x: Value, indices: Value, wanted: Value | None = None) ->
     shape = (*x.shape[:2], *sizes)
     if wanted and tuple(node.sizes(wanted, "output_shape")) != shape:
         raise ModelError("an output_shape that changes the size is read differently by each engine")
-    return ops.reshape(
-        ops.scatter_points(ops.broadcast(x.like(0), (dims.product(shape),)), [indices], x), shape
-    )
+    zeros = ops.broadcast(x.like(0), (dims.product(shape),))
+    return ops.reshape(ops.scatter_points(zeros, [indices], x), shape)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nncomp.frontend.common.axes import checked_axis
+from nncomp.frontend.common.sizes import checked_axis
 from nncomp.frontend.onnx.files import dtype_name
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
@@ -58,7 +58,7 @@ def arange(node: Node, start: Value, limit: Value, delta: Value) -> Value:
     ):
         low, high, by = (ops.cast(ops.reshape(x, ()), "float64") for x in (start, limit, delta))
         count = ops.cast(ops.Maximum(ops.Ceil((high - low) / by), by.like(0)), "int64")
-        length = node.bound(node.entries(count)[0])
+        length = node.size(count)
     elif fractional:
         length = math.ceil((last - first) / step)
     else:
@@ -169,9 +169,8 @@ def expand(node: Node, x: Value, wanted: Value) -> Value:
 
 @converts("Tile")
 def tile(node: Node, x: Value, repeats: Value) -> Value:
-    for axis, (size, count) in enumerate(
-        zip(x.shape, node.computed(repeats, "repeats"), strict=True)
-    ):
+    counts = node.computed(repeats, "repeats")
+    for axis, (size, count) in enumerate(zip(x.shape, counts, strict=True)):
         if count != 1:
             before, after = x.shape[:axis], x.shape[axis + 1 :]
             spread = ops.Reshape(x, (*before, 1, size, *after))

@@ -92,13 +92,8 @@ def _obstacle(node: onnx.NodeProto, opset: int) -> str | None:
     if not isinstance(node.op_type, str) or not onnx.defs.has(node.op_type, opset):
         return f"{node.op_type}, which opset {opset} does not have"
     schema = onnx.defs.get_schema(node.op_type, opset)
-    if (
-        schema.since_version
-        != onnx.defs.get_schema(node.op_type, max(opset, OLDEST_OPSET)).since_version
-    ):
-        return (
-            f"{node.op_type} of opset {opset}; convert the model to opset {OLDEST_OPSET} or later"
-        )
+    if schema.since_version != onnx.defs.get_schema(name, max(opset, OLDEST_OPSET)).since_version:
+        return f"{name} of opset {opset}; convert the model to opset {OLDEST_OPSET} or later"
     has_body = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
     return None if node.op_type in CONVERTERS or has_body else node.op_type
 

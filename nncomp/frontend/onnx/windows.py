@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nncomp.frontend.common.norms import affine
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
@@ -25,10 +26,6 @@ def _declared_window(node: Node, x: Value, taps: Sequence[Dim]) -> ops.Window:
     return ops.Window(dims.static(taps), strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]))
 
 
-def _spans(window: ops.Window) -> list[int]:
-    return [(taps - 1) * dilation + 1 for taps, dilation in zip(window.taps, window.dilations)]
-
-
 def _split_padding(node: Node, window: ops.Window, totals: Sequence[Dim]) -> ops.Window:
     """An odd element goes at the end for SAME_UPPER, and otherwise at the start."""
     smaller, larger = tuple(t // 2 for t in totals), tuple(t - t // 2 for t in totals)
@@ -42,20 +39,16 @@ def _window(node: Node, x: Value, taps: Sequence[Dim]) -> ops.Window:
         return window
     totals = [
         dims.maximum((dims.ceildiv(size, stride) - 1) * stride + span - size, 0)
-        for size, stride, span in zip(x.shape[2:], window.strides, _spans(window))
+        for size, stride, span in zip(x.shape[2:], window.strides, window.spans)
     ]
     return _split_padding(node, window, totals)
-
-
-def _with_bias(y: Value, bias: Value | None) -> Value:
-    return y + ops.along(bias, 1, y.rank) if bias else y
 
 
 @converts("Conv")
 def conv(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     w = _window(node, x, weights.shape[2:])
     y = ops.Conv(x, weights, w.strides, w.dilations, w.before, w.after, node.get("group", 1))
-    return _with_bias(y, bias)
+    return affine(y, None, bias, 1)
 
 
 @converts("ConvTranspose")
@@ -64,23 +57,23 @@ def conv_transpose(node: Node, x: Value, weights: Value, bias: Value | None = No
     extras = node.get("output_padding", [0] * len(sizes))
     wanted = node.get("output_shape", [])[-len(sizes) :]
     if not wanted and node.get("auto_pad", "").startswith("SAME"):
-        parts = zip(sizes, window.strides, _spans(window), extras)
+        parts = zip(sizes, window.strides, window.spans, extras)
         wanted = [(n - 1) * stride + min(stride, span + extra) for n, stride, span, extra in parts]
     if wanted:
-        parts = zip(sizes, window.strides, _spans(window), extras)
+        parts = zip(sizes, window.strides, window.spans, extras)
         full = [(n - 1) * stride + span + extra for n, stride, span, extra in parts]
         totals = [dims.maximum(have - want, 0) for have, want in zip(full, wanted, strict=True)]
         window = _split_padding(node, window, totals)
         extras = [e + dims.maximum(want - have, 0) for e, have, want in zip(extras, full, wanted)]
     after = tuple(amount - extra for amount, extra in zip(window.after, extras, strict=True))
     y = ops.conv_transpose(x, weights, replace(window, after=after), node.get("group", 1))
-    return _with_bias(y, bias)
+    return affine(y, None, bias, 1)
 
 
 def _pool(node: Node, x: Value, kind: str, window: ops.Window) -> ops.Pool:
     after = window.after
     if node.get("ceil_mode"):  # a partial last window counts, unless it starts in the padding
-        limits = zip(_window(node, x, window.taps).after, window.strides, _spans(window))
+        limits = zip(_window(node, x, window.taps).after, window.strides, window.spans)
         extras = (dims.maximum(dims.minimum(s - 1, span - 1 - a), 0) for a, s, span in limits)
         after = tuple(amount + extra for amount, extra in zip(after, extras))
     return ops.Pool(x, kind, window.taps, window.strides, window.dilations, window.before, after)

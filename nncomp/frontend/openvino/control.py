@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nncomp.frontend.common.axes import checked_axis
 from nncomp.frontend.common.op_builder import Subgraph
+from nncomp.frontend.common.sizes import checked_axis
 from nncomp.frontend.openvino.graph import read_entries, translate
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import dims, ops

@@ -39,10 +39,12 @@ class Layer:
             raise ModelError(f"its {name} {word!r} is not supported")
         return choices[word]
 
+    def one_of(self, name: str, default: str, *others: str) -> str:
+        return self.choose(name, {word: word for word in (default, *others)}, default)
+
     def flag(self, name: str, default: bool = False) -> bool:
-        return self.choose(
-            name, {"true": True, "1": True, "false": False, "0": False}, str(default)
-        )
+        words = {"true": True, "1": True, "false": False, "0": False}
+        return self.choose(name, words, str(default))
 
     def words(self, name: str, default: str | None = None) -> list[str]:
         text = self.word(name, default).strip("[]")
@@ -63,16 +65,12 @@ class Layer:
     def as_output(self, positions: Value) -> Value:
         return ops.cast(positions, self.dtype("output_type", "i64"))
 
-    def known(self, value: Value, role: str) -> list[Any]:
-        """The elements of an input that must be known at compile time."""
-        return self.onnx.node().known(value, role)
-
     def axis(self, value: Value, rank: int) -> int:
-        (axis,) = self.onnx.node().axes(value, rank)
+        (axis,) = self.onnx.axes(value, rank)
         return axis
 
     def static(self, value: Value, role: str) -> tuple[int, ...]:
-        return dims.static(self.known(value, role))
+        return dims.static(self.onnx.known(value, role))
 
 
 Converter = TypeVar("Converter", bound=Callable[..., Value | Sequence[Value]])

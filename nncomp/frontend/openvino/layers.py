@@ -54,7 +54,7 @@ def transposed_convolution(
     layer: Layer, x: Value, weights: Value, sizes: Value | None = None
 ) -> Value:
     (weights, groups), window = _ungrouped(layer, weights), _window(layer, x)
-    wanted, rank = layer.known(sizes, "output_shape") if sizes else [], x.rank - 2
+    wanted, rank = layer.onnx.known(sizes, "output_shape") if sizes else [], x.rank - 2
     opposites = {"SAME_UPPER": "SAME_LOWER", "SAME_LOWER": "SAME_UPPER"}
     if wanted and window.get("auto_pad") in opposites:  # ONNX crops an odd element at the other end
         window |= {"output_shape": wanted, "auto_pad": opposites[window["auto_pad"]]}
@@ -71,9 +71,7 @@ def transposed_convolution(
 @converts("MaxPool-1-8-14 AvgPool-1-14-16")
 def pool(layer: Layer, x: Value) -> Value:
     window, taps = _window(layer, x), layer.integers("kernel")
-    rounding = layer.choose(
-        "rounding_type", {x: x for x in ("floor", "ceil", "ceil_torch")}, "floor"
-    )
+    rounding = layer.one_of("rounding_type", "floor", "ceil", "ceil_torch")
     rounds_up = rounding != "floor" and not window.get("auto_pad", "").startswith("SAME")
     counts_padding = not layer.flag("exclude-pad", True)
     op_type = "MaxPool" if layer.type == "MaxPool" else "AveragePool"
@@ -97,7 +95,7 @@ def pool(layer: Layer, x: Value) -> Value:
 @converts("AdaptiveAvgPool-8 AdaptiveMaxPool-8")
 def adaptive_pool(layer: Layer, x: Value, sizes: Value) -> Value:
     kind = "max" if "Max" in layer.type else "mean"
-    return ops.adaptive_pool(x, layer.known(sizes, "sizes"), kind)
+    return ops.adaptive_pool(x, layer.onnx.known(sizes, "sizes"), kind)
 
 
 @converts("LRN")
@@ -115,7 +113,7 @@ def softmax(layer: Layer, x: Value) -> Value:
 
 @converts("MVN-6")
 def normalize(layer: Layer, x: Value, axes: Value) -> Value:
-    chosen, epsilon = layer.onnx.node().axes(axes, x.rank), layer.number("eps")
+    chosen, epsilon = layer.onnx.axes(axes, x.rank), layer.number("eps")
     centered = (wide := ops.widened(x)) - ops.reduce(wide, "mean", chosen)
     variance = ops.reduce(centered * centered, "mean", chosen)
     divisors = {
@@ -128,7 +126,7 @@ def normalize(layer: Layer, x: Value, axes: Value) -> Value:
 
 @converts("NormalizeL2")
 def normalize_length(layer: Layer, x: Value, axes: Value) -> Value:
-    chosen, wide = layer.onnx.node().axes(axes, x.rank), ops.widened(x)
+    chosen, wide = layer.onnx.axes(axes, x.rank), ops.widened(x)
     if not chosen:
         raise ModelError("it has no axes")
     guarded = layer.choose("eps_mode", {"add": ops.Add, "max": ops.Maximum})
@@ -160,11 +158,8 @@ def attention(
     mask = mask and stretchable(mask, (*queries.shape[:-1], keys.shape[-2]))
     if layer.flag("causal"):
         mask = ops.Iota(keys.shape[-2]) <= ops.along(ops.Iota(queries.shape[-2]), 0, 2)
-    factor = (
-        ops.scalar(layer.onnx.fold(scale))
-        if scale
-        else 1 / math.sqrt(*dims.static(queries.shape[-1:]))
-    )
+    known = layer.onnx.fold(scale) if scale else None
+    factor = ops.scalar(known) if known else 1 / math.sqrt(*dims.static(queries.shape[-1:]))
     if scale and factor is None:
         queries, factor = queries * ops.reshape(scale, ()), 1.0
     if mask and mask.dtype == "bool":

@@ -3,7 +3,7 @@
 import functools
 import itertools
 
-from nncomp.frontend.common.axes import checked_axis
+from nncomp.frontend.common.sizes import checked_axis
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
@@ -13,7 +13,7 @@ from nncomp.runtime.errors import ModelError
 
 
 def _vector(x: Value) -> Value:
-    return ops.cast(ops.reshape(x, (x.type.size,)), "int64")
+    return ops.cast(ops.flat(x), "int64")
 
 
 @converts("ShapeOf-1-3")
@@ -29,7 +29,7 @@ def arange(layer: Layer, *limits: Value) -> Value:
 
 @converts("Eye-9")
 def eye(layer: Layer, rows: Value, columns: Value, diagonal: Value, *batch: Value) -> Value:
-    sizes = [size for x in (*batch, rows, columns) for size in layer.known(x, "shape")]
+    sizes = [size for x in (*batch, rows, columns) for size in layer.onnx.known(x, "shape")]
     row, column = ops.along(ops.Iota(sizes[-2]), 0, 2), ops.Iota(sizes[-1])
     return ops.broadcast(layer.as_output(ops.Equal(column - row, _vector(diagonal))), sizes)
 
@@ -50,7 +50,7 @@ def reshape(layer: Layer, x: Value, sizes: Value) -> Value:
 
 @converts("Squeeze-1-15")
 def squeeze(layer: Layer, x: Value, axes: Value | None = None) -> Value:
-    chosen = set(layer.onnx.node().axes(axes, x.rank))
+    chosen = set(layer.onnx.axes(axes, x.rank))
     # An axis that is known not to be 1 stays, which ONNX does not allow.
     kept = {axis for axis in chosen if isinstance(x.shape[axis], int) and x.shape[axis] != 1}
     return x if chosen and chosen == kept else layer.onnx("Squeeze", x, axes=sorted(chosen - kept))
@@ -87,7 +87,7 @@ def concat(layer: Layer, *pieces: Value) -> Value:
 @converts("Split VariadicSplit")
 def split(layer: Layer, x: Value, axis: Value, lengths: Value | None = None) -> list[Value]:
     along = layer.axis(axis, x.rank)
-    sizes = layer.onnx.node().computed(lengths, "lengths")
+    sizes = layer.onnx.computed(lengths, "lengths") if lengths else []
     if -1 in sizes:
         sizes[sizes.index(-1)] = x.shape[along] - sum(sizes) - 1
     return layer.onnx.several("Split", layer.output_count, x, axis=along, split=sizes)
@@ -104,7 +104,7 @@ def slice_axes(
 def strided_slice(
     layer: Layer, x: Value, begin: Value, end: Value, step: Value | None = None
 ) -> Value:
-    firsts, lasts = (layer.onnx.node().computed(bound, "bounds", True) for bound in (begin, end))
+    firsts, lasts = (layer.onnx.computed(bound, "bounds", True) for bound in (begin, end))
     steps = layer.static(step, "strides") if step else [1] * len(firsts)
     whole_start, whole_end, new, dropped, ellipsis = (
         set(itertools.compress(range(len(firsts)), layer.integers(f"{name}_mask", "")))
@@ -121,11 +121,9 @@ def strided_slice(
             x = ops.pick(x, axis, first + x.shape[axis] * dims.is_negative(first))
         else:
             far = dims.MAX_SYMBOLIC_SIZE * 2 * (1 if by > 0 else -1)
-            bounds = {
-                "starts": [-far if at in whole_start else first],
-                "ends": [far if at in whole_end else last],
-            }
-            x, axis = layer.onnx("Slice", x, **bounds, axes=[axis], steps=[by]), axis + 1
+            first, last = -far if at in whole_start else first, far if at in whole_end else last
+            x = layer.onnx("Slice", x, *(ops.sizes([n], (1,)) for n in (first, last, axis, by)))
+            axis += 1
     return x
 
 
@@ -146,7 +144,7 @@ def reverse_sequence(layer: Layer, x: Value, lengths: Value) -> Value:
 
 @converts("Roll-7")
 def roll(layer: Layer, x: Value, shifts: Value, axes: Value) -> Value:
-    chosen, amounts = layer.static(axes, "axes"), layer.known(shifts, "shifts")
+    chosen, amounts = layer.static(axes, "axes"), layer.onnx.known(shifts, "shifts")
     for given, amount in zip(
         chosen, amounts if shifts.rank else amounts * len(chosen), strict=True
     ):
@@ -253,7 +251,7 @@ def shuffle(layer: Layer, x: Value) -> Value:
 
 @converts("SpaceToBatch-2")
 def space_to_batch(layer: Layer, x: Value, blocks: Value, before: Value, after: Value) -> Value:
-    x = ops.pad(x, layer.known(before, "pads"), layer.known(after, "pads"))
+    x = ops.pad(x, layer.onnx.known(before, "pads"), layer.onnx.known(after, "pads"))
     for axis, block in reversed(list(enumerate(layer.static(blocks, "blocks")))[1:]):
         rest = *x.shape[1:axis], x.shape[axis] // block, *x.shape[axis + 1 :]
         split = ops.Reshape(x, (x.shape[0], *rest[:axis], block, *rest[axis:]))
@@ -263,7 +261,9 @@ def space_to_batch(layer: Layer, x: Value, blocks: Value, before: Value, after: 
 
 @converts("BatchToSpace-2")
 def batch_to_space(layer: Layer, x: Value, blocks: Value, before: Value, after: Value) -> Value:
-    steps = zip(layer.static(blocks, "blocks"), *(layer.known(n, "crops") for n in (before, after)))
+    steps = zip(
+        layer.static(blocks, "blocks"), *(layer.onnx.known(n, "crops") for n in (before, after))
+    )
     for axis, (block, first, last) in list(enumerate(steps))[1:]:
         rest = x.shape[0] // block, *x.shape[1:]
         moved = ops.move_axis(ops.Reshape(x, (block, *rest)), 0, axis + 1)

@@ -50,12 +50,11 @@ def unique(layer: Layer, x: Value, axis: Value | None = None) -> list[Value]:
 @converts("NonMaxSuppression-5-9")
 def suppress(layer: Layer, boxes: Value, scores: Value, *given: Value) -> list[Value]:
     most, overlap, least, softness = *given, *[scores.like(0)] * (4 - len(given))
-    if any(layer.known(softness, "soft_nms_sigma")):
+    if any(layer.onnx.known(softness, "soft_nms_sigma")):
         raise ModelError("soft suppression is not supported")
-    kept = layer.onnx(
-        *("NonMaxSuppression", boxes, scores, ops.cast(most, "int64"), overlap, least),
-        center_point_box=layer.choose("box_encoding", {"corner": 0, "center": 1}, "corner"),
-    )
+    centered = layer.choose("box_encoding", {"corner": 0, "center": 1}, "corner")
+    limits = ops.cast(most, "int64"), overlap, least
+    kept = layer.onnx("NonMaxSuppression", boxes, scores, *limits, center_point_box=centered)
     best: Value = ops.GatherND(scores, kept)
     (count,) = best.shape
     if layer.flag("sort_result_descending", True):

@@ -194,7 +194,7 @@ def _reduce(kind: str, call: Call, x: Value, axes: Any = None, *_: Any) -> Value
 
 
 def _position(kind: str, call: Call, x: Value, axis: int | None, keep: bool) -> Value:
-    x = ops.reshape(x, (x.type.size,)) if axis is None else x
+    x = ops.flat(x) if axis is None else x
     return ops.position_of_extreme(x, kind, (axis or 0) % x.rank)
 
 

@@ -47,7 +47,7 @@ class Call:
     def promoted(self, a: Value, b: Any) -> tuple[Value, Value]:
         """In the type in which PyTorch compares them."""
         examples = (
-            torch.empty((0,) * bool(x.rank), dtype=getattr(torch, x.dtype))
+            torch.empty((0,) if x.rank else (), dtype=getattr(torch, x.dtype))
             if isinstance(x, Value)
             else x
             if isinstance(x, float)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nncomp.frontend.common.op_builder import OpBuilder
+from nncomp.frontend.common.fourier import fourier
 from nncomp.frontend.torch.call import CONVERTERS, Call
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
@@ -79,12 +79,11 @@ def _unpaired(call: Call, x: Value) -> Complex:
 def _fourier(
     call: Call, x: Value, axes: Sequence[int], scaling: int, inverse: bool, halved: bool
 ) -> Value:
-    """On pairs. The result is over the number of points, to the power of `scaling / 2`."""
+    """The result, in pairs, is over the number of points, to the power of `scaling / 2`."""
     axes = [axis % len(call.shape) for axis in axes]
     lengths = call.shape if inverse else x.shape
     for axis in axes if inverse else reversed(axes):
-        options = {"inverse": inverse, "onesided": halved and axis == axes[-1]}
-        x = OpBuilder()("DFT", x, axis=axis, dft_length=[lengths[axis]], **options)
+        x = fourier(x, axis, lengths[axis], inverse, halved and axis == axes[-1])
     points = call.value(dims.product(lengths[axis] for axis in axes))
     return x * ops.Pow(points, points.like(inverse - scaling / 2))  # the inverse has divided once
 

@@ -96,18 +96,17 @@ def scatter_reduce(call: Call, x: Value, axis: int, indices: Value, *rest: Any) 
 def fill_in_order(call: Call, x: Value, mask: Value, source: Value) -> Value:
     """How a vision-language model puts an image's tokens among the text's."""
     flags = ops.reshape(ops.broadcast(mask, call.shape), (dims.product(call.shape),))
-    turns = ops.cumulate(ops.cast(flags, "int64"), "sum", 0)
+    ranks = ops.cumulate(ops.cast(flags, "int64"), "sum", 0)
     taken = ops.reduce(ops.cast(flags, "int64"), "sum", [0])
     call.onnx.check(taken > ops.sizes([source.type.size]), "the source has too few elements")
-    # The turns count from 1, so an element is added in front for those before the first.
-    stock = ops.Pad(ops.reshape(source, (source.type.size,)), source.like(0), (1,), (0,))
-    return ops.Where(mask, ops.reshape(ops.Gather(stock, turns, 0), call.shape), x)
+    # The ranks count from 1, so an element is added in front for those before the first.
+    stock = ops.Pad(ops.flat(source), source.like(0), (1,), (0,))
+    return ops.Where(mask, ops.reshape(ops.Gather(stock, ranks, 0), call.shape), x)
 
 
 def _true_points(call: Call, mask: Value) -> list[Value]:
     """For each axis, where along it the true elements lie."""
-    found, count = ops.true_positions(ops.reshape(ops.cast(mask, "bool"), (mask.type.size,)))
-    return ops.coordinates(ops.Slice(found, 0, 0, call.onnx.bind(count, 0)), mask.shape)
+    return ops.coordinates(call.onnx.true_positions(mask), mask.shape)
 
 
 @converts("nonzero.default")
@@ -165,10 +164,8 @@ def index_put(
 ) -> Value:
     mask, updates = indices[0], call.value(updates)
     if len(indices) == 1 and mask and mask.dtype == "bool" and updates.type.size == 1:
-        mask, updates = (
-            ops.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank)),
-            ops.reshape(updates, ()),
-        )
+        mask = ops.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
+        updates = ops.reshape(updates, ())
         return ops.Where(mask, x + updates if add else updates, x)
     order, points, place = _indexed_axes_first(call, x, indices)
     count = max(point.rank for point in points)

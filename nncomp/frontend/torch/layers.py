@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nncomp.frontend.common.norms import affine, statistics
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.ops.compositions import positions_of_maxima
@@ -33,8 +34,7 @@ def linear(call: Call, x: Value, weights: Value, bias: Value | None) -> Value:
 
 @converts("bilinear")
 def bilinear(call: Call, a: Value, b: Value, weights: Value, bias: Value | None) -> Value:
-    y = ops.einsum("...i,oij,...j->...o", [a, weights, b])
-    return y + bias if bias else y
+    return affine(ops.einsum("...i,oij,...j->...o", [a, weights, b]), None, bias)
 
 
 @converts("addmm")
@@ -69,13 +69,12 @@ def convolution(call: Call, x: Value, weights: Value, bias: Value | None, *optio
         y = ops.conv_transpose(x, weights, replace(w, after=after), groups)
     else:
         y = ops.Conv(x, weights, w.strides, w.dilations, w.before, w.after, groups)
-    return y + ops.along(bias, 1, y.rank) if bias else y
+    return affine(y, None, bias, 1)
 
 
 def _pool(call: Call, x: Value, kind: str, window: ops.Window) -> ops.Pool:
     """The padding after each axis is whatever gives PyTorch's size, which covers ceil_mode."""
-    spans = ((taps - 1) * dilation + 1 for taps, dilation in zip(window.taps, window.dilations))
-    parts = zip(call.shape[2 - x.rank :], window.strides, spans, x.shape[2:], window.before)
+    parts = zip(call.shape[2 - x.rank :], window.strides, window.spans, x.shape[2:], window.before)
     after = (dims.maximum((n - 1) * step + span - size - b, b) for n, step, span, size, b in parts)
     return ops.Pool(
         x, kind, window.taps, window.strides, window.dilations, window.before, tuple(after)
@@ -115,24 +114,12 @@ def adaptive_max_pool(call: Call, x: Value, sizes: Sequence[Any]) -> list[Value]
     return [ops.adaptive_pool(x, sizes, "max")]
 
 
-def _affine(y: Value, scale: Value | None, bias: Value | None, per_channel: bool = False) -> Value:
-    scale, bias = (ops.along(x, 1, y.rank) if x and per_channel else x for x in (scale, bias))
-    y = y * scale if scale else y
-    return y + bias if bias else y
-
-
-def _statistics(x: Value, first: int, epsilon: float) -> list[Value]:
-    """The mean and the reciprocal of the deviation, which a backward pass reads."""
-    mean = ops.reduce(x, "mean", axes := range(first, x.rank))
-    return [mean, 1 / ops.Sqrt(ops.reduce((x - mean) * (x - mean), "mean", axes) + epsilon)]
-
-
 @converts("native_layer_norm")
 def layer_norm(
     call: Call, x: Value, shape: Sequence[Any], scale: Any, bias: Any, epsilon: float
 ) -> list[Value]:
     first = x.rank - len(shape)
-    return [_affine(ops.Normalize(x, first, epsilon), scale, bias), *_statistics(x, first, epsilon)]
+    return [affine(ops.Normalize(x, first, epsilon), scale, bias), *statistics(x, first, epsilon)]
 
 
 @converts("native_group_norm")
@@ -140,7 +127,7 @@ def group_norm(call: Call, x: Value, scale: Any, bias: Any, *options: Any) -> li
     batch, channels, size, groups, epsilon = options
     rows = ops.Reshape(x, (batch, groups, channels // groups * size))
     y = ops.reshape(ops.Normalize(rows, 2, epsilon), x.shape)
-    return [_affine(y, scale, bias, per_channel=True), *_statistics(rows, 2, epsilon)]
+    return [affine(y, scale, bias, 1), *statistics(rows, 2, epsilon)]
 
 
 @converts("_native_batch_norm_legit_no_training")
@@ -149,14 +136,14 @@ def batch_norm(
 ) -> list[Value]:
     factor = (scale or 1) / ops.Sqrt(variance + options[1])
     nothing = ops.broadcast(x.like(0), (0,))  # no statistics are saved
-    return [_affine(x, factor, (bias or 0) - mean * factor, per_channel=True), nothing, nothing]
+    return [affine(x, factor, (bias or 0) - mean * factor, 1), nothing, nothing]
 
 
 @converts("_native_batch_norm_legit.no_stats")
 def batch_norm_by_itself(call: Call, x: Value, scale: Any, bias: Any, *options: Any) -> list[Value]:
     channels, epsilon = ops.move_axis(x, 1, 0), options[2]
     y = ops.move_axis(ops.Normalize(channels, 1, epsilon), 0, 1)
-    return [_affine(y, scale, bias, per_channel=True), *_statistics(channels, 1, epsilon)]
+    return [affine(y, scale, bias, 1), *statistics(channels, 1, epsilon)]
 
 
 @converts("instance_norm")
@@ -166,7 +153,7 @@ def instance_norm(call: Call, x: Value, scale: Any, bias: Any, *options: Any) ->
         return batch_norm(call, x, scale, bias, mean, variance, momentum, epsilon)[0]
     if mean or variance:
         raise ModelError("it updates its running statistics, as in training; call .eval() first")
-    return _affine(ops.Normalize(x, 2, epsilon), scale, bias, per_channel=True)
+    return affine(ops.Normalize(x, 2, epsilon), scale, bias, 1)
 
 
 @converts("_softmax")

@@ -152,7 +152,7 @@ class Translator(OpBuilder):
         x = ops.reshape(ops.cast(x, "int64" if symbol.is_integer else "float64"), ())
         if not symbol.is_integer:
             self._formulas.floats[symbol] = x
-        elif isinstance(known := self.node().entries(x)[0], int | dims.Polynomial):
+        elif isinstance(known := self.entries(x)[0], int | dims.Polynomial):
             self._formulas.symbols[symbol] = known
         else:
             self._formulas.symbols[symbol] = self.bind(x, self._formulas.lowest(symbol))

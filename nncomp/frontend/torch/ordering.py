@@ -48,7 +48,7 @@ def median(call: Call, x: Value, axis: int, keep: bool) -> list[Value]:
 
 @converts("median.default")
 def median_of_all(call: Call, x: Value) -> Value:
-    return median(call, ops.reshape(x, (x.type.size,)), 0, keep=False)[0]
+    return median(call, ops.flat(x), 0, keep=False)[0]
 
 
 @converts("nanmedian.dim")
@@ -61,7 +61,7 @@ def median_of_numbers(call: Call, x: Value, axis: int, keep: bool) -> list[Value
 
 @converts("nanmedian.default")
 def median_of_all_numbers(call: Call, x: Value) -> Value:
-    return median_of_numbers(call, ops.reshape(x, (x.type.size,)), 0, keep=False)[0]
+    return median_of_numbers(call, ops.flat(x), 0, keep=False)[0]
 
 
 def _running_extreme(kind: str, call: Call, x: Value, axis: int) -> list[Value]:

@@ -6,8 +6,7 @@ PyTorch's decompositions gather every corner of every result. One axis at a time
 import functools
 from typing import Any
 
-from nncomp.frontend.onnx.node import Node
-from nncomp.frontend.onnx.resizing import in_resizing_order, interpolate, real
+from nncomp.frontend.common.resizing import Resizing, in_resizing_order, real
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
@@ -15,7 +14,6 @@ from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
-_ANTIALIASED = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5}
 _SMALL_IMAGE = 128  # the result's height plus its width
 _UNSURE = "PyTorch's result depends on the memory format; give a size in place of the scale"
 
@@ -32,24 +30,23 @@ def _step(old: Dim, new: Dim, scale: float | None, dtype: str) -> Value:
 
 
 def _source_positions(
-    node: Node, old: Dim, new: Dim, corners: bool, scale: float | None, dtype: str
+    resizing: Resizing, old: Dim, new: Dim, corners: bool, scale: float | None, dtype: str
 ) -> Value:
     """In the image's own type, as PyTorch rounds them."""
     index = ops.cast(ops.Iota(new), dtype)
     if corners:
         return index * (real(old - 1, dtype) / real(dims.maximum(new - 1, 1), dtype))
     step = _step(old, new, scale, dtype)
-    if node.get("mode") == "linear" or node.get("antialias"):
+    if resizing.mode == "linear" or resizing.antialias:
         # These ignore a scale that leaves the size as it is.
         step = ops.Where(ops.Equal(ops.sizes([old]), ops.sizes([new])), step.like(1), step)
     return (index + 0.5) * step - 0.5
 
 
 def _upsample(
-    options: dict[str, Any], call: Call, x: Value, _: Any, corners: bool, *scales: Any
+    resizing: Resizing, call: Call, x: Value, _: Any, corners: bool, *scales: Any
 ) -> Value:
-    node = call.onnx.node(**options)
-    if corners and node.get("antialias"):
+    if corners and resizing.antialias:
         raise ModelError("antialiasing with align_corners is not supported")
     if x.dtype not in FLOATS:
         raise ModelError("PyTorch resizes bytes in fixed point; resize floats and round them")
@@ -57,13 +54,14 @@ def _upsample(
     for axis in in_resizing_order(by_axis, x.shape, call.shape):
         old, new, scale = x.shape[axis], call.shape[axis], by_axis[axis]
         if old != new or scale not in (None, 1):
-            positions = _source_positions(node, old, new, corners, scale, y.dtype)
-            y = interpolate(node, y, axis, positions, scale)
+            positions = _source_positions(resizing, old, new, corners, scale, y.dtype)
+            y = resizing.interpolate(y, axis, positions, scale)
     return y
 
 
 def _nearest_positions(old: Dim, new: Dim, scale: float | None, exact: bool, dtype: str) -> Value:
-    positions = (ops.cast(ops.Iota(new), dtype) + exact / 2) * _step(old, new, scale, dtype)
+    index = ops.cast(ops.Iota(new), dtype)
+    positions = (index + 0.5 if exact else index) * _step(old, new, scale, dtype)
     return ops.Minimum(ops.cast(ops.cast(positions, "float32"), "int64"), ops.sizes([old - 1]))
 
 
@@ -97,19 +95,15 @@ for _rank in (1, 2, 3):
     CONVERTERS[f"upsample_nearest{_rank}d"] = functools.partial(_nearest, False)
     CONVERTERS[f"_upsample_nearest_exact{_rank}d"] = functools.partial(_nearest, True)
 for _mode in ("linear", "cubic"):
-    CONVERTERS[f"upsample_bi{_mode}2d"] = functools.partial(_upsample, {"mode": _mode})
+    CONVERTERS[f"upsample_bi{_mode}2d"] = functools.partial(_upsample, Resizing(_mode))
     CONVERTERS[f"_upsample_bi{_mode}2d_aa"] = functools.partial(
-        _upsample, {"mode": _mode, **_ANTIALIASED}
+        _upsample, Resizing.like_pillow(_mode)
     )
 for _name in ("linear1d", "trilinear3d"):
-    CONVERTERS[f"upsample_{_name}"] = functools.partial(_upsample, {"mode": "linear"})
+    CONVERTERS[f"upsample_{_name}"] = functools.partial(_upsample, Resizing("linear"))
 
 
 @converts("grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(call: Call, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
-    return call.onnx(
-        *("GridSample", x, grid),
-        mode=("linear", "nearest", "cubic")[mode],
-        padding_mode=("zeros", "border", "reflection")[padding],
-        align_corners=corners,
-    )
+    kind, border = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return call.onnx("GridSample", x, grid, mode=kind, padding_mode=border, align_corners=corners)

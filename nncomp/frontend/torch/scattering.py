@@ -10,10 +10,6 @@ from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
 
-def _flat(x: Value) -> Value:
-    return ops.reshape(x, (x.type.size,))
-
-
 @converts("index_reduce")
 def index_reduce(
     call: Call, x: Value, axis: int, indices: Value, source: Value, *rest: Any
@@ -32,7 +28,7 @@ def scatter_and_combine(
 @converts("put")
 def put(call: Call, x: Value, indices: Value, source: Value, adds: bool) -> Value:
     return ops.scatter_points(
-        _flat(x), [_flat(indices)], _flat(source), "sum" if adds else "replace"
+        ops.flat(x), [ops.flat(indices)], ops.flat(source), "sum" if adds else "replace"
     )
 
 
@@ -41,7 +37,7 @@ def histogram(call: Call, x: Value, bins: int, low: float, high: float) -> Value
     """Equal limits stand for those of the data. The last bin has its upper edge too."""
     if x.dtype not in FLOATS:
         raise ModelError("it takes floats")
-    x, first, last = _flat(x), call.value(low), call.value(high)
+    x, first, last = ops.flat(x), call.value(low), call.value(high)
     if low == high and x.type.size != 0:
         first, last = (ops.reduce(x, kind, [0]) for kind in ("min", "max"))
     call.onnx.check(

@@ -12,11 +12,8 @@ from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 
 
-@converts(
-    *("view.default", "_unsafe_view", "squeeze", "unsqueeze", "_to_copy"),
-    *("clone", "alias", "detach", "lift_fresh_copy", "_local_scalar_dense"),
-    "prims.convert_element_type.default",
-)
+@converts("view.default", "_unsafe_view", "squeeze", "unsqueeze", "_to_copy", "clone", "alias")
+@converts("detach", "lift_fresh_copy", "_local_scalar_dense", "prims.convert_element_type.default")
 def same_elements(call: Call, x: Value, *_: Any) -> Value:
     return x
 
@@ -125,7 +122,7 @@ def replace_diagonal(
 ) -> Value:
     first, second = first % x.rank, second % x.rank
     line = ops.crop_or_pad(call.value(line), line.rank - 1, dims.minimum(offset, 0), x.shape[first])
-    line = ops.move_axis(line, -1, first - (second < first))
+    line = ops.move_axis(line, -1, first - 1 if second < first else first)
     chosen = ops.Equal(ops.positions(x, second) - ops.positions(x, first), ops.sizes([offset]))
     return ops.Where(chosen, ops.reshape(line, replaced(x.shape, second, 1)), x)
 

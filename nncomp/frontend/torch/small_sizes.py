@@ -95,7 +95,7 @@ def _assignments(conditions: Iterable[Dim], example: Assignment) -> Iterator[Ass
     """
     asked = dims.symbols(*conditions)
     for group in itertools.combinations(example, min(len(example), _MOST_SYMBOLS)):
-        choices = (dict.fromkeys([example[x], 2, 1, *[0] * (x in asked)]) for x in group)
+        choices = (dict.fromkeys([example[x], 2, 1, 0 if x in asked else 1]) for x in group)
         for values in itertools.product(*choices):
             if any(size in (0, 1) and x in asked for x, size in zip(group, values)):
                 yield {**example, **dict(zip(group, values))}

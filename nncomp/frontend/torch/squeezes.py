@@ -9,10 +9,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from nncomp.frontend.torch.assertions import call_before, require
 
 aten = torch.ops.aten
-_BLIND_TO_AXES = (
-    *(x.default for x in (aten.view, aten.reshape, aten.sum, aten.mean, aten.max, aten.min)),
-    *(aten.any.default, aten.all.default, aten.numel.default, aten.sym_numel.default),
-)
+_BLIND_TO_AXES = [
+    getattr(aten, name).default
+    for name in ("view", "reshape", "sum", "mean", "max", "min", "any", "all", "numel", "sym_numel")
+]
 
 
 def is_squeeze(node: Node) -> bool:

@@ -17,14 +17,10 @@ from nncomp.frontend.torch.watching import TORCH_FOLDER
 from nncomp.runtime.errors import ModelError
 
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-_READING_ALL = (
-    *("view", "_unsafe_view", "permute", "squeeze", "unsqueeze", "_to_copy", "cat"),
-    *("sum", "mean", "amax", "amin", "_softmax", "linear", "matmul", "mm", "addmm", "bmm"),
-)
-_INDEXING = (
-    *("embedding", "index_select", "gather", "index", "index_put", "index_reduce"),
-    *("scatter", "scatter_add", "scatter_reduce"),
-)
+_READING_ALL = """view _unsafe_view permute squeeze unsqueeze _to_copy cat sum mean amax amin
+    _softmax linear matmul mm addmm bmm"""
+_INDEXING = """embedding index_select gather index index_put index_reduce scatter scatter_add
+    scatter_reduce"""
 
 
 def all_nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:
@@ -78,7 +74,7 @@ def _may_fail(node: torch.fx.Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload) or not converter_of(node):
         return False
     only_checks = not node.target._schema.returns
-    return only_checks or node.target._opname in _INDEXING or divides_integers(node)
+    return only_checks or node.target._opname in _INDEXING.split() or divides_integers(node)
 
 
 def is_all_read(node: torch.fx.Node) -> bool:
@@ -91,7 +87,7 @@ def is_all_read(node: torch.fx.Node) -> bool:
                 return True
             seen.add(user)
             is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
-            if is_pointwise or getattr(user.target, "_opname", "") in _READING_ALL:
+            if is_pointwise or getattr(user.target, "_opname", "") in _READING_ALL.split():
                 pending.append(user)
     return False
 

@@ -3,6 +3,7 @@
 import functools
 from typing import Annotated
 
+from nncomp.frontend.common.norms import affine
 from nncomp.frontend.webnn.arguments import (
     FLOATS,
     Count,
@@ -119,14 +120,6 @@ def softmax(x: Floats, axis: Count) -> Value:
     return ops.Softmax(x, axis)
 
 
-def _affine(y: Value, scale: Value | None, bias: Value | None, axis: int | None = None) -> Value:
-    def shaped(parameter: Value) -> Value:
-        return ops.widened(parameter if axis is None else ops.along(parameter, axis, y.rank))
-
-    y = y * shaped(scale) if scale else y
-    return y + shaped(bias) if bias else y
-
-
 @operator
 def batch_normalization(
     input: Floats,
@@ -142,8 +135,8 @@ def batch_normalization(
     require_same_type(input=input, **parameters)
     require_shape((input.shape[axis],), **parameters)
     factor = (ops.widened(scale) if scale else 1) / ops.Sqrt(ops.widened(variance) + epsilon)
-    centered = _affine(ops.widened(input), None, -mean, axis)
-    return ops.cast(_affine(centered, factor, bias, axis), input.dtype)
+    centered = affine(ops.widened(input), None, -mean, axis)
+    return ops.cast(affine(centered, factor, bias, axis), input.dtype)
 
 
 @operator
@@ -157,7 +150,7 @@ def instance_normalization(
     x = ops.move_axis(ops.widened(input), channels := layout.index("c"), 1)
     require_same_type(input=input, scale=scale, bias=bias)
     require_shape((x.shape[1],), scale=scale, bias=bias)
-    y = _affine(ops.Normalize(x, 2, epsilon), scale, bias, 1)
+    y = affine(ops.Normalize(x, 2, epsilon), scale, bias, 1)
     return ops.cast(ops.move_axis(y, 1, channels), input.dtype)
 
 
@@ -176,5 +169,5 @@ def layer_normalization(
     order = (*(axis for axis in range(input.rank) if axis not in axes), *axes)
     x = ops.Transpose(ops.widened(input), order)
     rows = x if axes else ops.Reshape(x, (*x.shape, 1))
-    y = _affine(ops.reshape(ops.Normalize(rows, x.rank - len(axes), epsilon), x.shape), scale, bias)
+    y = affine(ops.reshape(ops.Normalize(rows, x.rank - len(axes), epsilon), x.shape), scale, bias)
     return ops.cast(ops.Transpose(y, tuple(map(order.index, range(x.rank)))), input.dtype)

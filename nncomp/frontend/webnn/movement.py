@@ -84,7 +84,7 @@ def reverse(input: Operand, axes: Counts | None = None) -> Value:
 @operator
 def tile(input: Operand, repetitions: Positives) -> Value:
     _require_one_each(input, repetitions=repetitions)
-    return onnx("Tile", input, None, repeats=repetitions)
+    return onnx("Tile", input, ops.constant(repetitions, "int64"))
 
 
 @operator
@@ -118,9 +118,8 @@ def slice_(input: Operand, starts: Counts, sizes: Sizes, strides: Positives | No
     _require_one_each(input, starts=starts, sizes=sizes, strides=strides)
     for axis, (start, size, stride) in enumerate(zip(starts, as_dims(sizes), strides)):
         input = ops.Slice(input, axis, start, size)
-        input = (
-            input if stride == 1 else ops.Slice(input, axis, 0, dims.ceildiv(size, stride), stride)
-        )
+        if stride > 1:
+            input = ops.Slice(input, axis, 0, dims.ceildiv(size, stride), stride)
     return input
 
 

@@ -1,8 +1,9 @@
 """GRU and LSTM. A cell is one step in one direction."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
-from nncomp.frontend.common.op_builder import OpBuilder
+from nncomp.frontend.common.recurrent import ACTIVATIONS, DEFAULT_ACTIVATIONS, Recurrence
 from nncomp.frontend.webnn.arguments import (
     FLOATS,
     Flag,
@@ -23,61 +24,48 @@ Stack = Annotated[Value, Limits(FLOATS, 3, 3)]
 Direction = Annotated[str, one_of("forward", "backward", "both")]
 GruLayout = Annotated[str, one_of("zrn", "rzn")]
 LstmLayout = Annotated[str, one_of("iofg", "ifgo")]
-GruActivations = Annotated[tuple[str, ...], listed(one_of("relu", "sigmoid", "tanh"), 2)]
-LstmActivations = Annotated[tuple[str, ...], listed(one_of("relu", "sigmoid", "tanh"), 3)]
+GruActivations = Annotated[tuple[str, ...], listed(one_of(*ACTIVATIONS), 2)]
+LstmActivations = Annotated[tuple[str, ...], listed(one_of(*ACTIVATIONS), 3)]
 
-_GRU_ACTIVATIONS, _LSTM_ACTIVATIONS = ("sigmoid", "tanh"), ("sigmoid", "tanh", "tanh")
-_ONNX_GATES = {"GRU": "zrn", "LSTM": "iofg"}
-_ONNX_DIRECTIONS = {"forward": "forward", "backward": "reverse", "both": "bidirectional"}
+_DIRECTIONS = {"forward": "forward", "backward": "reverse", "both": "bidirectional"}
+_WEIGHTS = "weight", "recurrent_weight", "bias", "recurrent_bias"
 
 
 def _layer(
-    op_type: str,
+    layer: Recurrence,
     x: Value,
-    weights: dict[str, Value | None],
-    states: dict[str, Value | None],
-    steps: int | None,
+    given: Sequence[Value | None],
+    initial: Sequence[Value | None],
     hidden: int,
-    layout: str,
-    activations: tuple[str, ...],
-    direction: str = "forward",
+    steps: int | None = None,
     peepholes: Value | None = None,
-    **attributes: Any,
 ) -> list[Value]:
-    """The final states, and then the sequence. With no `steps`, tensors lack their first axis."""
+    """Gives the final states, and then the sequence. With no `steps`, tensors lack an axis."""
+    names = (f"initial_{kind}_state" if steps else f"{kind}_state" for kind in ("hidden", "cell"))
+    weights, states = dict(zip(_WEIGHTS, given)), dict(zip(names, initial))
     require_same_type(input=x, **weights, **states, peephole_weight=peepholes)
-    sides, width = 1 + (direction == "both"), len(layout) * hidden
+    sides, width = 2 if layer.direction == "bidirectional" else 1, len(layer.gates) * hidden
     first, (batch, depth) = (sides,) if steps else (), x.shape[-2:]
     require_shape((steps, batch, depth) if steps else x.shape, input=x)
-    for (name, given), last in zip(weights.items(), [(depth,), (hidden,), (), ()]):
-        require_shape((*first, width, *last), **{name: given})
+    for (name, y), last in zip(weights.items(), [(depth,), (hidden,), (), ()]):
+        require_shape((*first, width, *last), **{name: y})
     require_shape((*first, batch, hidden), **states)
     require_shape((*first, 3 * hidden), peephole_weight=peepholes)
 
-    def stacked(tensor: Value) -> Value:
-        return ops.widened(tensor if steps else ops.Reshape(tensor, (1, *tensor.shape)))
+    def stacked(y: Value | None) -> Any:
+        return y and ops.widened(y if steps else ops.Reshape(y, (1, *y.shape)))
 
-    def in_order(tensor: Value | None) -> Value:
-        whole = stacked(tensor or ops.broadcast(x.like(0), (*first, width)))
-        starts = (layout.index(gate) * hidden for gate in _ONNX_GATES[op_type])
-        gates = tuple(ops.Slice(whole, 1, start, hidden) for start in starts)
-        return whole if layout == _ONNX_GATES[op_type] else ops.Concat(gates, 1)
-
-    weight, recurrent, *biases = map(in_order, weights.values())
-    sequence, *finals = OpBuilder().several(
-        *(op_type, 3, stacked(x), weight, recurrent, ops.Concat(tuple(biases), 1), None),
-        *(tensor and stacked(tensor) for tensor in (*states.values(), peepholes)),
-        direction=_ONNX_DIRECTIONS[direction],
-        activations=[name.capitalize().encode() for name in activations] * sides,
-        peep_at_old_cell=True,
-        **attributes,
+    wide, w, r, *biases, peepholes = map(stacked, (x, *given, peepholes))
+    sequence, *finals = layer.apply(
+        wide, w, r, biases, list(map(stacked, initial)), None, peepholes
     )
     results = [*finals, sequence] if steps else [ops.pick(y, 0, 0) for y in finals]
     return [ops.cast(y, x.dtype) for y in results]
 
 
-def _weights(*tensors: Value | None) -> dict[str, Value | None]:
-    return dict(zip(("weight", "recurrent_weight", "bias", "recurrent_bias"), tensors))
+def _options(gates: str, names: Sequence[str], way: str, reset_after: bool = False) -> Recurrence:
+    functions, direction = [ACTIVATIONS[name] for name in names], _DIRECTIONS[way]
+    return Recurrence(gates, functions, direction, reset_after, peep_at_old_cell=True)
 
 
 @operator
@@ -94,13 +82,12 @@ def gru(
     return_sequence: Flag = False,
     direction: Direction = "forward",
     layout: GruLayout = "zrn",
-    activations: GruActivations = _GRU_ACTIVATIONS,
+    activations: GruActivations = DEFAULT_ACTIVATIONS["GRU"],
 ) -> list[Value]:
-    weights = _weights(weight, recurrent_weight, bias, recurrent_bias)
-    states = {"initial_hidden_state": initial_hidden_state}
-    options = steps, hidden_size, layout, activations, direction
-    results = _layer("GRU", input, weights, states, *options, linear_before_reset=reset_after)
-    return results[: 1 + return_sequence]
+    weights = weight, recurrent_weight, bias, recurrent_bias
+    layer = _options(layout, activations, direction, reset_after)
+    results = _layer(layer, input, weights, [initial_hidden_state], hidden_size, steps)
+    return results if return_sequence else results[:-1]
 
 
 @operator
@@ -114,18 +101,11 @@ def gru_cell(
     recurrent_bias: Vector | None = None,
     reset_after: Flag = True,
     layout: GruLayout = "zrn",
-    activations: GruActivations = _GRU_ACTIVATIONS,
+    activations: GruActivations = DEFAULT_ACTIVATIONS["GRU"],
 ) -> Value:
-    weights = _weights(weight, recurrent_weight, bias, recurrent_bias)
-    options = None, hidden_size, layout, activations
-    return _layer(
-        "GRU",
-        input,
-        weights,
-        {"hidden_state": hidden_state},
-        *options,
-        linear_before_reset=reset_after,
-    )[0]
+    weights = weight, recurrent_weight, bias, recurrent_bias
+    layer = _options(layout, activations, "forward", reset_after)
+    return _layer(layer, input, weights, [hidden_state], hidden_size)[0]
 
 
 @operator
@@ -143,15 +123,13 @@ def lstm(
     return_sequence: Flag = False,
     direction: Direction = "forward",
     layout: LstmLayout = "iofg",
-    activations: LstmActivations = _LSTM_ACTIVATIONS,
+    activations: LstmActivations = DEFAULT_ACTIVATIONS["LSTM"],
 ) -> list[Value]:
-    weights = _weights(weight, recurrent_weight, bias, recurrent_bias)
-    states = {
-        "initial_hidden_state": initial_hidden_state,
-        "initial_cell_state": initial_cell_state,
-    }
-    options = steps, hidden_size, layout, activations, direction, peephole_weight
-    return _layer("LSTM", input, weights, states, *options)[: 2 + return_sequence]
+    weights = weight, recurrent_weight, bias, recurrent_bias
+    layer = _options(layout, activations, direction)
+    states = initial_hidden_state, initial_cell_state
+    results = _layer(layer, input, weights, states, hidden_size, steps, peephole_weight)
+    return results if return_sequence else results[:-1]
 
 
 @operator
@@ -166,9 +144,8 @@ def lstm_cell(
     recurrent_bias: Vector | None = None,
     peephole_weight: Vector | None = None,
     layout: LstmLayout = "iofg",
-    activations: LstmActivations = _LSTM_ACTIVATIONS,
+    activations: LstmActivations = DEFAULT_ACTIVATIONS["LSTM"],
 ) -> list[Value]:
-    weights = _weights(weight, recurrent_weight, bias, recurrent_bias)
-    states: dict[str, Value | None] = {"hidden_state": hidden_state, "cell_state": cell_state}
-    options = None, hidden_size, layout, activations, "forward", peephole_weight
-    return _layer("LSTM", input, weights, states, *options)
+    weights = weight, recurrent_weight, bias, recurrent_bias
+    layer, states = _options(layout, activations, "forward"), (hidden_state, cell_state)
+    return _layer(layer, input, weights, states, hidden_size, peepholes=peephole_weight)

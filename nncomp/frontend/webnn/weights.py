@@ -33,7 +33,7 @@ def packed(data: np.ndarray, data_type: str) -> np.ndarray:
 
 def unpacked(raw: Any, shape: tuple[int, ...], data_type: str) -> np.ndarray:
     dtype, count = numpy_dtype(stored_as(data_type)), math.prod(shape)
-    needed = -(-count // 2) if data_type in FOUR_BIT_RANGES else count * dtype.itemsize
+    needed = (count + 1) // 2 if data_type in FOUR_BIT_RANGES else count * dtype.itemsize
     require(len(raw) == needed, f"{data_type}{list(shape)} takes {needed} bytes, got {len(raw)}")
     data = np.frombuffer(raw, dtype)
     if data_type in FOUR_BIT_RANGES:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import numpy as np
 
+from nncomp.frontend.common.norms import affine
+from nncomp.frontend.common.resizing import Resizing
 from nncomp.frontend.webnn.arguments import (
     Image,
     Layout,
@@ -35,8 +37,7 @@ def _reordered(x: Value, given: str, wanted: str) -> Value:
 
 def _finished(y: Value, bias: Value | None, layout: str, dtype: str) -> Value:
     require_shape((y.shape[1],), bias=bias)
-    y = y + ops.along(ops.widened(bias), 1, 4) if bias else y
-    return _reordered(ops.cast(y, dtype), "nchw", layout)
+    return _reordered(ops.cast(affine(y, None, bias, 1), dtype), "nchw", layout)
 
 
 @operator
@@ -87,9 +88,8 @@ def conv_transpose2d(
         require(dims.bounds(natural + extra)[1] > 0, "the padding leaves no output")
         after.append(end - extra)
     window = ops.Window(taps, strides, dilations, pads[::2], tuple(after))
-    return _finished(
-        ops.conv_transpose(x, weights, window, groups), bias, input_layout, input.dtype
-    )
+    y = ops.conv_transpose(x, weights, window, groups)
+    return _finished(y, bias, input_layout, input.dtype)
 
 
 def _pool(
@@ -149,5 +149,4 @@ def resample2d(
         old = dims.static(input.shape[axis] for axis in axes)
         sizes = tuple(math.floor(np.float32(size * scale)) for size, scale in zip(old, scales))
     listed(integer(1))(sizes)
-    wanted = ops.sizes(sizes, (2,))
-    return onnx("Resize", input, None, None, wanted, axes=axes, mode=mode.partition("-")[0])
+    return Resizing(mode.partition("-")[0]).apply(input, axes, sizes)

@@ -28,7 +28,7 @@ def write_network(network: Network, path: Path, quantized: bool = False) -> None
     beside = path.with_suffix(".safetensors")
     if tensors:
         files.check_own(beside, lambda found: _holds_weights_of(path, found))
-    with files.replacing_together(*[beside] * bool(tensors), path) as opened:
+    with files.replacing_together(*([beside, path] if tensors else [path])) as opened:
         if tensors:
             opened[0].write(safetensors.numpy.save(tensors))
         opened[-1].write(text.encode())
@@ -76,7 +76,7 @@ def format_network(
     renamed = ((name, names[x]) for name, x in network._outputs.items() if names[x] != name)
     blocks["nodes"] += (f"{name} = identity({source})" for name, source in renamed)
     blocks["outputs"] = list(network._outputs)
-    lines = [f"{_HEADING}{' @quantized' * quantized} {{"]
+    lines = [f"{_HEADING}{' @quantized' if quantized else ''} {{"]
     for heading, entries in blocks.items():
         lines += [f"  {heading} {{", *(f"    {entry};" for entry in entries), "  }"]
     return "\n".join([*lines, "}\n"])

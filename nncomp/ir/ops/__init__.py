@@ -90,6 +90,7 @@ from nncomp.ir.ops.views import (
     Transpose,
     along,
     broadcast,
+    flat,
     reshape,
     swap_last_axes,
 )

@@ -142,6 +142,10 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     return x if x.shape == tuple(shape) else Reshape(x, tuple(shape))
 
 
+def flat(x: Value) -> Value:
+    return reshape(x, (x.type.size,))
+
+
 def broadcast(x: Value, shape: Sequence[Dim]) -> Value:
     return x if x.shape == tuple(shape) else Broadcast(x, tuple(shape))
 

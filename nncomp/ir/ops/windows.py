@@ -29,6 +29,10 @@ class Window:
     before: Shape
     after: Shape
 
+    @property
+    def spans(self) -> list[int]:
+        return [(taps - 1) * dilation + 1 for taps, dilation in zip(self.taps, self.dilations)]
+
     def result_sizes(self, node: Value, x: Value) -> Shape:
         parts = self.taps, self.strides, self.dilations, self.before, self.after
         fits = x.rank > 2 and all(len(part) == x.rank - 2 for part in parts)
