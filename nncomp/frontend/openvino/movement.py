@@ -50,7 +50,7 @@ def reshape(layer: Layer, x: Value, sizes: Value) -> Value:
 
 @converts("Squeeze-1-15")
 def squeeze(layer: Layer, x: Value, axes: Value | None = None) -> Value:
-    chosen = set(layer.onnx.axes(axes, x.rank))
+    chosen = set(layer.onnx.axes(axes, x.rank) if axes else ())
     # An axis that is known not to be 1 stays, which ONNX does not allow.
     kept = {axis for axis in chosen if isinstance(x.shape[axis], int) and x.shape[axis] != 1}
     return x if chosen and chosen == kept else layer.onnx("Squeeze", x, axes=sorted(chosen - kept))
