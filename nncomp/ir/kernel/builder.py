@@ -77,7 +77,7 @@ class KernelBuilder:
         self, buffer: Buffer, offset: Dim, value: Value, index: Sequence[Dim], mask: Mask
     ) -> None:
         """On a GPU, start to copy a vector of an operand, with zeros where `mask` fails."""
-        raise NotImplementedError
+        raise statements.unsupported("Copy", "CPU")
 
     def prefetch(self, value: Value, index: Sequence[Dim]) -> None:
         """Ask for an element of a stored operand early. The index may be out of range."""

@@ -94,8 +94,7 @@ class _Verifier:
 
     def _allocate(self, statement: Allocate) -> None:
         if (statement.shared_at is not None) != self._on_gpu:
-            what = "Allocate on the stack" if self._on_gpu else "Allocate in shared memory"
-            raise statements.unsupported(what, self._back_end)
+            raise statements.unsupported(statement, self._back_end)
         self._writable.add(statement.buffer.name)
         if not self._on_gpu:  # no two share their room
             self._stack_bytes += statement.size * bits(statement.buffer.dtype) // 8
