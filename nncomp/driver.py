@@ -22,7 +22,7 @@ from nncomp.frontend.webnn import Network, read_network
 from nncomp.ir import Graph, verify
 from nncomp.ir.inputs import Shapes, specialize_inputs
 from nncomp.ir.program import Program
-from nncomp.ir.target import Target
+from nncomp.ir.target import Cpu, Target
 from nncomp.lowering.program import make_program
 from nncomp.passes import Pass, PassRun, Pipeline, default_pipeline
 from nncomp.passes.pipeline import Hook
@@ -199,8 +199,8 @@ def compile_settings(target: str, precision: str, backend: str = "llvm") -> Sett
     machine = resolve_target(target)
     if backend not in ("llvm", "numba"):
         raise InputError(f"backend {backend!r} is not available; there are llvm and numba")
-    if backend == "numba" and not machine.is_gpu:  # a GPU's kernels are numba's anyway
-        machine = dataclasses.replace(machine, vector_bits=32, extensions=())
+    if backend == "numba" and isinstance(machine, Cpu):  # a GPU's kernels are numba's anyway
+        machine = machine.with_plain_loops()
     return Settings(machine, precision)
 
 

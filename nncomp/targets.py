@@ -7,7 +7,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from nncomp.ir.target import DOT_EXTENSIONS, MATRIX_EXTENSIONS, Target
+from nncomp.ir.target import DOT_EXTENSIONS, MATRIX_EXTENSIONS, Cpu, Gpu, Target
 from nncomp.runtime.errors import DeviceError, NncompError, unknown_name
 from nncomp.runtime.gpu import driver
 from nncomp.runtime.gpu.compatibility import best_target, needs
@@ -19,30 +19,22 @@ _V4_EXTENSIONS = ("amx-bf16", "amx-int8", "avx512bf16", "avx512vnni")
 
 # For each architecture, the most capable first, with every extension that it may be given.
 TARGETS = (
-    Target("cpu:x86-64-v4", "x86_64", _V4, 512, 32, 1 << 20, _V4_EXTENSIONS),
-    Target("cpu:x86-64-v3", "x86_64", _V3, 256, 16, 512 << 10, ("avxvnni",)),
-    Target("cpu:x86-64-v2", "x86_64", _V2, 128, 16, 256 << 10),
-    Target("cpu:aarch64", "aarch64", ("neon",), 128, 32, 1 << 20, ("bf16", "dotprod", "i8mm")),
+    Cpu("cpu:x86-64-v4", "x86_64", _V4, 512, 32, 1 << 20, _V4_EXTENSIONS),
+    Cpu("cpu:x86-64-v3", "x86_64", _V3, 256, 16, 512 << 10, ("avxvnni",)),
+    Cpu("cpu:x86-64-v2", "x86_64", _V2, 128, 16, 256 << 10),
+    Cpu("cpu:aarch64", "aarch64", ("neon",), 128, 32, 1 << 20, ("bf16", "dotprod", "i8mm")),
 )
-
-
-def _gpu(name: str, multiprocessors: int, shared_kilobytes: int, *extensions: str) -> Target:
-    """`multiprocessors` is of a large card of its kind. Both numbers guide the choice of tiles."""
-    sizes = multiprocessors, shared_kilobytes << 10
-    return Target(f"cuda:{name}", "cuda", (), 128, 0, 0, ("mma", *extensions), "", *sizes)
-
-
 GPUS = {
-    target.name: target
-    for target in (
-        _gpu("sm_80", 108, 163),
-        _gpu("sm_86", 82, 99),
-        _gpu("sm_87", 16, 163),
-        _gpu("sm_89", 128, 99),
-        _gpu("sm_90", 132, 227, "griddepcontrol"),
-        _gpu("sm_90a", 132, 227, "griddepcontrol", "wgmma"),
-        _gpu("sm_100", 148, 227, "griddepcontrol"),
-        _gpu("sm_120", 170, 99, "griddepcontrol"),
+    f"cuda:{name}": Gpu(f"cuda:{name}", multiprocessors, kilobytes << 10, ("mma", *extensions))
+    for name, multiprocessors, kilobytes, extensions in (
+        ("sm_80", 108, 163, ()),
+        ("sm_86", 82, 99, ()),
+        ("sm_87", 16, 163, ()),
+        ("sm_89", 128, 99, ()),
+        ("sm_90", 132, 227, ("griddepcontrol",)),
+        ("sm_90a", 132, 227, ("griddepcontrol", "wgmma")),
+        ("sm_100", 148, 227, ("griddepcontrol",)),
+        ("sm_120", 170, 99, ("griddepcontrol",)),
     )
 }
 _LEVEL2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")

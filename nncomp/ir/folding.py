@@ -58,7 +58,7 @@ class ConstantFolder:
         if isinstance(value, ops.Scheduled) and not value.operands:
             return value
         constants = [x for x in value.operands if isinstance(x, ops.Constant)]
-        if len(constants) < len(value.operands) or is_symbolic(value):
+        if len(constants) < len(value.operands) or value.is_symbolic():
             return _fold_sizes(value) if size <= MOST_SIZES else value
         grows = size > max(_SMALL, sum(x.data.size for x in set(constants)))
         growth = dims.typical(value.type.bytes) if grows else 0
@@ -77,11 +77,6 @@ class ConstantFolder:
             self._bytes_left -= data.nbytes
         self._growth_left -= growth
         return ops.Constant(data)
-
-
-def is_symbolic(value: Value) -> bool:
-    tuples = (item if isinstance(item, tuple) else (item,) for item in value.arguments().values())
-    return any(isinstance(item, dims.Polynomial) for items in tuples for item in items)
 
 
 def entries(value: Value) -> np.ndarray | None:
@@ -145,7 +140,7 @@ def _fold_sizes(value: Value) -> Value:
     operands = [known for x in value.operands if (known := entries(x)) is not None]
     if value.dtype not in _SIZE_TYPES or not operands or len(operands) < len(value.operands):
         return value
-    if is_symbolic(value):
+    if value.is_symbolic():
         return value
     function = (_ARITHMETIC | _LOGIC if value.dtype == "bool" else _ARITHMETIC).get(type(value))
     match value:

@@ -159,7 +159,7 @@ class Graph:
 
     def _repr_svg_(self) -> str | None:
         """For Jupyter, which falls back on the text if nothing can draw."""
-        from nncomp.ir.drawing import draw
+        from nncomp.workbench.drawing import draw
 
         try:
             return draw(self)

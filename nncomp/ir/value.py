@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, dataclass_transform
@@ -44,9 +43,8 @@ class _Node:
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
     def apply(self: Value, other: Any) -> Value:
-        operands = self, self.like(other)
-        make = getattr(importlib.import_module("nncomp.ir.ops"), op)
-        return make(*operands[:: -1 if reflected else 1])
+        make, other = Value.ops[op], self.like(other)
+        return make(other, self) if reflected else make(self, other)
 
     return apply
 
@@ -61,6 +59,7 @@ class Value(_Node):
     type: TensorType = field(init=False)
     operands: tuple[Value, ...] = field(init=False)
     guards: list[Guard] = field(init=False, default_factory=list)
+    follows_from_constants: bool = field(init=False, default=False)  # so it can be computed now
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -82,6 +81,16 @@ class Value(_Node):
             operands += (item for item in items if isinstance(item, Value))
         object.__setattr__(self, "operands", tuple(operands))
         object.__setattr__(self, "type", self.infer())
+        object.__setattr__(self, "follows_from_constants", self._follows_from_constants())
+
+    def _follows_from_constants(self) -> bool:
+        fixed = bool(self.operands) and all(x.follows_from_constants for x in self.operands)
+        return fixed and not self.is_symbolic()
+
+    def is_symbolic(self) -> bool:
+        """Whether an attribute holds a symbol."""
+        tuples = (x if isinstance(x, tuple) else (x,) for x in self.arguments().values())
+        return any(isinstance(item, Polynomial) for items in tuples for item in items)
 
     def _as_operand(self, name: str, given: Any) -> Value:
         raise ModelError(f"{self.op}: {name} must be a Value, got {given!r:.60}")
@@ -180,7 +189,7 @@ class Value(_Node):
             return number
         with np.errstate(over="ignore"):
             data = np.asarray(number).astype(numpy_dtype(self.dtype))
-        return importlib.import_module("nncomp.ir.ops").Constant(data)
+        return Value.ops["Constant"](data)
 
     __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
     __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
@@ -193,7 +202,7 @@ class Value(_Node):
     __and__, __or__ = _operator("And"), _operator("Or")
 
     def __neg__(self) -> Value:
-        return importlib.import_module("nncomp.ir.ops").Neg(self)
+        return Value.ops["Neg"](self)
 
     def __repr__(self) -> str:
         return f"<{self.describe()}: {self.type}>"

@@ -203,7 +203,7 @@ def _choose_stored(
 ) -> set[Value]:
     """Readers first: each value learns at how many different indices its kernels would read it."""
     stored: set[Value] = set()
-    results, on_gpu = set(graph.outputs.values()), current_target().is_gpu
+    results, costly_launches = set(graph.outputs.values()), current_target().has_costly_launches
     readings: dict[Value, set[Reading]] = {value: set() for value in graph.values}
     depths = dict.fromkeys(graph.values, 0)
     for value in reversed(graph.values):
@@ -215,7 +215,7 @@ def _choose_stored(
             store = end_of[value] is value
         else:
             free = isinstance(value, ops.View) or not value.operands or answers.get(value) is False
-            if on_gpu and isinstance(value, ops.Elementwise) and value.type.size == 1:
+            if costly_launches and isinstance(value, ops.Elementwise) and value.type.size == 1:
                 free = free or len(own) <= _MOST_READINGS
             if own == _INLINED:
                 free = free or isinstance(value, ops.Pad) or _is_outer_product(value)

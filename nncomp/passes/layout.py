@@ -17,7 +17,7 @@ from nncomp.passes.settings import current_target
 
 Layout = tuple[int, ...]
 _WIDEST_VECTOR = 16
-_ROUND_BYTES, _CACHE_WAYS = 256, 8
+_ROUND_BYTES = 256
 
 
 def assign_layouts(graph: Graph, *rules: Extension) -> Graph:
@@ -64,8 +64,8 @@ def _stores_collide(output: Value, axis: int) -> bool:
     Planes of a round size fall into few of its sets, and a second kernel is then much faster.
     """
     plane = dims.typical(dims.product(output.shape[axis + 1 :])) * bits(output.dtype) // 8
-    crowded = plane % _ROUND_BYTES == 0 and dims.typical(output.shape[axis]) > _CACHE_WAYS
-    return crowded and not current_target().is_gpu
+    ways = current_target().cache_ways
+    return plane % _ROUND_BYTES == 0 and dims.typical(output.shape[axis]) > ways
 
 
 def _innermost(rank: int, axis: int) -> Layout:

@@ -30,28 +30,18 @@ def _overflows(data: np.ndarray, precision: str) -> bool:
     return precision == "float16" and np.abs(data).max(initial=0) > np.finfo(np.float16).max
 
 
-def _is_max_pool_of_its_own_copy(value: Value, graph: Graph) -> bool:
-    """Rounding keeps the order of numbers, so it gives the same result before such a pool."""
-    if not isinstance(value, ops.Pool) or value.kind != "max" or value in graph.outputs.values():
-        return False
-    readers = all(_is_large_product(x) or isinstance(x, ops.Add) for x in graph.users[value])
-    return readers and bool(value.x.operands) and len(graph.users[value.x]) == 1
-
-
-def _is_convolved(value: Value) -> bool:
-    biased = isinstance(value, ops.Add) and isinstance(value.right, ops.Constant)
-    source = value.operands[0] if biased else value
-    return isinstance(source, ops.Conv) and _is_large_product(source)
-
-
-def _projected_shortcuts(graph: Graph, narrowed: set[Value]) -> Iterator[Value]:
-    """Of two convolutions whose sum is to be rounded, the one that waits in memory."""
-    positions = {value: position for position, value in enumerate(graph.values)}
-    for value in graph.values:
-        if isinstance(value, ops.Add) and all(map(_is_convolved, value.operands)):
-            first = min(value.operands, key=positions.__getitem__)
+def _waiting_images(graph: Graph, narrowed: set[Value]) -> Iterator[Value]:
+    """Convolutions' results that wait in memory for a max pool or sum that goes on to be rounded."""
+    images: dict[Value, int] = {}
+    for position, value in enumerate(graph.values):
+        reads = isinstance(value, ops.Add) or (isinstance(value, ops.Pool) and value.kind == "max")
+        if reads and all(x in images for x in value.operands):
+            first = min(value.operands, key=images.__getitem__)  # the sum fuses with the other
             if len(graph.users[first]) == 1 and narrowed & {value, *graph.users[value]}:
                 yield first
+        convolves = isinstance(value, ops.Conv) and _is_large_product(value)
+        if convolves or (isinstance(value, ops.Elementwise) and value.operands[0] in images):
+            images[value] = position
 
 
 def lower_precision(graph: Graph) -> Graph:
@@ -60,14 +50,12 @@ def lower_precision(graph: Graph) -> Graph:
     if precision == "float32":
         return graph
     native = target.dot_extension(precision) is not None
-    # A second copy costs a CPU much only if it is an image, and costs a GPU a launch.
-    sharing = (x for x in graph.values if target.is_gpu or isinstance(x, ops.Conv))
+    # A second copy costs much only if it is an image, or takes a launch.
+    sharing = (x for x in graph.values if target.has_costly_launches or isinstance(x, ops.Conv))
     narrowed = {x.operands[0] for x in sharing if _is_large_product(x)}
-    pools: set[Value] = set()
-    if target.is_gpu or target.matrix_extension(precision):
-        # There a float32 image costs more time than its arithmetic.
-        pools = {x for x in narrowed if _is_max_pool_of_its_own_copy(x, graph)}
-        narrowed.update(list(_projected_shortcuts(graph, narrowed)))
+    # Beside a matrix unit, a float32 image costs more time than its arithmetic.
+    waiting = set(_waiting_images(graph, narrowed) if target.has_matrix_unit(precision) else ())
+    narrowed |= waiting
 
     def positions(old: Value) -> list[int]:
         if _is_large_product(old):
@@ -87,7 +75,7 @@ def lower_precision(graph: Graph) -> Graph:
         """On a GPU, before any slice or repetition, so that the producer makes the one copy."""
         views: list[Value] = []
         source = x
-        while target.is_gpu and isinstance(source, ops.View):
+        while target.has_costly_launches and isinstance(source, ops.View):
             views, source = [source, *views], source.x
         if not source.operands or all(isinstance(view, ops.Rearrangement) for view in views):
             return ops.Cast(x, precision)
@@ -97,7 +85,7 @@ def lower_precision(graph: Graph) -> Graph:
         return source
 
     def change(old: Value, value: Value) -> Value:
-        if old in pools:
+        if isinstance(old, ops.Pool) and old.x in waiting:  # rounding keeps the order of numbers
             return ops.widened(value.rebuilt([rounded(value.operands[0])]))
         chosen = positions(old)
         return value.rebuilt(

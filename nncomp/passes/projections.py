@@ -29,7 +29,7 @@ def _projection(graph: Graph, value: Value) -> tuple[Value, np.ndarray, np.ndarr
 
 def merge_projections(graph: Graph) -> Graph:
     """On a GPU, where one wide product saves launches and fills more of the card."""
-    if not current_target().is_gpu:
+    if not current_target().has_costly_launches:
         return graph
     outputs = set(graph.outputs.values())
     siblings: dict[Value, dict[Value, tuple[np.ndarray, np.ndarray]]] = {}

@@ -18,7 +18,7 @@ def store_unsigned(node: Dequantize) -> Value | None:
     match node:
         case Dequantize(Quantize(x, scale, zero) as q) if q.dtype == "int8":
             unsigned = Quantize(x, scale, ops.with_sign(zero, "uint8"))
-            return Dequantize(unsigned, node.scale, ops.with_sign(node.zero, "uint8"))
+            return node.rebuilt([unsigned, node.scale, ops.with_sign(node.zero, "uint8")])
     return None
 
 
@@ -34,9 +34,10 @@ def move_integers(node: ops.View | ops.Pool) -> Value | None:
         return None
     if _is_uniform(source):
         return Dequantize(node.rebuilt([source.x]), source.scale, source.zero)
-    if isinstance(node, ops.Transpose):
+    if isinstance(node, ops.Transpose) and not source.block:
         full = (ops.reshape(x, (1,) * (node.rank - x.rank) + x.shape) for x in source.operands)
-        return Dequantize(*(_transposed(node, x) for x in full))
+        x, scale, zero = (_transposed(node, x) for x in full)
+        return Dequantize(x, scale, zero)
     return None
 
 
@@ -61,7 +62,7 @@ def drop_round_trip(node: Quantize) -> Value | None:
 
 
 def _varies_only_along(x: Dequantize, axes: set[int]) -> bool:
-    return all(
+    return not x.block and all(
         size == 1 or axis in axes
         for parameter in (x.scale, x.zero)
         for axis, size in enumerate(parameter.shape, x.rank - parameter.rank)
@@ -95,7 +96,7 @@ def round_in_floats(node: Dequantize) -> Value | None:
     """Bytes that nothing else reads need not be made. As in their cast, a NaN becomes 0."""
     match node:
         case Dequantize(Quantize(x, scale, zero) as q) if q.dtype == "uint8" and has_one_user(q):
-            if x.dtype == node.dtype == "float32":
+            if x.dtype == node.dtype == "float32" and not node.block:
                 steps = ops.Round(x / scale) + ops.cast(zero, x.dtype)
                 steps = ops.Where(steps > 0, steps, x.like(0))
                 steps = ops.Where(steps < 255, steps, x.like(255))

@@ -48,11 +48,15 @@ def match_signs(graph: Graph) -> Graph:
     return graph if matched.values == graph.values else fold_constants(matched)
 
 
+def has_schedule(op: type[Value], target: Target) -> bool:
+    return target.uses_schedules and op in schedules.for_target(target).SCHEDULES
+
+
 def takes_schedule(node: Value, target: Target) -> bool:
-    listed = type(node) in schedules.for_target(target).SCHEDULES
+    listed = has_schedule(type(node), target)
     if isinstance(node, ops.Serial):  # it has no formula to fall back on
         return listed
-    if not listed or target.lanes == 1 or any(0 in x.shape for x in (node, *node.operands)):
+    if not listed or any(0 in x.shape for x in (node, *node.operands)):
         return False
     integer = isinstance(node, ops.MatMul | ops.Conv) and _has_matching_signs(node, target)
     return node.dtype == "float32" or integer or isinstance(node, ops.Concat)

@@ -22,7 +22,7 @@ from nncomp.runtime.errors import ModelError
 
 def unroll_loops(graph: Graph) -> Graph:
     """On a GPU, for branches and loops of a known length. Lowering refuses the other loops."""
-    if not current_target().is_gpu:
+    if current_target().has_loops:
         return graph
     while any(isinstance(value, Loop) for value in graph.values):
         unroller = _Unroller()

@@ -1,6 +1,7 @@
 """Finds the products and lookups of quantised weights, which can then stay small.
 
-Exporters spell the blocks in many ways, so they are read off the scales themselves.
+A Dequantize may state its blocks. Exporters spell them in many other ways too, and then they are
+read off the scales themselves.
 """
 
 import math
@@ -13,6 +14,7 @@ from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.types import INT8S
 from nncomp.ir.value import Value
 from nncomp.passes.engine import has_one_user, rule
+from nncomp.passes.select import has_schedule
 from nncomp.passes.settings import current_settings, current_target
 from nncomp.passes.weights import computed, is_worth_computing
 from nncomp.schedules.products import narrowest
@@ -21,8 +23,8 @@ _FEWEST_WEIGHTS = 1 << 16  # fewer stay in the cache as floats, which need no un
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 128
 
 
-def _matrices(weights: Value) -> list[np.ndarray] | None:
-    """The integer, the scale and the zero point of each weight.
+def _matrices(weights: Value) -> tuple[list[np.ndarray], int, int] | None:
+    """The integers, scales and zero points; how many rows share a scale; and the stated bits.
 
     Not of weights that several products share: each would get a copy.
     """
@@ -35,38 +37,44 @@ def _matrices(weights: Value) -> list[np.ndarray] | None:
         weights = weights.operands[0]
     if not (isinstance(weights, ops.Dequantize) and has_one_user(weights)):
         return None
-    if weights.x.dtype not in INT8S:
-        return None
-    matrices: list[Value] = [ops.broadcast(x, weights.shape) for x in weights.operands]
+    if views or weights.axis:
+        weights = weights.without_blocks()
+    step, shape = weights.block or 1, weights.shape
+    blocks = (dims.ceildiv(shape[0], step), *shape[1:]) if weights.block else shape
+    matrices = list(map(ops.broadcast, weights.operands, (shape, blocks, blocks)))
     for view in views:
         matrices = [view.rebuilt([x]) for x in matrices]
-    return [computed(x).data for x in matrices] if is_worth_computing(matrices) else None
+    if weights.x.dtype not in INT8S or not is_worth_computing(matrices):
+        return None
+    return [computed(x).data for x in matrices], step, weights.bits
 
 
 @rule(ops.MatMul)
 def keep_weights_quantized(node: ops.MatMul) -> Value | None:
     """Where the target unpacks them as it goes, and has no faster arithmetic for the precision."""
-    target, (left, right) = current_target(), node.operands
-    if target.is_gpu or target.lanes == 1 or target.dot_extension(current_settings().precision):
+    target, precision, (left, right) = current_target(), current_settings().precision, node.operands
+    if not has_schedule(QuantizedMatMul, target) or target.dot_extension(precision):
         return None
     fits = right.rank == 2 and dims.at_most(_FEWEST_WEIGHTS, right.type.size)
-    if not fits or node.dtype == "float64" or not (matrices := _matrices(right)):
+    if not fits or node.dtype == "float64" or not (found := _matrices(right)):
         return None
-    numbers, scales, zeros = matrices
+    (numbers, scales, zeros), step, bits = found
     changes = (scales[1:] != scales[:-1]).any(1) | (zeros[1:] != zeros[:-1]).any(1)
     extra = -len(numbers) % _SHORTEST_BLOCK
-    block = math.gcd(_LONGEST_BLOCK, len(numbers) + extra, *np.flatnonzero(changes) + 1)
-    if block < _SHORTEST_BLOCK or not np.isfinite(scales[::block]).all():
+    block = math.gcd(_LONGEST_BLOCK, len(numbers) + extra, *(np.flatnonzero(changes) + 1) * step)
+    if block < _SHORTEST_BLOCK or not np.isfinite(scales).all():
         return None
+    scales, zeros = (x[np.arange(0, len(numbers), block) // step, None] for x in (scales, zeros))
     lowest = min(numbers.min(), zeros.min())  # differences wrap to the right uint8
     numbers = np.pad((numbers - lowest).view(np.uint8), [(0, extra), (0, 0)])
-    zeros = (zeros[::block, None] - lowest).view(np.uint8)
+    zeros, highest = (zeros - lowest).view(np.uint8), int(numbers.max())
     rows = ops.reshape(ops.widened(left), (dims.product(left.shape[:-1]), left.shape[-1]))
     product = QuantizedMatMul(
         ops.pad(rows, [0], [extra]),
         Constant(numbers.reshape(len(zeros), block, -1)),
-        Constant(scales[::block, None].copy()),
+        Constant(scales),
         Constant(np.array(zeros.max()) if zeros.min() == zeros.max() else zeros),
+        next((n for n in (2, 4) if n >= bits and highest < 1 << n), 8),
     )
     return ops.cast(ops.reshape(product, node.shape), node.dtype)
 
@@ -77,7 +85,7 @@ def keep_table_quantized(node: ops.Gather) -> Value | None:
     table = narrowest(node.x)
     if not isinstance(table, ops.Dequantize) or not dims.at_most(_FEWEST_WEIGHTS, table.type.size):
         return None
-    if not all(isinstance(x, Constant) for x in table.operands):
+    if table.block or not all(isinstance(x, Constant) for x in table.operands):
         return None
     taken = [
         node.rebuilt([ops.broadcast(x, table.shape), node.indices]) if x.rank else x

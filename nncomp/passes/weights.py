@@ -1,5 +1,6 @@
 """Passes that move work into the weights."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -86,8 +87,10 @@ def computed(root: Value) -> Constant:
 
 def is_worth_computing(roots: Sequence[Value]) -> bool:
     """Whether they follow from constants alone, and do not dwarf them."""
+    if not all(root.follows_from_constants for root in roots):
+        return False
     values = walk(roots)
-    if any(isinstance(x, ops.Input | ops.Serial) or dims.symbols(*x.shape) for x in values):
+    if any(isinstance(x, ops.Bind | ops.Serial) for x in values):
         return False
     stored = sum(x.data.size for x in values if isinstance(x, Constant))
     return max(dims.typical(x.type.size) for x in values) <= _MOST_GROWTH * stored
@@ -95,20 +98,11 @@ def is_worth_computing(roots: Sequence[Value]) -> bool:
 
 def pack_weights(graph: Graph) -> Graph:
     """Do now the packing that schedules asked for, wherever it is of constants."""
-    fixed: set[Value] = set()
 
     def change(_: Value, value: Value) -> Value:
-        known = isinstance(value, Constant) or (value.operands and fixed.issuperset(value.operands))
-        if not known or dims.symbols(*value.shape):
-            return value
-        if isinstance(value, ops.Bind | ops.Serial):
-            return value
-        if isinstance(value, ops.Store):
-            try:
-                value = computed(value) if is_worth_computing([value]) else value
-            except InputError:  # it stays an error at run time
-                return value
-        fixed.add(value)
+        with contextlib.suppress(InputError):  # it stays an error at run time
+            if isinstance(value, ops.Store) and is_worth_computing([value]):
+                return computed(value)
         return value
 
     return graph.map(change)

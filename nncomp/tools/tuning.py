@@ -147,17 +147,12 @@ def _key(node: Value, target: Target) -> str:
         if not isinstance(x, Value):
             return str(x)
         shape = list(map(dims.typical, x.shape))
-        return f"{'constant ' if _is_constant(x) else ''}{products.narrowest(x).dtype}{shape}"
+        kind = "constant " if x.follows_from_constants else ""
+        return f"{kind}{products.narrowest(x).dtype}{shape}"
 
     key = f"{node.op}({', '.join(map(describe, node.arguments().values()))})"
     extension = target.matrix_extension(products.narrowest(node.operands[0]).dtype)
     return f"{key} {extension}" if extension else key
-
-
-def _is_constant(x: Value) -> bool:
-    while isinstance(x, ops.Cast):
-        x = x.x
-    return isinstance(x, ops.Constant)
 
 
 def _channels_last(y: Value) -> Value:
@@ -172,7 +167,7 @@ def _stand_in(node: Value) -> Value:
         source: Value = ops.Input("", dtype, shape)
         if isinstance(x, ops.Constant) and dtype in INT8S:  # their range decides the kernel
             source = ops.Constant(x.data.copy())
-        elif _is_constant(x):
+        elif x.follows_from_constants:
             source = ops.Constant(np.ones(shape, numpy_dtype(dtype)))
         elif isinstance(node, ops.Conv) and not position and shape[1] > 4:
             source = ops.Input(f"{source.name}.x", dtype, (shape[0], *shape[2:], shape[1]))

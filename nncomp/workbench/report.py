@@ -39,8 +39,8 @@ def write_report(
     try:
         import jinja2
 
-        from nncomp.ir.drawing import draw
         from nncomp.workbench import plots
+        from nncomp.workbench.drawing import draw
     except ModuleNotFoundError as error:
         raise NncompError(f"a report needs nncomp's `report` extra ({error})") from error
     trial, runs = Trial(model, inputs, target, precision), list[PassRun]()

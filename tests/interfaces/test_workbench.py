@@ -12,8 +12,8 @@ from nncomp import NncompError, workbench
 from nncomp.dumps import write_graph
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import Graph, evaluate, ops, parse_graph
-from nncomp.ir.repeats import Repeat, find_repeats
 from nncomp.passes import default_pipeline, schedule
+from nncomp.workbench.repeats import Repeat, find_repeats
 
 TEXT = """version(1)
 x = Input('x', 'float32', (4, 16))

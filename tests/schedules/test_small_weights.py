@@ -1,5 +1,7 @@
 """Weights of 2, 4 or 8 bits that multiply floats."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -17,10 +19,12 @@ from support import (
     random_array,
     random_inputs,
     tensor,
+    weights,
 )
 
 import nncomp
-from nncomp.ir import dims, evaluate, ops
+from nncomp.ir import dims, evaluate, format_graph, ops, parse_graph
+from nncomp.passes import default_pipeline
 
 
 def random_bytes(*shape, limit=256):
@@ -103,17 +107,20 @@ def test_a_4_bit_type_is_refused_where_its_range_matters():
         nncomp.load(four_bit_model(nodes, "INT4", (33, 3)))
 
 
-def quantized(depth, columns, bits=4, block=32, signed=False, zeros=False, dtype="float32"):
-    def spread(data):
-        return ops.Gather(ops.constant(data, data.dtype.name), ops.Iota(depth) / block, 0)
+def quantized(
+    depth, columns, bits=4, block=32, signed=False, zeros=False, dtype="float32", stated=False
+):
+    """Weights whose Dequantize states their blocks, or has a scale for each weight."""
 
     def numbers(*shape):
         data = random_bytes(*shape, limit=1 << bits)
         return (data - (1 << bits - 1)).view(np.int8) if signed else data
 
-    weights, blocks = ops.Constant(numbers(depth, columns)), (-(-depth // block), columns)
-    zero = spread(numbers(*blocks)) if zeros else weights.like(1)
-    return ops.Dequantize(weights, spread(random_array(blocks, dtype) / np.int8(8)), zero)
+    weights, blocks = ops.Constant(numbers(depth, columns)), (dims.ceildiv(depth, block), columns)
+    zero = ops.Constant(numbers(*blocks)) if zeros else weights.like(1)
+    scale = ops.constant(random_array(blocks, dtype) / np.int8(8), dtype)
+    real = ops.Dequantize(weights, scale, zero, 0, block, bits)
+    return real if stated else real.without_blocks()
 
 
 def ops_in(program):
@@ -129,6 +136,7 @@ def ops_in(program):
             "block": st.sampled_from([32, 16, 256, 1024]),
             "signed": st.booleans(),
             "zeros": st.booleans(),
+            "stated": st.booleans(),
             "dtype": st.sampled_from(["float32", "float16"]),
         }
     ),
@@ -190,3 +198,42 @@ def test_a_table_stays_in_bytes(axis):
     graph = graph_of(ops.Gather(ops.widened(table), tensor("at", 2, 3, dtype="int64"), axis))
     assert sum(x.nbytes for x in program_of(graph).weights) < 2 * 300 * 256
     assert_compiles(graph)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("reader", ["product", "integers", "transpose", "lookup", "rounding"])
+def test_no_rule_takes_blocks_for_a_broadcast(reader, axis):
+    shape, zero = [(8, 256), (256, 8)][axis], ops.constant(3, "uint8")
+    numbers, x = ops.Constant(random_bytes(256, 256)), tensor("x", 256, 256)
+    rounded = ops.Quantize(x, x.like(0.5), zero)
+    real = ops.Dequantize(
+        rounded if reader == "rounding" else numbers, weights(*shape), zero, axis, 32
+    )
+    y = {
+        "product": x @ real,
+        "integers": ops.Dequantize(rounded, x.like(0.5), zero) @ real,
+        "transpose": x @ ops.swap_last_axes(real),
+        "lookup": ops.Gather(real, tensor("at", 5, dtype="int64"), 0),
+        "rounding": real,
+    }[reader]
+    graph = graph_of(y)
+    found, inputs = default_pipeline()[:"settle_loops"].run(graph), random_inputs(graph)
+    assert_close(evaluate(found, inputs)["y0"], evaluate(graph, inputs)["y0"])
+
+
+def test_stated_bits_choose_the_kernel_unless_a_weight_needs_more():
+    def bits_of(real):
+        graph = default_pipeline()[:"settle_loops"].run(graph_of(tensor("x", 1, 256) @ real))
+        return next(x.bits for x in graph.values if x.op == "QuantizedMatMul")
+
+    narrow, wide = (quantized(256, 256, bits, stated=True) for bits in (2, 8))
+    assert [bits_of(replace(narrow, bits=bits)) for bits in (0, 4)] == [2, 4]
+    assert bits_of(replace(wide, bits=4)) == 8
+
+
+def test_text_of_a_dequantize_without_blocks_parses():
+    graph = graph_of(quantized(32, 2))
+    text = format_graph(graph)
+    assert ", 0, 0, 4)" in text
+    parsed = parse_graph(text.replace(", 0, 0, 4)", ")"))
+    assert_close(evaluate(parsed, {})["y0"], evaluate(graph, {})["y0"])

@@ -14,7 +14,7 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
-from nncomp.ir.folding import MOST_SIZES, ConstantFolder, entries, is_symbolic, moved
+from nncomp.ir.folding import MOST_SIZES, ConstantFolder, entries, moved
 from nncomp.ir.graph import walk
 from nncomp.ir.guards import Guard, nonzero_divisor
 from nncomp.ir.value import Value
@@ -100,7 +100,7 @@ def scaled_size(size: Dim, scale: float, factor: float) -> Value | None:
 
 def _is_few_floats(x: Value) -> bool:
     few = isinstance(x.type.size, int) and 0 < x.type.size <= MOST_SIZES
-    return few and x.dtype in ("float32", "float64") and not is_symbolic(x)
+    return few and x.dtype in ("float32", "float64") and not x.is_symbolic()
 
 
 def _ratios(x: Value, operands: Sequence[np.ndarray]) -> np.ndarray | None:

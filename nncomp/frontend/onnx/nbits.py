@@ -5,7 +5,7 @@ import numpy as np
 from nncomp.frontend.common.axes import checked_axis
 from nncomp.frontend.onnx import reductions
 from nncomp.frontend.onnx.node import Node, converts
-from nncomp.ir import ops
+from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
@@ -36,7 +36,7 @@ def matmul(node: Node, x: Value, weights: Value, scales: Value, *optional: Value
     zeros, block_of_row, bias = (*optional, None, None, None)[:3]
     node.refuse("weight_prepacked")
     depth, columns, block = (node.attributes[name] for name in ("K", "N", "block_size"))
-    bits, blocks = _bits(node), -(-depth // block)
+    bits, blocks = _bits(node), dims.ceildiv(depth, block)
     if weights.shape not in [
         (columns, blocks, block * bits // 8),
         (columns, blocks * block * bits // 8),
@@ -46,17 +46,22 @@ def matmul(node: Node, x: Value, weights: Value, scales: Value, *optional: Value
     def by_column(y: Value) -> Value:
         return ops.reshape(y, (columns, y.type.size // columns))
 
-    def spread(y: Value) -> Value:
-        return ops.Gather(y, block_of_row or ops.Iota(depth) / block, 1) if y.rank else y
+    def by_row(y: Value) -> Value:
+        return ops.swap_last_axes(y) if y.rank else y
 
-    numbers = ops.Slice(_unpacked(by_column(weights), bits), 1, 0, depth)
-    scales = spread(ops.Reshape(scales, (columns, blocks)))
+    def spread(y: Value) -> Value:
+        return ops.Gather(y, block_of_row or ops.Iota(depth) / block, 0) if y.rank else y
+
+    numbers = by_row(ops.Slice(_unpacked(by_column(weights), bits), 1, 0, depth))
+    scales = by_row(ops.Reshape(scales, (columns, blocks)))
     if zeros and zeros.dtype != "uint8":
-        real = (ops.cast(numbers, x.dtype) - spread(by_column(zeros))) * scales
+        real = (ops.cast(numbers, x.dtype) - spread(by_row(by_column(zeros)))) * spread(scales)
     else:
-        zeros = _zero_points(zeros and by_column(zeros), bits, blocks)
-        real = ops.Dequantize(numbers, scales, spread(zeros))
-    y = reductions.matmul(node, x, ops.swap_last_axes(real))
+        zeros = by_row(_zero_points(zeros and by_column(zeros), bits, blocks))
+        if block_of_row:
+            scales, zeros, block = spread(scales), spread(zeros), 0
+        real = ops.Dequantize(numbers, scales, zeros, 0, block, bits)
+    y = reductions.matmul(node, x, real)
     return y + bias if bias else y
 
 
@@ -78,13 +83,8 @@ def gather(node: Node, table: Value, indices: Value, *parameters: Value) -> Valu
     if packed:
         numbers = _unpacked(numbers, _bits(node))
         zeros = _zero_points(zeros, _bits(node), scales.shape[-1])
-
-    def spread(y: Value) -> Value:
-        if not y.rank or blocked == axis:
-            return y
-        moved = blocked + (blocked > axis) * (rows.rank - 1)
-        return ops.Gather(y, ops.Iota(numbers.shape[moved]) / block, moved)
-
-    real = ops.Dequantize(numbers, spread(scales), spread(zeros or table.like(0)))
+    moved = blocked + rows.rank - 1 if blocked > axis else blocked
+    block = 0 if blocked == axis else block  # there each row has taken its own scale
+    real = ops.Dequantize(numbers, scales, zeros or table.like(0), moved, block)
     valid = ops.Reshape(valid, (*valid.shape, *[1] * (table.rank - axis - 1)))
     return ops.Where(valid, real, real.like(0))

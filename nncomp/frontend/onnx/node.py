@@ -9,7 +9,6 @@ import numpy as np
 from nncomp.frontend.common.axes import checked_axis
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
-from nncomp.ir.folding import is_symbolic
 from nncomp.ir.graph import Graph
 from nncomp.ir.guards import nonzero_divisor
 from nncomp.ir.limits import MAX_RANK
@@ -131,7 +130,7 @@ class Node:
 
 
 def _is_short(x: Value) -> bool:
-    return not is_symbolic(x) and isinstance(x.type.size, int) and x.type.size <= 2 * MAX_RANK
+    return not x.is_symbolic() and isinstance(x.type.size, int) and x.type.size <= 2 * MAX_RANK
 
 
 # A converter takes the node and then its inputs, with None for one that was left empty.

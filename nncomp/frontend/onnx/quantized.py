@@ -37,7 +37,8 @@ def quantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> V
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = dtype_name(node.get("output_dtype")) if node.get("output_dtype") else scale.dtype
-    return ops.Dequantize(x, *_parameters(node, x, ops.cast(scale, dtype), zero or x.like(0)))
+    scale, zero = _parameters(node, x, ops.cast(scale, dtype), zero or x.like(0))
+    return ops.Dequantize(x, scale, zero)
 
 
 @converts("DynamicQuantizeLinear")
@@ -142,9 +143,9 @@ def quantized_embedding(node: Node, ids: Value, segments: Value, *inputs: Value)
 def quantized_lstm(node: Node, x: Value, *inputs: Value) -> list[Value]:
     """It runs in floats. Weights are [directions, depth, gates], and scales lack the depth."""
 
-    def real(weights: Value, *parameters: Value) -> Value:
-        spread = (ops.Reshape(p, (p.shape[0], 1, dims.product(p.shape[1:]))) for p in parameters)
-        return ops.swap_last_axes(ops.Dequantize(weights, *spread))
+    def real(weights: Value, *given: Value) -> Value:
+        scale, zero = (ops.Reshape(p, (p.shape[0], 1, dims.product(p.shape[1:]))) for p in given)
+        return ops.swap_last_axes(ops.Dequantize(weights, scale, zero))
 
     w, r = real(inputs[0], *inputs[7:9]), real(inputs[1], *inputs[9:11])
     return recurrent.recurrent(replace(node, op_type="LSTM"), x, w, r, *inputs[2:7])

@@ -23,9 +23,9 @@ _LARGEST_QUOTIENT = 2.0**28  # whose floor is exact, and its product with a floa
 
 def power(kernel: KernelBuilder, x: Expr, y: Expr) -> Expr:
     """C's `pow`. The error before rounding is 4e-10, so a result that float32 holds is exact."""
-    if x.dtype == "float64" and kernel.target.is_gpu:
+    if x.dtype == "float64" and not kernel.target.has_exact_libm:
         return exact_power(kernel, x, y)
-    if x.dtype != "float32" or kernel.target.is_gpu:
+    if x.dtype != "float32" or not kernel.target.has_fast_float64:
         return apply("libm.pow", x, y)
     size, y = abs(x), minimum(maximum(y, -_HUGE), _HUGE)
     n, m = near_one(size)
@@ -45,7 +45,7 @@ def power(kernel: KernelBuilder, x: Expr, y: Expr) -> Expr:
 
 def remainder(kernel: KernelBuilder, x: Expr, y: Expr, mask: Mask) -> Expr:
     """C's `fmod`, which is exact. It is called only for huge quotients, infinities and NaN."""
-    if x.dtype != "float32" or kernel.target.is_gpu:
+    if x.dtype != "float32" or not kernel.target.has_fast_float64:
         return apply("libm.fmod", x, y)
     dividend, divisor = (kernel.let(abs(part).cast("float64")) for part in (x, y))
     quotient = kernel.let(apply("floor", dividend / divisor))

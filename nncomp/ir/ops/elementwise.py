@@ -346,8 +346,9 @@ class LibraryFunction(Unary):
         (x,) = elements
         if self.function in ("sin", "cos", "tan"):
             return maths.trigonometric(kernel, self.function, x, mask)
-        if self.function in ("log2", "log10") and x.dtype == "float64" and kernel.target.is_gpu:
-            return maths.whole_if_adjacent(apply(f"libm.{self.function}", x))  # CUDA's just miss
+        inexact = x.dtype == "float64" and not kernel.target.has_exact_libm
+        if self.function in ("log2", "log10") and inexact:
+            return maths.whole_if_adjacent(apply(f"libm.{self.function}", x))
         if self.function in ("asin", "acos", "atan", "expm1", "log2", "log10"):
             return getattr(maths, self.function)(x)
         return apply(f"libm.{self.function}", x)

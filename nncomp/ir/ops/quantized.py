@@ -4,12 +4,13 @@ import dataclasses
 
 import numpy as np
 
+from nncomp.ir import dims
 from nncomp.ir.dims import Shape
 from nncomp.ir.ops.elementwise import Cast, Round, Xor, cast, widened
-from nncomp.ir.ops.indexing import Pad
+from nncomp.ir.ops.indexing import Gather, Pad
 from nncomp.ir.ops.kinds import Composite, broadcast_shapes, common_dtype
 from nncomp.ir.ops.reductions import MatMul, reduce
-from nncomp.ir.ops.sources import Constant, constant
+from nncomp.ir.ops.sources import Constant, Iota, constant
 from nncomp.ir.ops.views import along, broadcast, reshape
 from nncomp.ir.ops.windows import Conv
 from nncomp.ir.types import FLOATS, INTEGERS, TensorType
@@ -48,19 +49,44 @@ class Quantize(_Affine):
 
 
 class Dequantize(_Affine):
-    """(x - zero) * scale. It is not folded, so that integer products can be found behind it."""
+    """(x - zero) * scale. It is not folded, so that integer products can be found behind it.
+
+    With a `block`, a scale or zero point that is no scalar has one for each block along `axis`.
+    """
+
+    axis: int = 0
+    block: int = 0
+    bits: int = 0  # that the model stores for each integer, if it says
 
     def infer(self) -> TensorType:
         common_dtype(self, (self.x, self.zero), INTEGERS)
-        return TensorType(self.scale.dtype, self._shape())
+        if not self.block:
+            return TensorType(self.scale.dtype, self._shape())
+        self.require(self.block > 0 and 0 <= self.axis < self.x.rank, "the blocks are not valid")
+        blocks = dims.ceildiv(self.x.shape[self.axis], self.block)
+        for parameter in (x for x in (self.scale, self.zero) if x.rank):
+            self.require(parameter.rank == self.x.rank, "a scale or zero point has the wrong rank")
+            self.require_equal(blocks, parameter.shape[self.axis], "the number of blocks differs")
+        return self.without_blocks().type
+
+    def without_blocks(self) -> "Dequantize":
+        if not self.block:
+            return self
+        blocks = Iota(self.x.shape[self.axis]) / self.block
+        scale, zero = (Gather(x, blocks, self.axis) if x.rank else x for x in self.operands[1:])
+        return Dequantize(self.x, scale, zero, bits=self.bits)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         x, scale, zero = operands
+        if self.block:
+            blocks = np.arange(x.shape[self.axis]) // self.block
+            scale, zero = (y.take(blocks, self.axis) if y.ndim else y for y in (scale, zero))
         return (x.astype(scale.dtype) - zero.astype(scale.dtype)) * scale
 
     def decompose(self) -> Value:
-        scale = widened(self.scale)
-        return cast((cast(self.x, scale.dtype) - cast(self.zero, scale.dtype)) * scale, self.dtype)
+        x, scale, zero = self.without_blocks().operands
+        scale = widened(scale)
+        return cast((cast(x, scale.dtype) - cast(zero, scale.dtype)) * scale, self.dtype)
 
 
 class QuantizedMatMul(Composite):
@@ -70,6 +96,7 @@ class QuantizedMatMul(Composite):
     weights: Value  # [blocks, block, columns]
     scales: Value  # [blocks, 1, columns]
     zeros: Value  # likewise, or a scalar
+    bits: int = 8  # that every weight fits in: 2, 4 or 8
 
     def infer(self) -> TensorType:
         self.require(self.left.rank == 2 and self.weights.rank == 3, "a rank is not valid")

@@ -47,6 +47,9 @@ class Constant(Value):
     def evaluate(self, *_: np.ndarray) -> np.ndarray:
         return self.data
 
+    def _follows_from_constants(self) -> bool:
+        return True
+
 
 def constant(data: Any, dtype: str | None = None) -> Constant:
     """A constant with its own copy of `data`."""

@@ -30,7 +30,7 @@ def find_axes(
 ) -> tuple[Sequence[int], tuple[int, ...]] | None:
     """The axes of the result that number the matrices, and those that make their columns."""
     node = terms.node
-    if node.rereads or kernel.target.lanes == 1 or not is_large(node):
+    if node.rereads or not kernel.target.uses_schedules or not is_large(node):
         return None
     body, order = plans.body_and_order(kernel, node.shape, compute, kernel.store)
     runs = (order[first:] for first in range(len(order)))

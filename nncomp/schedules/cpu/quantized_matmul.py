@@ -163,8 +163,7 @@ class UnpackingMatMul(TiledMatMul):
 def unpacking_matmul(node: QuantizedMatMul, target: Target, choices: Choices) -> Value | None:
     if not isinstance(node.weights, ops.Constant):
         return None
-    numbers, columns = node.weights.data, node.shape[1]
-    bits = next(bits for bits in (2, 4, 8) if int(numbers.max()) < 1 << bits)
+    numbers, columns, bits = node.weights.data, node.shape[1], node.bits
     vectors = tiles.choose_vectors(target, 64, columns)
     tile_rows, width = tiles.tallest_tile(target, vectors), vectors * target.lanes
     places = numbers.reshape(-1, 32 // bits, numbers.shape[2]).swapaxes(0, 1)

@@ -4,10 +4,7 @@ Weights are packed at compile time. Such an operand would be packed in every run
 than the product, so it is read where it lies.
 """
 
-import itertools
-
 from nncomp.ir import dims, ops
-from nncomp.ir.graph import walk
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules import products
@@ -16,20 +13,12 @@ from nncomp.schedules.cpu.columns import FEWEST_COLUMNS, is_large
 from nncomp.schedules.cpu.matmul import packed_product
 
 _MOST_USES_IN_PLACE = 16  # with more, rows that lie far apart evict each other from the cache
-_MOST_NODES = 100
 _LEAST_RATIO = 4  # of the sides, before a smaller operand to pack repays a transposed result
-
-
-def _is_computed(x: Value) -> bool:
-    """Whether it follows from an input, or from more nodes than a formula of weights has."""
-    seen = itertools.count()
-    values = walk([x], stop=lambda _: next(seen) > _MOST_NODES)
-    return len(values) > _MOST_NODES or any(isinstance(value, ops.Input) for value in values)
 
 
 def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
     types = {products.narrowest(x).dtype for x in node.operands}
-    if types != {"float32"} or not _is_computed(node.right):
+    if types != {"float32"} or node.right.follows_from_constants:
         return None
     left, right = products.with_equal_rank(node.left, node.right)
     depth, columns = map(dims.typical, right.shape[-2:])

@@ -6,7 +6,6 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
-from nncomp.ir.graph import walk
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Mask, below, both
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes, multiply_arrays
@@ -155,7 +154,7 @@ def _flattened(left: Value, right: Value) -> Value:
 
 def product(left: Value, right: Value, target: Target) -> Value:
     columns, vector = right.shape[-1], per_copy(right.dtype)
-    if all(isinstance(x, ops.Constant) for x in walk([right]) if not x.operands):
+    if right.follows_from_constants:
         right = ops.Store(ops.pad(right, [0], [-columns % vector]))  # rows of whole copies
     parts = BlockMatMul(
         left, right, columns, *tiling.choose(_flattened(left, right), right, target)

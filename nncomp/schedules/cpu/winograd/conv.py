@@ -6,7 +6,7 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.evaluator import evaluate
-from nncomp.ir.graph import Graph, walk
+from nncomp.ir.graph import Graph
 from nncomp.ir.target import Target
 from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
@@ -80,9 +80,8 @@ def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> V
     whole = tiles.saturates(node.x.dtype, target)  # so it multiplies in 16 bits anyway
     if not (whole or node.dtype == "float32"):
         return None
-    sources = (value for value in walk([node.weights]) if not value.operands)
     live = not whole and is_live(node.weights)
-    if not (live or all(isinstance(x, ops.Constant) for x in sources)):
+    if not (live or node.weights.follows_from_constants):
         return None
     x, weights = products.with_whole_channels(
         products.narrowest(node.x),

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import pygraphviz
 
 from nncomp.ir import ops
-from nncomp.ir.graph import Graph, walk
-from nncomp.ir.repeats import find_repeats
+from nncomp.ir.graph import Graph
 from nncomp.ir.value import Value
+from nncomp.passes.fuse import is_in_memory, kernel_values
+from nncomp.workbench.repeats import find_repeats
 
 _MOST_BOXES = 400
 _COLOURS = (
@@ -51,14 +52,11 @@ def _boxes(graph: Graph) -> list[_Box]:
     outputs = set(graph.outputs.values())
     fused = all(isinstance(value, ops.Store) for value in outputs)
 
-    def is_stored(value: Value) -> bool:
-        return isinstance(value, ops.Input | ops.Constant | ops.Store)
-
     for value in graph.values:
         members, read = [value], list(value.operands)
         if fused and isinstance(value, ops.Store):
-            inside = walk(value.operands, stop=is_stored)
-            members, read = [x for x in inside if not is_stored(x)], list(filter(is_stored, inside))
+            members = [x for x in kernel_values(value) if not is_in_memory(x)]
+            read = list(filter(is_in_memory, kernel_values(value)))
         elif fused and not isinstance(value, ops.Input):
             continue
         read = [x for x in read if x in boxes]
