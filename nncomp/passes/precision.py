@@ -31,7 +31,7 @@ def _overflows(data: np.ndarray, precision: str) -> bool:
 
 
 def _waiting_images(graph: Graph, narrowed: set[Value]) -> Iterator[Value]:
-    """Convolutions' results that wait in memory for a max pool or sum that goes on to be rounded."""
+    """Convolved images that wait in memory for a max pool or a sum that is to be rounded."""
     images: dict[Value, int] = {}
     for position, value in enumerate(graph.values):
         reads = isinstance(value, ops.Add) or (isinstance(value, ops.Pool) and value.kind == "max")
