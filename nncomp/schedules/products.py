@@ -1,12 +1,14 @@
 """Puts matrix products and convolutions into the one form that every target multiplies."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Shape
 from nncomp.ir.ops.views import behind_views
 from nncomp.ir.target import Target
-from nncomp.ir.types import HALVES, TensorType, replaced, unflatten
+from nncomp.ir.types import HALVES, TensorType, bits, replaced, unflatten
 from nncomp.ir.value import Value
 
 
@@ -14,9 +16,23 @@ def sum_type(dtype: str) -> str:
     return "int32" if "int" in dtype else "float32"
 
 
+def packing(dtype: str) -> int:
+    """The elements in a word: the 32 bits of the depth that one lane multiplies in one step."""
+    return 32 // bits(dtype)
+
+
 def narrowest(x: Value) -> Value:
     """The 16-bit tensor that `x` only widens, if there is one. Loads widen by themselves."""
     return x.x if isinstance(x, ops.Cast) and x.x.dtype in HALVES and x.dtype == "float32" else x
+
+
+def stored_type(x: Value) -> str:
+    return narrowest(x).dtype
+
+
+def kept_narrow(x: Value, view: Callable[[Value], Value]) -> Value:
+    """`view(x)`, with any widening still on the outside, where schedules look for it."""
+    return ops.cast(view(narrowest(x)), x.dtype)
 
 
 def operands_for(left: Value, right: Value, target: Target) -> tuple[Value, Value]:

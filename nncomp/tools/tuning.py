@@ -25,7 +25,8 @@ from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import InputError
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import SCHEDULES, tiles
+from nncomp.schedules.cpu import SCHEDULES
+from nncomp.schedules.cpu.microkernels import FLOAT32, MOST_VECTORS
 
 CACHE_VERSION = 1
 _LEAST_FLOPS = 1e6  # a smaller product is over in microseconds
@@ -127,7 +128,12 @@ class Tuner:
 
 
 def _choices(entry: dict[str, int]) -> Choices:
-    limits = {"vectors": tiles.MOST_VECTORS, "rows": 64, "block_rows": 1 << 20, "winograd": 4}
+    limits = {
+        "vectors": MOST_VECTORS,
+        "rows": 64,
+        "block_rows": 1 << 20,
+        "winograd": 4,
+    }
     known = {name: choice for name, choice in entry.items() if name in limits}
     if not all(
         type(choice) is int and 0 <= choice <= limits[name] for name, choice in known.items()
@@ -147,10 +153,10 @@ def _key(node: Value, target: Target) -> str:
         if not isinstance(x, Value):
             return str(x)
         shape = list(map(dims.typical, x.shape))
-        return f"{'constant ' if _is_constant(x) else ''}{products.narrowest(x).dtype}{shape}"
+        return f"{'constant ' if _is_constant(x) else ''}{products.stored_type(x)}{shape}"
 
     key = f"{node.op}({', '.join(map(describe, node.arguments().values()))})"
-    extension = target.matrix_extension(products.narrowest(node.operands[0]).dtype)
+    extension = target.matrix_extension(products.stored_type(node.operands[0]))
     return f"{key} {extension}" if extension else key
 
 
@@ -168,7 +174,7 @@ def _stand_in(node: Value) -> Value:
     """The node alone, at typical sizes, on operands of its own in their usual layouts."""
 
     def operand(position: int, x: Value) -> Value:
-        shape, dtype = tuple(map(dims.typical, x.shape)), products.narrowest(x).dtype
+        shape, dtype = tuple(map(dims.typical, x.shape)), products.stored_type(x)
         source: Value = ops.Input("", dtype, shape)
         if isinstance(x, ops.Constant) and dtype in INT8S:  # their range decides the kernel
             source = ops.Constant(x.data.copy())
@@ -195,10 +201,10 @@ def _candidates(node: Value, target: Target) -> list[Choices]:
 
     def space() -> Iterator[Choices]:
         yield Choices()
-        for winograd, vectors in itertools.product((0, 2, 4), range(1, tiles.MOST_VECTORS + 1)):
+        for winograd, vectors in itertools.product((0, 2, 4), range(1, MOST_VECTORS + 1)):
             yield Choices(vectors, winograd=winograd)
             if vectors > 1 and not winograd:
-                yield Choices(vectors, tiles.tallest_tile(target, vectors) - 1, winograd=0)
+                yield Choices(vectors, FLOAT32.tallest(target, vectors) - 1, winograd=0)
                 yield from (Choices(vectors, None, rows, 0) for rows in (24, 96, 192, 1024))
 
     distinct: dict[object, Choices] = {}

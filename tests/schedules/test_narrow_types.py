@@ -32,7 +32,7 @@ from nncomp.passes.quantization import find_integer_products
 from nncomp.passes.select import select_schedules
 from nncomp.passes.settings import Settings
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu import microkernels
 from nncomp.schedules.cpu.winograd.matrices import matrices
 from nncomp.targets import resolve_target
 
@@ -133,7 +133,7 @@ def test_a_large_integer_matmul_on_a_gpu(real_gpu, rows, depth, columns):
 
 @pytest.fixture(scope="module")
 def without_vnni():
-    found = [x for x in RUNNABLE_TARGETS if tiles.saturates("uint8", resolve_target(x))]
+    found = [x for x in RUNNABLE_TARGETS if microkernels.saturates("uint8", resolve_target(x))]
     return found or pytest.skip("only x86 without VNNI multiplies bytes in 16 bits")
 
 

@@ -4,7 +4,6 @@ from llvmlite import ir
 
 from nncomp.codegen.llvm import amx
 from nncomp.codegen.llvm.abi import BYTE, INT32, call, lanes_of, splat
-from nncomp.ir.kernel.expressions import SMALL_WEIGHTS
 from nncomp.ir.target import MATRIX_EXTENSIONS, Target
 
 _INT16 = ir.IntType(16)
@@ -48,7 +47,7 @@ def extensions_used(module: ir.Module) -> tuple[str, ...]:
 def dot(
     builder: ir.IRBuilder,
     target: Target,
-    dtype: str,
+    kind: str,
     left: ir.Value,
     right: ir.Value,
     total: ir.Value,
@@ -56,19 +55,19 @@ def dot(
     """With no extension for the type, uint8 on the left works anywhere, and int16 on x86."""
     lanes = lanes_of(total)
     words = [splat(builder, word, lanes) for word in (left, right)]
-    if dtype == SMALL_WEIGHTS:
+    if kind == "pmaddubsw":
         pairs, ones = ir.VectorType(_INT16, 2 * lanes), splat(builder, _INT16(1), 2 * lanes)
         operands = [builder.bitcast(word, ir.VectorType(BYTE, 4 * lanes)) for word in words]
         sums = call(builder, _BYTE_PAIR_SUMS[lanes], pairs, operands)
         return builder.add(total, call(builder, _PAIR_SUMS[lanes], total.type, [sums, ones]))
-    if dtype == "int16":
+    if kind == "int16":
         operands = [builder.bitcast(word, ir.VectorType(_INT16, 2 * lanes)) for word in words]
         return builder.add(total, call(builder, _PAIR_SUMS[lanes], total.type, operands))
-    if not (extension := target.dot_extension(dtype)):
-        assert dtype == "uint8"
+    if not (extension := target.dot_extension(kind)):
+        assert kind == "uint8"
         return _dot_by_halves(builder, target, *words, total=total)
-    kind = ir.VectorType(*((_BFLOAT, 2 * lanes) if dtype == "bfloat16" else (BYTE, 4 * lanes)))
-    operands = [builder.bitcast(word, kind) for word in words]
+    elements = ir.VectorType(*((_BFLOAT, 2 * lanes) if kind == "bfloat16" else (BYTE, 4 * lanes)))
+    operands = [builder.bitcast(word, elements) for word in words]
     return call(builder, _INSTRUCTIONS[extension], total.type, [total, *operands])
 
 

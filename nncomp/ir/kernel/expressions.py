@@ -186,13 +186,10 @@ def fma(a: Operand, b: Operand, c: Operand) -> Expr:
     return apply("fma", a, b, c)
 
 
-SMALL_WEIGHTS = "uint8.small"  # by int8 from -64 to 64, so that two products add up in 16 bits
-
-
 def dot(kind: str, left: Expr, right: Expr, total: Expr) -> Expr:
     """`total` plus the products of the narrow elements in two 32-bit words, lane by lane.
 
-    `kind` is the type of the left elements (see `DOT_EXTENSIONS`), or `SMALL_WEIGHTS`.
+    `kind` is the type of the left elements (see `DOT_EXTENSIONS`), or x86's "pmaddubsw".
     """
     return Apply(total.dtype, total.lanes, f"dot.{kind}", (left, right, total))
 

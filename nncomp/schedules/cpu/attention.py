@@ -10,9 +10,8 @@ In bfloat16, a word holds two neighbours along the depth for the first product, 
 neighbouring keys for the second.
 """
 
-import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from nncomp.ir import dims, ops
@@ -24,12 +23,16 @@ from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
-from nncomp.schedules import attention
+from nncomp.schedules import attention, products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import decoding, tiles
-from nncomp.schedules.cpu.tiles import Partition
+from nncomp.schedules.cpu import decoding
+from nncomp.schedules.cpu.microkernels import FLOAT32, MICRO_KERNELS
+from nncomp.schedules.cpu.tiles import Partition, Product
 
 _LARGEST_HEAD = 512  # a task keeps its queries and outputs on the stack
+_QUERIES_PER_TASK = 64  # or twice as many, which share each block of values, if tasks are plenty
+_PLENTY_OF_TASKS = 64
+_FEW_QUERIES = 3  # up to these, or a quarter of a panel, take decode attention
 
 
 class Task:
@@ -51,7 +54,8 @@ class Task:
         self.node, self.kernel, self.head, self.width = node, kernel, head, width
         self.lanes, self.query_count = kernel.target.lanes, node.shape[-2]
         self.first_query, self.panels = first_query, kernel.bind(panels, most_panels + 1)
-        self.dtype, self.pack = node.arithmetic(), tiles.packing(node.arithmetic())
+        self.dtype, self.pack = node.arithmetic(), products.packing(node.arithmetic())
+        self.micro = MICRO_KERNELS[self.dtype]
         depth, self.columns = dims.static((node.keys.shape[-1], node.shape[-1]))
         self.steps = dims.ceildiv(depth, self.pack * self.step_unit) * self.step_unit
         self.pitch = dims.ceildiv(self.columns, self.lanes) * self.lanes
@@ -90,7 +94,7 @@ class Task:
 
     def _word(self, x: Value, row: Dim, step: Dim) -> Expr:
         elements = self._load(x, row, step * self.pack + lane(self.pack))
-        return tiles.as_words(self.kernel.spread(elements, self.pack), self.dtype)
+        return self.micro.as_words(self.kernel.spread(elements, self.pack))
 
     def _paired(self, rows: Sequence[Expr]) -> Expr:
         """The rows of neighbouring keys as one row of words, rounded to nearest."""
@@ -172,32 +176,19 @@ class Task:
                 words = self._value_words(first_key, keys, step, column)
                 kernel.write(self.values, step * self.pitch + column, words)
 
-    def _tiles(self, total: Dim, vectors: int) -> Iterator[tuple[Dim, int]]:
-        parts = Partition(total, tiles.tallest_tile(self.kernel.target, vectors))
-        with self.kernel.loop(parts.count) as tile:
-            first, height = parts.locate(tile)
-            first = self.kernel.bind(first, total)
-            for case in self.kernel.cases(height, parts.sizes):
-                yield first, case
-
     def _score(self, panel: Dim, first_key: Dim, keys: Dim) -> None:
         kernel, vectors = self.kernel, self._vectors()
 
-        def key(first: Dim, row: int, step: Shape) -> Expr:
-            return self._word(self.node.keys, first_key + first + row, *step)
+        def key(row: Dim, step: Shape) -> Expr:
+            return self._word(self.node.keys, first_key + row, *step)
 
         def queries(step: Shape, vector: int) -> Expr:
             offset = (panel * self.steps + step[0]) * self.width + vectors[vector]
             return kernel.read(self.transposed, offset)
 
-        for first, height in self._tiles(keys, len(vectors)):
-            left = functools.partial(key, first)
-            sums = tiles.multiply(
-                kernel, height, len(vectors), (self.steps,), left, queries, self.dtype
-            )
-            for row, totals in enumerate(sums):
-                for query, total in zip(vectors, totals):
-                    kernel.write(self.scores, (first + row) * self.width + query, total)
+        scores = Rows(self.scores, 0, self.width)
+        product = Product(scores, len(vectors), (self.steps,), key, queries, self.micro)
+        product.emit_rows(kernel, keys, self.micro.tallest(kernel.target, len(vectors)))
 
     def _mask(self, panel: Dim, first_key: Dim, keys: Dim) -> Sequence[Expr]:
         """Scale and mask the scores, and give each query's largest so far."""
@@ -239,7 +230,7 @@ class Task:
 
     def _accumulate(self, panel: Dim, steps: Dim) -> None:
         kernel = self.kernel
-        vectors = tiles.choose_vectors(kernel.target, self.width, self.columns)
+        vectors = self.micro.choose_vectors(kernel.target, self.width, self.columns)
         whole, rest = divmod(self.pitch // self.lanes, vectors)
         if whole:
             with kernel.loop(whole) as part:
@@ -248,31 +239,23 @@ class Task:
             self._accumulate_columns(panel, steps, whole * vectors, rest)
 
     def _accumulate_columns(self, panel: Dim, steps: Dim, first_vector: Dim, vectors: int) -> None:
-        kernel, lanes = self.kernel, self.lanes
+        kernel, lanes, start = self.kernel, self.lanes, panel * self.width * self.pitch
         columns = [(first_vector + vector) * lanes + lane(lanes) for vector in range(vectors)]
 
-        def place(query: Dim, vector: int) -> Dim:
-            return (panel * self.width + query) * self.pitch + columns[vector]
-
-        def weight(first: Dim, row: int, step: Shape) -> Expr:
-            word = kernel.read(self.scores, step[0] * self.width + first + row)
-            return word.bitcast(self.values.dtype)
+        def weight(row: Dim, step: Shape) -> Expr:
+            return kernel.read(self.scores, step[0] * self.width + row).bitcast(self.values.dtype)
 
         def value(step: Shape, vector: int) -> Expr:
             return kernel.read(self.values, step[0] * self.pitch + columns[vector])
 
-        def earlier(first: Dim, row: int, vector: int) -> Expr:
-            output = kernel.read(self.outputs, place(first + row, vector))
-            return output * kernel.read(self.corrections, first + row)
+        def earlier(row: Dim, vector: int) -> Expr:
+            output = kernel.read(self.outputs, start + row * self.pitch + columns[vector])
+            return output * kernel.read(self.corrections, row)
 
-        for first, height in self._tiles(self._real_queries(panel), vectors):
-            left, initial = functools.partial(weight, first), functools.partial(earlier, first)
-            sums = tiles.multiply(
-                kernel, height, vectors, (steps,), left, value, self.dtype, initial
-            )
-            for row, totals in enumerate(sums):
-                for vector, total in enumerate(totals):
-                    kernel.write(self.outputs, place(first + row, vector), total)
+        outputs = Rows(self.outputs, start + first_vector * lanes, self.pitch)
+        product = Product(outputs, vectors, (steps,), weight, value, self.micro, earlier)
+        tallest = self.micro.tallest(kernel.target, vectors)
+        product.emit_rows(kernel, self._real_queries(panel), tallest)
 
     def _weighted_sums(self, panel: Dim) -> Rows:
         """A row for each query."""
@@ -293,7 +276,7 @@ class TiledAttention(attention.ScheduledAttention):
     task: ClassVar[type[Task]] = Task
 
     def panel_width(self, target: Target) -> int:
-        return tiles.choose_vectors(target, self.keys.shape[-2], self.shape[-2]) * target.lanes
+        return FLOAT32.choose_vectors(target, self.keys.shape[-2], self.shape[-2]) * target.lanes
 
     def contiguous_axes(self) -> Sequence[int | None]:
         masks = [mask.rank - 2 if mask.rank > 1 else None for mask in (self.bias, self.visible)]
@@ -302,12 +285,13 @@ class TiledAttention(attention.ScheduledAttention):
     def emit(self, kernel: KernelBuilder) -> None:
         *batch, queries, _ = self.shape
         lanes, width = kernel.target.lanes, self.panel_width(kernel.target)
-        # More queries in a task share each block of values, as long as there are tasks enough.
-        per_task = 128 if dims.typical(dims.product(self.shape[:-1])) >= 128 * 64 else 64
+        per_task = _QUERIES_PER_TASK
+        if dims.typical(dims.product(self.shape[:-1])) >= 2 * per_task * _PLENTY_OF_TASKS:
+            per_task *= 2
         groups = Partition(dims.ceildiv(queries, width), max(per_task // width, 1))
         cycles = self.flops() // (2 * lanes) + self.values.type.size // 4
         # With a symbolic number of queries there are two phases, and one of them has no tasks.
-        few = dims.is_negative(queries - max(width // 4, 3) - 1)
+        few = dims.is_negative(queries - max(width // 4, _FEW_QUERIES) - 1)
         if few != 0:
             with kernel.parallel((few * queries, *batch), few * 4 * cycles) as (query, *head):
                 decoding.emit_query(kernel, self, tuple(head), query)

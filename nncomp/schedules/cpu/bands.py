@@ -47,8 +47,7 @@ def _bands(node: ops.Conv, axis: int) -> list[Band]:
 
 
 def _sliced(x: Value, axis: int, start: Dim, length: int) -> Value:
-    """A widening stays on the outside, where the other schedules look for it."""
-    return ops.cast(ops.Slice(products.narrowest(x), 2 + axis, start, length), x.dtype)
+    return products.kept_narrow(x, lambda x: ops.Slice(x, 2 + axis, start, length))
 
 
 def _narrowed(node: ops.Conv, axis: int, positions: range, taps: range) -> ops.Conv:

@@ -9,7 +9,7 @@ from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu import microkernels
 from nncomp.schedules.cpu.matmul import packed_product
 from nncomp.schedules.cpu.packing import is_live, packing_product
 
@@ -34,12 +34,12 @@ def as_product(
 
 
 def direct_conv(node: ops.Conv, target: Target, choices: Choices) -> Value:
-    x, weights = tiles.operands_for(node.x, node.weights, target)
-    patches, weights = as_product(node, x, weights, lambda _: tiles.packing(x.dtype))
+    x, filters = microkernels.operands_for(node.x, node.weights, target)
+    patches, weights = as_product(node, x, filters, lambda _: products.packing(x.dtype))
     product = None
     # With more than a few channels, those are the innermost axis of the patches.
     if is_live(node.weights) and dims.typical(x.shape[1]) > _FEW_CHANNELS:
-        (groups, depth, filters), taps = weights.shape, math.prod(node.window.taps)
-        as_stored = ops.Reshape(products.narrowest(node.weights), (groups, filters, depth))
+        (groups, depth, count), taps = weights.shape, math.prod(node.window.taps)
+        as_stored = ops.Reshape(filters, (groups, count, depth))
         product = packing_product(patches, as_stored, taps, target, choices)
     return products.as_image(node, product or packed_product(patches, weights, target, choices))

@@ -84,7 +84,7 @@ class DepthwiseConv(ScheduledDepthwise):
 def _has_narrow_groups(node: ops.Conv, target: Target) -> bool:
     channels = (members := members_of(node)) * node.groups
     fits = members <= _MOST_MEMBERS and target.lanes % members == 0 and channels > target.lanes
-    plain = products.narrowest(node.x).dtype == "float32"  # or a word holds several channels
+    plain = products.stored_type(node.x) == "float32"  # or a word holds several channels
     return fits and plain and node.shape[1] == channels
 
 

@@ -15,7 +15,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu import microkernels
 from nncomp.schedules.cpu.conv import direct_conv
 
 _MOST_FILTERS, _MOST_TERMS = 4, 16
@@ -28,8 +28,8 @@ def _cost(node: ops.Conv, kept: int, target: Target) -> float:
     terms = math.prod(taps[kept:])
     if terms > _MOST_TERMS or any(stride > 1 for stride in node.strides[kept:]):
         return math.inf
-    dtype = tiles.operands_for(node.x, node.weights, target)[0].dtype
-    steps = dims.ceildiv(channels, tiles.packing(dtype)) * math.prod(taps[:kept])
+    dtype = microkernels.operands_for(node.x, node.weights, target)[0].dtype
+    steps = dims.ceildiv(channels, products.packing(dtype)) * math.prod(taps[:kept])
     adding = _TERM_COST * filters * terms if terms > 1 else 0
     return steps * dims.ceildiv(filters * terms, target.lanes) + adding
 
@@ -40,16 +40,14 @@ def taps_as_filters(node: ops.Conv, target: Target, choices: Choices) -> Value |
     if filters > _MOST_FILTERS or node.groups > 1 or kept == rank or choices.winograd:
         return None
     moved, terms = rank - kept, math.prod(taps[kept:])
-    weights = ops.Reshape(
-        products.narrowest(node.weights), (filters, channels, *taps[:kept], terms)
-    )
-    weights = ops.Reshape(
-        ops.move_axis(weights, -1, 0), (terms * filters, channels, *taps[:kept], *[1] * moved)
-    )
+
+    def by_term(x: Value) -> Value:
+        x = ops.move_axis(ops.Reshape(x, (filters, channels, *taps[:kept], terms)), -1, 0)
+        return ops.Reshape(x, (terms * filters, channels, *taps[:kept], *[1] * moved))
+
+    weights = products.kept_narrow(node.weights, by_term)
     before, after = ((*amounts[:kept], *[0] * moved) for amounts in (node.before, node.after))
-    wide = dataclasses.replace(
-        node, weights=ops.cast(weights, node.weights.dtype), before=before, after=after
-    )
+    wide = dataclasses.replace(node, weights=weights, before=before, after=after)
     parts, shifted = direct_conv(wide, target, choices), []
     for number, tap in enumerate(np.ndindex(*taps[kept:])):
         part: Value = ops.Slice(parts, 1, number * filters, filters)

@@ -11,17 +11,24 @@ from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder, part_length
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, below, is_contiguous, lane
+from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType, bits, flatten
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import tiles
-from nncomp.schedules.cpu.tiles import UNROLL, Partition
+from nncomp.schedules.cpu import microkernels
+from nncomp.schedules.cpu.microkernels import MICRO_KERNELS, MicroKernel
+from nncomp.schedules.cpu.tiles import LINE_BITS, Partition, Product
 
 _TASK_STEPS = 256  # of the depth, over all the tiles of a task
 _MOST_STEPS_AHEAD = 512  # a longer product would evict a prefetched result before it is stored
+_TILES_IF_SYMBOLIC = 3  # that share the prefetches of a panel: few, since a short input needs most
+_MOST_PREFETCHES = 2  # in one step
+_BYTES_PER_CYCLE = 32  # at which a core streams panels
+_ROWS_BESIDE_CACHED_PANELS = 48
+_FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 256, 512  # beside panels that come from memory
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,15 @@ class TiledMatMul(ops.Scheduled):
     columns: Dim
     tile_rows: int
     block_tiles: int
-    dot_kind: str
+    dot_kind: str  # the name of its micro-kernel
+
+    @property
+    def micro(self) -> MicroKernel:
+        return MICRO_KERNELS[self.dot_kind]
+
+    @property
+    def pack(self) -> int:
+        return products.packing(self.left.dtype)
 
     @property
     def batch_rank(self) -> int:
@@ -57,7 +72,7 @@ class TiledMatMul(ops.Scheduled):
     @property
     def width(self) -> int:
         """The columns of a panel."""
-        return dims.static(self.panels.shape[-1:])[0] // tiles.packing(self.left.dtype)
+        return dims.static(self.panels.shape[-1:])[0] // self.pack
 
     @property
     def steps(self) -> Dim:
@@ -70,7 +85,7 @@ class TiledMatMul(ops.Scheduled):
         return TensorType(products.sum_type(self.left.dtype), shape)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        (left, panels), pack = operands, tiles.packing(self.left.dtype)
+        (left, panels), pack = operands, self.pack
         *batch, count, steps, _ = panels.shape
         right = np.moveaxis(
             panels.reshape(*batch, count, steps, self.width, pack), (-4, -2), (-2, -1)
@@ -88,14 +103,12 @@ class TiledMatMul(ops.Scheduled):
         return self.left.dtype
 
     def flops(self) -> Dim:
-        return 2 * self.type.size * self.steps * tiles.packing(self.left.dtype)
+        return 2 * self.type.size * self.steps * self.pack
 
     def emit(self, kernel: KernelBuilder) -> None:
         rows, steps, lanes = self.shape[-2], self.steps, kernel.target.lanes
-        row_tiles, cycles = (
-            Partition(rows, self.tile_rows),
-            self.type.size * (steps + 2) // (2 * lanes),
-        )
+        row_tiles = Partition(rows, self.tile_rows)
+        cycles = self.type.size * (steps + 2) // (2 * lanes)
         per_task = dims.ceildiv(_TASK_STEPS, max(dims.typical(steps), 1))
         with self._each_tile(kernel, row_tiles.count, per_task, cycles) as tile:
             first_row, height = row_tiles.locate(tile.number)
@@ -103,9 +116,7 @@ class TiledMatMul(ops.Scheduled):
             if dims.typical(steps) <= _MOST_STEPS_AHEAD:
                 self._prefetch_results(kernel, corner, height)
             for case in kernel.cases(height, row_tiles.sizes):
-                sums = self._multiply(kernel, corner, case, tile)
-                for number, total in enumerate(total for row in sums for total in row):
-                    kernel.write(tile.staged, number * lanes + lane(lanes), total)
+                self._product(kernel, corner, tile).emit_tile(kernel, 0, case)
             self._store(kernel, corner, height, tile.staged)
 
     @contextlib.contextmanager
@@ -116,7 +127,7 @@ class TiledMatMul(ops.Scheduled):
         blocks = Partition(count, self.block_tiles)
         parts = dims.ceildiv(dims.ceildiv(blocks.total, blocks.count), per_task)
         extents = *self.shape[:-2], blocks.count, self.panels.shape[-3], parts
-        with kernel.parallel(extents, cycles + self.panels.type.bytes // 32) as task:
+        with kernel.parallel(extents, cycles + self.panels.type.bytes // _BYTES_PER_CYCLE) as task:
             *batch, block, panel, part = task
             first, size = blocks.locate(block)
             size = kernel.bind(size, blocks.largest + 1)
@@ -131,7 +142,7 @@ class TiledMatMul(ops.Scheduled):
 
     def _prefetch_results(self, kernel: KernelBuilder, corner: Shape, height: Dim) -> None:
         with kernel.loop(height) as row:
-            for column in range(0, self.width, 16):
+            for column in range(0, self.width, LINE_BITS // bits(self.dtype)):
                 kernel.prefetch_result(self._index(corner, row, column))
 
     def _store(
@@ -165,49 +176,42 @@ class TiledMatMul(ops.Scheduled):
                 for column, mask in kernel.vectors(count, lanes):
                     store(row, column, mask)
 
-    def _multiply(
-        self, kernel: KernelBuilder, corner: Shape, rows: int, tile: Tile
-    ) -> Sequence[Sequence[Expr]]:
+    def _product(self, kernel: KernelBuilder, corner: Shape, tile: Tile) -> Product:
         *outer, first_row, panel = corner
-        rank, lanes, dtype = self.batch_rank, kernel.target.lanes, self.left.dtype
-        pack = tiles.packing(dtype)
+        rank, pack, micro, unroll = self.batch_rank, self.pack, self.micro, self.micro.unroll
         depth = (*self.left.shape[rank + 1 : -1], self.left.shape[-1] // pack)
         left_batch = broadcast_index(self.left.shape[:rank], outer)
         right_batch = broadcast_index(self.panels.shape[:rank], outer)
 
         # The tiles of a block each prefetch a share of the next panel, evenly over their passes.
-        line, passes = 512 // bits(self.panels.dtype), self.steps // UNROLL
-        per_pass, prefetches = UNROLL * self.width * pack, self._prefetches_per_pass()
+        line, passes = LINE_BITS // bits(self.panels.dtype), self.steps // unroll
+        per_pass, prefetches = unroll * self.width * pack, self._prefetches_per_pass()
         share = dims.minimum(dims.ceildiv(per_pass, tile.block_size), line * prefetches)
         share = kernel.bind(share, line * prefetches + 1)
 
         def right(step: Shape, vector: int) -> Expr:
-            iteration = step[-1] % UNROLL
-            if isinstance(iteration, int) and (number := vector * UNROLL + iteration) < prefetches:
-                done = flatten((*step[:-1], step[-1] // UNROLL), (*depth[:-1], depth[-1] // UNROLL))
+            iteration = step[-1] % unroll
+            if isinstance(iteration, int) and (number := vector * unroll + iteration) < prefetches:
+                done = flatten((*step[:-1], step[-1] // unroll), (*depth[:-1], depth[-1] // unroll))
                 ahead = (tile.in_block * passes + done) * share + number * line
                 self._prefetch(kernel, right_batch, panel + 1, ahead)
             loaded = self._load_panel(kernel, tile, flatten(step, depth), vector)
-            return tiles.as_words(loaded, self._right_type)
+            return micro.as_words(loaded)
 
-        def left(row: int, step: Shape) -> Expr:
+        def left(row: Dim, step: Shape) -> Expr:
             index = (*left_batch, first_row + row, *step[:-1], step[-1] * pack + lane(pack))
-            return tiles.as_words(kernel.spread(kernel.load(self.left, index), pack), dtype)
+            return micro.as_words(kernel.spread(kernel.load(self.left, index), pack))
 
-        return tiles.multiply(kernel, rows, self.width // lanes, depth, left, right, self.dot_kind)
+        vectors = self.width // kernel.target.lanes
+        return Product(Rows(tile.staged, 0, self.width), vectors, depth, left, right, micro)
 
     def _load_panel(self, kernel: KernelBuilder, tile: Tile, step: Dim, vector: int) -> Expr:
-        count = kernel.target.lanes * tiles.packing(self.left.dtype)
+        count = kernel.target.lanes * self.pack
         batch = broadcast_index(self.panels.shape[: self.batch_rank], tile.batch)
         return kernel.load(self.panels, (*batch, tile.panel, step, vector * count + lane(count)))
 
     def _prefetch(self, kernel: KernelBuilder, batch: Shape, panel: Dim, ahead: Dim) -> None:
         kernel.prefetch(self.panels, (*batch, panel, 0, ahead))
-
-    @property
-    def _right_type(self) -> str:
-        """What narrower weights are widened to, as they are loaded."""
-        return self.left.dtype if bits(self.left.dtype) > 8 else self.panels.dtype
 
     @property
     def _has_cold_panels(self) -> bool:
@@ -217,20 +221,19 @@ class TiledMatMul(ops.Scheduled):
     def _prefetches_per_pass(self) -> int:
         if not self._has_cold_panels:
             return 0
-        rows = self.shape[-2]
-        tile_count = (
-            min(dims.ceildiv(rows, self.tile_rows), self.block_tiles)
-            if isinstance(rows, int)
-            else 3
-        )
-        lines = UNROLL * self.width * tiles.packing(self.left.dtype) * bits(self.panels.dtype) / 512
-        return min(math.ceil(lines / tile_count), 2 * UNROLL)
+        tile_count, unroll = _TILES_IF_SYMBOLIC, self.micro.unroll
+        if isinstance(rows := self.shape[-2], int):
+            tile_count = min(dims.ceildiv(rows, self.tile_rows), self.block_tiles)
+        lines = unroll * self.width * self.pack * bits(self.panels.dtype) / LINE_BITS
+        return min(math.ceil(lines / tile_count), _MOST_PREFETCHES * unroll)
 
 
 def cached_rows(panels: Value, target: Target) -> int:
     """A block's rows stay in the cache while the panels pass, and are worth a panel's fetch."""
     size = dims.typical(dims.product(panels.shape[-3:])) * bits(panels.dtype) // 8
-    return 48 if stays_cached(size, target) else rows_beside_panels(panels.shape[-2], target)
+    if stays_cached(size, target):
+        return _ROWS_BESIDE_CACHED_PANELS
+    return rows_beside_panels(panels.shape[-2], target)
 
 
 def stays_cached(weight_bytes: int, target: Target) -> bool:
@@ -239,7 +242,7 @@ def stays_cached(weight_bytes: int, target: Target) -> bool:
 
 def rows_beside_panels(steps: Dim, target: Target) -> int:
     rows = target.level2_cache_bytes // 2 // (4 * max(dims.typical(steps), 1))
-    return min(max(rows, 256), 512)
+    return min(max(rows, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
 
 
 def pack_panels(right: Value, pack: int, width: int) -> Value:
@@ -256,15 +259,14 @@ def packed_product(left: Value, right: Value, target: Target, choices: Choices) 
 
     The last axis of `left` is a whole number of words.
     """
-    rank, columns, kind = right.rank - 2, right.shape[-1], tiles.dot_kind(left, right, target)
-    vectors = choices.vectors or tiles.choose_vectors(target, left.shape[rank], columns, kind)
-    rows = tiles.tallest_tile(target, vectors, kind)
-    rows = min(rows, choices.rows or rows)
-    panels = pack_panels(right, tiles.packing(left.dtype), vectors * target.lanes)
+    rank, columns = right.rank - 2, right.shape[-1]
+    micro = microkernels.micro_kernel_for(left, right, target)
+    rows, vectors = micro.tile(target, left.shape[rank], columns, choices)
+    panels = pack_panels(right, products.packing(left.dtype), vectors * target.lanes)
     block_rows = choices.block_rows or cached_rows(panels, target)
     if isinstance(height := left.shape[rank], int):
         block_rows = min(block_rows, dims.ceildiv(height, rows) * rows)
-    return TiledMatMul(left, panels, columns, rows, max(block_rows // rows, 1), kind)
+    return TiledMatMul(left, panels, columns, rows, max(block_rows // rows, 1), micro.name)
 
 
 def with_whole_depth(left: Value, right: Value, unit: int) -> tuple[Value, Value]:
@@ -274,6 +276,6 @@ def with_whole_depth(left: Value, right: Value, unit: int) -> tuple[Value, Value
 
 
 def tiled_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
-    left, right = tiles.operands_for(node.left, node.right, target)
-    left, right = with_whole_depth(left, right, tiles.packing(left.dtype))
+    left, right = microkernels.operands_for(node.left, node.right, target)
+    left, right = with_whole_depth(left, right, products.packing(left.dtype))
     return ops.reshape(packed_product(left, right, target, choices), node.shape)

@@ -21,8 +21,8 @@ from nncomp.ir.types import any_index, bits
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import Tile, TiledMatMul, rows_beside_panels, stays_cached
+from nncomp.schedules.cpu.microkernels import FLOAT32, MOST_VECTORS, operands_for
 from nncomp.schedules.cpu.tiles import Partition
 from nncomp.schedules.cpu.transposing import transposed
 
@@ -150,33 +150,22 @@ def packing_product(
 ) -> Value | None:
     """[batch..., rows, depth...] times [batch..., columns, depth]."""
     rows, (columns, depth) = left.shape[right.rank - 2], dims.static(right.shape[-2:])
-    widest = min(_MOST_PANEL_BYTES // (4 * depth * target.lanes), tiles.MOST_VECTORS)
+    widest = min(_MOST_PANEL_BYTES // (4 * depth * target.lanes), MOST_VECTORS)
     block_rows = choices.block_rows or rows_beside_panels(depth, target)
     is_small = stays_cached(columns * depth * bits(right.dtype) // 8, target)
     if left.dtype != "float32" or not widest or (is_small and dims.typical(rows) > _MANY_ROWS):
         return None
-    vectors = min(choices.vectors or tiles.choose_vectors(target, rows, columns), widest)
-    tile_rows = tiles.tallest_tile(target, vectors)
-    tile_rows = min(tile_rows, choices.rows or tile_rows)
+    vectors = min(choices.vectors or FLOAT32.choose_vectors(target, rows, columns), widest)
+    tile_rows, _ = FLOAT32.tile(target, rows, columns, Choices(vectors, choices.rows))
     by_column = products.is_by_column(ops.swap_last_axes(right))
     block_tiles = max(block_rows // tile_rows, 1)
-    return PackingMatMul(
-        left,
-        right,
-        columns,
-        tile_rows,
-        block_tiles,
-        "float32",
-        vectors,
-        target.lanes,
-        taps,
-        by_column,
-    )
+    tiling = columns, tile_rows, block_tiles, FLOAT32.name
+    return PackingMatMul(left, right, *tiling, vectors, target.lanes, taps, by_column)
 
 
 def packing_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
     if not is_live(node.right) or node.type.size == node.shape[-1]:  # one row is only a sum
         return None
-    left, right = products.with_equal_rank(*tiles.operands_for(node.left, node.right, target))
+    left, right = products.with_equal_rank(*operands_for(node.left, node.right, target))
     product = packing_product(left, ops.swap_last_axes(right), 1, target, choices)
     return product and ops.reshape(product, node.shape)

@@ -3,13 +3,13 @@
 from nncomp.ir import ops
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import SMALL_WEIGHTS, lane, literal
+from nncomp.ir.kernel.expressions import lane, literal
 from nncomp.ir.kernel.statements import MatrixInstruction
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType
 from nncomp.schedules import products
-from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.amx.registers import SIDE, set_shapes
+from nncomp.schedules.cpu.microkernels import MICRO_KERNELS, SMALL_WEIGHTS, saturates
 
 _STEPS, _CHAINS, _MATRIX_STEPS = 10_000, 12, 1000
 
@@ -26,12 +26,12 @@ class PeakLoop(ops.Scheduled):
         return self.operand_type
 
     def flops(self) -> int:
-        return 2 * self.tasks * _STEPS * _CHAINS * self.lanes * tiles.packing(self.operand_type)
+        return 2 * self.tasks * _STEPS * _CHAINS * self.lanes * products.packing(self.operand_type)
 
     def emit(self, kernel: KernelBuilder) -> None:
         word = "float32" if self.operand_type == "float32" else "int32"
-        small = tiles.saturates(self.operand_type, kernel.target)  # other bytes count as int16
-        kind = SMALL_WEIGHTS if small else self.operand_type
+        small = saturates(self.operand_type, kernel.target)  # other bytes count as int16
+        micro = SMALL_WEIGHTS if small else MICRO_KERNELS[self.operand_type]
         with kernel.parallel([self.tasks], self.flops()) as (task,):
             operand = kernel.let(expressions.index(task + lane(self.lanes)).cast(word))
             sums = [kernel.variable(literal(n, self.dtype), self.lanes) for n in range(_CHAINS)]
@@ -39,7 +39,7 @@ class PeakLoop(ops.Scheduled):
                 for total in sums:
                     # Each product reads its own sum, so that no two can be merged or hoisted.
                     right = operand if self.dtype == "float32" else total
-                    kernel.assign(total, tiles.multiply_add(kind, operand, right, total))
+                    kernel.assign(total, micro.multiply_add(operand, right, total))
             for chain, total in enumerate(sums):
                 kernel.store((task, chain, lane(self.lanes)), total)
 
@@ -51,7 +51,7 @@ class MatrixPeakLoop(PeakLoop):
         return TensorType(products.sum_type(self.operand_type), (self.tasks, SIDE))
 
     def flops(self) -> int:
-        return 2 * self.tasks * _MATRIX_STEPS * 4 * SIDE**3 * tiles.packing(self.operand_type)
+        return 2 * self.tasks * _MATRIX_STEPS * 4 * SIDE**3 * products.packing(self.operand_type)
 
     def emit(self, kernel: KernelBuilder) -> None:
         with kernel.parallel([self.tasks], self.flops()) as (task,):

@@ -29,6 +29,10 @@ from nncomp.schedules.cpu.transposing import Axes
 from nncomp.schedules.order import Store, memory_order
 
 _FAR = 256  # elements
+# In cycles, where a contiguous vector costs 1.
+_GATHER_COST, _DIVISION_COST = 1.5, 4  # for each lane
+_VECTOR_LOOP_COST = 8  # to start one, and for its tail
+_EVICTION_FACTOR = 1.5
 
 
 @dataclass(frozen=True)
@@ -154,16 +158,17 @@ def cycles_per_term(
         cost = (
             dims.ceildiv(lanes, kernel.target.lanes)
             if is_contiguous(access.offset)
-            else 1.5 * lanes
+            else _GATHER_COST * lanes
         )
         if isinstance(access, Load) and (stride := short_stride(access.offset)):
             cost = 1 + abs(stride)
-        cost += 4 * lanes * _vector_divisions(access)
+        cost += _DIVISION_COST * lanes * _vector_divisions(access)
         per_vector += cost / (terms if isinstance(access, Write) else 1)
     length = max(dims.typical(extent := _vector_extent(shape, reduced, plan)), 1)
     vectors = [x.offset for x in accesses if dims.lanes(x.offset) > 1]
     if plan.inner and vectors and all(map(_is_far_flung, vectors)):
         # The lanes evict each other from the cache. If symbolic, they are often a batch of one.
-        per_vector *= 1.5
+        per_vector *= _EVICTION_FACTOR
         length = length if isinstance(extent, int) else 1
-    return (per_vector * dims.ceildiv(length, lanes) + (8 if lanes > 1 else 1)) / length
+    overhead = _VECTOR_LOOP_COST if lanes > 1 else 1
+    return (per_vector * dims.ceildiv(length, lanes) + overhead) / length

@@ -13,14 +13,15 @@ from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, Expr, below, fma, index, lane, literal
+from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import TiledMatMul, pack_panels
-from nncomp.schedules.cpu.tiles import Partition
+from nncomp.schedules.cpu.microkernels import FLOAT32
+from nncomp.schedules.cpu.tiles import Partition, Product
 
 _FEW_ROWS = 4
 _CHAINS = 4  # independent sums, which hide the latency of one
@@ -125,7 +126,6 @@ class UnpackingMatMul(TiledMatMul):
         (first_row, panel), columns, width = corner, self._columns(kernel), self.width
         stretches = Partition(self.scales.shape[1], max(_STRETCH // (self.block * width), 1))
         unpacked = kernel.allocate(stretches.largest * self.block * width)
-        row_tiles = Partition(height, self.tile_rows)
         with kernel.loop(stretches.count) as stretch:
             first_block, blocks = stretches.locate(stretch)
             first_block = kernel.bind(first_block, stretches.total)
@@ -136,28 +136,19 @@ class UnpackingMatMul(TiledMatMul):
                     for column, weight, scale in zip(columns, weights, scales):
                         at = (block * self.block + step) * width + column
                         kernel.write(unpacked, at, weight * scale)
-            with kernel.loop(row_tiles.count) as tile:
-                top, count = row_tiles.locate(tile)
-                top = kernel.bind(top, height)
 
-                def left(row: int, step: Shape) -> Expr:
-                    at = first_row + top + row, first_block * self.block + step[0]
-                    return kernel.load(self.left, at)
+            def left(row: Dim, step: Shape) -> Expr:
+                return kernel.load(self.left, (first_row + row, first_block * self.block + step[0]))
 
-                def right(step: Shape, vector: int) -> Expr:
-                    return kernel.read(unpacked, step[0] * width + columns[vector])
+            def right(step: Shape, vector: int) -> Expr:
+                return kernel.read(unpacked, step[0] * width + columns[vector])
 
-                def earlier(row: int, vector: int) -> Expr:
-                    return kernel.read(staged, (top + row) * width + columns[vector])
+            def earlier(row: Dim, vector: int) -> Expr:
+                return kernel.read(staged, row * width + columns[vector])
 
-                for case in kernel.cases(count, row_tiles.sizes):
-                    depth = (blocks * self.block,)
-                    sums = tiles.multiply(
-                        kernel, case, len(columns), depth, left, right, initial=earlier
-                    )
-                    for row, totals in enumerate(sums):
-                        for column, total in zip(columns, totals):
-                            kernel.write(staged, (top + row) * width + column, total)
+            sums, depth = Rows(staged, 0, width), (blocks * self.block,)
+            product = Product(sums, len(columns), depth, left, right, initial=earlier)
+            product.emit_rows(kernel, height, self.tile_rows)
 
 
 def unpacking_matmul(node: QuantizedMatMul, target: Target, choices: Choices) -> Value | None:
@@ -165,8 +156,8 @@ def unpacking_matmul(node: QuantizedMatMul, target: Target, choices: Choices) ->
         return None
     numbers, columns = node.weights.data, node.shape[1]
     bits = next(bits for bits in (2, 4, 8) if int(numbers.max()) < 1 << bits)
-    vectors = tiles.choose_vectors(target, 64, columns)
-    tile_rows, width = tiles.tallest_tile(target, vectors), vectors * target.lanes
+    tile_rows, vectors = FLOAT32.tile(target, _BLOCK_ROWS // 2, columns, Choices())
+    width = vectors * target.lanes
     places = numbers.reshape(-1, 32 // bits, numbers.shape[2]).swapaxes(0, 1)
     words = sum(x.astype(np.uint32) << place * bits for place, x in enumerate(places))
     scales, zeros = (

@@ -28,7 +28,7 @@ def _is_computed(x: Value) -> bool:
 
 
 def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
-    types = {products.narrowest(x).dtype for x in node.operands}
+    types = {products.stored_type(x) for x in node.operands}
     if types != {"float32"} or not _is_computed(node.right):
         return None
     left, right = products.with_equal_rank(node.left, node.right)

@@ -1,96 +1,17 @@
-"""The register tile: the one inner loop behind matmul, convolution and attention.
-
-        right: `vectors` loads a step
-          +----+----+
-left:     | a0 | a1 |     Each step of the depth broadcasts one element for each row and
-`rows`    | a2 | a3 |     multiplies it by the vectors. The accumulators stay in registers
-scalars   | .. | .. |     for the whole depth.
-          +----+----+
-"""
+"""The loops around a micro-kernel, which matmul, convolution and attention share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
-from nncomp.ir import dims, ops
+from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Shape
-from nncomp.ir.graph import walk
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import SMALL_WEIGHTS, Expr, dot, fma, literal
-from nncomp.ir.kernel.statements import Fence
-from nncomp.ir.target import Target
-from nncomp.ir.types import INT8S, bits
-from nncomp.ir.value import Value
+from nncomp.ir.kernel.expressions import Expr, lane, literal
+from nncomp.ir.kernel.statements import Rows
 from nncomp.schedules import products
+from nncomp.schedules.cpu.microkernels import FLOAT32, MicroKernel
 
-UNROLL = 4
-MOST_VECTORS = 4
-_MOST_ROWS = 8  # each row may need a pointer in a general register
-_BUSY_ACCUMULATORS = 8  # two FMA units, each with a latency of four
-
-
-def packing(dtype: str) -> int:
-    """The elements of the depth that one step multiplies, in one 32-bit word."""
-    return 32 // bits(dtype)
-
-
-def saturates(dtype: str, target: Target) -> bool:
-    """Whether the target's only product of such elements adds up its pairs in 16 bits."""
-    return dtype == "uint8" and target.architecture == "x86_64" and not target.dot_extension(dtype)
-
-
-def dot_kind(left: Value, right: Value, target: Target) -> str:
-    """How the tile multiplies these operands. The functions below take this as `dtype`."""
-
-    def is_small(x: Value) -> bool:
-        if isinstance(x, ops.Constant):
-            return bool(((x.data >= -64) & (x.data <= 64)).all())
-        return isinstance(x, ops.View | ops.Pad)
-
-    small = saturates(left.dtype, target) and all(map(is_small, walk([right])))
-    return SMALL_WEIGHTS if small else left.dtype
-
-
-def operands_for(left: Value, right: Value, target: Target) -> tuple[Value, Value]:
-    """Bytes that could saturate are stored in 16 bits once, rather than split for every panel."""
-    left, right = products.operands_for(left, right, target)
-    widen = saturates(dot_kind(left, right, target), target)
-    return ops.Cast(left, "int16") if widen else left, right
-
-
-def as_words(elements: Expr, dtype: str) -> Expr:
-    return elements if dtype == "float32" else elements.cast(dtype).bitcast("int32")
-
-
-def multiply_add(dtype: str, left: Expr, right: Expr, total: Expr) -> Expr:
-    return fma(left, right, total) if dtype == "float32" else dot(dtype, left, right, total)
-
-
-def tallest_tile(target: Target, vectors: int, dtype: str = "float32") -> int:
-    """The rows that fit in the registers, beside the vectors and one broadcast element."""
-    spare = vectors + 1
-    if dtype in INT8S and not target.dot_extension(dtype):
-        spare = 2 * spare + 2  # each is split into its even and odd bytes
-    elif dtype == SMALL_WEIGHTS:
-        spare += 2  # a product on its way to the sum, and the ones that add up its pairs
-    elif dtype == "int16":
-        spare += 1
-    return max(1, min(_MOST_ROWS, (target.vector_registers - spare) // vectors))
-
-
-def choose_vectors(target: Target, rows: Dim, columns: Dim, dtype: str = "float32") -> int:
-    """The width of the tile that covers a product in the fewest cycles."""
-    height, width = max(dims.typical(rows), 1), max(dims.typical(columns), 1)
-
-    def cycles(vectors: int) -> float:
-        tiles = dims.ceildiv(height, tallest_tile(target, vectors, dtype))
-        mean_rows = height / tiles
-        # The vectors stream from the second-level cache, so they cost more than broadcasts.
-        loads = mean_rows + 2 * vectors
-        step = max(mean_rows * vectors, loads, _BUSY_ACCUMULATORS) + loads / 8 + vectors / 8
-        return step * tiles * dims.ceildiv(width, vectors * target.lanes)
-
-    return min(range(1, MOST_VECTORS + 1), key=cycles)
+LINE_BITS = 512  # of a cache
 
 
 @dataclass(frozen=True)
@@ -123,37 +44,45 @@ class Partition:
         return part * size + dims.minimum(part, larger), size + dims.is_negative(part - larger)
 
 
-def multiply(
-    kernel: KernelBuilder,
-    rows: int,
-    vectors: int,
-    depth: Shape,
-    left: Callable[[int, Shape], Expr],
-    right: Callable[[Shape, int], Expr],
-    dtype: str = "float32",
-    initial: Callable[[int, int], Expr] | None = None,
-) -> Sequence[Sequence[Expr]]:
-    """For each row and vector, the sum of `left(row, step) * right(step, vector)` over `depth`.
+@dataclass(frozen=True)
+class Product:
+    """Rows of `results` become `initial(row, vector)`, or 0, plus the sum over the steps of `depth`
+    of `left(row, step) * right(step, vector)`. Both give words, and `depth` counts words."""
 
-    For a narrow `dtype`, both give words, and `depth` counts words.
-    """
-    lanes, zero = kernel.target.lanes, literal(0, products.sum_type(dtype))
-    sums = [
-        [kernel.variable(initial(r, v) if initial else zero, lanes) for v in range(vectors)]
-        for r in range(rows)
-    ]
-    # Loads that start early overlap their misses, but integers leave them no room in 16 registers.
-    crowded = dtype != "float32" and kernel.target.vector_registers <= 16
-    fenced = 1 if crowded else rows  # rows between fences
-    with kernel.loops(depth[:-1]) as outer:
-        for position in kernel.unrolled(depth[-1], UNROLL):
-            step = (*outer, position)
-            columns = [kernel.let(right(step, vector)) for vector in range(vectors)]
-            for row, totals in enumerate(sums):
-                element = kernel.let(left(row, step))
-                for total, column in zip(totals, columns):
-                    kernel.assign(total, multiply_add(dtype, element, column, total))
-                if (row + 1) % fenced == 0:
-                    first = row + 1 - fenced
-                    kernel.append(Fence(tuple(chain(*sums[first : row + 1])), first * vectors))
-    return sums
+    results: Rows
+    vectors: int
+    depth: Shape
+    left: Callable[[Dim, Shape], Expr]
+    right: Callable[[Shape, int], Expr]
+    micro: MicroKernel = FLOAT32
+    initial: Callable[[Dim, int], Expr] | None = None
+
+    def emit_rows(self, kernel: KernelBuilder, rows: Dim, tallest: int) -> None:
+        parts = Partition(rows, tallest)
+        with kernel.loop(parts.count) as tile:
+            first, height = parts.locate(tile)
+            first = kernel.bind(first, rows)
+            for case in kernel.cases(height, parts.sizes):
+                self.emit_tile(kernel, first, case)
+
+    def emit_tile(self, kernel: KernelBuilder, first: Dim, rows: int) -> None:
+        lanes, zero = kernel.target.lanes, literal(0, products.sum_type(self.micro.dtype))
+        initial = self.initial or (lambda row, vector: zero)
+        sums = [
+            [kernel.variable(initial(first + row, vector), lanes) for vector in range(self.vectors)]
+            for row in range(rows)
+        ]
+        with kernel.loops(self.depth[:-1]) as outer:
+
+            def left(row: int, position: Dim) -> Expr:
+                return self.left(first + row, (*outer, position))
+
+            def right(position: Dim, vector: int) -> Expr:
+                return self.right((*outer, position), vector)
+
+            for position in kernel.unrolled(self.depth[-1], self.micro.unroll):
+                self.micro.step(kernel, sums, left, right, position)
+        for row, totals in enumerate(sums):
+            start = self.results.offset + (first + row) * self.results.pitch
+            for vector, total in enumerate(totals):
+                kernel.write(self.results.buffer, start + vector * lanes + lane(lanes), total)

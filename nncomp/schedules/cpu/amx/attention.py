@@ -17,7 +17,7 @@ from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import attention, tiles
+from nncomp.schedules.cpu import attention
 from nncomp.schedules.cpu.amx import registers
 from nncomp.schedules.cpu.amx.registers import SIDE, square
 
@@ -46,7 +46,7 @@ class _MatrixTask(attention.Task):
     def _words(self, x: Value, row: Dim, part: Dim) -> Expr:
         real = below(column := 2 * SIDE * part + lane(2 * SIDE), x.shape[-1])
         elements = self.kernel.spread(masked(real, self._load(x, row, column, real), 0), 2 * SIDE)
-        return tiles.as_words(elements, self.dtype)
+        return self.micro.as_words(elements)
 
     def _copy_queries(self, panel: Dim) -> None:
         with self.kernel.loops((self.width // SIDE, self.steps // SIDE)) as (group, part):

@@ -8,14 +8,13 @@ from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.amx.matmul import matrix_product, step_elements
 from nncomp.schedules.cpu.conv import as_product
 
 
 def _with_taps_merged(node: ops.Conv, x: Value, weights: Value) -> tuple[Value, Value]:
     """In a channels-last image, a line of taps is contiguous. Few channels alone fill no step."""
-    padded, pack = ops.pad(x, node.before, node.after), tiles.packing(x.dtype)
+    padded, pack = ops.pad(x, node.before, node.after), products.packing(x.dtype)
     operands = products.with_whole_channels(padded, weights, 1, pack)
     patches, weights = products.conv_as_product(node, *operands)
     return ops.Reshape(patches, (*patches.shape[:-2], dims.product(patches.shape[-2:]))), weights

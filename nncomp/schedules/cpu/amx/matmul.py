@@ -18,7 +18,7 @@ from nncomp.ir.types import TensorType, flatten
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import matmul, tiles
+from nncomp.schedules.cpu import matmul
 from nncomp.schedules.cpu.amx import registers
 from nncomp.schedules.cpu.amx.registers import SIDE
 from nncomp.schedules.cpu.tiles import Partition
@@ -47,7 +47,7 @@ class MatrixMatMul(matmul.TiledMatMul):
 
     @property
     def _step(self) -> int:
-        return self.words * tiles.packing(self.left.dtype)
+        return self.words * products.packing(self.left.dtype)
 
     @property
     def _depth(self) -> Shape:
@@ -96,7 +96,7 @@ class MatrixMatMul(matmul.TiledMatMul):
 
     def _sum(self, kernel: KernelBuilder, tile: matmul.Tile, strips: Sequence[_Strip]) -> None:
         panel, rank, depth = tile.panel, self.batch_rank, self._depth
-        dtype, row_elements = self.left.dtype, SIDE * tiles.packing(self.left.dtype)
+        dtype, row_elements = self.left.dtype, SIDE * products.packing(self.left.dtype)
         left_batch = broadcast_index(self.left.shape[:rank], tile.batch)
         right_batch = broadcast_index(self.panels.shape[:rank], tile.batch)
 
@@ -139,7 +139,7 @@ class MatrixMatMul(matmul.TiledMatMul):
 def step_elements(dtype: str, depth: Dim) -> int:
     """How much of the depth one step takes. Filling the depth up to whole steps costs a copy, so a
     few more steps are better if they divide it."""
-    pack = tiles.packing(dtype)
+    pack = products.packing(dtype)
     if not isinstance(depth, int):
         return SIDE * pack
     words = dims.ceildiv(depth, pack)
@@ -152,7 +152,7 @@ def matrix_product(
     left: Value, right: Value, line: Dim, target: Target, choices: Choices
 ) -> Value | None:
     """As `packed_product`, where the last axis of `left` is a whole number of steps."""
-    pack, columns = tiles.packing(left.dtype), right.shape[-1]
+    pack, columns = products.packing(left.dtype), right.shape[-1]
     words = step_elements(left.dtype, left.shape[-1]) // pack
     if min(dims.typical(line), SIDE) * words < _LEAST_WORDS[left.dtype]:
         return None

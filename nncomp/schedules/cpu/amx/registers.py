@@ -16,7 +16,7 @@ from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import below, lane
 from nncomp.ir.kernel.statements import MatrixInstruction, Rows
 from nncomp.ir.value import Value
-from nncomp.schedules.cpu import tiles
+from nncomp.schedules import products
 
 SIDE = 16
 _LEFT, _RIGHT = 4, 6
@@ -49,7 +49,7 @@ def rows_of(
         zeroth, next_row = (dims.substitute(offset, {row: n, column: 0}) for n in (0, 1))
         if offset == zeroth + dims.of(row) * (pitch := next_row - zeroth) + dims.of(column):
             return Rows(buffer, zeroth + first * pitch, pitch)
-    pitch = SIDE * tiles.packing(x.dtype)
+    pitch = SIDE * products.packing(x.dtype)
     copy, real = kernel.allocate(SIDE * pitch, x.dtype), below(lane(pitch), extents[1])
     with kernel.loop(count) as number:
         elements = kernel.load(x, index(first + number, lane(pitch)), real)

@@ -12,7 +12,7 @@ from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import tiles
+from nncomp.schedules.cpu import microkernels
 from nncomp.schedules.cpu.matmul import packed_product
 from nncomp.schedules.cpu.packing import is_live
 from nncomp.schedules.cpu.winograd import planes
@@ -33,7 +33,7 @@ def _weight_cost(target: Target) -> float:
 def _direct_cost(node: ops.Conv, target: Target) -> float:
     """For one group, as is `_cost`."""
     dtype = products.operands_for(node.x, node.weights, target)[0].dtype
-    rate = tiles.packing(dtype) if dtype in FLOATS else 1  # bytes are as slow as their points
+    rate = products.packing(dtype) if dtype in FLOATS else 1  # bytes are as slow as their points
     positions = math.prod(map(dims.typical, (node.shape[0], *node.shape[2:])))
     weights = dims.typical(node.weights.type.size) // node.groups
     return weights * max(positions, _weight_cost(target)) / rate
@@ -77,7 +77,7 @@ def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | N
 def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> Value | None:
     """`direct` is the cost to beat."""
     (batch, filters, *sizes), groups = node.shape, node.groups
-    whole = tiles.saturates(node.x.dtype, target)  # so it multiplies in 16 bits anyway
+    whole = microkernels.saturates(node.x.dtype, target)  # so it multiplies in 16 bits anyway
     if not (whole or node.dtype == "float32"):
         return None
     sources = (value for value in walk([node.weights]) if not value.operands)
@@ -88,7 +88,7 @@ def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> V
         products.narrowest(node.x),
         node.weights,
         groups,
-        tiles.packing("int16" if whole else "float32"),
+        products.packing("int16" if whole else "float32"),
     )
     ranked = sorted((0, *SIDES), key=lambda side: _cost(node, side, target) if side else direct)
     sides = ranked[: ranked.index(0)] if choices.winograd is None else {choices.winograd} & {*SIDES}

@@ -12,17 +12,19 @@ from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, below, lane
+from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import tiles
 from nncomp.schedules.cpu.matmul import pack_panels
+from nncomp.schedules.cpu.microkernels import FLOAT32
+from nncomp.schedules.cpu.tiles import LINE_BITS, Product
 from nncomp.schedules.cpu.winograd import direct
 from nncomp.schedules.cpu.winograd.guard import Patch
 from nncomp.schedules.cpu.winograd.transforms import Transform, WinogradInput
 
-_LINE = 16  # elements
+_LINE = LINE_BITS // 32  # elements
 _MOST_STACK_BYTES = 768 << 10
 _FEWEST_TASKS = 32
 _LEAST_POINTS_PER_WEIGHT = 4  # with fewer, moving them costs less than rereading the weights
@@ -140,22 +142,17 @@ class WinogradBlocks(Transform):
 
     def _multiply(self, kernel: KernelBuilder, points: Buffer, sums: Buffer, at: Shape) -> None:
         (group, panel, point, strip), lanes = at, kernel.target.lanes
-        first = strip * self.tile_rows
 
-        def left(row: int, step: Shape) -> Expr:
-            return kernel.read(points, self._place(first + row, point, self.channels) + step[0])
+        def left(row: Dim, step: Shape) -> Expr:
+            return kernel.read(points, self._place(row, point, self.channels) + step[0])
 
         def right(step: Shape, vector: int) -> Expr:
             index = group, panel, point * self.channels + step[0], vector * lanes + lane(lanes)
             return kernel.load(self.panels, index)
 
-        totals = tiles.multiply(
-            kernel, self.tile_rows, self.width // lanes, (self.channels,), left, right
-        )
-        for row, vectors in enumerate(totals):
-            for vector, total in enumerate(vectors):
-                place = self._place(first + row, point, self.width) + vector * lanes
-                kernel.write(sums, place + lane(lanes), total)
+        results = Rows(sums, self._place(0, point, self.width), _pitch(self.width))
+        product = Product(results, self.width // lanes, (self.channels,), left, right)
+        product.emit_tile(kernel, strip * self.tile_rows, self.tile_rows)
 
     def _store(
         self, kernel: KernelBuilder, sums: Buffer, at: Shape, tile: Shape, mask: Mask
@@ -181,8 +178,8 @@ def in_blocks(
     count, groups, channels, filters = dims.static(weights.shape)
     one_image = dict.fromkeys(dims.symbols(points.image[0]), 1)  # a symbolic batch is often that
     total = dims.typical(dims.substitute(points.shape[1], one_image))
-    vectors = choices.vectors or tiles.choose_vectors(target, total, filters)
-    rows, width = tiles.tallest_tile(target, vectors), vectors * target.lanes
+    rows, vectors = FLOAT32.tile(target, total, filters, Choices(choices.vectors))
+    width = vectors * target.lanes
     # Every block reads all the weights. If they do not fit this cache, it takes more tiles.
     caches = 4 * count * channels * filters / target.level2_cache_bytes
     strips = 1 if caches <= 1 else 2

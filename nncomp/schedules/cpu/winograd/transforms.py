@@ -15,7 +15,7 @@ from nncomp.ir.kernel.expressions import Expr, Mask, both, lane, literal, masked
 from nncomp.ir.ops.indexing import within
 from nncomp.ir.types import FLOATS, TensorType, flatten
 from nncomp.ir.value import Value
-from nncomp.schedules.cpu import tiles
+from nncomp.schedules import products
 from nncomp.schedules.cpu.winograd import direct
 from nncomp.schedules.cpu.winograd.guard import Patch, RangeCheck, are_wide
 from nncomp.schedules.cpu.winograd.matrices import Matrices, matrices, transform
@@ -51,7 +51,7 @@ class Transform(ops.Scheduled):
         return batch, *(dims.ceildiv(size, self.side) for size in sizes)
 
     def _lanes(self, kernel: KernelBuilder) -> int:
-        return kernel.target.lanes * tiles.packing(self.dtype)
+        return kernel.target.lanes * products.packing(self.dtype)
 
     @contextlib.contextmanager
     def _tasks(
