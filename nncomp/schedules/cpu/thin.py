@@ -17,7 +17,7 @@ _LEAST_RATIO = 4  # of the sides, before a smaller operand to pack repays a tran
 
 
 def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
-    types = {products.narrowest(x).dtype for x in node.operands}
+    types = {products.stored_type(x) for x in node.operands}
     if types != {"float32"} or node.right.follows_from_constants:
         return None
     left, right = products.with_equal_rank(node.left, node.right)
