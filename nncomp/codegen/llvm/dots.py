@@ -5,7 +5,6 @@ from collections.abc import Collection
 from llvmlite import ir
 
 from nncomp.codegen.llvm.abi import BYTE, INT32, call, lanes_of, splat
-from nncomp.ir.kernel.expressions import SMALL_WEIGHTS
 from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.target import DOT_EXTENSIONS, MATRIX_EXTENSIONS, Target
 
@@ -51,7 +50,7 @@ def extensions_used(kernels: Collection[Kernel], target: Target) -> tuple[str, .
 def dot(
     builder: ir.IRBuilder,
     target: Target,
-    dtype: str,
+    kind: str,
     left: ir.Value,
     right: ir.Value,
     total: ir.Value,
@@ -59,19 +58,19 @@ def dot(
     """With no extension for the type, uint8 on the left works anywhere, and int16 on x86."""
     lanes = lanes_of(total)
     words = [splat(builder, word, lanes) for word in (left, right)]
-    if dtype == SMALL_WEIGHTS:
+    if kind == "pmaddubsw":
         pairs, ones = ir.VectorType(_INT16, 2 * lanes), splat(builder, _INT16(1), 2 * lanes)
         operands = [builder.bitcast(word, ir.VectorType(BYTE, 4 * lanes)) for word in words]
         sums = call(builder, _BYTE_PAIR_SUMS[lanes], pairs, operands)
         return builder.add(total, call(builder, _PAIR_SUMS[lanes], total.type, [sums, ones]))
-    if dtype == "int16":
+    if kind == "int16":
         operands = [builder.bitcast(word, ir.VectorType(_INT16, 2 * lanes)) for word in words]
         return builder.add(total, call(builder, _PAIR_SUMS[lanes], total.type, operands))
-    if not (extension := target.dot_extension(dtype)):
-        assert dtype == "uint8"
+    if not (extension := target.dot_extension(kind)):
+        assert kind == "uint8"
         return _dot_by_halves(builder, target, *words, total=total)
-    kind = ir.VectorType(*((_BFLOAT, 2 * lanes) if dtype == "bfloat16" else (BYTE, 4 * lanes)))
-    operands = [builder.bitcast(word, kind) for word in words]
+    elements = ir.VectorType(*((_BFLOAT, 2 * lanes) if kind == "bfloat16" else (BYTE, 4 * lanes)))
+    operands = [builder.bitcast(word, elements) for word in words]
     return call(builder, _INSTRUCTIONS[extension], total.type, [total, *operands])
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
-from nncomp.ir.folding import is_symbolic
 from nncomp.ir.guards import nonzero_divisor
 from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.value import Value
@@ -93,7 +92,7 @@ class SizeReader:
 
 
 def _is_short(x: Value) -> bool:
-    return not is_symbolic(x) and isinstance(x.type.size, int) and x.type.size <= 2 * MAX_RANK
+    return not x.is_symbolic() and isinstance(x.type.size, int) and x.type.size <= 2 * MAX_RANK
 
 
 def checked_axis(axis: int, rank: int) -> int:
