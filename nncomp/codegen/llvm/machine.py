@@ -3,6 +3,7 @@
 A worker process runs this file as a script, so it imports nothing of nncomp and starts quickly.
 """
 
+import contextlib
 import functools
 import pickle
 import sys
@@ -52,6 +53,7 @@ def compile_object(machine: Machine, text: str, functions: Mapping[str, str]) ->
 
 
 if __name__ == "__main__":
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        pickle.dump(compile_object(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    with contextlib.suppress(EOFError):  # the parent has gone
+        while True:
+            pickle.dump(compile_object(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.buffer.flush()
