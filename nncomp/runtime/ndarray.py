@@ -1,7 +1,8 @@
 """The runtime's tensor."""
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,14 @@ from nncomp.runtime.memory import aligned_empty
 Storage = np.ndarray | DeviceArray
 
 
-class NDArray:
-    """A tensor on a device. Make one with `array`, `empty` or `from_dlpack`."""
+class NDArray(np.lib.mixins.NDArrayOperatorsMixin):
+    """A tensor on a device. Make one with `array`, `empty` or `from_dlpack`.
+
+    Indexing and operators are NumPy's, run on the host, and give NumPy arrays.
+    """
 
     __slots__ = ("__weakref__", "_data")
+    __hash__ = object.__hash__  # by identity, as in PyTorch
 
     def __init__(self, data: Storage) -> None:
         self._data = data
@@ -38,6 +43,21 @@ class NDArray:
     def device(self) -> Device:
         return device_of(self._data)
 
+    @property
+    def ndim(self) -> int:
+        return len(self._data.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._data.shape)
+
+    def tolist(self) -> Any:
+        return np.asarray(self).tolist()
+
+    def item(self, *position: Any) -> Any:
+        """An element as a Python number. The position may be left out if there is only one."""
+        return np.asarray(self).item(*position)
+
     def numpy(self) -> np.ndarray:
         """A copy. On the CPU, `numpy.asarray(tensor)` shares the memory instead."""
         return self._data.to_host() if isinstance(self._data, DeviceArray) else self._data.copy()
@@ -47,8 +67,7 @@ class NDArray:
         data = storage_of(source, self.dtype)
         if data.shape != self.shape:
             raise InputError(f"cannot copy shape {data.shape} into a tensor of shape {self.shape}")
-        if not is_writable(self._data):
-            raise InputError("cannot copy into a read-only tensor")
+        self._check_writable()
         if isinstance(self._data, DeviceArray):
             self._data.fill(data)
         else:
@@ -58,6 +77,70 @@ class NDArray:
     def copyto(self, target: "NDArray | Device | str") -> "NDArray":
         """Copy into another tensor, or into a new one on a device."""
         return target.copyfrom(self) if isinstance(target, NDArray) else array(self, target)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor of rank 0 has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self[...])
+
+    def __contains__(self, item: Any) -> bool:
+        return item in np.asarray(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        """What would be a view of a GPU's tensor is a read-only copy, so that no write is lost."""
+        if not isinstance(self._data, DeviceArray):
+            return self._data[key]
+        part, key = self._data.locate(key)
+        copy = part.to_host()
+        copy.flags.writeable = False
+        return copy[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._check_writable()
+        if not isinstance(self._data, DeviceArray):
+            self._data[key] = value
+            return
+        part, key = self._data.locate(key)
+        copy = part.to_host()
+        copy[key] = value
+        part.fill(copy)
+
+    def _check_writable(self) -> None:
+        if not is_writable(self._data):
+            raise InputError("cannot write into a read-only tensor")
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(np.asarray(self))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        outputs = options.get("out", ())
+        given = (*operands, *outputs, options.get("where"))
+        arrays = {id(x): np.asarray(x) for x in given if isinstance(x, NDArray)}
+        written = [x for x in (operands[:1] if method == "at" else outputs) if id(x) in arrays]
+        for tensor in written:
+            tensor._check_writable()
+
+        def on_host(x: Any) -> Any:
+            return tuple(map(on_host, x)) if type(x) is tuple else arrays.get(id(x), x)
+
+        options = {name: on_host(x) for name, x in options.items()}
+        result = getattr(ufunc, method)(*on_host(operands), **options)
+        for tensor in written:
+            if isinstance(tensor._data, DeviceArray):
+                tensor._data.fill(arrays[id(tensor)])
+        return outputs[0] if len(outputs) == 1 else result  # so `x += 1` keeps the tensor
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if not isinstance(self._data, DeviceArray):
@@ -110,14 +193,26 @@ def _shared(source: Any) -> Storage:
     return dlpack.import_array(source)
 
 
-def storage_of(source: Any, dtype: np.dtype | None = None) -> Storage:
-    """The memory of a tensor, which must have `dtype`. Python numbers are converted to it."""
+def storage_of(source: Any, dtype: np.dtype | None = None, *, widen: bool = False) -> Storage:
+    """The memory of a tensor, which must have `dtype`. Python numbers are converted to it, and with
+    `widen` so is a tensor whose every possible element it holds."""
     if not (isinstance(source, np.generic) or hasattr(source, "__dlpack__")):
         return _from_numbers(source, dtype)
     data = _shared(source)
-    if dtype is not None and data.dtype != dtype and data.dtype.name != dtype.name:
+    if dtype is None or data.dtype == dtype or data.dtype.name == dtype.name:
+        return data
+    if not (widen and _holds(dtype, data.dtype)):
         raise InputError(f"expected {dtype}, got {data.dtype}; convert it first")
-    return data
+    wide = empty(data.shape, dtype, device_of(data))
+    if isinstance(wide._data, DeviceArray):
+        return wide._data.fill(np.asarray(NDArray(data)))
+    wide._data[...] = data
+    return wide._data
+
+
+def _holds(wide: np.dtype, narrow: np.dtype) -> bool:
+    """NumPy also calls the cast of int64 to float64 safe, and that one rounds."""
+    return np.can_cast(narrow, wide) and narrow.name not in ("int64", "uint64")
 
 
 def _from_numbers(source: Any, dtype: np.dtype | None) -> np.ndarray:

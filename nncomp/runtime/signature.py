@@ -36,7 +36,7 @@ def check_names(kind: str, given: Any, specs: Sequence[TensorSpec]) -> None:
 
 def checked(kind: str, source: Any, spec: TensorSpec) -> Storage:
     try:
-        data = storage_of(source, spec.dtype)
+        data = storage_of(source, spec.dtype, widen=kind == "input")
     except InputError as error:
         raise InputError(f"{kind} {spec.name!r}: {error}") from None
     if len(data.shape) != len(spec.shape):

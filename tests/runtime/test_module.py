@@ -78,7 +78,7 @@ def test_outputs_survive_the_next_run(embed):
         ({"ids": IDS, "masks": MASK}, "'masks'; did you mean 'mask'"),
         ({"ids": IDS, "mask": MASK, "extra": MASK}, "no input 'extra'"),
         ([IDS, MASK], "mapping"),
-        ({"ids": IDS.astype(np.int32), "mask": MASK}, "'ids': expected int64, got int32"),
+        ({"ids": IDS.astype(np.uint64), "mask": MASK}, "'ids': expected int64, got uint64"),
         ({"ids": IDS[0], "mask": MASK}, "'ids' must have rank 2"),
         ({"ids": [[1, 2], [3]], "mask": MASK}, "'ids'.*ragged"),
         ({"ids": [[1.5]], "mask": [[1]]}, "'ids'.*cannot represent"),

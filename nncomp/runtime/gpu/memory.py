@@ -108,6 +108,18 @@ class DeviceArray:
             self.card.call("cuStreamSynchronize", LEGACY_STREAM)  # both may return early
         return self
 
+    def locate(self, key: Any) -> "tuple[DeviceArray, tuple[Any, ...]]":
+        """The part that a NumPy index's leading integers leave, and the index within that."""
+        key = list(key) if isinstance(key, tuple) else [key]
+        shape, first = list(self.shape), 0
+        for axis, (at, size) in enumerate(zip(key, self.shape)):
+            if type(at) is not int or not -size <= at < size:
+                break
+            first += at % size * math.prod(self.shape[axis + 1 :])
+            key[axis], shape[axis] = 0, 1
+        address = self.address + first * self.dtype.itemsize
+        return DeviceArray(self.card, tuple(shape), self.dtype, address, self.owner), tuple(key)
+
     def overlaps(self, other: "DeviceArray") -> bool:
         ends = self.address + self.nbytes, other.address + other.nbytes
         return max(self.address, other.address) < min(ends)
