@@ -1,5 +1,6 @@
 """Applies the user's `shapes=` and `constants=` to the inputs that a model declares."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -37,7 +38,7 @@ def specialize_inputs(
         if label in data:
             values[value] = ops.Constant(data[label])
         elif label in pinned:
-            values[value] = ops.Input(label, value.dtype, pinned[label])
+            values[value] = dataclasses.replace(value, sizes=pinned[label])
         else:
             values[value] = value.rebuilt((), sizes)
     return values, sizes

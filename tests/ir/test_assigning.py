@@ -155,7 +155,7 @@ def test_a_filled_tensor_on_a_gpu(any_gpu):
     assert_compiles(graph_of(overlap_add(tensor("x", 1, 9, 2), 9)), target="cuda")
 
 
-def test_an_axis_whose_masks_are_too_long_to_fold():
+def test_a_long_axis_is_not_copied_for_each_assignment():
     y = overlap_add(tensor("x", 1, 70_000), 12)
     assert sum(x.bytes for x in program_of(graph_of(y)).steps) < 5 * y.type.bytes
 
@@ -192,13 +192,6 @@ def test_any_chain_of_assignments_keeps_its_results():
 def index_of(box, array):
     spans = (box.get(axis, (0, size)) for axis, size in enumerate(array.shape))
     return tuple(slice(start, start + length) for start, length in spans)
-
-
-def test_masks_that_are_no_boxes_stay():
-    y = x = tensor("x", 12, 12)
-    for step in range(2, 8):
-        y = ops.Where(ops.constant(np.eye(12, k=step, dtype=bool)), x * step, y)
-    assert join_assignments(graph := graph_of(y)) is graph
 
 
 def row_widths(graph):

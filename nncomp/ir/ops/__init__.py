@@ -1,5 +1,6 @@
 """The ops. A class makes one node; a function in lower case composes several, or none."""
 
+from nncomp.ir.ops.assigning import UpdateSlice
 from nncomp.ir.ops.checks import Check, Fail, check
 from nncomp.ir.ops.compositions import (
     adaptive_pool,
@@ -81,7 +82,17 @@ from nncomp.ir.ops.random import random_key, random_normal, random_uniform, spre
 from nncomp.ir.ops.reductions import MatMul, Mean, Reduce, position_of_extreme, reduce
 from nncomp.ir.ops.serial import Cumulate, ScatterRows, Suppress
 from nncomp.ir.ops.sorting import TopPositions
-from nncomp.ir.ops.sources import Constant, Input, Iota, RandomState, Sizes, constant, scalar, sizes
+from nncomp.ir.ops.sources import (
+    Constant,
+    Input,
+    Iota,
+    RandomState,
+    Sizes,
+    State,
+    constant,
+    scalar,
+    sizes,
+)
 from nncomp.ir.ops.transposed_conv import conv_transpose
 from nncomp.ir.ops.views import (
     Broadcast,

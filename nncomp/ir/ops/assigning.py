@@ -3,39 +3,82 @@
 Exporters write it as a scatter that lists every position. Such lists are read back into slices.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from nncomp.ir import dims
-from nncomp.ir.dims import Dim
-from nncomp.ir.ops.elementwise import And, Equal, Mod, Where
+from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr, Mask, both, masked
+from nncomp.ir.ops.elementwise import Equal, Mod, Where
 from nncomp.ir.ops.formulas import element_formula
-from nncomp.ir.ops.kinds import broadcast_index
-from nncomp.ir.ops.sources import Constant, Iota, sizes
-from nncomp.ir.ops.views import along, broadcast, reshape
-from nncomp.ir.ops.windows import crop_or_pad
-from nncomp.ir.types import any_index, replaced
+from nncomp.ir.ops.indexing import within
+from nncomp.ir.ops.kinds import Formula, broadcast_index, common_dtype
+from nncomp.ir.ops.sources import Constant, Iota
+from nncomp.ir.ops.views import Slice, along, broadcast, reshape
+from nncomp.ir.types import TensorType, any_index, replaced
 from nncomp.ir.value import Value
+from nncomp.runtime.dtypes import DTYPE_NAMES
+
+
+class UpdateSlice(Formula):
+    """`x`, with `part` in place of the box that begins at `starts`. The box must lie within `x`.
+
+    Where nothing needs `x` afterwards, the result takes its memory and only the box is written.
+    """
+
+    x: Value
+    part: Value
+    starts: Shape
+
+    def infer(self) -> TensorType:
+        self.require(self.x.rank == self.part.rank == len(self.starts), "the ranks differ")
+        for start, length, size in zip(self.starts, self.part.shape, self.x.shape):
+            for excess in (-start, start + length - size):
+                self.require_at_most(dims.minimum(excess, length), 0, "the part does not fit")
+        return TensorType(common_dtype(self, self.operands, DTYPE_NAMES), self.x.shape)
+
+    @property
+    def cut_axes(self) -> list[int]:
+        return [axis for axis, size in enumerate(self.shape) if self.part.shape[axis] != size]
+
+    def overwritten(self) -> Value:
+        """What `x` holds in the box."""
+        box = self.x
+        for axis in self.cut_axes:
+            box = Slice(box, axis, self.starts[axis], self.part.shape[axis])
+        return box
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        result, part = operands[0].copy(), operands[1]
+        result[tuple(slice(at, at + size) for at, size in zip(self.starts, part.shape))] = part
+        return result
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        source, axes = [at - start for at, start in zip(index, self.starts)], self.cut_axes
+        inside = within([source[axis] for axis in axes], [self.part.shape[axis] for axis in axes])
+        new = kernel.load(self.part, broadcast_index(self.part.shape, source), both(mask, inside))
+        return masked(inside, new, kernel.load(self.x, index, mask))
 
 
 def assign_slices(x: Value, part: Value, slices: Mapping[int, tuple[Dim, int]]) -> Value:
     """`part` has the rank of `x`. `slices` has a start and a step for each axis that they cut."""
     if 0 in part.shape:
         return x
-    tests = []
-    for axis, (start, step) in slices.items():
-        size, count = x.shape[axis], part.shape[axis]
-        if (start, step, count) != (0, 1, size):
-            offset = Iota(size) - sizes([start])
-            inside = (offset >= 0) & (offset < sizes([count * step]))
-            if step > 1:
-                inside &= Equal(Mod(offset, offset.like(step)), offset.like(0))
-            if count != 1:  # a single position broadcasts
-                part = crop_or_pad(_repeated(part, axis, step), axis, -start, size)
-            tests.append(along(inside, axis, x.rank))
-    return Where(functools.reduce(And, tests), part, x) if tests else part
+    part = broadcast(part, [(part if at in slices else x).shape[at] for at in range(x.rank)])
+    starts = tuple(slices[axis][0] if axis in slices else 0 for axis in range(x.rank))
+    for axis, (_, step) in slices.items():
+        if step > 1 and part.shape[axis] != 1:  # the elements between are written back
+            length = dims.maximum((part.shape[axis] - 1) * step + 1, 0)
+            part = Slice(_repeated(part, axis, step), axis, 0, length)
+    kept = UpdateSlice(x, part, starts).overwritten()
+    for axis, (_, step) in slices.items():
+        if step > 1 and part.shape[axis] != 1:
+            offset = Iota(part.shape[axis])
+            is_hit = Equal(Mod(offset, offset.like(step)), offset.like(0))
+            part = Where(along(is_hit, axis, x.rank), part, kept)
+    return part if part.shape == x.shape else UpdateSlice(x, part, starts)
 
 
 def _repeated(x: Value, axis: int, times: int) -> Value:

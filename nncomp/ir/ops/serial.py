@@ -1,10 +1,11 @@
 """Ops in which each element depends on earlier ones, so that each is a small loop program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from nncomp.ir import dims
+from nncomp.ir.dims import Shape
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, literal, maximum, minimum
@@ -81,15 +82,22 @@ class ScatterRows(Serial):
         with kernel.parallel([height], self.type.size // lanes) as (row,):
             for column, mask in kernel.vectors(width, lanes):
                 kernel.store((row, column), kernel.load(self.x, (row, column), mask), mask)
+        self.emit_updates(kernel, lambda index: index)
+
+    def emit_updates(self, kernel: KernelBuilder, place: Callable[[Shape], Shape]) -> None:
+        """Into a result that holds `x` already. `place` gives each element's index there."""
+        height, width = self.x.shape
+        lanes = 1 if width == 1 else kernel.target.lanes
         with kernel.parallel([], 0), kernel.loop(self.rows.shape[0]) as update:
             given = kernel.load(self.rows, (update,))
             with kernel.when((given >= 0) & (given < expressions.index(height))):
                 row = kernel.bind(given, height)
                 for column, mask in kernel.vectors(width, lanes):
                     element = kernel.load(self.updates, (update, column), mask)
+                    index = place((row, column))
                     if self.kind != "replace":
-                        element = COMBINERS[self.kind](kernel.stored((row, column), mask), element)
-                    kernel.store((row, column), element, mask)
+                        element = COMBINERS[self.kind](kernel.stored(index, mask), element)
+                    kernel.store(index, element, mask)
 
 
 class Suppress(Serial):

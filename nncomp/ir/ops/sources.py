@@ -34,6 +34,21 @@ class RandomState(Input):
     sizes: Shape = (2,)
 
 
+class State(Input):
+    """An input that a session keeps between calls. After each, the graph's `output` of that name,
+    if it has one, takes its place. It starts as `initial`, or else as zeros."""
+
+    output: str = ""
+    initial: np.ndarray | None = None
+    layout: tuple[int, ...] = ()
+
+    def infer(self) -> TensorType:
+        if self.initial is not None:
+            fits = (self.initial.dtype.name, self.initial.shape) == (self.element_type, self.sizes)
+            self.require(fits, "its initial value has another type")
+        return TensorType(self.element_type, self.sizes, self.layout)
+
+
 class Constant(Value):
     """`data` may be any view, and must not change afterwards."""
 
