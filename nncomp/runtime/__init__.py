@@ -5,6 +5,7 @@ from nncomp.runtime.errors import ArtifactError, DeviceError, InputError, ModelE
 from nncomp.runtime.loading import load_module
 from nncomp.runtime.module import Module
 from nncomp.runtime.ndarray import NDArray, array, empty, from_dlpack
+from nncomp.runtime.session import Session
 from nncomp.runtime.signature import TensorSpec
 from nncomp.runtime.timing import BenchmarkResult
 
@@ -21,6 +22,7 @@ __all__ = [
     "Module",
     "NDArray",
     "NncompError",
+    "Session",
     "Tensor",
     "TensorSpec",
     "array",

@@ -6,6 +6,7 @@ import mmap
 import struct
 import zipfile
 import zlib
+from collections.abc import Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from nncomp.runtime.memory import aligned_bytes, aligned_copy
 from nncomp.runtime.reading import read_into
 
 FORMAT_NAME = "nncomp"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 MEMBER_ALIGNMENT = 4096
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, name length, extra length
@@ -108,7 +109,8 @@ class Excerpt(Archive):
 
     def __init__(self, source: Archive, variant: dict[str, Any]) -> None:
         self.manifest = source.manifest | {"variants": [variant]}
-        needed = (name for name in code_members(variant) if name != variant.get("object"))
+        needed = [name for name in code_members(variant) if name != variant.get("object")]
+        needed += self.manifest.get("attachments", {}).values()
         self._code = {name: source.read(name) for name in needed}
 
     def with_weights(self, weights: np.ndarray) -> "Excerpt":
@@ -124,6 +126,17 @@ class Excerpt(Archive):
 
     def weights(self, name: str, *, mapped: bool, verify: bool) -> np.ndarray:
         return aligned_copy(self._weights)
+
+
+def functions_of(
+    manifest: Mapping[str, Any], variant: dict[str, Any]
+) -> list[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """Each function's name, and the manifest and the variant with its own keys in them."""
+    entries = variant.get("entries", {})
+    return [
+        (name, {**manifest, **own}, variant | entries.get(name, {}))
+        for name, own in manifest.get("functions", {"main": {}}).items()
+    ]
 
 
 def code_members(variant: dict[str, Any]) -> list[str]:

@@ -1,5 +1,7 @@
 """A model on the CPU."""
 
+import copy
+import functools
 import math
 from collections.abc import Mapping
 from ctypes import addressof, c_char
@@ -8,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from nncomp.runtime.archive import Archive
+from nncomp.runtime.cpu_states import CpuStates
+from nncomp.runtime.function import Function
 from nncomp.runtime.devices import cpu
 from nncomp.runtime.executable import Call, Executable
 from nncomp.runtime.memory import ALIGNMENT
@@ -36,19 +40,13 @@ def _space_for(spec: TensorSpec) -> Any:
     return c_char * (length + ALIGNMENT) if is_small else None
 
 
-class CpuModule(Module):
+class CpuFunction(Function):
     def __init__(
-        self,
-        archive: Archive,
-        executable: Executable,
-        threads: int | None,
-        random: RandomStates | None,
+        self, executable: Executable, threads: int, random: RandomStates, *described: Any
     ) -> None:
-        available = executable.support.nncomp_available_threads()
-        super().__init__(
-            archive, executable.variant, cpu(), min(int(threads or available), available), random
-        )
-        self._executable, self._wanted_threads = executable, threads
+        super().__init__(random, *described)
+        self._executable, self._threads = executable, threads
+        self._entry = executable.library.functions[self.variant["entry"]]
         self._idle_calls: list[Call] = []  # pop and append are atomic, so no lock guards it
         self._spaces: list[tuple[Any, Any]] = [(spec, _space_for(spec)) for spec in self.outputs]
 
@@ -69,7 +67,7 @@ class CpuModule(Module):
             records.append(start + offset)
             records += spec.shape
         call = self._take_call()
-        failed = call.invoke(records)
+        failed = self._in_turn(call, records) if self.state_names else call.invoke(records)
         for position, spec in pending:  # after a failure too, so that they are freed
             if (allocated := call.adopt_output(position, spec)) is not None:
                 results[spec.name] = NDArray(allocated)
@@ -96,25 +94,24 @@ class CpuModule(Module):
     def run_records(self, records: list[int]) -> None:
         """Run on the addresses and sizes of the native calling convention, taken on trust."""
         call = self._take_call()
-        if call.invoke(records):
+        if self._in_turn(call, records) if self.state_names else call.invoke(records):
             raise call.error()
         self._idle_calls.append(call)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        excerpt = self._excerpt.with_weights(self._executable.weights)
-        return _restore, (excerpt, self._wanted_threads, self._random)
+    def _in_turn(self, call: Call, records: list[int]) -> int:
+        with self._states.lock:
+            return call.invoke(records)
 
-    def _resident(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        check_names("input", inputs, self.inputs)
+    def resident(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        self._check_inputs(inputs)
         return {spec.name: readable(inputs[spec.name], spec) for spec in self.inputs}
 
-    def _time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
-        times = np.zeros(len(self._executable.variant["steps"]) + 1, np.int64)
+    def time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
+        times = np.zeros(len(self.variant["steps"]) + 1, np.int64)
         call = self._take_call()
         self._executable.support.nncomp_context_record_times(call.context, address_of(times))
-        # A copy of this module, whose only call is the one that records.
-        recorder = object.__new__(CpuModule)
-        vars(recorder).update(vars(self), _idle_calls=[call])
+        recorder = copy.copy(self)  # whose only call is the one that records
+        recorder._idle_calls = [call]
         recorder.run(inputs)
         self._executable.support.nncomp_context_record_times(call.context, None)
         self._idle_calls.append(call)
@@ -123,11 +120,11 @@ class CpuModule(Module):
     def _record_inputs(self, inputs: Mapping[str, Any], records: list[int]) -> list[np.ndarray]:
         """Append each input's address and sizes. The arrays given back must outlive the call."""
         if type(inputs) is not dict or len(inputs) != len(self.inputs):
-            check_names("input", inputs, self.inputs)
+            self._check_inputs(inputs)
         arrays = []
         for spec in self.inputs:
             if spec.name not in inputs:
-                check_names("input", inputs, self.inputs)
+                self._check_inputs(inputs)
             data = inputs[spec.name]
             # A plain NumPy array goes straight through: a small model runs in a microsecond.
             try:
@@ -144,6 +141,8 @@ class CpuModule(Module):
         if self._random:
             arrays.append(state := self._random.take())
             records += address_of(state), *state.shape
+        if self.state_names:
+            records.append(self._session_states().address)
         return arrays
 
     def _take_call(self) -> Call:
@@ -154,7 +153,33 @@ class CpuModule(Module):
                 sum(1 + len(spec.shape) for spec in specs) for specs in (self.inputs, self.outputs)
             )
             inputs += 2 if self._random else 0
-            return Call(self._executable, inputs, outputs, self.threads)
+            inputs += 1 if self.state_names else 0
+            return Call(self._executable, self._entry, inputs, outputs, self._threads)
+
+
+class CpuModule(Module):
+    def __init__(
+        self,
+        archive: Archive,
+        executable: Executable,
+        threads: int | None,
+        random: RandomStates | None,
+    ) -> None:
+        self._executable, self._wanted_threads = executable, threads
+        self._random = random or RandomStates(None)
+        available = executable.support.nncomp_available_threads()
+        threads = min(int(threads or available), available)
+        function = functools.partial(
+            CpuFunction, executable, threads, self._random
+        )
+        super().__init__(archive, executable.variant, cpu(), threads, function)
+
+    def _new_states(self) -> CpuStates:
+        return CpuStates(self._excerpt.manifest.get("states", ()), self._executable)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        excerpt = self._excerpt.with_weights(self._executable.weights)
+        return _restore, (excerpt, self._wanted_threads, self._random)
 
 
 def _restore(

@@ -43,6 +43,7 @@ class ContextHeader(ctypes.Structure):
         ("step", ctypes.c_int64),
         ("check", ctypes.c_int64),
         ("values", ctypes.c_int64 * 4),
+        ("reserve", ctypes.c_void_p),
     )
 
 
@@ -84,7 +85,6 @@ class Executable:
             raise MemoryError
         self.weights = archive.weights(self.variant["weights"], mapped=mapped, verify=verify)
         self.library = Library(code)
-        self.entry = self.library.functions[self.variant["entry"]]
 
 
 def _handle_signals(raised: list[BaseException]) -> Iterator[bool]:
@@ -112,7 +112,7 @@ class Call:
     """The native context and tensor records of one call at a time. It keeps its arena."""
 
     def __init__(
-        self, executable: Executable, input_words: int, output_words: int, threads: int
+        self, executable: Executable, entry: Any, input_words: int, output_words: int, threads: int
     ) -> None:
         self._executable = executable
         self._destroy = executable.support.nncomp_context_destroy
@@ -124,9 +124,9 @@ class Call:
         self._raised: list[BaseException] = []
         context, weights = _pointer(self.context), _pointer(executable.weights.ctypes.data)
         records = ctypes.byref(self._words), ctypes.byref(self._words, 8 * input_words)
-        self._run = functools.partial(executable.entry, context, weights, *records)
+        self._run = functools.partial(entry, context, weights, *records)
         if executable.has_calls:
-            support, entry = executable.support, ctypes.cast(executable.entry, ctypes.c_void_p)
+            support, entry = executable.support, ctypes.cast(entry, ctypes.c_void_p)
             self._run = functools.partial(
                 support.nncomp_call, context, _pointer(entry.value), weights, *records
             )

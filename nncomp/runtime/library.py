@@ -8,7 +8,7 @@ import weakref
 
 from nncomp.runtime.errors import ArtifactError
 
-SUPPORT_VERSION = 2
+SUPPORT_VERSION = 3
 _CLOSE_ON_EXEC = 1
 
 
@@ -52,6 +52,8 @@ _SUPPORT_PROTOTYPES = {
     "nncomp_cpu_word": (1, ctypes.c_uint64, [ctypes.c_int64] * 3),
     "nncomp_available_memory": (2, ctypes.c_int64, []),
     "nncomp_context_poll": (2, None, [ctypes.c_void_p, ctypes.c_void_p]),
+    "nncomp_reserve": (3, ctypes.c_void_p, [ctypes.c_void_p, ctypes.c_int64]),
+    "nncomp_release": (3, None, [ctypes.c_void_p]),
 }
 _support_libraries: dict[int, ctypes.CDLL] = {}
 _support_lock = threading.Lock()

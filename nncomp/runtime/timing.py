@@ -40,7 +40,7 @@ class BenchmarkResult:
 
 
 def measure(
-    call: Callable[[], object], number: int, repeat: int, min_repeat_ms: float
+    call: Callable[[], object], number: int, repeat: int, min_repeat_ms: float, pause_ms: float = 0, between_pauses: int = 1
 ) -> BenchmarkResult:
     """Warm up once, then time `repeat` batches of `number` calls, or more to last long enough."""
     call()
@@ -52,6 +52,8 @@ def measure(
         seconds = time.perf_counter() - start
         if seconds * 1e3 >= min_repeat_ms:
             results.append(seconds / number)
+            if pause_ms > 0 and len(results) % between_pauses == 0:
+                time.sleep(pause_ms / 1e3)
         else:
             number = math.ceil(1.2 * number * min_repeat_ms / (seconds * 1e3))
     return BenchmarkResult(tuple(results))

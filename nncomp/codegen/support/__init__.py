@@ -6,7 +6,7 @@ and never unloads it, so raise that number with any change that a model or the r
 
 from importlib import resources
 
-_PARTS = ("common", "pool", "machine", "workspace", "stack", "contexts")
+_PARTS = ("common", "pool", "machine", "workspace", "states", "stack", "contexts")
 
 
 def support_source() -> bytes:

@@ -32,6 +32,7 @@ typedef void task_function(void *closure, int64_t begin, int64_t end, int64_t wo
 typedef struct context context;
 typedef int32_t entry_point(context *, const void *weights, const int64_t *inputs, int64_t *outputs);
 enum { OUT_OF_MEMORY = 2, STOPPED = 3 };
+struct block { void *memory; int64_t bytes; };
 struct context {
     int64_t size;
     void (*parallel_for)(context *, task_function *, void *closure, int64_t count);
@@ -39,6 +40,7 @@ struct context {
     void (*trace)(context *, int64_t step);
     int64_t threads;
     int64_t code, step, check, values[4];
+    void *(*reserve)(context *, struct block *, int64_t bytes);
     /* The rest is private to this file. */
     int64_t *times, slot_count;
     struct slot { void *memory; int64_t bytes, needed_at; } *slots;

@@ -29,7 +29,7 @@ context *nncomp_context_create(int64_t threads) {
     if (self)
         *self = (context){.size = __builtin_offsetof(context, times), .parallel_for = parallel_for,
                           .allocate = allocate, .threads = threads < MAX_THREADS ? threads : MAX_THREADS,
-                          .in_use = PTHREAD_MUTEX_INITIALIZER};
+                          .reserve = reserve, .in_use = PTHREAD_MUTEX_INITIALIZER};
     return self;
 }
 

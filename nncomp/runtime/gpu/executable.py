@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import math
+import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ _KEEP_SECONDS = 2.0  # an arena of which no call has needed half for so long is 
 # A CUgraphEdgeData: from the programmatic port, to the whole kernel, of the programmatic type.
 _EARLY_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
 Sizes = Mapping[str, int]
+Keys = Mapping[str, Any]
 # Each with the bytes of arena that it needs, the least recently used first.
 Graphs = dict[tuple[Any, ...], tuple[int, int]]
 
@@ -41,12 +43,16 @@ def _release(card: Card, handles: list[tuple[str, int]], graphs: Graphs) -> None
 
 
 class GpuExecutable:
-    """It has one stream and one arena, so its caller lets one thread in at a time."""
+    """It has one stream and one arena, so its caller holds `lock`.
+
+    A `function` here is the variant with one function's own keys in it.
+    """
 
     def __init__(self, archive: Archive, card: Card, *, mapped: bool, verify: bool) -> None:
         self.card, self.variant = card, choose_variant(archive.manifest, card)
         self._handles: list[tuple[str, int]] = []
         self._graphs: Graphs = {}
+        self.lock = threading.Lock()
         weakref.finalize(self, _release, card, self._handles, self._graphs).atexit = False
         weights = archive.weights(self.variant["weights"], mapped=mapped, verify=verify)
         self.weights = DeviceArray.empty(card, weights.shape, weights.dtype).fill(weights)
@@ -86,11 +92,11 @@ class GpuExecutable:
         share = math.ceil(blocks / self.card.multiprocessors)
         return max(needed, self.card.shared_bytes // (share + 1))
 
-    def run(self, sizes: Sizes, addresses: Sequence[int]) -> None:
+    def run(self, function: Keys, sizes: Sizes, addresses: Sequence[int]) -> None:
         """`addresses` has the inputs' and then the outputs'. It returns when the card is done."""
-        key = (*sizes.values(), *addresses)
+        key = (id(function), *sizes.values(), *addresses)
         with self.card.current():
-            entry = self._graphs.pop(key, None) or self._record(sizes, addresses)
+            entry = self._graphs.pop(key, None) or self._record(function, sizes, addresses)
             graph, needed = self._graphs[key] = entry
             if len(self._graphs) > _MOST_GRAPHS:
                 self.card.call("cuGraphExecDestroy", self._graphs.pop(next(iter(self._graphs)))[0])
@@ -100,14 +106,14 @@ class GpuExecutable:
             elif time.monotonic() > self._needed_at + _KEEP_SECONDS:
                 self._drop_arena()
 
-    def time_steps(self, sizes: Sizes, addresses: Sequence[int]) -> np.ndarray:
+    def time_steps(self, function: Keys, sizes: Sizes, addresses: Sequence[int]) -> np.ndarray:
         """Seconds from the start of one run to the start of each step, and to the end."""
         card = self.card
         with card.current(), contextlib.ExitStack() as cleanup:
-            events = [card.get("cuEventCreate", 0) for _ in range(len(self.variant["steps"]) + 1)]
+            events = [card.get("cuEventCreate", 0) for _ in range(len(function["steps"]) + 1)]
             for event in events:
                 cleanup.callback(card.call, "cuEventDestroy_v2", event)
-            graph, _ = self._record(sizes, addresses, events)
+            graph, _ = self._record(function, sizes, addresses, events)
             cleanup.callback(card.call, "cuGraphExecDestroy", graph)
             self._launch(graph)
             spans = (
@@ -127,9 +133,9 @@ class GpuExecutable:
             self.card.call("cuGraphExecDestroy", self._graphs.popitem()[1][0])
         self._arena = None
 
-    def _place_slots(self, sizes: Sizes) -> tuple[list[int], int]:
+    def _place_slots(self, function: Keys, sizes: Sizes) -> tuple[list[int], int]:
         """Their addresses, and the bytes of them all."""
-        lengths = (compute(slot, sizes) for slot in self.variant["slots"])
+        lengths = (compute(slot, sizes) for slot in function["slots"])
         padded = (round_up(length, _SLOT_ALIGNMENT) for length in lengths)
         *offsets, total = itertools.accumulate(padded, initial=0)
         if self._arena is None or self._arena.size < total:
@@ -138,9 +144,9 @@ class GpuExecutable:
         return [self._arena.address + offset for offset in offsets], total
 
     def _nodes(
-        self, sizes: Sizes, spaces: Mapping[str, Sequence[int]], events: Sequence[int]
+        self, function: Keys, sizes: Sizes, spaces: Mapping[str, Sequence[int]], events: Sequence[int]
     ) -> Iterator[tuple[str, Any]]:
-        for step, launch in enumerate(self.variant["launches"]):
+        for step, launch in enumerate(function["launches"]):
             if events:
                 yield "cuGraphAddEventRecordNode", events[step]
             if (blocks := compute(launch["blocks"], sizes)) > 0:
@@ -164,17 +170,17 @@ class GpuExecutable:
             yield "cuGraphAddEventRecordNode", events[-1]
 
     def _record(
-        self, sizes: Sizes, addresses: Sequence[int], events: Sequence[int] = ()
+        self, function: Keys, sizes: Sizes, addresses: Sequence[int], events: Sequence[int] = ()
     ) -> tuple[int, int]:
         """A chain of nodes, built directly: capturing a stream would disturb other threads."""
         edge = _EARLY_EDGE if self.variant.get("takes_turns") and not events else None
-        slots, needed = self._place_slots(sizes)
+        slots, needed = self._place_slots(function, sizes)
         spaces = {"tensor": addresses, "slot": slots}
         graph = self.card.get("cuGraphCreate", 0)
         try:
             nodes = [
-                ctypes.byref(ctypes.c_void_p(self.card.get(function, graph, None, 0, node)))
-                for function, node in self._nodes(sizes, spaces, events)
+                ctypes.byref(ctypes.c_void_p(self.card.get(add, graph, None, 0, node)))
+                for add, node in self._nodes(function, sizes, spaces, events)
             ]
             for earlier, later in itertools.pairwise(nodes):
                 self.card.call("cuGraphAddDependencies_v2", graph, earlier, later, edge, 1)

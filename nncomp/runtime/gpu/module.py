@@ -1,7 +1,7 @@
 """A model on a GPU."""
 
+import functools
 import operator
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +11,8 @@ from nncomp.runtime.archive import Archive
 from nncomp.runtime.devices import Device
 from nncomp.runtime.errors import InputError, check_message
 from nncomp.runtime.formulas import compute
+from nncomp.runtime.function import Function
+from nncomp.runtime.session import States
 from nncomp.runtime.gpu import driver
 from nncomp.runtime.gpu.executable import GpuExecutable, Sizes
 from nncomp.runtime.gpu.memory import VECTOR_BYTES, DeviceArray
@@ -36,17 +38,27 @@ class GpuModule(Module):
     ) -> None:
         card = driver.card(device.index)
         self._executable = GpuExecutable(archive, card, mapped=mapped, verify=verify)
-        super().__init__(archive, self._executable.variant, device, 1, random)
-        self._state = DeviceArray.empty(card, (2,), np.dtype(np.uint64)) if self._random else None
-        self._lock = threading.Lock()
-        self._signatures: dict[Shapes, tuple[Sizes, Shapes]] = {}
+        self._random = random or RandomStates(None)
+        function = functools.partial(GpuFunction, self._executable, device, self._random)
+        super().__init__(archive, self._executable.variant, device, 1, function)
+
+    def _new_states(self) -> States:
+        return States(())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GpuModule, (
-            self._excerpt.with_weights(self._executable.weights.to_host()),
-            self.device,
-            self._random,
-        )
+        excerpt = self._excerpt.with_weights(self._executable.weights.to_host())
+        return GpuModule, (excerpt, self.device, self._random)
+
+
+class GpuFunction(Function):
+    def __init__(
+        self, executable: GpuExecutable, device: Device, random: RandomStates, *described: Any
+    ) -> None:
+        super().__init__(random, *described)
+        self._executable, self.device = executable, device
+        words = (2,), np.dtype(np.uint64)
+        self._seed = DeviceArray.empty(executable.card, *words) if self._random else None
+        self._signatures: dict[Shapes, tuple[Sizes, Shapes]] = {}
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray]:
         sizes, tensors = self._prepare(inputs)
@@ -68,26 +80,26 @@ class GpuModule(Module):
         tensors = [*map(self._readable, given.values()), *targets.values()]
         self._launch(self._executable.run, sizes, tensors)
 
-    def _resident(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def resident(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         check_names("input", inputs, self.inputs)
         return {
             x.name: NDArray(self._readable(checked("input", inputs[x.name], x)))
             for x in self.inputs
         }
 
-    def _time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
+    def time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
         sizes, tensors = self._prepare(inputs)
         return self._launch(self._executable.time_steps, sizes, tensors)
 
     def _launch(
-        self, run: Callable[[Sizes, list[int]], Any], sizes: Sizes, tensors: list[DeviceArray]
+        self, run: Callable[..., Any], sizes: Sizes, tensors: list[DeviceArray]
     ) -> Any:
         self._executable.card.check_process()  # after a fork, nobody might release the lock
         addresses = [tensor.address for tensor in tensors]
-        with self._lock:
-            if self._random and self._state:
-                addresses.insert(len(self.inputs), self._state.fill(self._random.take()).address)
-            return run(sizes, addresses)
+        with self._executable.lock:
+            if self._random and self._seed:
+                addresses.insert(len(self.inputs), self._seed.fill(self._random.take()).address)
+            return run(self.variant, sizes, addresses)
 
     def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Sizes, list[DeviceArray]]:
         """The symbols, and the inputs on the device followed by new outputs."""
@@ -129,9 +141,9 @@ class GpuModule(Module):
         """The symbols and the outputs' shapes, for inputs that meet every requirement."""
         if known := self._signatures.get(shapes):
             return known
-        variant = self._variant
+        variant = self.variant
         sizes = {name: shapes[number][axis] for name, number, axis in variant["symbols"]}
-        given_shapes = shapes + ((self._state.shape,) if self._state else ())
+        given_shapes = shapes + ((self._seed.shape,) if self._seed else ())
         for left, relation, right, check in variant["requirements"]:
             given = (
                 given_shapes[left["input"]][left["axis"]]
