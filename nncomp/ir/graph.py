@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import operator
+from typing import Any
 from collections.abc import Callable, Iterable, Mapping
 
 from nncomp.ir import dims
@@ -14,7 +16,11 @@ from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError
 
 
-def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+def walk(
+    roots: Iterable[Value],
+    stop: Callable[[Value], bool] = lambda _: False,
+    operands: Callable[[Any], Iterable[Value]] = operator.attrgetter("operands"),
+) -> list[Value]:
     """Every value that `roots` need, operands first. It does not look behind a `stop` value."""
     order: list[Value] = []
     seen: set[Value] = set()
@@ -23,7 +29,7 @@ def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
         for operand in stack[-1][1]:
             if operand not in seen:
                 seen.add(operand)
-                stack.append((operand, iter(() if stop(operand) else operand.operands)))
+                stack.append((operand, iter(() if stop(operand) else operands(operand))))
                 break
         else:
             if (finished := stack.pop()[0]) is not None:

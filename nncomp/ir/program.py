@@ -1,4 +1,4 @@
-"""A lowered model: kernels to call in order, on memory that has been planned."""
+"""A lowered model: functions over one pool of weights. Each calls kernels on planned memory."""
 
 import functools
 import itertools
@@ -20,7 +20,8 @@ Message = tuple[str | int, ...]  # text, and the positions of the error record's
 
 @dataclass(frozen=True)
 class Place:
-    """Where a tensor lives: which "input", "output", "weight" or "slot" of the arena."""
+    """Where a tensor lives: which "input", "output" or "slot" of the arena, or which "state" or
+    its "next" buffer. For a "weight", the number is its offset in the pool."""
 
     space: str
     number: int
@@ -44,19 +45,45 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class State:
+    """What a session keeps between calls. Its type's symbols only name its axes."""
+
+    type: TensorType
+    start: tuple[int, ...]  # its first sizes, with UNBOUND for those that the first call gives
+    initial: np.ndarray | None  # in place of zeros
+
+
+@dataclass(frozen=True)
+class StateUse:
+    label: str
+    number: int  # among the program's states
+    before: TensorType | None  # if the function reads it
+    after: TensorType | None  # if the function replaces it
+    in_place: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]
     guards: tuple[Guard, ...]
-    weights: tuple[np.ndarray, ...]  # axes in memory order
-    slots: tuple[tuple[Dim, ...], ...]  # for each, the bytes of the tensors that take turns in it
+    slots: tuple[tuple[Dim, ...], ...]  # for each, the bytes of the tensors that share it
     slot_segments: tuple[int, ...]  # a segment gets its memory once the earlier ones have run
     steps: tuple[Step, ...]
     is_random: bool = False  # then the last input is the RandomState, which the runtime supplies
+    states: tuple[StateUse, ...] = ()
+    # If the call fails at the numbered step or later, these put back what it overwrote, in order.
+    undoing: tuple[tuple[int, Step], ...] = ()
+
+    @functools.cached_property
+    def given(self) -> list[tuple[str, TensorType]]:
+        """What a call starts from, as messages name it: the inputs, and the states it reads."""
+        inputs = [(f"input {name!r}", declared) for name, declared in self.inputs.items()]
+        return inputs + [(f"state {x.label!r}", x.before) for x in self.states if x.before]
 
     @functools.cached_property
     def input_symbols(self) -> list[Symbol]:
-        return dims.symbols(*(size for declared in self.inputs.values() for size in declared.shape))
+        return dims.symbols(*(size for _, declared in self.given for size in declared.shape))
 
     @functools.cached_property
     def symbols(self) -> list[Symbol]:
@@ -65,8 +92,24 @@ class Program:
         return dims.symbols(*map(dims.of, self.input_symbols), *bound)
 
     @property
-    def weight_offsets(self) -> list[int]:
-        return aligned_offsets(self.weights)
+    def all_steps(self) -> list[Step]:
+        return [*self.steps, *(step for _, step in self.undoing)]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(step.kernel for step in self.all_steps))
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    functions: dict[str, Function]
+    weights: tuple[np.ndarray, ...]  # axes in memory order
+    states: dict[str, State]
+    initial: dict[str, int]  # for a state that does not start as zeros, its offset in the weights
+
+    @property
+    def main(self) -> Function:
+        return next(iter(self.functions.values()))
 
 
 def aligned_offsets(weights: Sequence[np.ndarray]) -> list[int]:

@@ -5,7 +5,7 @@ tensor, and the slots are laid end to end. A size that depends on data starts a 
 slots of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,24 +15,31 @@ from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph
 from nncomp.ir.program import Place
 from nncomp.ir.value import Value
+from nncomp.lowering.weights import WeightPool
+from nncomp.lowering.writes import Write
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     places: dict[Value, Place]
-    weights: tuple[np.ndarray, ...]  # in order of first use, which is the order of prefetching
     slots: tuple[tuple[Dim, ...], ...]
     slot_segments: tuple[int, ...]
 
 
-def plan_memory(graph: Graph, steps: Sequence[tuple[list[Value], list[Value]]]) -> MemoryPlan:
-    """Each step has the tensors that it reads, and those that it writes."""
-    places: dict[Value, Place] = {x: Place("input", n) for n, x in enumerate(graph.inputs)}
-    places |= {x: Place("output", n) for n, x in enumerate(graph.outputs.values())}
+def plan_memory(
+    fixed: Mapping[Value, Place], steps: Sequence[tuple[list[Value], list[Value]]], pool: WeightPool
+) -> MemoryPlan:
+    """Each step has the tensors that it reads, and those that it writes. `fixed` has the places of
+    inputs, outputs and states. A Write's result lies where its operand does."""
+    first: dict[Value, Value] = {}
+    for result in (x for _, results in steps for x in results):
+        if isinstance(result, ops.Store) and isinstance(result.x, Write):
+            first[result] = first.get(result.x.memory, result.x.memory)
+    places = {first.get(x, x): place for x, place in fixed.items()}
+    steps = [([first.get(x, x) for x in a], [first.get(x, x) for x in b]) for a, b in steps]
     last_use = {
         value: step for step, (reads, results) in enumerate(steps) for value in reads + results
     }
-    weights: list[np.ndarray] = []
     tenants: list[dict[Dim, None]] = []
     capacities: list[int] = []
     free: list[int] = []
@@ -41,8 +48,7 @@ def plan_memory(graph: Graph, steps: Sequence[tuple[list[Value], list[Value]]]) 
     for step, (reads, results) in enumerate(steps):
         for value in reads:
             if isinstance(value, ops.Constant) and value not in places:
-                places[value] = Place("weight", len(weights))
-                weights.append(value.data.transpose(value.type.order))
+                places[value] = Place("weight", pool.add(value.data.transpose(value.type.order)))
         for result in (x for x in results if x not in places):
             size = dims.typical(result.type.bytes)
             if not free:
@@ -62,4 +68,5 @@ def plan_memory(graph: Graph, steps: Sequence[tuple[list[Value], list[Value]]]) 
         free += (x.number for x in done if x.space == "slot" and segments[x.number] == segment)
         if any(isinstance(x, ops.Bind) and x.gives_size for x in results):
             segment, free = segment + 1, []
-    return MemoryPlan(places, tuple(weights), tuple(map(tuple, tenants)), tuple(segments))
+    places |= {result: places[x] for result, x in first.items()}
+    return MemoryPlan(places, tuple(map(tuple, tenants)), tuple(segments))

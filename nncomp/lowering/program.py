@@ -1,25 +1,56 @@
-"""Runs the passes, and lowers what they leave."""
+"""Runs the passes on each function, and lowers what they leave."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 
 from nncomp.ir import dims
 from nncomp.ir.graph import Graph
-from nncomp.ir.program import Program
+from nncomp.ir.program import Function, Program, State
+from nncomp.ir.states import program_states, states_of, with_state_guards
 from nncomp.lowering.lower import lower
 from nncomp.lowering.regions import compile_regions
+from nncomp.lowering.weights import WeightPool
+from nncomp.passes.cleanup import unify_symbols
 from nncomp.passes.legalize import legalize
 from nncomp.passes.pipeline import Hook, Pipeline, run_passes
 from nncomp.passes.settings import Settings
 
 
 def make_program(
-    graph: Graph, passes: Pipeline, settings: Settings, hooks: Sequence[Hook] = ()
+    graphs: MutableMapping[str, Graph],
+    passes: Pipeline,
+    settings: Settings,
+    hooks_for: Callable[[str, Graph], Sequence[Hook]] = lambda *_: (),
 ) -> Program:
+    """It empties `graphs`, so that each one's weights can die as they are packed."""
+    for name in [name for name in graphs if states_of(graphs[name])]:
+        graphs[name] = unify_symbols(with_state_guards(graphs[name]))
+    pool, states, functions = WeightPool(), program_states(graphs), {}
+    for name in list(graphs):
+        hooks = hooks_for(name, graphs[name])
+        functions[name] = _make_function([graphs.pop(name)], passes, settings, pool, states, hooks)
+    initial = {
+        label: pool.add(x.initial.transpose(x.type.order))
+        for label, x in states.items()
+        if x.initial is not None
+    }
+    return Program(functions, tuple(pool.arrays), states, initial)
+
+
+def _make_function(
+    held: list[Graph],
+    passes: Pipeline,
+    settings: Settings,
+    pool: WeightPool,
+    states: Mapping[str, State],
+    hooks: Sequence[Hook] = (),
+) -> Function:
+    graph = held.pop()
     # The symbols of a loop's body are not its own to rename.
     inner = Pipeline(each for each in passes if each.name != "unify_symbols")
     settings = settings.for_graph(graph)
     for each in [*passes, legalize]:  # one by one, so that no earlier graph stays alive
         graph = run_passes([each], graph, settings, hooks)
-    graph = compile_regions(graph, lambda body: make_program(body, inner, settings))
+    graph = compile_regions(graph, lambda body: _make_function([body], inner, settings, pool, {}))
     with dims.guessing(settings.guesses):
-        return lower(graph, settings.target)
+        return lower(graph, settings.target, pool, states)

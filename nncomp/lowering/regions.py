@@ -12,15 +12,14 @@ from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, literal
 from nncomp.ir.kernel.statements import CallRegion
-from nncomp.ir.program import ALIGNMENT, Program, joined
+from nncomp.ir.program import ALIGNMENT, Function, joined
 from nncomp.ir.types import bits, unflatten
 from nncomp.ir.value import Value
 
 
 class CompiledLoop(Loop):
-    program: Program  # its last input is empty, and its shape hands over the symbols
+    program: Function  # its last input is empty, and its shape hands over the symbols
     symbols: tuple[Dim, ...]
-    weights: Value
 
     def emit(self, kernel: KernelBuilder) -> None:
         states, whole = len(self.states), kernel.memory_of(None, "uint8")
@@ -34,9 +33,8 @@ class CompiledLoop(Loop):
             count = kernel.bind(kernel.load(self.count, ()), 1 << 62)
             with kernel.loop(count, going) as iteration:
                 status = kernel.variable(literal(0, "int32"))
-                weights = kernel.memory_of(self.weights, "uint8")
                 tensors = self._tensors(kernel, iteration)
-                kernel.append(CallRegion(self.program, weights, tensors, status))
+                kernel.append(CallRegion(self.program, tensors, status))
                 for position, _ in kernel.vectors(self.offsets[1 + states] - first, ALIGNMENT):
                     kernel.write(whole, first + position, kernel.read(whole, following + position))
                 kernel.write(*counter, expressions.index(iteration + 1))
@@ -64,7 +62,7 @@ class CompiledLoop(Loop):
             kernel.write(buffer, start + position, element)
 
 
-def compile_regions(graph: Graph, lower: Callable[[Graph], Program]) -> Graph:
+def compile_regions(graph: Graph, lower: Callable[[Graph], Function]) -> Graph:
     def change(_: Value, value: Value) -> Value:
         if type(value) is not Loop:
             return value
@@ -75,9 +73,6 @@ def compile_regions(graph: Graph, lower: Callable[[Graph], Program]) -> Graph:
         )
         inputs = [*body.inputs, ops.Input("symbols", "uint8", (0, *symbols))]
         program = lower(Graph(inputs, body.outputs, body.guards, body.binds))
-        weights = joined([*program.weights, np.zeros(ALIGNMENT, np.uint8)])  # never empty
-        return CompiledLoop(
-            **value.arguments(), program=program, symbols=symbols, weights=ops.Constant(weights)
-        )
+        return CompiledLoop(**value.arguments(), program=program, symbols=symbols)
 
     return graph.map(change)

@@ -15,14 +15,14 @@ from nncomp.passes.select import compute_in_float32, decompose
 def legalize(graph: Graph) -> Graph:
     """Decompose the composites that have no schedule, and give every value a kernel."""
     graph = with_kernels(rewrite(graph, [compute_in_float32, decompose]))
-    return graph.map(_in_plain_arrays) if any(map(_reads_arrays, graph.values)) else graph
+    return graph.map(in_plain_arrays) if any(map(_reads_arrays, graph.values)) else graph
 
 
 def _reads_arrays(value: Value) -> bool:
     return isinstance(value, ops.Custom | Loop)
 
 
-def _in_plain_arrays(_: Value, value: Value) -> Value:
+def in_plain_arrays(_: Value, value: Value) -> Value:
     """A user's function reads and writes row-major memory, and a loop's body reads it."""
 
     def array(x: Value) -> Value:

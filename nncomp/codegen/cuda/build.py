@@ -9,8 +9,9 @@ from nncomp.codegen.cuda import machine, source
 from nncomp.codegen.manifest import folder_of, formula, manifest, weights_member
 from nncomp.codegen.requirements import Axis, requirements, symbol_sources
 from nncomp.ir.kernel.kernel import Kernel
-from nncomp.ir.program import Message, Place, Program
+from nncomp.ir.program import Function, Message, Place, Program
 from nncomp.ir.target import Target
+from nncomp.runtime.errors import ModelError
 
 
 def build_artifact(
@@ -23,18 +24,33 @@ def build_artifact(
         if listing:
             listing(name.rpartition("/")[2], members[name].decode())
     checks: list[Message] = []
-    conditions, launches, offsets = [], [], program.weight_offsets
-    for each in requirements(program):
+    entries = [_entry(function, checks) for function in program.functions.values()]
+    variant = {
+        "target": target.name,
+        "kind": "cuda",
+        "capability": target.capability,
+        "takes_turns": target.takes_turns,
+        "functions": functions,
+        "checks": checks,
+    }
+    weights = {weights_member(target.name): program.weights}
+    return Artifact(manifest(program, notes, variant, entries), members, weights)
+
+
+def _entry(function: Function, checks: list[Message]) -> dict[str, Any]:
+    """Adds its messages to `checks`."""
+    conditions, launches = [], []
+    for each in requirements(function):
         left = dataclasses.asdict(each.left) if isinstance(each.left, Axis) else formula(each.left)
         conditions.append([left, each.relation, formula(each.right), len(checks)])
         checks.append(each.message)
 
     def locate(place: Place) -> tuple[str, int]:
         if place.space in ("input", "output"):
-            return "tensor", place.number + len(program.inputs) * (place.space == "output")
-        return place.space, offsets[place.number] if place.space == "weight" else place.number
+            return "tensor", place.number + len(function.inputs) * (place.space == "output")
+        return place.space, place.number
 
-    for step in program.steps:
+    for step in function.steps:
         launches.append(
             {
                 "function": step.kernel.name,
@@ -45,21 +61,13 @@ def build_artifact(
             }
         )
         checks += step.checks
-    variant = {
-        "target": target.name,
-        "kind": "cuda",
-        "capability": target.capability,
-        "takes_turns": target.takes_turns,
-        "functions": functions,
-        "symbols": [[s.name, at.input, at.axis] for s, at in symbol_sources(program).items()],
+    return {
+        "symbols": [[s.name, at.input, at.axis] for s, at in symbol_sources(function).items()],
         "requirements": conditions,
-        "output_shapes": [list(map(formula, x.shape)) for x in program.outputs.values()],
-        "slots": [["max", *map(formula, tenants)] for tenants in program.slots],
+        "output_shapes": [list(map(formula, x.shape)) for x in function.outputs.values()],
+        "slots": [["max", *map(formula, tenants)] for tenants in function.slots],
         "launches": launches,
-        "checks": checks,
     }
-    weights = {weights_member(target.name): program.weights}
-    return Artifact(manifest(program, notes, variant), members, weights)
 
 
 def _function(

@@ -10,13 +10,14 @@ from nncomp.runtime.executable import ContextHeader
 VOID, POINTER = ir.VoidType(), ir.PointerType()
 BIT, BYTE, INT32, INT64 = map(ir.IntType, (1, 8, 32, 64))
 
-MAIN = "model"  # the function behind the entry point; others are the bodies of loops
+MAIN = "model"  # starts the name of each function behind an entry point; others are the bodies of loops
 
 TASK = ir.FunctionType(VOID, [POINTER, INT64, INT64, INT64])
 KERNEL = ir.FunctionType(VOID, [POINTER])
 CALLBACKS = {
     "parallel_for": ir.FunctionType(VOID, [POINTER, POINTER, POINTER, INT64]),
     "allocate": ir.FunctionType(POINTER, [POINTER, INT64, INT64]),
+    "reserve": ir.FunctionType(POINTER, [POINTER, POINTER, INT64]),
     "trace": ir.FunctionType(VOID, [POINTER, INT64]),
 }
 
@@ -28,7 +29,8 @@ class Closure(enum.IntEnum):
     SYMBOLS = 1  # the values of all of the program's
     POSITIONS = 2  # among those, of each of the kernel's own
     FIRST_CHECK = 3
-    BUFFERS = 4
+    WEIGHTS = 4  # for the functions that a kernel calls
+    BUFFERS = 5
 
 
 def word(builder: ir.IRBuilder, base: ir.Value, position: int | ir.Value) -> ir.Value:

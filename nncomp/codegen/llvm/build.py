@@ -15,7 +15,7 @@ from nncomp.codegen.llvm.kernels import Setting, emit_kernel
 from nncomp.codegen.llvm.machine import optimize
 from nncomp.codegen.manifest import folder_of, manifest, weights_member
 from nncomp.codegen.numba.source import Source
-from nncomp.ir.program import Message, Program
+from nncomp.ir.program import Function, Message, Program
 from nncomp.ir.target import Target
 from nncomp.runtime.library import SUPPORT_VERSION
 
@@ -28,15 +28,15 @@ def emit_module(
     numbering, names = Numbering(), (f"region{number}" for number in itertools.count())
     sources: list[Source] = []
 
-    def emit(program: Program, name: str) -> ir.Function:
+    def emit(function: Function, name: str) -> ir.Function:
         setting = Setting(target, lambda body: emit(body, next(names)), backend, sources)
-        kernels = dict.fromkeys(step.kernel for step in program.steps)
         functions = {
-            k: emit_kernel(module, module.get_unique_name(k.name), k, setting) for k in kernels
+            k: emit_kernel(module, module.get_unique_name(k.name), k, setting) for k in function.kernels
         }
-        return emit_entry(module, name, program, functions, numbering)
+        return emit_entry(module, name, function, functions, numbering)
 
-    emit(program, MAIN)
+    for number, function in enumerate(program.functions.values()):
+        emit(function, f"{MAIN}{number}")
     return module, numbering.messages, sources
 
 
@@ -62,7 +62,11 @@ def build_artifact(
     extensions = extensions_used(module)
     name = "+".join((target.name, *extensions))
     own_entry = f"{ENTRY_NAME}_{re.sub('[^a-z0-9]', '_', name)}"
-    export_entry(module, own_entry)
+    entries = []
+    for number in range(len(program.functions)):
+        suffix = f"{number}" if number else ""
+        entries.append({"entry": ENTRY_NAME + suffix, "object_entry": f"{own_entry}_{number}"})
+        export_entry(module.globals[f"{MAIN}{number}"], *entries[-1].values())
     machine, optimized = optimize(module, target, _through_numba(sources, listing))
     if listing:  # from a copy, since generating code changes a module
         listing("model.ll", str(optimized))
@@ -76,10 +80,8 @@ def build_artifact(
         "system": "linux",
         "architecture": target.architecture,
         "features": [*target.features, *extensions],
-        "entry": ENTRY_NAME,
         "code": code,
         "object": linkable,
-        "object_entry": own_entry,
         "support": support,
         "support_version": SUPPORT_VERSION,
         "checks": checks,
@@ -91,4 +93,4 @@ def build_artifact(
         linkable: native,
     }
     weights = {weights_member(name): program.weights}
-    return Artifact(manifest(program, notes, variant), members, weights)
+    return Artifact(manifest(program, notes, variant, entries), members, weights)

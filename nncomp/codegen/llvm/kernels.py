@@ -15,7 +15,7 @@ from nncomp.ir.kernel import expressions, statements
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
 from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.kernel.statements import Loop, Phase, Statement
-from nncomp.ir.program import Program
+from nncomp.ir.program import Function
 from nncomp.ir.target import Target
 from nncomp.runtime.executable import Status
 
@@ -26,7 +26,7 @@ _X86_REGISTERS = {128: "xmm", 256: "ymm", 512: "zmm"}
 @dataclass(frozen=True)
 class Setting:
     target: Target
-    emit_region: Callable[[Program], ir.Function]
+    emit_region: Callable[[Function], ir.Function]
     backend: str
     sources: list[Source]  # the phases that are left to numba, which the module only declares
 
@@ -235,7 +235,8 @@ class _Body:
             builder, records, sum(1 + len(x.shape) for x in call.program.inputs.values())
         )
         context = builder.load(word(builder, self._closure, Closure.CONTEXT), typ=POINTER)
-        arguments = context, self._buffers[call.weights.name], records, outputs
+        weights = builder.load(word(builder, self._closure, Closure.WEIGHTS), typ=POINTER)
+        arguments = context, weights, records, outputs
         self._assigned[call.status] = builder.call(self._emit_region(call.program), arguments)
 
     def _mask(self, mask: Mask, shared: dict[Expr, ir.Value]) -> ir.Value | None:

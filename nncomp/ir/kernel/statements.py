@@ -140,10 +140,9 @@ class Loop:
 
 @dataclass
 class CallRegion:
-    """Run another Program. Each of its tensors, inputs first, is bytes from an offset."""
+    """Run another Function. Each of its tensors, inputs first, is bytes from an offset."""
 
     program: Any
-    weights: Buffer
     tensors: Sequence[tuple[Buffer, Dim, Shape]]
     status: Variable
 

@@ -14,7 +14,7 @@ from nncomp.ir.kernel.expressions import Expr, Mask, both, masked
 from nncomp.ir.ops.elementwise import Equal, Mod, Where
 from nncomp.ir.ops.formulas import element_formula
 from nncomp.ir.ops.indexing import within
-from nncomp.ir.ops.kinds import Formula, broadcast_index, common_dtype
+from nncomp.ir.ops.kinds import Elementwise, Formula, broadcast_index, common_dtype
 from nncomp.ir.ops.sources import Constant, Iota
 from nncomp.ir.ops.views import Slice, along, broadcast, reshape
 from nncomp.ir.types import TensorType, any_index, replaced
@@ -60,6 +60,23 @@ class UpdateSlice(Formula):
         inside = within([source[axis] for axis in axes], [self.part.shape[axis] for axis in axes])
         new = kernel.load(self.part, broadcast_index(self.part.shape, source), both(mask, inside))
         return masked(inside, new, kernel.load(self.x, index, mask))
+
+
+class Trimmed(Elementwise):
+    """`x`, of which only the elements that `is_used` marks mean anything. The others are zeros,
+    except in a state that is updated in place, which keeps what it held."""
+
+    x: Value
+    is_used: Value
+
+    def infer_dtype(self) -> str:
+        return self.x.dtype
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.where(operands[1], operands[0], np.zeros((), operands[0].dtype))
+
+    def combine(self, kernel: KernelBuilder, mask: Mask, *elements: Expr) -> Expr:
+        return masked(elements[1], elements[0], 0)
 
 
 def assign_slices(x: Value, part: Value, slices: Mapping[int, tuple[Dim, int]]) -> Value:

@@ -40,6 +40,7 @@ class State(Input):
 
     output: str = ""
     initial: np.ndarray | None = None
+    is_read: bool = True  # if not, this function only replaces it, whatever its sizes were
     layout: tuple[int, ...] = ()
 
     def infer(self) -> TensorType:

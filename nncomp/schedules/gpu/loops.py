@@ -12,7 +12,7 @@ from nncomp.ir.ops.kinds import COMBINERS, identity
 from nncomp.ir.types import any_index, computed_as, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.gpu.tiles import RESIDENT_THREADS, THREADS, WARP
-from nncomp.schedules.order import Terms, before_merging, memory_order, read_axes
+from nncomp.schedules.order import Store, Terms, before_merging, memory_order, read_axes
 
 _RUN = 64  # terms that are summed apart before they join a total, so that float32 keeps its digits
 _BUSY_THREADS = 512  # for each multiprocessor
@@ -81,9 +81,9 @@ def _emit_strips(
             body(tuple(a + b for a, b in zip(start, rest)))
 
 
-def emit_formula(kernel: KernelBuilder, value: Value) -> None:
-    value, store = before_merging(kernel, value, kernel.store)
-    _emit_each(kernel, value.shape, lambda index: store(index, kernel.load(value, index), None))
+def emit_formula(kernel: KernelBuilder, value: Value, store: Store | None = None) -> None:
+    value, place = before_merging(kernel, value, store or kernel.store)
+    _emit_each(kernel, value.shape, lambda index: place(index, kernel.load(value, index), None))
 
 
 def emit_reduction(kernel: KernelBuilder, node: ops.Reduction) -> None:
