@@ -36,7 +36,7 @@ def time_ratio(first, second, seconds=2.0):
 def program_for(name, feeds):
     target = resolve_target("cpu")
     graph = nncomp.load(zoo.build(name) / "model.onnx", shapes=shapes_of(feeds))
-    return make_program(graph, default_pipeline(), Settings(target))
+    return make_program({"main": graph}, default_pipeline(), Settings(target)).main
 
 
 def arena_bytes(name, feeds):

@@ -12,16 +12,19 @@ import onnx
 
 from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact, Listing, merge
+from nncomp.codegen.attachments import checked_metadata, read_attachments
 from nncomp.codegen.llvm.build import build_artifact
 from nncomp.codegen.manifest import folder_of
 from nncomp.dumps import Dump, read_graph
 from nncomp.files import guarding_inputs, note_input, user_path
 from nncomp.frontend import openvino
+from nncomp.frontend.common.imported import Imported, with_shared_buffers
 from nncomp.frontend.onnx import import_model
 from nncomp.frontend.webnn import Network, read_network
 from nncomp.ir import Graph, verify
 from nncomp.ir.inputs import Shapes, specialize_inputs
 from nncomp.ir.program import Program
+from nncomp.ir.states import states_of, with_states
 from nncomp.ir.target import Target
 from nncomp.lowering.program import make_program
 from nncomp.passes import Pass, PassRun, Pipeline, default_pipeline
@@ -70,6 +73,9 @@ def load(
         model = read_network(path) if suffix == ".webnn" else read_graph(path)
     if isinstance(model, Graph | Network):
         graph = _specialize(model if isinstance(model, Graph) else model._graph(), *options)
+        if isinstance(model, Imported):
+            buffers = model.buffers and model.buffers.then(lambda x: _specialize(x, *options))
+            graph = Imported(graph, model.metadata, buffers)
     elif path and suffix == ".xml":
         graph = openvino.import_file(path, *options)
     elif path or isinstance(model, onnx.ModelProto):
@@ -94,14 +100,15 @@ def _specialize(
         for name in outputs:
             if name not in known:
                 raise unknown_name("tensor", name, reversed(known))
-        graph = graph.with_outputs({name: known[name] for name in outputs})
+        kept = [*outputs, *(x.output for x in states_of(graph) if x.output)]
+        graph = graph.with_outputs({name: known[name] for name in kept})
     values, sizes = specialize_inputs(graph.inputs, shapes, constants)
     return graph.substitute(sizes, values)
 
 
 @guarding_inputs()
 def compile(
-    model: Model,
+    model: Model | Mapping[str, Model],
     target: str | Sequence[str] = "cpu",
     *,
     shapes: Shapes | None = None,
@@ -109,6 +116,9 @@ def compile(
     constants: Mapping[str, Any] | None = None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
+    state: Mapping[str, str] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    attachments: Mapping[str, Any] | Sequence[Any] = (),
     precision: str = "float32",
     backend: str = "llvm",
     tune: bool | str | os.PathLike[str] = False,
@@ -119,6 +129,8 @@ def compile(
 ) -> Artifact:
     """Compile a model to native code.
 
+    model: or a mapping of models, which become functions of those names over one set of weights.
+        `load` gives each its own options.
     target: "cpu" for this machine, or "cpu:x86-64-v2", "-v3", "-v4" or "cpu:aarch64";
         "cuda" for this machine's GPU, or "cuda:sm_80", "cuda:sm_90" and so on.
         With a list, the artifact has a variant for each.
@@ -127,6 +139,10 @@ def compile(
     outputs: keep only these; intermediate tensors may be named.
     constants: values for inputs, which then stop being inputs.
     example_inputs, dynamic_shapes: for a PyTorch module, as torch.export takes them.
+    state: for an input, the output that replaces it after each call of a session. A `*` in both
+        names stands for the same text.
+    metadata: text to store, beside the model's own.
+    attachments: files to store, as paths, or as a mapping of names to paths or bytes.
     precision: "bfloat16" or "float16" rounds the operands of large products to that type.
     tune: time many schedules for each product. A path names the cache of results.
     backend: "numba" emits CPU kernels as plain numba loops, which are slow but independent.
@@ -142,37 +158,34 @@ def compile(
     pipeline = default_pipeline() if passes is None else Pipeline(passes)
     plans = [_plan(compile_settings(x, precision, backend), pipeline, tune, report) for x in names]
     builders = [back_end(settings.target, backend) for settings, _ in plans]
-    each_target = (
-        x for _, own in plans for x in (*own.names, "legalize", "lower", "generate_code")
-    )
-    stages = ["import", *each_target]
+    texts = checked_metadata({} if metadata is None else metadata)
+    attached = read_attachments(attachments)
+    count = len(model) if isinstance(model, Mapping) else 1
+    stages = ["import"]
+    for _, own in plans:
+        stages += [*count * [*own.names, "legalize", "lower"], "generate_code"]
     numbers = iter(range(len(stages)))
 
     def next_stage(_: PassRun | None = None) -> None:
         report(stages[number := next(numbers)], number, len(stages))
 
+    def start_function(folder: Dump | None, graph: Graph) -> list[Hook]:
+        if folder:
+            folder.add_imported(graph)
+        next_stage()
+        return [*([folder.after_pass] if folder else []), *hooks, next_stage]
+
     next_stage()
-    # Popped, so that nothing holds the imported graph: its weights die as they are packed.
-    graphs = len(names) * [
-        load(
-            model,
-            shapes=shapes,
-            outputs=outputs,
-            constants=constants,
-            example_inputs=example_inputs,
-            dynamic_shapes=dynamic_shapes,
-        )
-    ]
+    options = {"shapes": shapes, "outputs": outputs, "constants": constants}
+    options |= {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
+    graphs, own_texts = _load_functions(model, options, {} if state is None else state)
     artifacts = []
     for name, (settings, own), build in zip(names, plans, builders):
-        folder = (
-            None
-            if dump is None
-            else Dump(Path(dump, folder_of(name) if len(names) > 1 else ""), graphs[-1])
-        )
-        next_stage()
-        watchers = [*([folder.after_pass] if folder else []), *hooks, next_stage]
-        program = make_program(graphs.pop(), own, settings, watchers)
+        subfolder = folder_of(name) if len(names) > 1 else ""
+        folder = None if dump is None else Dump(Path(dump, subfolder))
+        # The last target takes the graphs away, so that their weights die as they are packed.
+        taken = graphs if name == names[-1] else dict(graphs)
+        program = make_program(taken, own, settings, functools.partial(start_function, folder))
         if folder:
             folder.add_program(program)
         next_stage()
@@ -180,7 +193,30 @@ def compile(
         artifacts.append(
             build(program, settings.target, notes, folder.add_listing if folder else None)
         )
-    return merge(artifacts)
+    return merge(artifacts, own_texts | texts, attached)
+
+
+def _load_functions(
+    model: Model | Mapping[str, Model], options: Mapping[str, Any], state: Mapping[str, str]
+) -> tuple[dict[str, Graph], dict[str, str]]:
+    """Each function's graph, with "main" first; and the models' metadata."""
+    models = model if isinstance(model, Mapping) else {"main": model}
+    if not models or not all(isinstance(name, str) and name for name in models):
+        raise InputError(f"functions need names, and there must be one; got {list(models)!r:.60}")
+    if len(models) > 1 and (given := [name for name, x in options.items() if x is not None]):
+        raise InputError(f"{given[0]} is for one model; give each its own, with nncomp.load")
+    graphs: dict[str, Graph] = {}
+    metadata: dict[str, str] = {}
+    for name in sorted(models, key=lambda name: name != "main"):
+        try:
+            graphs[name] = graph = load(models[name], **options)
+        except NncompError as error:
+            if len(models) == 1:
+                raise
+            raise type(error)(f"function {name!r}: {error}") from error
+        if isinstance(graph, Imported):
+            metadata = {**graph.metadata, **metadata}
+    return with_states(with_shared_buffers(graphs), state), metadata
 
 
 def _plan(

@@ -123,17 +123,20 @@ def read_graph(path: Path) -> Graph:
 class Dump:
     """A folder with everything that a compile goes through. It replaces an earlier dump's files."""
 
-    def __init__(self, folder: Path, graph: Graph) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder, self._count = DumpFolder(folder), 0
         self._formatter, self._has_constants = _Formatter(_DUMPED_CONSTANTS), False
+
+    def add_imported(self, graph: Graph) -> None:
         self._add_graph("imported", graph)
 
     def after_pass(self, run: PassRun) -> None:
         self._add_graph(re.sub(r"\W", "_", run.name)[:100] or "pass", run.after)
 
     def add_program(self, program: Program) -> None:
-        kernels = dict.fromkeys(step.kernel for step in program.steps)
-        calls = (f"# {x.kernel.name}: {' '.join(x.ops)}, at {x.name!r}\n" for x in program.steps)
+        steps = [step for function in program.functions.values() for step in function.all_steps]
+        kernels = dict.fromkeys(step.kernel for step in steps)
+        calls = (f"# {x.kernel.name}: {' '.join(x.ops)}, at {x.name!r}\n" for x in steps)
         texts = (format_kernel(kernel) for kernel in kernels)
         self.add_listing("kernels.txt", "\n\n".join(["".join(calls), *texts]))
 

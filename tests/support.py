@@ -91,8 +91,14 @@ def assert_compiles(graph, *feeds, tolerance=1e-5, **options):
     return module
 
 
+def lowered(graph, target="cpu", precision="float32"):
+    settings = Settings(resolve_target(target), precision)
+    return make_program({"main": graph}, default_pipeline(), settings)
+
+
 def program_of(graph, target="cpu", precision="float32"):
-    return make_program(graph, default_pipeline(), Settings(resolve_target(target), precision))
+    """Its one function."""
+    return lowered(graph, target, precision).main
 
 
 def onnx_model(text, opset=18):

@@ -90,7 +90,9 @@ def read_artifact(path: str | os.PathLike[str]) -> Artifact:
     """A saved artifact with every checksum verified. None of its code is loaded."""
     with opened_archive(path) as archive:
         variants = archive.manifest["variants"]
-        code = {name: archive.read(name) for x in variants for name in code_members(x)}
+        small = [name for x in variants for name in code_members(x)]
+        small += archive.manifest.get("attachments", {}).values()
+        code = {name: archive.read(name) for name in small}
         names = dict.fromkeys(variant["weights"] for variant in variants)
         weights = {name: [archive.weights(name, mapped=False, verify=True)] for name in names}
         return Artifact(archive.manifest, code, weights)
@@ -101,7 +103,9 @@ def _are_equal(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> boo
     return len(first) == len(second) and all(np.array_equal(*pair) for pair in pairs)
 
 
-def merge(artifacts: Sequence[Artifact]) -> Artifact:
+def merge(
+    artifacts: Sequence[Artifact], metadata: Mapping[str, str], attachments: Mapping[str, bytes]
+) -> Artifact:
     """Of one model and one variant each. A runtime takes the first variant that it can run, so the
     most demanding come first. Equal weights are stored once."""
 
@@ -118,4 +122,7 @@ def merge(artifacts: Sequence[Artifact]) -> Artifact:
             weights.setdefault(shared, tensors)
             code |= artifact._code
             variants[variant["target"]] = variant | {"weights": shared}
-    return Artifact({**artifacts[0]._manifest, "variants": list(variants.values())}, code, weights)
+    members = {name: f"attachments/{number}" for number, name in enumerate(attachments)}
+    code |= {members[name]: content for name, content in attachments.items()}
+    own_keys = {"variants": list(variants.values()), "metadata": metadata, "attachments": members}
+    return Artifact({**artifacts[0]._manifest, **own_keys}, code, weights)

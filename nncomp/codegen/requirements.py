@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
-from nncomp.ir.function import Message, Function
+from nncomp.ir.program import Function, Message
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol

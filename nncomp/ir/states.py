@@ -1,10 +1,9 @@
 """Applies the user's `state=`, and works out how each state starts and lies in memory."""
 
-import dataclasses
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from nncomp.ir import dims, ops
+from nncomp.ir import ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.guards import Guard
 from nncomp.ir.program import State
@@ -28,7 +27,9 @@ def with_states(graphs: Mapping[str, Graph], wanted: Mapping[str, str]) -> dict[
     if not isinstance(wanted, Mapping) or not all(
         isinstance(name, str) for pair in wanted.items() for name in pair
     ):
-        raise InputError(f"state maps the name of an input to that of an output, got {wanted!r:.60}")
+        raise InputError(
+            f"state maps the name of an input to that of an output, got {wanted!r:.60}"
+        )
     inputs = dict.fromkeys(x.label for graph in graphs.values() for x in graph.inputs)
     outputs = dict.fromkeys(name for graph in graphs.values() for name in graph.outputs)
     pairs = {label: name for pair in wanted.items() for label, name in _matches(*pair, inputs)}
@@ -72,7 +73,9 @@ def with_state_guards(graph: Graph) -> Graph:
     guards = list(graph.guards)
     for state in (x for x in states_of(graph) if x.output):
         if (output := graph.outputs.get(state.output)) is None:
-            raise ModelError(f"state {state.label!r} is replaced by {state.output!r}: no such output")
+            raise ModelError(
+                f"state {state.label!r} is replaced by {state.output!r}: no such output"
+            )
         if not state.is_read:
             continue
         problem = (
@@ -116,12 +119,14 @@ def _agreed(label: str, uses: Sequence[tuple[ops.State, Graph]]) -> State:
         next((size for size in sizes if not isinstance(size, int)), sizes[0])
         for sizes in zip(*(x.shape for x in types))
     )
-    start = [x if isinstance(x, int) else 0 if at in growing else UNBOUND for at, x in enumerate(shape)]
+    start = [
+        x if isinstance(x, int) else 0 if at in growing else UNBOUND for at, x in enumerate(shape)
+    ]
     initial = next((state.initial for state, _ in uses if state.initial is not None), None)
     # With the axis that grows outermost, what is added goes after all that is there.
     outer = max(growing, default=0)
     if all(size == 1 for size in shape[:outer]):
         outer = 0
     layout = (outer, *(at for at in range(len(shape)) if at != outer)) if outer else ()
-    sizes = tuple(start) if initial is None else initial.shape
-    return State(TensorType(first.dtype, shape, layout), dims.static(sizes), initial)
+    first_sizes = tuple(start) if initial is None else initial.shape
+    return State(TensorType(first.dtype, shape, layout), first_sizes, initial)

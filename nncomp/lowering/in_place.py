@@ -18,7 +18,7 @@ from nncomp.ir.ops.views import behind_views
 from nncomp.ir.program import State
 from nncomp.ir.states import states_of
 from nncomp.ir.types import any_index, replaced
-from nncomp.ir.value import Value, named
+from nncomp.ir.value import Value
 from nncomp.lowering.writes import Write, WriteBox, WriteRows
 from nncomp.passes.fuse import is_in_memory, kernel_values
 from nncomp.passes.legalize import in_plain_arrays
@@ -41,7 +41,8 @@ def update_in_place(graph: Graph, states: Mapping[str, State]) -> Ordered:
     for label, chain in chains.items():
         if _ordered(graph, states, kept | {label: chain}):
             kept[label] = chain
-    assert (ordered := _ordered(graph, states, kept))
+    ordered = _ordered(graph, states, kept)
+    assert ordered
     return ordered
 
 
@@ -173,7 +174,9 @@ def _reads(store: Value) -> list[Value]:
 def _with_state_layouts(
     graph: Graph, states: Mapping[str, State], chains: Mapping[str, list[Value]]
 ) -> tuple[Graph, _Rewriter] | None:
-    laid_out = {x: dataclasses.replace(x, layout=states[x.label].type.layout) for x in states_of(graph)}
+    laid_out = {
+        x: dataclasses.replace(x, layout=states[x.label].type.layout) for x in states_of(graph)
+    }
     graph = graph.substitute({}, dict(laid_out.items()))
     own = {x: _chain(x, graph, set()) or [] for x in laid_out.values() if x.label in chains}
     before, rewriter = graph, _Rewriter(own)

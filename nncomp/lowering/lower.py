@@ -9,14 +9,14 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.program import Function, Message, Place, State, StateUse, Step
 from nncomp.ir.states import states_of
-from nncomp.lowering.in_place import update_in_place
-from nncomp.lowering.weights import WeightPool
-from nncomp.lowering.writes import Write
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.lowering.fused import builder_for
+from nncomp.lowering.in_place import update_in_place
 from nncomp.lowering.memory import plan_memory
 from nncomp.lowering.sharing import kernel_groups, needs_buffer
+from nncomp.lowering.weights import WeightPool
+from nncomp.lowering.writes import Write
 from nncomp.passes.fuse import is_anchor, is_in_memory
 
 

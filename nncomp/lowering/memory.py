@@ -8,11 +8,8 @@ slots of its own.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
-from nncomp.ir.graph import Graph
 from nncomp.ir.program import Place
 from nncomp.ir.value import Value
 from nncomp.lowering.weights import WeightPool

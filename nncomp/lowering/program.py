@@ -1,6 +1,5 @@
 """Runs the passes on each function, and lowers what they leave."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 
 from nncomp.ir import dims
@@ -20,14 +19,15 @@ def make_program(
     graphs: MutableMapping[str, Graph],
     passes: Pipeline,
     settings: Settings,
-    hooks_for: Callable[[str, Graph], Sequence[Hook]] = lambda *_: (),
+    hooks_for: Callable[[Graph], Sequence[Hook]] = lambda *_: (),
+    pool: WeightPool | None = None,
 ) -> Program:
     """It empties `graphs`, so that each one's weights can die as they are packed."""
     for name in [name for name in graphs if states_of(graphs[name])]:
         graphs[name] = unify_symbols(with_state_guards(graphs[name]))
-    pool, states, functions = WeightPool(), program_states(graphs), {}
+    pool, states, functions = pool or WeightPool(), program_states(graphs), {}
     for name in list(graphs):
-        hooks = hooks_for(name, graphs[name])
+        hooks = hooks_for(graphs[name])
         functions[name] = _make_function([graphs.pop(name)], passes, settings, pool, states, hooks)
     initial = {
         label: pool.add(x.initial.transpose(x.type.order))

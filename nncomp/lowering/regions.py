@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from nncomp.ir import dims, ops
 from nncomp.ir.control import Loop
 from nncomp.ir.dims import Dim, Shape
@@ -12,7 +10,7 @@ from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, literal
 from nncomp.ir.kernel.statements import CallRegion
-from nncomp.ir.program import ALIGNMENT, Function, joined
+from nncomp.ir.program import ALIGNMENT, Function
 from nncomp.ir.types import bits, unflatten
 from nncomp.ir.value import Value
 

@@ -11,7 +11,8 @@ _SAMPLES = 61  # a prime, so that they do not all fall into one column
 
 
 class WeightPool:
-    def __init__(self) -> None:
+    def __init__(self, merges: bool = True) -> None:
+        self._merges = merges
         self.arrays: list[np.ndarray] = []  # in order of first use, which is that of prefetching
         self._end = 0
         self._lone: dict[Hashable, tuple[np.ndarray, int] | None] = {}
@@ -19,6 +20,8 @@ class WeightPool:
 
     def add(self, data: np.ndarray) -> int:
         """Where its bytes start. Only weights whose samples agree are read in full."""
+        if not self._merges:
+            return self._append(data)
         positions = np.linspace(0, data.size - 1, min(data.size, _SAMPLES), dtype=np.int64)
         sample = data.dtype, data.size, data.flat[positions].tobytes()
         if sample not in self._lone:

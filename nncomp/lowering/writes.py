@@ -69,7 +69,9 @@ class WriteRows(Write):
     def undone(self) -> Self:
         # Like the scatter, this must not fail on a row that does not exist.
         rows = ops.clip(self.rows, 0, ops.sizes([dims.maximum(self.x.shape[0] - 1, 0)]))
-        return dataclasses.replace(self, part=ops.Store(ops.Gather(self.x, rows, 0)), kind="replace")
+        return dataclasses.replace(
+            self, part=ops.Store(ops.Gather(self.x, rows, 0)), kind="replace"
+        )
 
     def emit(self, kernel: KernelBuilder) -> None:
         ops.ScatterRows(self.x, self.rows, self.part, self.kind).emit_updates(kernel, self.place)

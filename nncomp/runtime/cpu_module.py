@@ -11,9 +11,9 @@ import numpy as np
 
 from nncomp.runtime.archive import Archive
 from nncomp.runtime.cpu_states import CpuStates
-from nncomp.runtime.function import Function
 from nncomp.runtime.devices import cpu
 from nncomp.runtime.executable import Call, Executable
+from nncomp.runtime.function import Function
 from nncomp.runtime.memory import ALIGNMENT
 from nncomp.runtime.module import Module
 from nncomp.runtime.ndarray import NDArray
@@ -169,9 +169,7 @@ class CpuModule(Module):
         self._random = random or RandomStates(None)
         available = executable.support.nncomp_available_threads()
         threads = min(int(threads or available), available)
-        function = functools.partial(
-            CpuFunction, executable, threads, self._random
-        )
+        function = functools.partial(CpuFunction, executable, threads, self._random)
         super().__init__(archive, executable.variant, cpu(), threads, function)
 
     def _new_states(self) -> CpuStates:

@@ -36,7 +36,9 @@ class CpuStates(States):
         """With room for this shape. What it held stays."""
         spec, axis = self.specs[number], self.described[number]["outer_axis"]
         size = math.prod(shape) * spec.dtype.itemsize
-        if not (address := self._executable.support.nncomp_reserve(self._records[number].now, size)):
+        if not (
+            address := self._executable.support.nncomp_reserve(self._records[number].now, size)
+        ):
             raise OutOfMemoryError(f"not enough memory: state {spec.name!r} needs {size:,} bytes")
         if not axis:
             return array_at(address, tuple(shape), spec.dtype, self)

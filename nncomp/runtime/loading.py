@@ -16,8 +16,8 @@ from nncomp.runtime.errors import (
     OutOfMemoryError,
 )
 from nncomp.runtime.executable import Executable
-from nncomp.runtime.gpu.module import GpuModule
 from nncomp.runtime.functions import check_count
+from nncomp.runtime.gpu.module import GpuModule
 from nncomp.runtime.module import Module
 from nncomp.runtime.seeds import RandomStates
 

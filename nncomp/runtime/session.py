@@ -33,11 +33,9 @@ class States:
 
     def assign(self, tensors: Mapping[int, np.ndarray]) -> None:
         """Copy them all in, or raise and change nothing."""
-        raise NotImplementedError
 
     def reset(self) -> None:
         """Free the memory, and give each state its first value."""
-        raise NotImplementedError
 
     def sizes_for(self, number: int, shape: Sequence[int]) -> list[int]:
         """An axis that starts unbound is so again if it is given empty, as `view` gives it."""
@@ -90,7 +88,9 @@ class StateMapping(Mapping[str, NDArray]):
     def __repr__(self) -> str:
         with self._states.lock:
             views = {name: self._states.view(number) for name, number in self._numbers.items()}
-        return f"{{{', '.join(f'{name!r}: {x.dtype}{list(x.shape)}' for name, x in views.items())}}}"
+        return (
+            f"{{{', '.join(f'{name!r}: {x.dtype}{list(x.shape)}' for name, x in views.items())}}}"
+        )
 
 
 class _UnknownState(InputError, KeyError):

@@ -40,7 +40,12 @@ class BenchmarkResult:
 
 
 def measure(
-    call: Callable[[], object], number: int, repeat: int, min_repeat_ms: float, pause_ms: float = 0, between_pauses: int = 1
+    call: Callable[[], object],
+    number: int,
+    repeat: int,
+    min_repeat_ms: float,
+    pause_ms: float = 0,
+    between_pauses: int = 1,
 ) -> BenchmarkResult:
     """Warm up once, then time `repeat` batches of `number` calls, or more to last long enough."""
     call()

@@ -15,6 +15,7 @@ from nncomp.ir import Graph
 from nncomp.runtime.formulas import compute
 from nncomp.runtime.loading import load_module
 from nncomp.runtime.module import Module
+from nncomp.runtime.session import Session
 from nncomp.schedules.cpu.peak import peak_loop
 from nncomp.targets import resolve_target
 
@@ -66,19 +67,27 @@ class Profile:
 
 
 def profile(
-    module: Module | str | os.PathLike[str], inputs: Mapping[str, Any], *, seconds: float = 1
+    module: Module | Session | str | os.PathLike[str],
+    inputs: Mapping[str, Any],
+    *,
+    seconds: float = 1,
+    function: str | None = None,
 ) -> Profile:
-    """Run a module, or the artifact at a path, for about `seconds`, and time each of its steps."""
-    module = module if isinstance(module, Module) else load_module(module)
-    arrays = module._resident(inputs)
-    module.run(arrays)
+    """Run a module, or the artifact at a path, for about `seconds`, and time each of its steps.
+
+    A session's states advance with each run; a module's start afresh, in a session of its own.
+    """
+    module = module if isinstance(module, Module | Session) else load_module(module)
+    threads = (module.module if isinstance(module, Session) else module).threads
+    timed = module.measured(function)
+    timed.run(arrays := timed.resident(inputs))
     runs: list[np.ndarray] = []
     deadline = time.perf_counter() + seconds
     while len(runs) < 3 or (time.perf_counter() < deadline and len(runs) < 10_000):
-        runs.append(np.diff(module._time_steps(arrays)))
+        runs.append(np.diff(timed.time_steps(arrays)))
     sizes = {
         axis: size
-        for spec in module.inputs
+        for spec in timed.inputs
         for axis, size in zip(spec.shape, arrays[spec.name].shape)
     }
 
@@ -88,9 +97,9 @@ def profile(
         except KeyError:  # a size that depends on data
             return 0
 
-    variant = module._variant
+    variant = timed.variant
     kinds = {step["arithmetic"] for step in variant["steps"]}
-    peaks = {kind: _measure_peak(variant, kind, module.threads) for kind in kinds}
+    peaks = {kind: _measure_peak(variant, kind, threads) for kind in kinds}
     steps = (
         StepProfile(
             step["name"],
@@ -103,7 +112,7 @@ def profile(
         )
         for step, median in zip(variant["steps"], np.median(runs, axis=0))
     )
-    return Profile(tuple(steps), len(runs), module.threads)
+    return Profile(tuple(steps), len(runs), threads)
 
 
 def _measure_peak(variant: Mapping[str, Any], arithmetic: str, threads: int) -> float:

@@ -18,6 +18,7 @@ from nncomp.ir.target import MATRIX_EXTENSIONS, Target
 from nncomp.ir.types import INT8S
 from nncomp.ir.value import named
 from nncomp.lowering.program import make_program
+from nncomp.lowering.weights import WeightPool
 from nncomp.passes.default import default_pipeline
 from nncomp.passes.select import takes_schedule
 from nncomp.passes.settings import Settings
@@ -83,16 +84,19 @@ class Tuner:
                 outputs[number] = _channels_last(_stand_in(node))
         graph = Graph([x for x in walk(outputs.values()) if isinstance(x, ops.Input)], outputs)
         settings = Settings(self._target, choose=lambda value: batch[int(value.name)])
-        program = make_program(graph, default_pipeline()["select_schedules":], settings)
-        module = build_artifact(program, self._target).load()
+        passes = default_pipeline()["select_schedules":]
+        program = make_program({"main": graph}, passes, settings, pool=WeightPool(merges=False))
+        function = build_artifact(program, self._target).load()["main"]
         inputs = {
             x.label: np.ones(dims.static(x.shape), numpy_dtype(x.dtype)) for x in graph.inputs
         }
         runs: list[np.ndarray] = []
         deadline = time.perf_counter() + _SECONDS_PER_BATCH
         while len(runs) < 7 or time.perf_counter() < deadline:
-            runs.append(np.diff(module._time_steps(inputs)))
-        return np.bincount([int(step.name) for step in program.steps], np.median(runs[2:], axis=0))
+            runs.append(np.diff(function.time_steps(inputs)))
+        return np.bincount(
+            [int(step.name) for step in program.main.steps], np.median(runs[2:], axis=0)
+        )
 
     def _read(self) -> dict[str, dict[str, dict[str, int]]]:
         try:

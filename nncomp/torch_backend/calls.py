@@ -11,8 +11,9 @@ from torch.fx import Node, map_arg
 from nncomp import runtime
 from nncomp.frontend.torch import survey
 from nncomp.frontend.torch.strides import memory_order
-from nncomp.runtime.cpu_module import CpuModule
+from nncomp.runtime.cpu_module import CpuFunction
 from nncomp.runtime.errors import InputError, ModelError
+from nncomp.runtime.function import Function
 from nncomp.tools.cache import load_compiled
 from nncomp.torch_backend.examples import example_of, python_function
 from nncomp.torch_backend.regions import Port, Translated
@@ -58,9 +59,10 @@ class CompiledRegion:
     ) -> None:
         self._region, self._has_warned = region, False
         device = runtime.device(str(region.device))
-        self._module: runtime.Module | None = None
+        self._function: Function | None = None
         try:
-            self._module = load_compiled(region.graph, device, torch.get_num_threads(), **options)
+            module = load_compiled(region.graph, device, torch.get_num_threads(), **options)
+            self._function = module["main"]
         except ModelError as error:
             self._warn(f"nncomp leaves {len(region.nodes)} ops to eager PyTorch: {error}")
         self._checked = [
@@ -99,14 +101,14 @@ class CompiledRegion:
                     and not x.is_neg()
                 ):
                     tensors[at] = in_memory_order(x, port, shape).permute(port.axes)
-            if isinstance(self._module, CpuModule):
+            if isinstance(self._function, CpuFunction):
                 results = [_empty_strided_cpu(*x, dtype) for x, dtype in zip(layouts, self._types)]
                 for place, x in zip(self._places, tensors + results):
                     records[place] = x.data_ptr() or _NOWHERE
-                self._module.run_records(records)
+                self._function.run_records(records)
                 return results
-            if self._module:
-                return self._run_through_dlpack(self._module, symbols, tensors, layouts)
+            if self._function:
+                return self._run_through_dlpack(self._function, symbols, tensors, layouts)
         except InputError as error:
             refusal = str(error)
         # Mostly eager PyTorch raises too, and its own exception is the one that callers expect.
@@ -124,7 +126,7 @@ class CompiledRegion:
 
     def _run_through_dlpack(
         self,
-        module: runtime.Module,
+        module: Function,
         symbols: Sequence[int],
         tensors: Sequence[torch.Tensor],
         layouts: Sequence[Any],

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nncomp.runtime import Module
+from nncomp.runtime import Module, Session
 from nncomp.wasi_nn.guest import Errno, GuestMemory, require
 from nncomp.wasi_nn.models import compile_bytes
 
@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 
 @dataclass
 class _Context:
-    module: Module
+    session: Session
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     outputs: list[np.ndarray] = field(default_factory=list)
 
@@ -75,12 +75,12 @@ class Host:
     def init_execution_context(self, memory: GuestMemory, graph: int, result: int) -> None:
         handle = memory.words(result)
         _need_room(len(self._contexts) + 1, MOST_CONTEXTS, "contexts")
-        self._contexts.append(_Context(_at(self._graphs, graph, "graph")))
+        self._contexts.append(_Context(_at(self._graphs, graph, "graph").session()))
         handle[0] = len(self._contexts) - 1
 
     def set_input(self, memory: GuestMemory, handle: int, index: int, address: int) -> None:
         context = _at(self._contexts, handle, "context")
-        spec, given = _at(context.module.inputs, index, "input"), memory.tensor(address)
+        spec, given = _at(context.session.inputs, index, "input"), memory.tensor(address)
         dtype = "uint8" if spec.dtype == np.bool_ else spec.dtype
         fits = (given.dtype, given.ndim) == (dtype, len(spec.shape)) and all(
             isinstance(wanted, str) or wanted == size
@@ -98,9 +98,9 @@ class Host:
         context = _at(self._contexts, handle, "context")
         self._hold(-sum(result.nbytes for result in context.outputs))
         context.outputs = []  # so that a failure leaves no stale result
-        unset = [x.name for x in context.module.inputs if x.name not in context.inputs]
+        unset = [x.name for x in context.session.inputs if x.name not in context.inputs]
         require(not unset, Errno.INVALID_ARGUMENT, f"these inputs have not been set: {unset}")
-        results = list(map(np.asarray, context.module.run(context.inputs).values()))
+        results = list(map(np.asarray, context.session.run(context.inputs).values()))
         self._hold(sum(result.nbytes for result in results))
         context.outputs = results
 

@@ -12,7 +12,7 @@ import numpy as np
 from nncomp import driver, files
 from nncomp.ir import Graph, ops
 from nncomp.ir.kernel.text import format_kernel
-from nncomp.ir.program import Program
+from nncomp.ir.program import Function
 from nncomp.passes import PassRun
 from nncomp.passes.fuse import kernel_values
 from nncomp.runtime.errors import ArtifactError, NncompError
@@ -104,7 +104,7 @@ def _pass_row(run: PassRun) -> dict[str, Any]:
     }
 
 
-def _kernel_rows(program: Program, timed: dict[str, list[StepProfile]]) -> list[dict[str, Any]]:
+def _kernel_rows(program: Function, timed: dict[str, list[StepProfile]]) -> list[dict[str, Any]]:
     rows: dict[str, dict[str, Any]] = {}
     for step in program.steps:
         if (name := step.kernel.name) not in rows:
@@ -121,7 +121,7 @@ def _kernel_rows(program: Program, timed: dict[str, list[StepProfile]]) -> list[
     return sorted(rows.values(), key=lambda row: -row["seconds"])
 
 
-def _live_bytes(trial: Trial, graph: Graph, program: Program) -> list[int]:
+def _live_bytes(trial: Trial, graph: Graph, program: Function) -> list[int]:
     """During each kernel call, the bytes of the intermediate tensors that are still needed."""
     stores = [x for x in graph.values if isinstance(x, ops.Store) and 0 not in x.shape]
     last_use = {

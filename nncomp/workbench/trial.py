@@ -12,7 +12,8 @@ from nncomp import driver
 from nncomp.ir import Graph, dims, evaluate, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import input_specs
-from nncomp.ir.program import Program
+from nncomp.ir.program import Function
+from nncomp.ir.states import without_states
 from nncomp.ir.types import HALVES
 from nncomp.lowering.program import make_program
 from nncomp.passes import PassRun, Pipeline, default_pipeline
@@ -42,7 +43,7 @@ def worst_error(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float
 @dataclass(frozen=True)
 class Build:
     artifact: driver.Artifact
-    program: Program
+    program: Function
     firings: collections.Counter[str]
 
 
@@ -56,7 +57,7 @@ class Trial:
         backend: str = "llvm",
     ) -> None:
         self.settings = driver.compile_settings(target, precision, backend)
-        self.graph, self._backend = driver.load(model), backend
+        self.graph, self._backend = without_states(driver.load(model)), backend
         specs = input_specs(unify_symbols(self.graph))
         given = random_arrays(specs, {}) if inputs is None else inputs
         check_names("input", given, specs)
@@ -73,12 +74,14 @@ class Trial:
             firings.update(firing.rule for firing in run.firings)
 
         target, source = self.settings.target, graph or self.graph
-        program = make_program(source, pipeline_of(passes), self.settings, [count, *hooks])
+        program = make_program(
+            {"main": source}, pipeline_of(passes), self.settings, lambda _: [count, *hooks]
+        )
         return Build(
-            driver.back_end(target, self._backend)(program, target, (), None), program, firings
+            driver.back_end(target, self._backend)(program, target, (), None), program.main, firings
         )
 
-    def size(self, program: Program, formula: Dim) -> int:
+    def size(self, program: Function, formula: Dim) -> int:
         """For these inputs. A size that depends on data gets a typical value."""
         sizes: dict[Any, Dim] = {
             dims.as_atom(size): given
@@ -87,5 +90,5 @@ class Trial:
         }
         return dims.typical(dims.substitute(formula, sizes))
 
-    def arena_bytes(self, program: Program) -> int:
+    def arena_bytes(self, program: Function) -> int:
         return sum(max(self.size(program, size) for size in slot) for slot in program.slots)

@@ -10,7 +10,7 @@ from support import assert_close, onnx_model, random_array
 
 from nncomp import runtime
 from nncomp.cli import options
-from nncomp.runtime.cpu_module import CpuModule
+from nncomp.runtime.cpu_module import CpuFunction
 from nncomp.targets import resolve_target
 from nncomp.tools.samples import relative_error
 
@@ -48,7 +48,7 @@ def test_the_default_output_is_beside_the_model(command):
 
 def test_verify_passes_right_code_and_fails_wrong_code(command, monkeypatch):
     assert command("verify", "mon modèle.onnx")[0] == 0
-    monkeypatch.setattr(CpuModule, "run", lambda self, inputs: {"file": inputs["x"]})
+    monkeypatch.setattr(CpuFunction, "run", lambda self, inputs: {"file": inputs["x"]})
     assert "'file' is not within" in command("verify", "mon modèle.onnx")[0]
 
 

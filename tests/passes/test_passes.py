@@ -9,6 +9,7 @@ from support import (
     assert_close,
     assert_compiles,
     graph_of,
+    lowered,
     program_of,
     random_inputs,
     tensor,
@@ -256,7 +257,7 @@ def test_a_tied_table_is_stored_once(transposed):
     table = weights(130, 130)
     rows = ops.Gather(table, tensor("tokens", 5, dtype="int64"), 0)
     graph = graph_of(rows @ (ops.swap_last_axes(table) if transposed else table))
-    assert len(program_of(graph).weights) == 2 - transposed
+    assert len(lowered(graph).weights) == 2 - transposed
     assert_compiles(graph)
 
 

@@ -5,6 +5,7 @@ import pytest
 from frontend.test_control_flow import BRANCH
 from support import (
     assert_close,
+    lowered,
     onnx_model,
     onnxruntime_outputs,
     program_of,
@@ -149,8 +150,8 @@ def test_a_bad_index_in_either_branch_is_an_error(any_gpu):
 def test_steps_share_their_kernels_and_weights():
     def sizes(steps):
         model, constants = recurrent("LSTM", steps)
-        program = program_of(nncomp.load(model, constants=constants), "cuda:sm_80", "float16")
-        kernels = {step.kernel.name for step in program.steps}
+        program = lowered(nncomp.load(model, constants=constants), "cuda:sm_80", "float16")
+        kernels = {step.kernel.name for step in program.main.steps}
         return len(kernels), sum(x.nbytes for x in program.weights if x.size > 1)
 
     assert sizes(34) == sizes(50)

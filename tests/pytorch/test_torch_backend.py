@@ -314,6 +314,6 @@ def test_options():
 
 
 def test_the_route_that_a_gpu_takes(monkeypatch):
-    monkeypatch.setattr("nncomp.torch_backend.calls.CpuModule", bool)
+    monkeypatch.setattr("nncomp.torch_backend.calls.CpuFunction", bool)
     calls = ([torch.randn(3, n).T, torch.randn(n + 1)] for n in (4, 5))
     check(lambda x, y: (x * 2, torch.ones(y.shape[0]) + x.sum()), *calls)

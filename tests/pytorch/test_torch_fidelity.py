@@ -82,11 +82,9 @@ class Stateful(nn.Module):
         (lambda m, y: setattr(m.plain, "data", torch.zeros(3)), r"\.data"),
         (lambda m, y: m.weight.data.mul_(2), "weight"),
         (lambda m, y: m.plain.add_(1), "plain"),
-        (lambda m, y: m.total.add_(1), "changes 'total' in place"),
-        (lambda m, y: F.dropout(m.total, training=False).add_(1), "changes 'total' in place"),
     ],
 )
-def test_a_change_of_state_is_refused_and_not_made(step, message):
+def test_a_change_of_what_is_no_buffer_is_refused_and_not_made(step, message):
     model = Stateful(step).eval()
     before = copy.deepcopy(model)
     with pytest.raises(nncomp.NncompError, match=message):

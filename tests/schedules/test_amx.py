@@ -15,6 +15,7 @@ from support import (
     assert_compiles,
     beside_a_wall,
     graph_of,
+    lowered,
     onnx_model,
     program_of,
     random_array,
@@ -299,7 +300,7 @@ def test_a_loops_body_may_be_all_that_uses_amx(runnable):
             product = MatMulInteger(rows, w)
         }> (x)
     }""")
-    module, _, _ = emit_module(program_of(nncomp.load(model), AMX), resolve_target(AMX))
+    module, _, _ = emit_module(lowered(nncomp.load(model), AMX), resolve_target(AMX))
     assert "arch_prctl" in module.globals
     x, w = np.full((3, 16, 64), 255, np.uint8), np.full((64, 32), -128, np.int8)
     y = nncomp.compile(model, AMX).load()(x, w)

@@ -15,6 +15,7 @@ from support import (
     assert_close,
     assert_compiles,
     graph_of,
+    lowered,
     onnx_model,
     onnxruntime_outputs,
     program_of,
@@ -236,10 +237,10 @@ def test_whole_models_in_16_bits(precision, target):
     options = {"target": target, "precision": precision, "tolerance": 2e-2}
     assert_compiles(cnn, random_inputs(cnn, batch=2), **options)
     assert_compiles(transformer, random_inputs(transformer, batch=2, length=19), **options)
-    program = program_of(transformer, target, precision)
+    program = lowered(transformer, target, precision)
     assert sum(w.dtype.name == precision for w in program.weights) == 12
     native = resolve_target(target).dot_extension(precision)
-    assert (precision in {step.arithmetic for step in program.steps}) == bool(native)
+    assert (precision in {step.arithmetic for step in program.main.steps}) == bool(native)
 
 
 def test_shallow_products_and_large_weights_keep_their_digits():

@@ -11,6 +11,7 @@ from support import (
     assert_compiles,
     contrib_model,
     graph_of,
+    lowered,
     onnx_model,
     onnxruntime_outputs,
     program_of,
@@ -173,14 +174,14 @@ def test_shared_weights_are_stored_once():
     shared, y = quantized(256, 256), tensor("x", 8, 256)
     for _ in range(12):
         y = ops.Tanh(y @ shared)
-    assert sum(x.nbytes for x in program_of(graph_of(y)).weights) < 5 * 256 * 256
+    assert sum(x.nbytes for x in lowered(graph_of(y)).weights) < 5 * 256 * 256
 
 
 def test_a_tied_table_stays_in_bytes_for_both_its_uses():
     scales = ops.Constant(random_array((300, 1)))
     table = ops.Dequantize(ops.Constant(random_bytes(300, 256)), scales, ops.constant(9, "uint8"))
     y = ops.Gather(table, tensor("at", 3, dtype="int64"), 0) @ ops.swap_last_axes(table)
-    assert sum(x.nbytes for x in program_of(graph_of(y)).weights) < 3 * 300 * 256
+    assert sum(x.nbytes for x in lowered(graph_of(y)).weights) < 3 * 300 * 256
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -188,5 +189,5 @@ def test_a_table_stays_in_bytes(axis):
     scales = ops.Constant(random_array((300, 1), "float16"))
     table = ops.Dequantize(ops.Constant(random_bytes(300, 256)), scales, ops.constant(9, "uint8"))
     graph = graph_of(ops.Gather(ops.widened(table), tensor("at", 2, 3, dtype="int64"), axis))
-    assert sum(x.nbytes for x in program_of(graph).weights) < 2 * 300 * 256
+    assert sum(x.nbytes for x in lowered(graph).weights) < 2 * 300 * 256
     assert_compiles(graph)

@@ -18,7 +18,7 @@ import nncomp
 from nncomp import NncompError, files, webnn
 from nncomp.dumps import write_graph
 from nncomp.ir import evaluate, ops
-from nncomp.runtime.cpu_module import CpuModule
+from nncomp.runtime.cpu_module import CpuFunction
 from nncomp.tools import cache
 
 MODEL = "mon modèle.onnx"
@@ -307,7 +307,7 @@ def test_an_interrupted_run_ends_without_a_traceback(command, monkeypatch):
         raise KeyboardInterrupt
 
     command("compile", MODEL, "-o", "m.nnc")
-    monkeypatch.setattr(CpuModule, "run", interrupt)
+    monkeypatch.setattr(CpuFunction, "run", interrupt)
     assert command("run", "m.nnc", "-o", "out.npz")[0] == 130
     assert not Path("out.npz").exists()
 

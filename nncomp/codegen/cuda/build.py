@@ -17,9 +17,11 @@ from nncomp.runtime.errors import ModelError
 def build_artifact(
     program: Program, target: Target, notes: Sequence[str] = (), listing: Listing | None = None
 ) -> Artifact:
+    if program.states:
+        raise ModelError(f"state {next(iter(program.states))!r}: a state needs a CPU target")
     members: dict[str, bytes] = {}
-    kernels = dict.fromkeys(step.kernel for step in program.steps)
-    functions = {kernel.name: _function(kernel, program, target, members) for kernel in kernels}
+    kernels = {x.name: x for function in program.functions.values() for x in function.kernels}
+    functions = {name: _function(kernel, target, members) for name, kernel in kernels.items()}
     for name in (x[kind] for x in functions.values() for kind in ("source", "ptx")):
         if listing:
             listing(name.rpartition("/")[2], members[name].decode())
@@ -70,13 +72,11 @@ def _entry(function: Function, checks: list[Message]) -> dict[str, Any]:
     }
 
 
-def _function(
-    kernel: Kernel, program: Program, target: Target, members: dict[str, bytes]
-) -> dict[str, Any]:
+def _function(kernel: Kernel, target: Target, members: dict[str, bytes]) -> dict[str, Any]:
     """Adds the kernel's files to `members`."""
     (phase,) = kernel.phases
-    text = source.function_source(kernel.name, kernel, phase, program.symbols)
-    parameters = source.parameters(kernel, program.symbols)
+    text = source.function_source(kernel.name, kernel, phase, kernel.symbols)
+    parameters = source.parameters(kernel, kernel.symbols)
     compiled = machine.compile_function(text, kernel.name, parameters, phase, target)
     entry: dict[str, Any] = {"threads": phase.threads, "shared_bytes": phase.shared_bytes}
     for kind, suffix, content in (

@@ -10,7 +10,7 @@ from nncomp.runtime.executable import ContextHeader
 VOID, POINTER = ir.VoidType(), ir.PointerType()
 BIT, BYTE, INT32, INT64 = map(ir.IntType, (1, 8, 32, 64))
 
-MAIN = "model"  # starts the name of each function behind an entry point; others are the bodies of loops
+MAIN = "model"  # starts the name of each function that is not the body of a loop
 
 TASK = ir.FunctionType(VOID, [POINTER, INT64, INT64, INT64])
 KERNEL = ir.FunctionType(VOID, [POINTER])

@@ -31,7 +31,8 @@ def emit_module(
     def emit(function: Function, name: str) -> ir.Function:
         setting = Setting(target, lambda body: emit(body, next(names)), backend, sources)
         functions = {
-            k: emit_kernel(module, module.get_unique_name(k.name), k, setting) for k in function.kernels
+            k: emit_kernel(module, module.get_unique_name(k.name), k, setting)
+            for k in function.kernels
         }
         return emit_entry(module, name, function, functions, numbering)
 

@@ -14,14 +14,14 @@ from llvmlite import ir
 from nncomp.codegen.llvm import abi, amx
 from nncomp.codegen.llvm.abi import BYTE, INT32, INT64, MAIN, POINTER, Closure, field, word
 from nncomp.codegen.llvm.indices import CheckedIndices
+from nncomp.codegen.llvm.states import StateTable
 from nncomp.codegen.llvm.steps import StepTable, trace
 from nncomp.codegen.requirements import Axis, guards_on, requirements, size_message, symbol_sources
 from nncomp.ir import dims
 from nncomp.ir.dims import Symbol
 from nncomp.ir.kernel.kernel import Kernel
-from nncomp.ir.function import ALIGNMENT, Message, Place, Function, StateUse, Step
+from nncomp.ir.program import ALIGNMENT, Function, Message, Place, StateUse, Step
 from nncomp.ir.types import TensorType
-from nncomp.codegen.llvm.states import StateTable
 from nncomp.runtime.executable import Status
 
 ENTRY_NAME = "nncomp_run"
@@ -259,7 +259,9 @@ class _Entry:
         for number, position, name, declared, (size, *shape) in outputs:
             given = self._read(self._outputs, position, POINTER)
             with indices.when(builder.icmp_unsigned("==", given, POINTER(None))):
-                for offset, item in enumerate([self._obtain("allocate", INT64(-1), size), *shape], position):
+                for offset, item in enumerate(
+                    [self._obtain("allocate", INT64(-1), size), *shape], position
+                ):
                     indices.builder.store(item, word(indices.builder, self._outputs, offset))
             for axis, expected in enumerate(declared.shape):
                 given = self._read(self._outputs, position + 1 + axis)

@@ -9,7 +9,7 @@ from nncomp.codegen.llvm import abi
 from nncomp.codegen.llvm.abi import BYTE, INT32, INT64, POINTER, Closure, field, word
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.ir.kernel.kernel import Kernel
-from nncomp.ir.program import Message, Place, Function
+from nncomp.ir.program import Function, Message, Place
 from nncomp.runtime.executable import Status
 
 _LAUNCH = ir.PointerType(abi.KERNEL)

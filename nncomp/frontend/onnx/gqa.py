@@ -66,13 +66,20 @@ def _positions(given: Value | None, starts: Value, length: Dim, longest: Dim) ->
 
 def _appended(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Value:
     """For each sequence, the cache up to its start, then the new rows, then zeros."""
-    shape, last = (*new.shape[:2], capacity, new.shape[3]), ops.sizes([new.shape[2] - 1])
-    row = ops.along(ops.Iota(capacity), 2, 4) - ops.along(starts, 0, 4)
-    nearest = ops.broadcast(ops.clip(row, 0, last), shape)
-    later = ops.Where(row <= last, ops.GatherElements(new, nearest, 2), new.like(0))
-    if not past:
-        return later
-    return ops.Where(row >= 0, later, ops.pad(past, [0, 0], [capacity - past.shape[2], 0]))
+    batch, heads, length, depth = new.shape
+    shape, starts = (batch, heads, capacity, depth), ops.along(starts, 0, 4)
+    if past:
+        kept = ops.pad(past, [0, 0], [capacity - past.shape[2], 0])
+        kept = ops.Trimmed(kept, ops.along(ops.Iota(capacity), 2, 4) < starts)
+    else:
+        kept = ops.broadcast(new.like(0), shape)
+    firsts = ops.reshape(ops.Iota(batch * heads), (batch, heads, 1, 1)) * ops.sizes([capacity])
+    rows = ops.reshape(firsts + starts + ops.positions(new, 2), (count := batch * heads * length,))
+    matrix, part = (
+        ops.reshape(kept, (batch * heads * capacity, depth)),
+        ops.reshape(new, (count, depth)),
+    )
+    return ops.reshape(ops.ScatterRows(matrix, rows, part, ascending=True), shape)
 
 
 def _softmax(node: Node, scores: Value, sinks: Value | None) -> Value:

@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 
+from nncomp.frontend.common.imported import Imported
 from nncomp.frontend.common.translation import Translation
 from nncomp.frontend.onnx import sequences, survey
 from nncomp.frontend.onnx.files import dtype_name, read_model, read_tensor
@@ -56,7 +57,9 @@ def import_model(
     results = dict(zip(wanted, importer.translate(nodes, wanted, scope)))
     if not all(isinstance(name, str) for name in [*given, *results]):
         raise ModelError("the name of an input or output is not valid UTF-8")
-    return importer.graph(given.values(), results)
+    pairs = ((entry.key, entry.value) for entry in model.metadata_props)
+    metadata = {key: text for key, text in pairs if isinstance(key, str) and isinstance(text, str)}
+    return Imported(importer.graph(given.values(), results), metadata)
 
 
 def _declare(entry: onnx.ValueInfoProto, shapes: Shapes) -> ops.Input:

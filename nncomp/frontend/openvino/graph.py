@@ -4,6 +4,7 @@ import graphlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 from xml.etree import ElementTree
 
 from nncomp.frontend.common.op_builder import OpBuilder
@@ -68,8 +69,12 @@ def read_entries(root: ElementTree.Element, weights: bytes, onnx: OpBuilder) -> 
 
 
 def translate(
-    entries: Mapping[int, Entry], parameters: Mapping[int, Value], wanted: Sequence[Port]
+    entries: Mapping[int, Entry],
+    parameters: Mapping[int, Value],
+    wanted: Sequence[Port],
+    own: Mapping[str, Any] = {},
 ) -> list[Value]:
+    """`own` has converters, by type, for the layers that only this graph may have."""
     tensors: dict[Port, Value] = {(at, 0): x for at, x in parameters.items()}
 
     def look_up(port: Port, reader: str = "Result") -> Value:
@@ -79,15 +84,19 @@ def translate(
             raise ModelError(f"output {port[1]} of {entries[port[0]].describe()} is not supported")
         return tensors[port]
 
-    for at in _needed_layers(entries, list(wanted)):
+    for at in _needed_layers(entries, list(wanted), own):
         entry = entries[at]
-        results = _translate(entry, [look_up(port, entry.layer.type) for port in entry.sources])
+        results = _translate(
+            entry, [look_up(port, entry.layer.type) for port in entry.sources], own
+        )
         tensors.update(((at, position), value) for position, value in enumerate(results))
         entry.layer.onnx.made.extend(results)
     return [look_up(port) for port in wanted]
 
 
-def _needed_layers(entries: Mapping[int, Entry], ports: list[Port]) -> list[int]:
+def _needed_layers(
+    entries: Mapping[int, Entry], ports: list[Port], own: Mapping[str, Any]
+) -> list[int]:
     needs: dict[int, list[int]] = {}
     while ports:
         if (at := ports.pop()[0]) not in needs:
@@ -101,20 +110,20 @@ def _needed_layers(entries: Mapping[int, Entry], ports: list[Port]) -> list[int]
     lacking = {
         (x.layer.type, x.layer.opset): x.describe()
         for x in map(entries.__getitem__, order)
-        if (x.layer.type, x.layer.opset) not in CONVERTERS
+        if (x.layer.type, x.layer.opset) not in CONVERTERS and x.layer.type not in own
     }
     if lacking:
         raise ModelError(f"these are not supported: {', '.join(list(lacking.values())[:20])}")
     return order
 
 
-def _translate(entry: Entry, inputs: Sequence[Value]) -> list[Value]:
+def _translate(entry: Entry, inputs: Sequence[Value], own: Mapping[str, Any]) -> list[Value]:
     layer = entry.layer
     try:
         layer.choose("auto_broadcast", {"numpy": 0, "none": 0}, "numpy")
         with named(entry.name):
             inputs = all_stretchable(inputs) if "auto_broadcast" in layer.attributes else inputs
-            made = CONVERTERS[layer.type, layer.opset](layer, *inputs)
+            made = (own.get(layer.type) or CONVERTERS[layer.type, layer.opset])(layer, *inputs)
         results = [made] if isinstance(made, Value) else list(made)
         for port, value in zip(entry.outputs, results):
             _check_shape([int(size.text or "") for size in port.findall("dim")], value)

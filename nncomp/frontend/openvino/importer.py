@@ -6,9 +6,11 @@ from typing import Any
 from xml.etree import ElementTree
 
 from nncomp.frontend.common.files import file_beside, read_bytes
+from nncomp.frontend.common.imported import Imported
 from nncomp.frontend.common.op_builder import OpBuilder
 from nncomp.frontend.onnx import survey
 from nncomp.frontend.openvino.graph import Entry, Port, aliases, read_entries, translate
+from nncomp.frontend.openvino.variables import Variables
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph
@@ -40,19 +42,27 @@ def import_ir(
 ) -> Graph:
     onnx = OpBuilder()
     try:
-        entries = read_entries(_parse(xml), weights, onnx)
+        entries = read_entries(root := _parse(xml), weights, onnx)
         declared = {
             at: _declare(x, shapes) for at, x in entries.items() if x.layer.type == "Parameter"
         }
         wanted = _wanted_ports(entries, outputs)
+        assigns = {at: x for at, x in entries.items() if x.layer.type == "Assign"}
+        variables = Variables({x.layer.attributes["variable_id"] for x in assigns.values()})
     except (LookupError, ValueError) as error:
         if isinstance(error, NncompError):
             raise
         raise ModelError(f"its layers, ports or edges are malformed ({error!r})") from None
     inputs, _ = specialize_inputs(list(declared.values()), shapes, constants)
     parameters = {at: inputs[x] for at, x in declared.items()}
-    results = translate(entries, parameters, list(wanted.values()))
-    return onnx.graph(inputs.values(), dict(zip(wanted, results)))
+    ports = [*wanted.values(), *(x.sources[0] for x in assigns.values())]
+    results = translate(entries, parameters, ports, {"ReadValue": variables.read})
+    for entry, result in zip(assigns.values(), results[len(wanted) :]):
+        variables.assign(entry.layer, result)
+    given = [*inputs.values(), *variables.states.values()]
+    graph = onnx.graph(given, dict(zip(wanted, results)) | variables.outputs)
+    described = root.iterfind("rt_info/model_info/*[@value]")
+    return Imported(graph, {x.tag: x.attrib["value"] for x in described})
 
 
 def _parse(xml: bytes) -> ElementTree.Element:

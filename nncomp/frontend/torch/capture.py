@@ -31,13 +31,16 @@ class Capture:
     symbol_names: Mapping[str, str] = field(default_factory=dict)
     module: torch.nn.Module | None = None
     comparisons: Sequence[Comparison] = ()
+    is_from_file: bool = False
 
 
 def capture_model(model: Any, example_inputs: Any, dynamic_shapes: Any, shapes: Shapes) -> Capture:
     if not isinstance(model, torch.nn.Module):
         if example_inputs is not None or dynamic_shapes is not None:
             raise InputError("example_inputs and dynamic_shapes are for a module, not an export")
-        return Capture(_read(model) if isinstance(model, Path) else model)
+        return (
+            Capture(_read(model), is_from_file=True) if isinstance(model, Path) else Capture(model)
+        )
     if example_inputs is None:
         raise InputError("a module needs example_inputs: a tensor, a tuple, or a mapping by name")
     for name, part in model.named_modules():

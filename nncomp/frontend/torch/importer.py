@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from nncomp.frontend.common.imported import Buffers, Imported
 from nncomp.frontend.torch import survey
 from nncomp.frontend.torch.assertions import add_assertions, with_assertions
+from nncomp.frontend.torch.buffers import buffer_keys, state_of, take_writes
 from nncomp.frontend.torch.call import as_tensor, dtype_name
 from nncomp.frontend.torch.capture import Capture
 from nncomp.frontend.torch.complex_numbers import Complex
@@ -70,23 +73,28 @@ def _output_names(program: ExportedProgram) -> list[str]:
     ]
 
 
-def _drop_writes(program: ExportedProgram) -> None:
-    """The new values of inputs come before the outputs. An artifact leaves its inputs alone."""
-    changed = [spec for spec in program.graph_signature.output_specs if spec.target]
-    for spec in changed:
-        if spec.kind.name != "USER_INPUT_MUTATION":
-            raise ModelError(
-                f"the model changes {spec.target!r} in place; return the new value instead"
-            )
-    output = program.graph.output_node()
-    output.args = (output.args[0][len(changed) :],)
+def import_program(capture: Capture) -> Imported:
+    keys = buffer_keys(capture)
+    labels = {key: name for name, key in reversed(keys.items())}
+
+    def with_states(shared: Mapping[Hashable, str]) -> Graph:
+        return _translated(capture, keys, labels | dict(shared), set(shared))
+
+    return Imported(with_states({}), {}, Buffers(labels, with_states) if keys else None)
 
 
-def import_program(capture: Capture) -> Graph:
+def _translated(
+    capture: Capture,
+    keys: Mapping[str, Hashable],
+    labels: Mapping[Hashable, str],
+    shared: set[Hashable],
+) -> Graph:
+    """The `shared` buffers are states, as are those that the program writes."""
     exported = capture.program
     program = _decomposed(exported)
-    signature = program.graph_signature
-    _drop_writes(program)
+    signature, written = program.graph_signature, take_writes(program)
+    changing = {keys[name] for name in written if name in keys}
+    states: dict[Hashable, ops.State] = {}
     survey.check_supported(program.graph)
     if survey.has_complex(program.graph.output_node().all_input_nodes):
         raise ModelError("an output is complex; return torch.view_as_real of it")
@@ -96,7 +104,11 @@ def import_program(capture: Capture) -> Graph:
     constants: dict[Any, Value | Complex] = {}
     for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder")):
         example = node.meta.get("val")
-        if spec.kind.name != "USER_INPUT":
+        if (key := keys.get(spec.target)) in changing or (key in shared and node.users):
+            if key not in states:  # one buffer may have two names
+                states[key] = state_of(tensors[spec.target], labels[key], key in changing)
+            importer.values[node] = ops.widened(states[key])
+        elif spec.kind.name != "USER_INPUT":
             tensor = tensors[spec.target]  # tied weights are one tensor under two names
             key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
             importer.values[node] = constants[key] = constants.get(key) or constant_of(tensor)
@@ -108,18 +120,25 @@ def import_program(capture: Capture) -> Graph:
         else:
             importer.values[node] = example
     importer.translate(program.graph)
-    outputs = {}
-    for name, node in zip(_output_names(program), program.graph.output_node().args[0]):
+    outputs, results = {}, program.graph.output_node().args[0]
+    for name, node in zip(_output_names(program), results[len(written) :]):
         if not isinstance(node, torch.fx.Node):  # None, or a fixed number
             continue
         if isinstance(example := node.meta.get("val"), torch.Tensor):
             outputs[name] = ops.cast(importer.values[node], dtype_name(example.dtype))
         elif survey.symbols_of(node):  # a number that depends on data
             outputs[name] = as_tensor(importer.values[node])
-    graph = importer.graph(inputs, outputs)
+    for name, node in zip(written, results):
+        if name not in keys:
+            raise ModelError(
+                f"buffer {name!r} is empty; to let a cache grow, pass it in and return it"
+            )
+        state = states[keys[name]]
+        outputs[state.output] = ops.cast(importer.values[node], state.dtype)
+    graph = importer.graph([*inputs, *states.values()], outputs)
     guards = [*graph.guards, *guards_of(exported, program, sizes)]
     guards += small_size_guards(capture, Graph(inputs, {}, guards), sizes)
-    return Graph(inputs, outputs, guards, graph.binds)
+    return Graph(graph.inputs, outputs, guards, graph.binds)
 
 
 def constant_of(tensor: torch.Tensor) -> Any:

@@ -187,13 +187,17 @@ class _Trials:
             for label, shape in self._shapes.items():
                 static = dims.static([dims.substitute(size, assignment) for size in shape])
                 inputs[label] = _varied(resized(inputs[label], static), trial)
+            names = self._program.graph_signature.buffers  # whose new values are results too
             if self._module is None or as_compiled:
                 tensors = {**self._program.state_dict, **self._program.constants}
+                tensors |= {name: tensors[name].clone() for name in names}
                 operands = (inputs.get(x.name, tensors.get(spec.target)) for spec, x in self._specs)
-                return list(_Replay(self._program.graph_module, as_compiled).run(*operands))
+                results = _Replay(self._program.graph_module, as_compiled).run(*operands)
+                return [*results, *(tensors[name] for name in names)]
             arguments, keywords = self._program.call_spec.in_spec.unflatten(inputs.values())
             with left_unchanged(self._module):
-                return pytree.tree_leaves(self._module(*arguments, **keywords))
+                results = pytree.tree_leaves(self._module(*arguments, **keywords))
+                return [*results, *map(self._module.get_buffer, names)]
         return None
 
 

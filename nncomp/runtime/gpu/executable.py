@@ -144,7 +144,11 @@ class GpuExecutable:
         return [self._arena.address + offset for offset in offsets], total
 
     def _nodes(
-        self, function: Keys, sizes: Sizes, spaces: Mapping[str, Sequence[int]], events: Sequence[int]
+        self,
+        function: Keys,
+        sizes: Sizes,
+        spaces: Mapping[str, Sequence[int]],
+        events: Sequence[int],
     ) -> Iterator[tuple[str, Any]]:
         for step, launch in enumerate(function["launches"]):
             if events:

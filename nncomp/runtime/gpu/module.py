@@ -12,13 +12,13 @@ from nncomp.runtime.devices import Device
 from nncomp.runtime.errors import InputError, check_message
 from nncomp.runtime.formulas import compute
 from nncomp.runtime.function import Function
-from nncomp.runtime.session import States
 from nncomp.runtime.gpu import driver
 from nncomp.runtime.gpu.executable import GpuExecutable, Sizes
 from nncomp.runtime.gpu.memory import VECTOR_BYTES, DeviceArray
 from nncomp.runtime.module import Module
 from nncomp.runtime.ndarray import NDArray, device_of
 from nncomp.runtime.seeds import RandomStates
+from nncomp.runtime.session import States
 from nncomp.runtime.signature import TensorSpec, check_disjoint, check_names, checked
 
 _RELATIONS = {"==": operator.eq, "<=": operator.le, ">=": operator.ge}
@@ -91,9 +91,7 @@ class GpuFunction(Function):
         sizes, tensors = self._prepare(inputs)
         return self._launch(self._executable.time_steps, sizes, tensors)
 
-    def _launch(
-        self, run: Callable[..., Any], sizes: Sizes, tensors: list[DeviceArray]
-    ) -> Any:
+    def _launch(self, run: Callable[..., Any], sizes: Sizes, tensors: list[DeviceArray]) -> Any:
         self._executable.card.check_process()  # after a fork, nobody might release the lock
         addresses = [tensor.address for tensor in tensors]
         with self._executable.lock:
