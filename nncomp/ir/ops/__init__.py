@@ -101,6 +101,7 @@ from nncomp.ir.ops.views import (
     Transpose,
     along,
     broadcast,
+    flat,
     reshape,
     swap_last_axes,
 )
