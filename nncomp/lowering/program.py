@@ -1,5 +1,6 @@
 """Runs the passes on each function, and lowers what they leave."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 
 from nncomp.ir import dims
@@ -13,6 +14,7 @@ from nncomp.passes.cleanup import unify_symbols
 from nncomp.passes.legalize import legalize
 from nncomp.passes.pipeline import Hook, Pipeline, run_passes
 from nncomp.passes.settings import Settings
+from nncomp.passes.shared_weights import shared_sizes
 
 
 def make_program(
@@ -25,6 +27,8 @@ def make_program(
     """It empties `graphs`, so that each one's weights can die as they are packed."""
     for name in [name for name in graphs if states_of(graphs[name])]:
         graphs[name] = unify_symbols(with_state_guards(graphs[name]))
+    if len(graphs) > 1:
+        settings = dataclasses.replace(settings, shared_sizes=shared_sizes(graphs.values()))
     pool, states, functions = pool or WeightPool(), program_states(graphs), {}
     for name in list(graphs):
         hooks = hooks_for(graphs[name])

@@ -10,6 +10,7 @@ from nncomp.passes.cleanup import fold_constants
 from nncomp.passes.engine import Rule, rewrite, rule
 from nncomp.passes.extensions import Extension
 from nncomp.passes.settings import current_settings, current_target
+from nncomp.passes.shared_weights import for_any_size, weights_size
 from nncomp.schedules.choices import Schedule
 
 
@@ -61,10 +62,15 @@ def takes_schedule(node: Value, target: Target) -> bool:
 def select_schedules(graph: Graph, *own: Extension) -> Graph:
     """Replace nodes with scheduled ones. Packing appears as ordinary views and a Store."""
     target, choose = current_target(), current_settings().choose
+    shared_sizes = current_settings().shared_sizes
 
     def as_rule(op: type[Value], schedule: Schedule) -> Rule:
         def apply(node: Value) -> Value | None:
-            return schedule(node, target, choose(node)) if takes_schedule(node, target) else None
+            if not takes_schedule(node, target):
+                return None
+            if weights_size(node) in shared_sizes:
+                return for_any_size(node, lambda general: schedule(general, target, choose(node)))
+            return schedule(node, target, choose(node))
 
         return Rule(schedule.__name__, (op,), apply)
 

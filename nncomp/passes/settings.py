@@ -21,6 +21,7 @@ class Settings:
     precision: str = "float32"
     choose: Callable[[Value], Choices] = lambda _: Choices()
     guesses: Mapping[str, int] = field(default_factory=dict)  # of symbols, by name
+    shared_sizes: frozenset[int] = frozenset()  # of the weights that several functions multiply by
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -46,7 +46,7 @@ def test_it_needs_only_the_c_library_and_exports_only_its_own_names(folder):
     dynamic = run(folder, need("readelf"), "--dynamic", "libtable.so").decode()
     assert all(re.match(r"lib(c|m|pthread)\.|ld-", x) for x in re.findall(r"\[(.*)]", dynamic))
     names = run(folder, "nm", "-D", "--defined-only", "-j", "libtable.so").decode().split()
-    assert [x for x in names if not x.startswith("table_")] == ["nncomp_context_create_2"]
+    assert [x for x in names if not x.startswith("table_")] == ["nncomp_context_create_3"]
 
 
 def test_describing_and_running_on_pointers(folder):

@@ -6,11 +6,12 @@ import numpy as np
 import onnx
 import pytest
 from streaming import counter
-from support import assert_close, onnx_model, random_array, tensor
+from support import assert_close, onnx_model, random_array, random_inputs, tensor, weights
 
 import nncomp
 from nncomp import runtime
-from nncomp.ir import Graph, ops, symbol
+from nncomp.ir import Graph, evaluate, ops, symbol
+from nncomp.tools.samples import relative_error
 
 WEIGHTS = random_array((256, 384))
 
@@ -26,6 +27,24 @@ def test_a_layer_that_two_functions_share_is_stored_once(rows, target, tmp_path)
     models = {"encode": layer(rows[0], ops.Tanh), "decode": layer(rows[1], ops.Neg)}
     nncomp.compile(models, target).save(tmp_path / "model.nnc")
     assert (tmp_path / "model.nnc").stat().st_size < 1.5 * WEIGHTS.nbytes
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_shared_layers_give_each_functions_own_results(precision):
+    def model(batch, side):
+        x = tensor("x", batch, 32, side, side)
+        y = ops.Conv(x, weights(64, 32, 3, 3), (1, 1), (1, 1), (1, 1), (1, 1), 1)
+        return Graph([x], {"y": ops.Transpose(y, (0, 2, 3, 1)) @ weights(64, 96)})
+
+    models = {"small": model(1, 1), "large": model(2, 30)}
+    artifact = nncomp.compile(models, precision=precision)
+    alone = nncomp.compile(model(symbol("n"), symbol("s")), precision=precision)
+    sizes = [sum(x.nbytes for x in next(iter(y._weights.values()))) for y in (artifact, alone)]
+    assert sizes[0] <= sizes[1]
+    for name, graph in models.items():
+        inputs = random_inputs(graph)
+        actual, expected = artifact.load()[name](**inputs), evaluate(graph, inputs)["y"]
+        assert relative_error(np.asarray(actual), expected) < (1e-5 if precision == "float32" else 2e-2)
 
 
 def check_functions(module):

@@ -36,9 +36,6 @@ _PLACEMENT = f"SECTIONS {{ {SECTION} : {{ KEEP(*({SECTION})) }} }} INSERT AFTER 
 # Each library exports this, and the dynamic linker picks one. So a program has one thread pool.
 _SHARED = f"nncomp_context_create_{SUPPORT_VERSION}"
 _HEADING = re.compile(rb'/\* The model "\w+", compiled by nncomp\.')  # of interface.h
-_FUNCTIONS = (
-    "create destroy seed input_count output_count input output run run_dlpack target last_error"
-)
 
 
 def _choose_variants(manifest: Mapping[str, Any], architecture: str | None) -> list[Any]:
@@ -84,23 +81,26 @@ def export_library(
         files.scratch_folder() as folder,
     ):
         loaded = [{key: x[key] for key in x if key != "object"} for x in variants]
+        members = [x[key] for x in variants for key in ("support", "code")]
+        members += manifest.get("attachments", {}).values()
         with (folder / "model.nnc").open("wb") as file:
             starts = write_container(
                 file,
                 {**manifest, "variants": loaded},
-                {x[key]: code[x[key]] for x in variants for key in ("support", "code")},
+                {member: code[member] for member in members},
                 {x["weights"]: weights[x["weights"]] for x in variants},
             )
-        exported = " ".join(f"{name}_{function};" for function in _FUNCTIONS.split())
+        declared = re.findall(rf"(?m)^\w.*[ *]({name}_\w+)\(", header.decode())
+        exported = " ".join(f"{function};" for function in declared)
         inputs = {
-            "interface.c": template("interface.c").encode(),
+            "interface.c": (template("interface.c") + template("sessions.c")).encode(),
             "support.c": support_source(),
             "embedded.s": _EMBEDDED.encode(),
             **{f"variant{number}.o": code[x["object"]] for number, x in enumerate(variants)},
         }
         others = {
             "interface.h": header,
-            "tables.h": format_tables(manifest, variants, starts, weights).encode(),
+            "tables.h": format_tables(manifest, variants, starts, code, weights).encode(),
             "exports.map": f"{{ global: {exported} {_SHARED}; local: *; }};".encode(),
             "placement.ld": _PLACEMENT.encode(),
         }

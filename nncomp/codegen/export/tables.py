@@ -10,6 +10,7 @@ import numpy as np
 from nncomp.codegen.container import Weights
 from nncomp.ir.program import joined
 from nncomp.ir.types import bits
+from nncomp.runtime.archive import functions_of
 from nncomp.runtime.errors import ArtifactError
 from nncomp.runtime.features import required_bits
 
@@ -56,27 +57,61 @@ def _checksum(tensors: Sequence[np.ndarray]) -> tuple[int, tuple[int, int]]:
     return size, (total % 2**64, running % 2**64)
 
 
+def _function_tables(manifest: Mapping[str, Any]) -> list[str]:
+    """Each array ends in an empty row, since C has no empty arrays."""
+    functions, lines, rows = [x[:2] for x in functions_of(manifest, {})], [], []
+    for number, (name, own) in enumerate(functions):
+        listed = _braces([*map(_tensor, own["inputs"] + own["outputs"]), "{0}"])
+        lines.append(f"static const nncomp_tensor_info tensors{number}[] = {listed};")
+        counts = len(own["inputs"]), len(own["outputs"])
+        info = [_string(name), *counts, f"tensors{number}", f"tensors{number} + {counts[0]}"]
+        rows.append(_braces([_braces(info), *(int(bool(own.get(x))) for x in ("random", "uses"))]))
+    states = [
+        _braces([_tensor(x), _braces(x["start"]), x["outer_axis"]]) for x in manifest.get("states", ())
+    ]
+    most = max(len(own["inputs"] + own["outputs"]) for _, own in functions)
+    has_main = len(functions) == 1 or functions[0][0] == "main"
+    return [
+        f"enum {{ FUNCTIONS = {len(functions)}, TENSORS = {max(most, 1)} }};",
+        f"enum {{ STATES = {len(states)}, HAS_MAIN = {int(has_main)} }};",
+        *lines,
+        f"static const struct function functions[] = {_braces(rows)};",
+        f"static const struct state_info states[] = {_braces([*states, '{{0}}'])};",
+    ]
+
+
+def _entries(table: str, rows: Iterable[tuple[str, str, int]]) -> str:
+    listed = (_braces([_string(name), data, size]) for name, data, size in rows)
+    return f"static const struct entry {table}[] = {_braces([*listed, '{0}'])};"
+
+
 def format_tables(
     manifest: Mapping[str, Any],
     variants: Sequence[Mapping[str, Any]],
     starts: Mapping[str, int],
+    code: Mapping[str, bytes],
     weights: Weights,
 ) -> str:
-    tensors = [*manifest["inputs"], *manifest["outputs"]]
+    texts, attached = (manifest.get(key, {}).items() for key in ("metadata", "attachments"))
+    files = ((name, f"nncomp_embedded + {starts[x]}", len(code[x])) for name, x in attached)
     lines = [
-        f"enum {{ INPUTS = {len(manifest['inputs'])}, TENSORS = {len(tensors)} }};",
-        f"enum {{ IS_RANDOM = {int(manifest.get('random', False))} }};",
-        f"static const nncomp_tensor_info tensors[] = {_braces(map(_tensor, tensors))};",
+        *_function_tables(manifest),
+        _entries("metadata", ((key, _string(text), 0) for key, text in texts)),
+        _entries("attachments", files),
     ]
     rows = []
     for number, variant in enumerate(variants):
-        if not re.fullmatch(r"\w+", entry := variant["object_entry"], re.A):
-            raise ArtifactError(f"{entry!r} is not the name of an entry point")
+        entries = [own["object_entry"] for *_, own in functions_of(manifest, dict(variant))]
+        if wrong := [entry for entry in entries if not re.fullmatch(r"\w+", entry, re.A)]:
+            raise ArtifactError(f"{wrong[0]!r} is not the name of an entry point")
+        initial = (int(variant["initial"].get(x["name"], -1)) for x in manifest.get("states", ()))
         needs = required_bits(variant["architecture"], variant["features"])
         listed = (_braces([_string(feature), *word, f"{mask}u"]) for feature, word, mask in needs)
         checks = _braces(map(_message, variant["checks"]))
         lines += (
-            f"entry_point {entry};",
+            f"entry_point {', '.join(entries)};",
+            f"static entry_point *const entries{number}[] = {_braces(entries)};",
+            f"static const int64_t initial{number}[] = {_braces(initial)};",
             f"static const struct need needs{number}[] = {_braces([*listed, '{0}'])};",
             f"static const char *const checks{number}[] = {checks};",
         )
@@ -86,11 +121,8 @@ def format_tables(
             size,
             _braces(f"{x}u" for x in sums),
         )
-        rows.append(
-            _braces(
-                [_string(variant["target"]), entry, *place, f"needs{number}", f"checks{number}"]
-            )
-        )
+        tables = (f"{name}{number}" for name in ("needs", "checks", "initial"))
+        rows.append(_braces([_string(variant["target"]), f"entries{number}", *place, *tables]))
     return "\n".join([*lines, f"static const struct variant variants[] = {_braces(rows)};\n"])
 
 
@@ -100,8 +132,15 @@ def describe_tensors(manifest: Mapping[str, Any]) -> str:
     def quoted(item: object) -> str:
         return re.sub(r"(?<=[*/?])(?=[*/?])", " ", json.dumps(item))
 
-    return "\n".join(
-        f" *   {kind} {number}: {quoted(x['name'])}, {x['dtype']}{quoted(x['shape'])}"
-        for kind in ("input", "output")
-        for number, x in enumerate(manifest[f"{kind}s"])
-    )
+    def lines(kind: str, tensors: Iterable[Mapping[str, Any]]) -> list[str]:
+        return [
+            f" *   {kind} {number}: {quoted(x['name'])}, {x['dtype']}{quoted(x['shape'])}"
+            for number, x in enumerate(tensors)
+        ]
+
+    found = []
+    for name, own, _ in functions_of(manifest, {}):
+        found += [f" * function {quoted(name)}"] if "functions" in manifest else []
+        found += lines("input", own["inputs"]) + lines("output", own["outputs"])
+    states = lines("state", manifest.get("states", ()))
+    return "\n".join([*found, " * kept by a session", *states] if states else found)
