@@ -22,15 +22,15 @@ def weights_size(node: Value) -> int | None:
 
 def shared_sizes(graphs: Iterable[Graph]) -> frozenset[int]:
     """Passes scale and transpose weights, so they are known by their number from here on."""
-    operands: dict[Hashable, dict[Graph, set[dims.Shape]]] = collections.defaultdict(dict)
+    operands: dict[tuple[int, float, float], dict[Graph, set[dims.Shape]]] = {}
     for graph in graphs:
         for node, size in _layers(graph):
             stored = (x.data for x in walk(node.operands[1:]) if isinstance(x, ops.Constant))
             data = max(stored, key=lambda x: x.size)
             key = size, float(data.min()), float(data.max())
-            operands[key].setdefault(graph, set()).add(node.operands[0].shape)
+            operands.setdefault(key, {}).setdefault(graph, set()).add(node.operands[0].shape)
     return frozenset(
-        key[0]  # type: ignore[index]
+        key[0]
         for key, shapes in operands.items()
         if len(shapes) > 1 and len(set().union(*shapes.values())) > 1
     )
@@ -45,22 +45,23 @@ def _layers(graph: Graph) -> Iterator[tuple[Value, int]]:
 
 
 def for_any_size(node: Value, schedule: Callable[[Value], Value | None]) -> Value | None:
-    x, is_conv = node.operands[0], isinstance(node, ops.Conv)
-    if not is_conv:
-        x = ops.reshape(x, (dims.product(x.shape[:-1]), x.shape[-1]))
-    free = [axis for axis in range(x.rank) if axis != 1]
-    symbols = {axis: dims.Symbol(f"shared axis {axis}", 0, dims.MAX_SYMBOLIC_SIZE) for axis in free}
-    shape = tuple(dims.of(symbols[at]) if at in symbols else n for at, n in enumerate(x.shape))
-    # What rounds or pads the operand is part of the choice, so the stand-in goes beneath it.
-    source, casts = x, []
+    # What rounds the operand is part of the choice, so the stand-in goes beneath that.
+    source, casts = node.operands[0], []
     while isinstance(source, ops.Cast):
-        source, casts = source.x, [source.dtype, *casts]
-    general = stand_in = ops.Input("", source.dtype, shape)
+        casts.insert(0, source.dtype)
+        source = source.x
+    if not isinstance(node, ops.Conv):
+        source = ops.reshape(source, (dims.product(source.shape[:-1]), source.shape[-1]))
+    free = [axis for axis in range(source.rank) if axis != 1]
+    symbols = {axis: dims.Symbol(f"shared axis {axis}", 0, dims.MAX_SYMBOLIC_SIZE) for axis in free}
+    shape = tuple(dims.of(symbols[at]) if at in symbols else n for at, n in enumerate(source.shape))
+    stand_in = ops.Input("", source.dtype, shape)
+    general: Value = stand_in
     for dtype in casts:
         general = ops.Cast(general, dtype)
     if (scheduled := schedule(node.rebuilt([general, *node.operands[1:]]))) is None:
         return None
-    sizes = {symbol: x.shape[axis] for axis, symbol in symbols.items()}
+    sizes = {symbol: source.shape[axis] for axis, symbol in symbols.items()}
     kept = {x: x for x in node.operands[1:]} | {stand_in: source}
     made = substituted(walk([scheduled], kept.__contains__), sizes, kept)
     return ops.reshape(made[scheduled], node.shape)
