@@ -4,8 +4,7 @@ A schedule's packing depends on how many rows it expects. Where functions differ
 schedules the layer as if its sizes were symbolic.
 """
 
-import collections
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph, substituted, walk
@@ -46,7 +45,8 @@ def _layers(graph: Graph) -> Iterator[tuple[Value, int]]:
 
 def for_any_size(node: Value, schedule: Callable[[Value], Value | None]) -> Value | None:
     # What rounds the operand is part of the choice, so the stand-in goes beneath that.
-    source, casts = node.operands[0], []
+    source = node.operands[0]
+    casts: list[str] = []
     while isinstance(source, ops.Cast):
         casts.insert(0, source.dtype)
         source = source.x

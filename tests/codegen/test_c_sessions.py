@@ -60,14 +60,16 @@ def test_functions_states_and_mistakes(tmp_path):
     table_model *model = table_create(1);
     float x[16], held[24] = {0};
     for (int i = 0; i < 16; i++) x[i] = i;
-    nncomp_tensor pair = {x, {2}}, two = {x, {1, 2, 2, 4}}, one = {x, {1, 2, 1, 4}}, y = {0}, z = {0};
+    nncomp_tensor pair = {x, {2}}, two = {x, {1, 2, 2, 4}}, one = {x, {1, 2, 1, 4}};
+    nncomp_tensor y = {0}, z = {0};
     assert(!table_call(model, "negate", &pair, &z));
     FAILS(table_run(model, &pair, &y), "no 'main'");
     FAILS(table_call(model, "neg", &pair, &y), "no function 'neg'");
     FAILS(table_call(model, "add", &pair, NULL), "table_session_run");
 
     table_session *first = table_session_create(model), *fresh = table_session_copy(first);
-    assert(!table_session_run(first, "append", &two, &y) && !table_session_run(first, "add", &pair, NULL));
+    assert(!table_session_run(first, "append", &two, &y));
+    assert(!table_session_run(first, "add", &pair, NULL));
     table_session *second = table_session_copy(first);
     y.data = NULL;
     assert(!table_session_run(second, "append", &one, &y) && ((float *)y.data)[4] == 12);
@@ -90,4 +92,6 @@ def test_functions_states_and_mistakes(tmp_path):
     assert(held[1] == 20 && ((float *)z.data)[1] == -1);
     table_session_destroy(first), table_session_destroy(second), table_session_destroy(fresh);
     table_destroy(model);"""
-    run_checked(tmp_path, nncomp.compile(models, TARGET, state={"past": "present"}, **options), body)
+    run_checked(
+        tmp_path, nncomp.compile(models, TARGET, state={"past": "present"}, **options), body
+    )

@@ -44,7 +44,9 @@ def test_shared_layers_give_each_functions_own_results(precision):
     for name, graph in models.items():
         inputs = random_inputs(graph)
         actual, expected = artifact.load()[name](**inputs), evaluate(graph, inputs)["y"]
-        assert relative_error(np.asarray(actual), expected) < (1e-5 if precision == "float32" else 2e-2)
+        assert relative_error(np.asarray(actual), expected) < (
+            1e-5 if precision == "float32" else 2e-2
+        )
 
 
 def check_functions(module):

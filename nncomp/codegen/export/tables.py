@@ -67,7 +67,8 @@ def _function_tables(manifest: Mapping[str, Any]) -> list[str]:
         info = [_string(name), *counts, f"tensors{number}", f"tensors{number} + {counts[0]}"]
         rows.append(_braces([_braces(info), *(int(bool(own.get(x))) for x in ("random", "uses"))]))
     states = [
-        _braces([_tensor(x), _braces(x["start"]), x["outer_axis"]]) for x in manifest.get("states", ())
+        _braces([_tensor(x), _braces(x["start"]), x["outer_axis"]])
+        for x in manifest.get("states", ())
     ]
     most = max(len(own["inputs"] + own["outputs"]) for _, own in functions)
     has_main = len(functions) == 1 or functions[0][0] == "main"
