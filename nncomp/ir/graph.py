@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
@@ -14,7 +16,11 @@ from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError
 
 
-def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+def walk(
+    roots: Iterable[Value],
+    stop: Callable[[Value], bool] = lambda _: False,
+    operands: Callable[[Any], Iterable[Value]] = operator.attrgetter("operands"),
+) -> list[Value]:
     """Every value that `roots` need, operands first. It does not look behind a `stop` value."""
     order: list[Value] = []
     seen: set[Value] = set()
@@ -23,7 +29,7 @@ def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
         for operand in stack[-1][1]:
             if operand not in seen:
                 seen.add(operand)
-                stack.append((operand, iter(() if stop(operand) else operand.operands)))
+                stack.append((operand, iter(() if stop(operand) else operands(operand))))
                 break
         else:
             if (finished := stack.pop()[0]) is not None:
