@@ -16,7 +16,7 @@ from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
 from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.kernel.statements import Loop, Phase, Statement
 from nncomp.ir.kernel.verifier import verify_kernel
-from nncomp.ir.program import Program
+from nncomp.ir.program import Function
 from nncomp.ir.target import Target
 from nncomp.runtime.executable import Status
 
@@ -27,7 +27,7 @@ _X86_REGISTERS = {128: "xmm", 256: "ymm", 512: "zmm"}
 @dataclass(frozen=True)
 class Setting:
     target: Target
-    emit_region: Callable[[Program], ir.Function] | None = None
+    emit_region: Callable[[Function], ir.Function] | None = None
     backend: str = "llvm"
     # The phases that are left to numba, which the module only declares.
     sources: list[Source] = field(default_factory=list)
@@ -238,7 +238,8 @@ class _Body:
             builder, records, sum(1 + len(x.shape) for x in call.program.inputs.values())
         )
         context = builder.load(word(builder, self._closure, Closure.CONTEXT), typ=POINTER)
-        arguments = context, self._buffers[call.weights.name], records, outputs
+        weights = builder.load(word(builder, self._closure, Closure.WEIGHTS), typ=POINTER)
+        arguments = context, weights, records, outputs
         assert self._emit_region
         self._assigned[call.status] = builder.call(self._emit_region(call.program), arguments)
 
