@@ -263,7 +263,7 @@ def back_end(
 ) -> Callable[[Program, Target, Sequence[str], Listing | None], Artifact]:
     """What it lacks is told now, before the wait."""
     if not target.is_gpu:
-        link.find_compiler(target.architecture)
+        link.start_support_library(link.find_compiler(target.architecture))
         return functools.partial(build_artifact, backend=backend)
     try:
         from nncomp.codegen.cuda import build

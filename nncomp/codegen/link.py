@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from nncomp.codegen.support import support_source
@@ -72,6 +73,22 @@ def link(compiler: Compiler, code: bytes) -> bytes:
     return _shared_object(compiler, "model.o", code, "-lm")
 
 
+def start_support_library(compiler: Compiler) -> Future[bytes]:
+    """Once in each process, and on another thread, since the passes keep only one core busy."""
+    return _started(compiler, os.getpid())  # a forked child does not have that thread
+
+
 @functools.cache
+def _started(compiler: Compiler, _: int) -> Future[bytes]:
+    future = (thread := ThreadPoolExecutor(1)).submit(_build_support, compiler)
+    thread.shutdown(wait=False)
+    return future
+
+
 def support_library(compiler: Compiler) -> bytes:
+    early = start_support_library(compiler)
+    return _build_support(compiler) if early.exception() else early.result()  # it may be mended
+
+
+def _build_support(compiler: Compiler) -> bytes:
     return _shared_object(compiler, "support.c", support_source(), *C_FLAGS)

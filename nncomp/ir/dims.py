@@ -12,8 +12,9 @@ import contextvars
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias, overload
 
 from nncomp.ir.limits import MAX_FORMULA_LENGTH, MAX_SYMBOLIC_SIZE
@@ -23,6 +24,7 @@ FROM_DATA = "size#"  # starts the name of a size that the model computes, which 
 _LARGE = 1_000_003  # a size at which no usual range is empty
 _LONGEST_PERIOD = 1024
 USUAL_SIZE = 64
+_KEY = operator.attrgetter("key")
 _GUESSES: contextvars.ContextVar[Mapping[str, int]] = contextvars.ContextVar("guesses")
 
 
@@ -63,12 +65,27 @@ Atom: TypeAlias = Symbol | Call
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Polynomial:
     """A sum of monomials with their coefficients, highest degree first; never a constant."""
 
-    terms: tuple[tuple[Monomial, int], ...] = field(compare=False)
+    terms: tuple[tuple[Monomial, int], ...]
     key: str
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Polynomial) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    @functools.cached_property
+    def _split(self) -> tuple[Polynomial, int]:
+        """The constant term apart. An unrolled loop's offsets differ only in it, so they share
+        the work on the rest."""
+        monomial, constant = self.terms[-1]
+        if monomial:
+            return self, 0
+        return Polynomial(self.terms[:-1], self.key.rpartition("+")[0]), constant
 
     @functools.cached_property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -83,9 +100,12 @@ class Polynomial:
         return max(symbol.lanes for symbol in self.symbols)
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Polynomial):
+        rest, constant = self._split
+        if isinstance(other, int):
+            return _shifted(rest, constant + other)
+        if not isinstance(other, Polynomial):
             return NotImplemented
-        return self if other == 0 else _add(self, other)
+        return _add(rest, other._split[0]) + (constant + other._split[1])
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Polynomial):
@@ -138,7 +158,7 @@ def atoms(dim: Dim) -> list[Atom]:
 def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Dim:
     sums: dict[tuple[str, ...], tuple[Monomial, int]] = {}
     for monomial, coefficient in parts:
-        name = tuple(atom.key for atom in monomial)
+        name = tuple(map(_KEY, monomial))
         sums[name] = monomial, coefficient + (sums[name][1] if name in sums else 0)
     names = sorted((name for name in sums if sums[name][1]), key=lambda name: (-len(name), name))
     if not any(names):
@@ -149,6 +169,14 @@ def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Dim:
     return Polynomial(tuple(sums[name] for name in names), key)
 
 
+def _shifted(rest: Polynomial, constant: int) -> Polynomial:
+    if not constant:
+        return rest
+    total = Polynomial((*rest.terms, ((), constant)), f"{rest.key}+{constant}*")
+    vars(total).update(_split=(rest, constant), symbols=rest.symbols, lanes=rest.lanes)
+    return total
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def _add(left: Dim, right: Dim) -> Dim:
     return from_terms([*terms(left), *terms(right)])
@@ -157,7 +185,7 @@ def _add(left: Dim, right: Dim) -> Dim:
 @functools.lru_cache(maxsize=1 << 14)
 def _multiply(left: Dim, right: Dim) -> Dim:
     return from_terms(
-        (tuple(sorted(mine + theirs, key=lambda atom: atom.key)), a * b)
+        (tuple(sorted(mine + theirs, key=_KEY)), a * b)
         for mine, a in terms(left)
         for theirs, b in terms(right)
     )

@@ -1,10 +1,13 @@
 """Runs numba.cuda and ptxas: from source to PTX, and to machine code for one card."""
 
+import functools
+import os
 import re
 import subprocess
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ from cuda import pathfinder
 from numba import cuda
 from numba.cuda import types
 
+from nncomp.codegen.cache import KernelCache
 from nncomp.codegen.cuda import device, tensor_cores
 from nncomp.files import scratch_folder
 from nncomp.ir.kernel.statements import Phase
@@ -32,6 +36,33 @@ class Compiled:
 
 
 def compile_function(
+    source: str, name: str, parameters: Mapping[str, str], phase: Phase, target: Target
+) -> Compiled:
+    """From the compile cache, if it is there."""
+    cache = KernelCache(target, _tool_versions())
+    key = cache.key(source, parameters, phase.threads, phase.shared_bytes)
+    if entry := cache.get(key):
+        ptx, report, cubin = entry.split(b"\0", 2)
+        return Compiled(ptx.decode(), cubin, report.decode())
+    compiled = _compile(source, name, parameters, phase, target)
+    cache.put(key, f"{compiled.ptx}\0{compiled.report}\0".encode() + compiled.cubin)
+    cache.trim()
+    return compiled
+
+
+@functools.cache
+def _tool_versions() -> object:
+    """NVIDIA's may come from a toolkit rather than a package, so they are known by their files."""
+    paths = (
+        pathfinder.find_nvidia_binary_utility("ptxas"),
+        pathfinder.load_nvidia_dynamic_lib("nvvm").abs_path,
+    )
+    found = [(path, os.path.getsize(path), os.path.getmtime(path)) for path in paths if path]
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    return found, settings, [metadata.version(x) for x in ("numba", "numba-cuda", "llvmlite")]
+
+
+def _compile(
     source: str, name: str, parameters: Mapping[str, str], phase: Phase, target: Target
 ) -> Compiled:
     namespace = device.NAMESPACE | tensor_cores.NAMESPACE | {"__name__": "nncomp_kernel"}

@@ -31,14 +31,15 @@ class Indices:
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self._scopes = [_Scope(builder)]
-        self._symbols: dict[Symbol, tuple[int, ir.Value]] = {}
+        self._symbols: dict[Symbol, ir.Value] = {}
+        self._levels: dict[str, int] = {}  # of the scope that defines each, by its key
 
     @property
     def builder(self) -> ir.IRBuilder:
         return self._scopes[-1].builder
 
     def define(self, symbol: Symbol, value: ir.Value) -> None:
-        self._symbols[symbol] = len(self._scopes) - 1, value
+        self._symbols[symbol], self._levels[symbol.key] = value, len(self._scopes) - 1
 
     @contextlib.contextmanager
     def when(self, condition: ir.Value) -> Iterator[None]:
@@ -77,6 +78,8 @@ class Indices:
 
     def value(self, dim: Dim) -> ir.Value:
         """An int64, or a vector of them if `dim` varies by lane."""
+        if isinstance(dim, int):
+            return self._constant(dim)
         if known := self._scopes[self._level(dim)].known.get(dim):
             return known
         total: Dim = 0
@@ -90,16 +93,16 @@ class Indices:
 
     def address(self, base: ir.Value, element: ir.Type, offset: Dim) -> ir.Value:
         """`base + offset`, with a pointer for each scope, so that inner loops add the least."""
-        total: Dim = 0
-        pointer = base
-        for part in self._parts(offset):
-            total += part
-            step, scope = self.value(part), self._scopes[self._level(total)]
-            # One buffer may hold elements of several types, as a loop's does.
-            if (key := (base.name, str(element), total)) not in scope.known:
-                scope.known[key] = scope.builder.gep(pointer, [step], source_etype=element)
-            pointer = scope.known[key]
-        return pointer
+        if offset == 0:
+            return base
+        scope = self._scopes[self._level(offset)]
+        # One buffer may hold elements of several types.
+        if (key := (base.name, str(element), offset)) not in scope.known:
+            monomial, constant = dims.terms(offset)[-1]
+            last = self._parts(offset)[-1] if monomial else constant
+            pointer = self.address(base, element, offset - last)
+            scope.known[key] = scope.builder.gep(pointer, [self.value(last)], source_etype=element)
+        return scope.known[key]
 
     def hidden_false(self) -> ir.Value:
         """A false that LLVM cannot see through."""
@@ -109,9 +112,9 @@ class Indices:
         return known[_hidden]
 
     def _level(self, dim: Dim) -> int:
-        return max(
-            (self._symbols[s][0] for s in dims.symbols(dim) if s in self._symbols), default=0
-        )
+        if isinstance(dim, int):
+            return 0
+        return max([self._levels.get(symbol.key, 0) for symbol in dim.symbols])
 
     def _parts(self, dim: Dim) -> list[Dim]:
         """The terms, grouped from the outermost scope inwards; vectors and the constant last."""
@@ -144,7 +147,7 @@ class Indices:
         if isinstance(atom, Symbol):
             if atom.lanes > 1 and atom not in self._symbols:  # the lane number
                 return ir.VectorType(INT64, atom.lanes)(list(range(atom.lanes)))
-            return self._symbols[atom][1]
+            return self._symbols[atom]
         if known := self._scopes[self._level(dim := dims.of(atom))].known.get(dim):
             return known
         left, right, function = self.value(atom.left), self.value(atom.right), atom.function

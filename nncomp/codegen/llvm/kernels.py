@@ -90,9 +90,11 @@ def _emit_task(
     if len(kernel.phases) > 1:  # as in a long concatenation, where each touches only a few
         names = statements.buffer_names([phase.tasks])
         used = {at: buffer for at, buffer in used.items() if buffer.name in names}
-    # Only parameters can be `noalias`, so the loops get a function of their own.
+    # Only parameters can be `noalias`, so the loops get a function of their own. If LLVM inlined
+    # it, it would optimise them twice.
     kind = ir.FunctionType(VOID, [POINTER, INT64, INT64, *[POINTER] * len(used)])
     body = _function(module, kind, f"{name}.loops")
+    body.attributes.add("noinline")
     for argument in body.args[3:]:
         argument.add_attribute("noalias")
     _Body(body, used.values(), kernel.symbols, setting).emit(phase)

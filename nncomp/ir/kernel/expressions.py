@@ -5,6 +5,7 @@ There is no vector index: an offset is a Dim, and is a vector when it holds `lan
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from nncomp.ir.dims import Dim
 from nncomp.ir.types import bits
 
 
+@functools.cache
 def lane(width: int) -> Dim:
     """The lane number, from 0 to `width` - 1."""
     return dims.of(dims.Symbol("lane", 0, width - 1, width)) if width > 1 else 0
@@ -27,9 +29,12 @@ def is_contiguous(offset: Dim) -> bool:
 
 def short_stride(offset: Dim) -> int | None:
     """The step from lane to lane, if they are not contiguous but lie in a few whole vectors."""
-    lanes = dims.lanes(offset)
-    strides = (n for n in (-1, 2, 3, 4) if dims.lanes(offset - n * lane(lanes)) == 1 < lanes)
-    return next(strides, None)
+    if (lanes := dims.lanes(offset)) == 1:
+        return None
+    ((own, _),) = dims.terms(lane(lanes))
+    stride = next((factor for monomial, factor in dims.terms(offset) if monomial == own), 0)
+    fits = stride in (-1, 2, 3, 4) and dims.lanes(offset - stride * lane(lanes)) == 1
+    return stride if fits else None
 
 
 @dataclass(frozen=True, eq=False)
