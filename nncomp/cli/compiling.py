@@ -11,12 +11,19 @@ import nncomp
 from nncomp import files
 from nncomp.cli import display, options, tensors
 from nncomp.cli.pipelines import PassNames, Plugins, Without, choose_pipeline
-from nncomp.runtime.errors import NncompError
+from nncomp.runtime.errors import NncompError, unknown_name
 from nncomp.tools.samples import relative_error
 
 
 def compile_model(
-    model: options.ModelPath,
+    model: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="MODEL...",
+            help="An .onnx, .pt2, .xml, .webnn or .nnir file. Several become functions, which "
+            "take their files' names unless given as NAME=FILE.",
+        ),
+    ],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="OUT.nnc", help="Default: MODEL, ending in .nnc."),
@@ -27,6 +34,16 @@ def compile_model(
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="TENSOR", help="Give only this output or inner tensor; repeatable."),
+    ] = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(metavar="IN=OUT", help="In a session, OUT replaces IN; both may hold a *."),
+    ] = None,
+    metadata: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=TEXT", help="Store some text; repeatable.")
+    ] = None,
+    attach: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Store a file; repeatable.")
     ] = None,
     tune: Annotated[
         bool, typer.Option("--tune", help="Time many schedules for each product; takes minutes.")
@@ -46,15 +63,20 @@ def compile_model(
     ] = False,
 ) -> None:
     """Compile a model to an artifact."""
-    output = output or options.default_artifact(model.parent / f"{model.stem}.nnc")
+    models, shapes = options.parse_models(model), options.parse_shapes(shape)
+    first = next(iter(models.values()))
+    output = output or options.default_artifact(first.parent / f"{first.stem}.nnc")
     pipeline = choose_pipeline(plugin, passes, without)
-    options.check_output(output, model)
+    options.check_output(output, *models.values(), *attach or ())
     start = time.perf_counter()
     with display.compile_progress() as progress:
         artifact = nncomp.compile(
-            model,
+            _pinned(models, shapes) if len(models) > 1 else models,
             target or "cpu",
-            shapes=options.parse_shapes(shape),
+            shapes=None if len(models) > 1 else shapes,
+            state=options.parse_pairs("--state", "IN=OUT", state),
+            metadata=options.parse_pairs("--metadata", "KEY=TEXT", metadata),
+            attachments=attach or (),
             outputs=keep or None,
             precision=precision,
             tune=tuning_cache or tune,
@@ -70,6 +92,19 @@ def compile_model(
     print(f"Wrote {output} ({display.size(output.stat().st_size)}) in {seconds:.1f} s")
     for note in artifact.notes:
         print(note)
+
+
+def _pinned(models: dict[str, Path], shapes: dict[str, Any]) -> dict[str, Any]:
+    """A shape is for every function with an input of that name."""
+    graphs = {name: nncomp.load(path) for name, path in models.items()}
+    labels = {name: [x.label for x in graph.inputs] for name, graph in graphs.items()}
+    known = [label for own in labels.values() for label in own]
+    if unknown := [label for label in shapes if label not in known]:
+        raise unknown_name("input", unknown[0], known)
+    return {
+        name: nncomp.load(graph, shapes={x: shapes[x] for x in labels[name] if x in shapes})
+        for name, graph in graphs.items()
+    }
 
 
 def verify(

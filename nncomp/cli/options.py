@@ -42,6 +42,34 @@ Backend = Annotated[str, typer.Option(help="llvm, or numba for plain loops in Py
 Precision = Annotated[str, typer.Option(help="float32, bfloat16 or float16, for large products.")]
 
 
+FunctionName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Which function, if the artifact has several.")
+]
+
+
+def parse_pairs(option: str, form: str, texts: list[str] | None) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not equals or name in pairs:
+            raise InputError(f"{option} takes {form}, once for each name; got {text!r}")
+        pairs[name] = value
+    return pairs
+
+
+def parse_models(paths: list[Path]) -> dict[str, Path]:
+    """A lone model is "main". Several take their files' names, unless given as NAME=FILE."""
+    models: dict[str, Path] = {}
+    for path in paths:
+        name, equals, rest = str(path).partition("=")
+        if not (equals and name.isidentifier()) or os.path.exists(path):
+            name, rest = path.stem if len(paths) > 1 else "main", str(path)
+        if name in models:
+            raise InputError(f"two functions would be named {name!r}; give them as NAME=FILE")
+        models[name] = Path(rest)
+    return models
+
+
 def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int | str, ...]]:
     shapes: dict[str, tuple[int | str, ...]] = {}
     for text in texts or ():

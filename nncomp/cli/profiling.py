@@ -21,12 +21,15 @@ def profile(
     steps: Annotated[
         bool, typer.Option("--steps", help="A row for each call in order, not for each kernel.")
     ] = False,
+    function: options.FunctionName = None,
 ) -> None:
     """Time each kernel of an artifact inside real runs."""
     options.check_output(trace, artifact, inputs)
     module = nncomp.load_module(artifact, threads)
-    arrays = tensors.choose_inputs(module.inputs, inputs, options.parse_shapes(shape))
-    result = nncomp.profile(module, arrays, seconds=seconds)
+    arrays = tensors.choose_inputs(
+        module.standalone(function).inputs, inputs, options.parse_shapes(shape)
+    )
+    result = nncomp.profile(module, arrays, seconds=seconds, function=function)
     groups: dict[object, list] = {}
     for number, step in enumerate(result.steps):
         groups.setdefault(number if steps else step.kernel, []).append(step)

@@ -50,7 +50,8 @@ def graph_and_inputs(
 ) -> tuple[Any, dict[str, np.ndarray]]:
     """The model with its shapes pinned, and inputs for it."""
     from nncomp.ir.evaluator import input_specs
+    from nncomp.ir.states import without_states
     from nncomp.passes.cleanup import unify_symbols
 
-    graph = nncomp.load(model, shapes=options.parse_shapes(shapes))
+    graph = without_states(nncomp.load(model, shapes=options.parse_shapes(shapes)))
     return graph, choose_inputs(input_specs(unify_symbols(graph)), path, {})

@@ -36,8 +36,10 @@ class Functions(Runner):
         return super()._too_many(count) if self.entry_name in self._functions else self._no_main()
 
     def _no_main(self) -> InputError:
-        names = ", ".join(f"[{name!r}]" for name in self._functions)
-        return InputError(f"the model has several functions and no 'main'; pick one of {names}")
+        names = ", ".join(map(repr, self._functions))
+        return InputError(
+            f"the model has several functions and no 'main'; pick one by name: {names}"
+        )
 
     def __getitem__(self, name: str) -> Function:
         """The function of this name."""
@@ -61,8 +63,10 @@ class Functions(Runner):
         """`self[name]`, as TVM spells it."""
         return self[name]
 
-    def measured(self, name: str | None = None) -> Function:
-        """A function to time. One with state gets a session of its own, unless this is one."""
+    def standalone(self, name: str | None = None) -> Function:
+        """A function, by default the main one, in a session of its own if it needs one."""
+        if name is None and self.entry_name not in self:
+            raise self._no_main()
         return self[name or self.entry_name]
 
     def time_evaluator(
@@ -82,7 +86,7 @@ class Functions(Runner):
 
         The keywords are TVM's; `name` and `device` also serve for the first two.
         """
-        self[name := func_name or name or self.entry_name]
+        self.standalone(name := func_name or name)
         if (device := dev or device) is not None and devices.device(device) != self.device:
             raise InputError(f"the module is on {self.device}, not on {device}")
         check_count("number", number)
@@ -91,7 +95,7 @@ class Functions(Runner):
         pause = cooldown_interval_ms, repeats_to_cooldown
 
         def evaluate(*positional: Any, **named: Any) -> BenchmarkResult:
-            function = self.measured(name)
+            function = self.standalone(name)
             inputs = function.resident(function.by_name(positional, named))
             return measure(lambda: function.run(inputs), number, repeat, min_repeat_ms, *pause)
 

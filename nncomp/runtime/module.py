@@ -49,8 +49,8 @@ class Module(Functions):
         session.state.update({} if state is None else state)
         return session
 
-    def measured(self, name: str | None = None) -> Function:
-        return self.session().measured(name) if self.states else super().measured(name)
+    def standalone(self, name: str | None = None) -> Function:
+        return self.session().standalone(name) if self.states else super().standalone(name)
 
     def _new_states(self) -> States:
         raise NotImplementedError

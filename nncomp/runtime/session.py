@@ -76,6 +76,11 @@ class StateMapping(Mapping[str, NDArray]):
             raise InputError(f"state {name!r} must be {spec}, got shape {data.shape}")
         return np.asarray(NDArray(data))
 
+    @property
+    def nbytes(self) -> int:
+        with self._states.lock:
+            return sum(self._states.view(number).nbytes for number in self._numbers.values())
+
     def __contains__(self, name: object) -> bool:
         return name in self._numbers
 

@@ -79,7 +79,7 @@ def profile(
     """
     module = module if isinstance(module, Module | Session) else load_module(module)
     threads = (module.module if isinstance(module, Session) else module).threads
-    timed = module.measured(function)
+    timed = module.standalone(function)
     timed.run(arrays := timed.resident(inputs))
     runs: list[np.ndarray] = []
     deadline = time.perf_counter() + seconds

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from nncomp.runtime import Module, Session
-from nncomp.wasi_nn.guest import Errno, GuestMemory, require
+from nncomp.wasi_nn.guest import Errno, GuestMemory, Refusal, require
 from nncomp.wasi_nn.models import compile_bytes
 
 MOST_GRAPHS = 64
@@ -26,6 +26,7 @@ class _Context:
     session: Session
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     outputs: list[np.ndarray] = field(default_factory=list)
+    kept_bytes: int = 0  # in its states
 
 
 def _at(table: Sequence[Item], number: int, kind: str) -> Item:
@@ -101,6 +102,12 @@ class Host:
         unset = [x.name for x in context.session.inputs if x.name not in context.inputs]
         require(not unset, Errno.INVALID_ARGUMENT, f"these inputs have not been set: {unset}")
         results = list(map(np.asarray, context.session.run(context.inputs).values()))
+        try:
+            self._hold((kept := context.session.state.nbytes) - context.kept_bytes)
+        except Refusal:
+            context.session.reset()
+            raise
+        context.kept_bytes = kept
         self._hold(sum(result.nbytes for result in results))
         context.outputs = results
 

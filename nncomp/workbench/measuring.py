@@ -47,7 +47,7 @@ def _round(
     """The time of a call in each turn, for each artifact; and their results."""
     modules = [load_module(path, threads, verify=False, seed=0) for path in paths]
     results = [module.run(trial.inputs) for module in modules]
-    inputs = [module.measured().resident(trial.inputs) for module in modules]
+    inputs = [module.standalone().resident(trial.inputs) for module in modules]
     turns: list[list[float]] = []
     deadline = time.perf_counter() + seconds
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support import assert_close, contrib_model, onnxruntime_outputs, random_array
+from support import assert_close, contrib_model, lowered, onnxruntime_outputs, random_array
 
 import nncomp
 from nncomp.ir import evaluate
+from nncomp.ir.states import with_states
 
 INPUTS = "q k v past_k past_v ends total cos sin positions bias sinks k_scale v_scale q_norm k_norm"
 ROTARY = {"cos": (20, 8), "sin": (20, 8), "do_rotary": 1}
@@ -144,3 +145,21 @@ def test_a_sequence_that_ends_past_the_total_length_is_refused():
     model, feeds = attention(length=1, past=6, ends=[4, 3], total=4)
     with pytest.raises(nncomp.NncompError, match="4 is out of range"):
         evaluate(nncomp.load(model), feeds)
+
+
+def test_a_cache_that_is_a_state_is_updated_in_place():
+    model, _ = attention(**STEP, **ROTARY, packed=True)
+    for entry, axis, name in zip(model.graph.input, (1, 2, 2), ("length", "past", "past")):
+        entry.type.tensor_type.shape.dim[axis].dim_param = name
+    keys, values = (entry.name for entry in model.graph.input[1:3])
+    state, past = {keys: "y1", values: "y2"}, {}
+    graph = with_states({"main": nncomp.load(model)}, state)["main"]
+    assert all(use.in_place for use in lowered(graph).main.states)
+    session = nncomp.compile(graph).load().session()
+    for sizes in (PROMPT, *({"length": 1, "past": n, "ends": [n, n - 2]} for n in (5, 6, 7))):
+        _, feeds = attention(**sizes, **ROTARY, packed=True)
+        expected = onnxruntime_outputs(model, feeds | past)
+        past = {name: expected[output] for name, output in state.items()}
+        actual = session.run({name: x for name, x in feeds.items() if name not in state})
+        assert_close(actual["y0"], expected["y0"])
+    assert_close(session.state[keys], past[keys])

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from streaming import CACHE
 from support import assert_close, onnx_model, random_array
 
 from nncomp import runtime
@@ -101,3 +102,20 @@ def test_an_error_is_a_short_message(command, arguments, cause):
 )
 def test_shapes_as_users_type_them(text, shape):
     assert options.parse_shapes([f"a=b={text}"]) == {"a=b": shape}
+
+
+def test_several_functions_with_state(command):
+    onnx.save(onnx_model(CACHE), "cache.onnx")
+    Path("notes.txt").write_text("hello")
+    options = "--state", "past", "--metadata", "a=b=c", "--attach", "notes.txt"
+    assert command("compile", "cache.onnx", "plain=mon modèle.onnx", *options)[0].startswith("error: --state takes")
+    options = "--state", "past=present", *options[2:]
+    assert command("compile", "cache.onnx", "plain=mon modèle.onnx", *options)[0] == 0
+    shown = command("inspect", "cache.nnc")[1]
+    assert all(text in shown for text in ("plain: input", "state", "b=c", "notes.txt"))
+    np.savez("in.npz", x=np.ones((1, 2, 3, 4), "float32"))
+    run = "run", "cache.nnc", "--inputs", "in.npz", "-o", "out.npz"
+    assert "no 'main'" in command(*run)[0]
+    assert command(*run, "--function", "cache")[0] == 0
+    assert np.load("out.npz")["y"].shape == (1, 2, 4)
+    assert command("bench", "cache.nnc", "--function", "cache", "--seconds", "0")[0] == 0

@@ -28,6 +28,17 @@ def test_decoding_past_a_sliding_window():
         assert_close(logits, expected[:, stop - 1])
 
 
+def test_the_cache_as_a_state():
+    model = tiny("llama", num_attention_heads=4, num_key_value_heads=2)
+    tokens = torch.randint(50, (1, 9))
+    expected = model(tokens, use_cache=False).logits.detach()
+    options = huggingface.export_with_cache(model) | {"state": {"past_*": "present_*"}}
+    session = nncomp.compile(**options).load().session()
+    for start, stop in ((0, 3), (3, 4), (4, 9)):
+        assert_close(session(tokens[:, start:stop].numpy()), expected[:, stop - 1])
+    assert session.state["past_0"].shape == (1, 2, 9, 8)
+
+
 def test_a_recurrent_state_is_refused():
     with pytest.raises(nncomp.NncompError, match=r"needs keys and values.*MambaForCausalLM"):
         huggingface.export_with_cache(tiny("mamba"))

@@ -56,7 +56,7 @@ def check_functions(module):
     assert_close(module["encode"](x), np.tanh(x @ WEIGHTS))
     assert_close(module.get_function("decode").run({"x": x})["y"], -(x @ WEIGHTS))
     assert_close(module.decode(x=x), -(x @ WEIGHTS))
-    with pytest.raises(runtime.InputError, match=r"no 'main'.*\['encode'\]"):
+    with pytest.raises(runtime.InputError, match=r"no 'main'.*'encode'"):
         module(x)
     with pytest.raises(runtime.InputError, match="did you mean 'encode'"):
         module["encoder"]

@@ -104,6 +104,13 @@ def test_artifacts_for_a_gpu(hardware, path):
     assert_close(nncomp.load_module(path, verify=True)(image), scores)
 
 
+def test_functions_and_states():
+    module = nncomp.load_module(FIXTURES / "v3-state" / "both.nnc")
+    assert (module.metadata, module.attachments) == ({"k": "v"}, {"a": b"bytes"})
+    session = module.session({"past": [[1], [2]]})
+    assert session["append"]([[3], [4]]).numpy().tolist() == [[-1, -3], [-2, -4]]
+
+
 @each(stored("*.pickle"))
 def test_pickles(path):
     if path.stem != NATIVE:
