@@ -20,15 +20,15 @@ model = AutoModelForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32).ev
 tokenizer = AutoTokenizer.from_pretrained(REPOSITORY)
 
 # 1. The lengths of the input and of the cache are symbols, so one artifact does both jobs.
-module = nncomp.compile(**export_with_cache(model)).load()
+module = nncomp.compile(**export_with_cache(model), state={"past_*": "present_*"}).load()
 
-# 2. Start with an empty cache. Each call's cache goes back in as it came out, as NDArrays.
+# 2. A session keeps the cache, which starts empty and grows in place.
 messages = [{"role": "user", "content": "What does a compiler do?"}]
 prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-cache = [nncomp.empty([0 if n == "past" else n for n in x.shape]) for x in module.inputs[1:]]
+session = module.session()
 tokens, answer, start = prompt, [], time.perf_counter()
 while len(answer) < 40 and tokenizer.eos_token_id not in answer:
-    logits, *cache = module([tokens], *cache)
+    logits = session([tokens])
     answer += (tokens := [int(np.argmax(logits.numpy()))])
 print(tokenizer.decode(answer), f"\n({len(answer) / (time.perf_counter() - start):.0f} tokens/s)")
 

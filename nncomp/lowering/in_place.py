@@ -22,6 +22,7 @@ from nncomp.ir.value import Value
 from nncomp.lowering.writes import Write, WriteBox, WriteRows
 from nncomp.passes.fuse import is_in_memory, kernel_values
 from nncomp.passes.legalize import in_plain_arrays
+from nncomp.passes.simplify import drop_identity, merge_views
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,11 @@ class _Rewriter:
         self.fits = len(self._states) == sum(map(len, chains.values()))
 
     def __call__(self, old: Value, new: Value) -> Value:
-        if old not in self._states or isinstance(new, ops.Rearrangement):
+        if old not in self._states:
             return new
+        if isinstance(new, ops.Rearrangement):  # so that one which undoes another cancels it
+            new = merge_views.function(new) or new
+            return drop_identity.function(new) or new
         if isinstance(new, ops.Store | ops.Trimmed):
             return new.operands[0]
         versions = self.versions[self._states[old]]

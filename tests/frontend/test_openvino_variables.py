@@ -28,7 +28,12 @@ def zeros_like_batch(x, length):
         ([2, 3], [2, 3], lambda x: None, op.add),
         ([2, 3], [2, 3], op.exp, op.multiply),
         ([-1, 3], [-1, 3], lambda x: zeros_like_batch(x, 3), op.subtract),
-        ([2, -1], [2, -1], lambda x: op.constant(np.zeros((2, 0), 'float32')), lambda *both: op.concat(both, 1)),
+        (
+            [2, -1],
+            [2, -1],
+            lambda x: op.constant(np.zeros((2, 0), "float32")),
+            lambda *both: op.concat(both, 1),
+        ),
     ],
     ids=["constant", "none", "computed", "batch", "growing"],
 )

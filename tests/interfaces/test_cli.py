@@ -108,7 +108,9 @@ def test_several_functions_with_state(command):
     onnx.save(onnx_model(CACHE), "cache.onnx")
     Path("notes.txt").write_text("hello")
     options = "--state", "past", "--metadata", "a=b=c", "--attach", "notes.txt"
-    assert command("compile", "cache.onnx", "plain=mon modèle.onnx", *options)[0].startswith("error: --state takes")
+    assert command("compile", "cache.onnx", "plain=mon modèle.onnx", *options)[0].startswith(
+        "error: --state takes"
+    )
     options = "--state", "past=present", *options[2:]
     assert command("compile", "cache.onnx", "plain=mon modèle.onnx", *options)[0] == 0
     shown = command("inspect", "cache.nnc")[1]

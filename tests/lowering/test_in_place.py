@@ -113,6 +113,13 @@ def test_an_overwrite_waits_for_readers_and_is_undone_by_a_later_failure(update)
     assert max(step.bytes for step in function.all_steps) < ROOM
 
 
+@pytest.mark.parametrize("update", [scattered, sliced])
+def test_a_cache_of_any_size_is_overwritten_in_place(update):
+    cache, x = tensor("cache", symbol("batch"), PAST, 8), tensor("x", symbol("batch"), 2, 8)
+    graph = graph_of(update(cache, tensor("places", 2, dtype="int64"), x))
+    assert in_place(graph, {"cache": "y0"}) == ["cache"]
+
+
 def test_states_that_need_old_and_new_values_at_once_get_a_second_buffer():
     a, b, x = tensor("a", 8), tensor("b", 8), tensor("x", 2)
     new_a, new_b = (ops.UpdateSlice(y, x, (at,)) for at, y in enumerate((a, b)))
