@@ -109,8 +109,9 @@ def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     kind = ir.VectorType(value.type, lanes)
     if isinstance(value, ir.Constant):
         return _Splat(kind, value)
-    first = builder.insert_element(kind(ir.Undefined), value, INT32(0))
-    return builder.shuffle_vector(first, first, _Splat(ir.VectorType(INT32, lanes), INT32(0)))
+    nothing = _Splat(kind, value.type(ir.Undefined))
+    first = builder.insert_element(nothing, value, INT32(0))
+    return builder.shuffle_vector(first, nothing, _Splat(ir.VectorType(INT32, lanes), INT32(0)))
 
 
 def shuffle(builder: ir.IRBuilder, low: ir.Value, high: ir.Value, picks: Sequence[int]) -> ir.Value:
