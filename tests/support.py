@@ -13,11 +13,15 @@ import onnx
 import onnxruntime
 
 import nncomp
-from nncomp.ir import Graph, evaluate, ops
+from nncomp.ir import Graph, evaluate, format_graph, ops, verify
 from nncomp.lowering.program import make_program
 from nncomp.passes import default_pipeline
+from nncomp.passes.cleanup import merge_duplicates
+from nncomp.passes.pipeline import run_passes
+from nncomp.passes.select import select_schedules
 from nncomp.passes.settings import Settings
 from nncomp.runtime.dtypes import numpy_dtype
+from nncomp.schedules.choices import Choices
 from nncomp.targets import TARGETS, resolve_target
 
 ROOT = Path(__file__).parents[1]
@@ -101,6 +105,20 @@ def program_of(graph, target="cpu", precision="float32"):
     return lowered(graph, target, precision).main
 
 
+def assert_rewrites(run, before, after=None):
+    """A pass turns one list of outputs into another, of equal results. By default it keeps them."""
+
+    def text(graph):
+        return format_graph(merge_duplicates(graph))
+
+    graph = graph_of(*before)
+    verify(found := run(graph))
+    assert text(found) == text(graph.with_outputs(dict(zip(graph.outputs, after or before))))
+    expected = evaluate(graph, inputs := random_inputs(graph))
+    for name, actual in evaluate(found, inputs).items():
+        assert_close(actual, expected[name])
+
+
 def onnx_model(text, opset=18):
     header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n'
     return onnx.parser.parse_model(header + text)
@@ -145,3 +163,12 @@ def run_python(source, *arguments, **variables):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def scheduled(graph, target, **choices):
+    chosen = Settings(resolve_target(target), choose=lambda _: Choices(**choices))
+    return run_passes([select_schedules], graph, chosen)
+
+
+def op_names(graph):
+    return [value.op for value in graph.values]

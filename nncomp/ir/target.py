@@ -1,6 +1,5 @@
 """What the compiler knows of the machine that it compiles for. Plain data."""
 
-import math
 from dataclasses import dataclass, replace
 
 # The extensions that multiply several narrow pairs into each 32-bit lane, by the left operand's
@@ -28,7 +27,6 @@ class Target:
     has_costly_launches = False  # so that one more kernel costs more than some repeated work
     has_fast_float64 = True
     has_exact_libm = True  # whose powers and logarithms are exact where the result can be
-    cache_ways: float = math.inf  # how many lines of one set a data cache holds
 
     # Only one kind has each of these, for its own schedules and back end.
     features: tuple[str, ...]
@@ -75,7 +73,7 @@ class Cpu(Target):
     tune_for: str = "generic"  # LLVM's scheduling model; it adds no instructions
     uses_schedules: bool = True
 
-    is_gpu, cache_ways = False, 8
+    is_gpu = False
 
     def with_plain_loops(self) -> "Cpu":
         """This CPU with neither vectors nor schedules, as the numba back end needs it."""

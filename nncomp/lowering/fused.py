@@ -113,12 +113,6 @@ class FusedKernel(KernelBuilder):
         for access in self.accesses_of(lambda: self.store(index, element)):
             if access.buffer in large and known.issuperset(dims.symbols(access.offset)):
                 self.append(Prefetch(access.buffer, access.offset))
-        # Also the row of a sequence that one step of a loop adds. A wrong step does no harm here.
-        for x in (x for x in self.values if isinstance(x, ops.Gather) and x.x in self.buffers):
-            if x.indices.rank == 0 and x.shape == self._anchor.shape:
-                step = self.bind(self.load(x.indices, ()).cast("int64"), x.x.shape[x.axis])
-                place = x.x.type.offset((*index[: x.axis], step, *index[x.axis :]))
-                self.append(Prefetch(self.buffers[x.x], place))
 
     def check(self, value: Value, failed: Expr, *message: str | Expr) -> None:
         shown = [part for part in message if isinstance(part, Expr)]

@@ -2,22 +2,19 @@
 
 A scheduled op stores its vectors along one axis, and that axis goes innermost: so convolutions
 give channels-last tensors. Any other kernel writes what its scheduled readers want, or else keeps
-the order of what it reads. A reader that still finds the wrong order gets a copy, and so may an
-output.
+the order of what it reads. A reader that still finds the wrong order gets a copy.
 """
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.graph import Graph
-from nncomp.ir.types import TensorType, any_index, bits
+from nncomp.ir.types import TensorType, any_index
 from nncomp.ir.value import Value
 from nncomp.passes.extensions import Extension, first_answer
 from nncomp.passes.fuse import epilogue_of, is_anchor, is_in_memory, kernel_values, with_kernels
-from nncomp.passes.settings import current_target
 
 Layout = tuple[int, ...]
 _WIDEST_VECTOR = 16
-_ROUND_BYTES = 256
 
 
 def assign_layouts(graph: Graph, *rules: Extension) -> Graph:
@@ -41,31 +38,14 @@ def assign_layouts(graph: Graph, *rules: Extension) -> Graph:
     def change(old: Value, value: Value) -> Value:
         if isinstance(value, ops.Scheduled):
             return value.rebuilt(list(map(readable, value.operands, value.contiguous_axes())))
-        if type(value) is ops.Store and old in outputs:
-            layout = _producers_layout(value)
-            if layout and _stores_collide(value, layout[-1]):
-                return ops.Store(value.x, layout)
-        elif type(value) is ops.Store:
+        if type(value) is ops.Store and old not in outputs:
             if (asked := first_answer(rules, value.x)) is not None:
                 return ops.Store(value.x, tuple(asked))
             choices = _producers_layout(value), wishes.get(old), _inherited_layout(value), ()
             return ops.Store(value.x, next(layout for layout in choices if layout is not None))
         return value
 
-    graph = graph.map(change)
-    return graph.with_outputs(
-        {name: ops.Store(x) if x.type.layout else x for name, x in graph.outputs.items()}
-    )
-
-
-def _stores_collide(output: Value, axis: int) -> bool:
-    """Whether the lanes of a vector along `axis` would evict each other from a CPU's cache.
-
-    Planes of a round size fall into few of its sets, and a second kernel is then much faster.
-    """
-    plane = dims.typical(dims.product(output.shape[axis + 1 :])) * bits(output.dtype) // 8
-    ways = current_target().cache_ways
-    return plane % _ROUND_BYTES == 0 and dims.typical(output.shape[axis]) > ways
+    return graph.map(change)
 
 
 def _innermost(rank: int, axis: int) -> Layout:

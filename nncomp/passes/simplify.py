@@ -61,15 +61,14 @@ def merge_concats(node: ops.Concat) -> Value | None:
 
 @rule(ops.Slice)
 def slice_one_piece(node: ops.Slice) -> Value | None:
-    """If the whole has other readers, the piece would be stored as well. That pays for stacked
-    coordinates, as a scatter takes them apart, and for the short end of what a loop extends."""
+    """If the whole has other readers, the piece would be stored as well. That pays only for the
+    short end of what a loop extends, whose earlier lengths then have no readers."""
     match node:
         case ops.Slice(ops.Concat() as whole, axis, start, length, 1) if axis == whole.axis:
             if place := whole.locate(start, length):
                 piece, start = place
                 is_short = dims.at_most(4 * piece.shape[axis], whole.shape[axis])
-                is_short_end = is_short and len(whole.pieces) == 2
-                if has_one_user(whole) or node.dtype == "int64" or is_short_end:
+                if has_one_user(whole) or (is_short and len(whole.pieces) == 2):
                     return ops.Slice(piece, axis, start, length)
     return None
 

@@ -16,6 +16,10 @@ class Choices:
     rows: int | None = None  # down the register tile, at most
     block_rows: int | None = None  # that stay in the cache while the panels pass
     winograd: int | None = None  # the side of a tile of outputs, or 0 for direct convolution
+    schedule: str | None = None  # a name that `takes` accepts at any cost, in place of the others
+
+    def takes(self, schedule: str, pays: bool) -> bool:
+        return pays if self.schedule is None else self.schedule == schedule
 
 
 # It takes a node, and gives its replacement or declines. Each op's schedules are tried in order, on

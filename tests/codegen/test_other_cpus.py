@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from hosts import FOREIGN, NATIVE, emulator, need, run, run_exported, run_unpacked
-from schedules.test_small_weights import quantized
+from quantized_cases import quantized
 from support import assert_close, graph_of, random_inputs, tensor, weights
 
 import nncomp

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from sample_models import BRANCH
 from strategies import awkward_values, targets
 from support import (
     assert_close,
@@ -36,13 +37,6 @@ WHILE = """g (float[n] x, float floor) => (float[n] last, float[steps, n] trail)
     }>
 }"""
 # The lookup would be out of range in the branch that is not taken.
-BRANCH = """g (float[n] x, int64 at) => (float y) {
-    size = Size(x)
-    inside = Less(at, size)
-    y = If(inside) <
-        then_branch = a () => (float found) { found = Gather(x, at) },
-        else_branch = b () => (float mean) { mean = ReduceMean <keepdims = 0> (x) }>
-}"""
 # As a detector skips its suppression if there are no boxes. `pair` has 2 or 3 elements.
 FILTERED = """g (float[n] x, float floor) => (float[k] y, int64[one, k] where, float[j] pair) {
     peak = ReduceMax <keepdims = 0> (x)

@@ -1,28 +1,16 @@
 """The ONNX front end and the evaluator against independent oracles."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
 import strategies
 from hypothesis import given
 from hypothesis import strategies as st
+from sample_models import TRAPS, assert_passes_trap
 from support import assert_close, onnx_model, onnxruntime_outputs, random_array
 
 import nncomp
 from nncomp.ir import evaluate
-
-TRAPS = sorted((Path(__file__).parents[1] / "data").glob("onnx-traps/*/model.onnxtxt"))
-
-
-def assert_passes_trap(text, target):
-    module = nncomp.compile(onnx.parser.parse_model(text.read_text("utf-8")), target).load()
-    inputs, outputs = (np.load(text.with_name(f"{kind}.npz")) for kind in ("inputs", "outputs"))
-    results = module.run({spec.name: inputs[f"arr_{n}"] for n, spec in enumerate(module.inputs)})
-    assert len(results) == len(outputs)
-    for number, actual in enumerate(results.values()):
-        assert_close(actual, outputs[f"arr_{number}"], 1e-4)
 
 
 @pytest.mark.parametrize("text", TRAPS, ids=lambda text: text.parent.name)

@@ -4,8 +4,8 @@ import re
 import zipfile
 
 import pytest
-from ir.test_elementwise import assert_each_element, every_library_function, every_op_in
-from schedules.test_narrow_types import any_bytes
+from elementwise_cases import assert_each_element, every_library_function, every_op_in
+from quantized_cases import any_bytes
 from support import graph_of, program_of, run_python, tensor, weights
 
 import nncomp

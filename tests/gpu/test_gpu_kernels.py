@@ -5,9 +5,10 @@ import math
 import numpy as np
 import pytest
 import strategies
-from frontend.test_onnx_semantics import TRAPS, assert_passes_trap
+from elementwise_cases import assert_each_element, every_library_function, every_op_in
+from gpu_checks import TOLERANCES, check
 from hypothesis import given, settings
-from ir.test_elementwise import assert_each_element, every_library_function, every_op_in
+from sample_models import TRAPS, assert_passes_trap
 from support import (
     assert_close,
     assert_compiles,
@@ -28,7 +29,6 @@ from nncomp.schedules.gpu import depthwise, tiling
 from nncomp.schedules.gpu.accumulators import accumulator_for
 from nncomp.targets import resolve_target
 
-TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 UNITS = ["float32", "float16 mma", "bfloat16 mma", "float16 wgmma", "bfloat16 wgmma"]
 
 
@@ -53,11 +53,6 @@ def unit(request, any_gpu):
         pytest.skip("needs a card with wgmma")
     target = "cuda:sm_90" if cores == "mma" and capability == (9, 0) else "cuda"
     return {"target": target, "precision": precision}
-
-
-def check(graph, *feeds, target="cuda", precision="float32"):
-    options = {"target": target, "precision": precision, "tolerance": TOLERANCES[precision]}
-    return assert_compiles(graph, *feeds, **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)

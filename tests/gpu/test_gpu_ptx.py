@@ -7,8 +7,8 @@ import emulator
 import numpy as np
 import pytest
 from emulator.memory import GlobalMemory
-from gpu.test_gpu_kernels import check
-from schedules.test_narrow_types import any_bytes, assert_exact
+from gpu_checks import check
+from quantized_cases import any_bytes, assert_exact
 from support import assert_close, graph_of, random_array, random_inputs, tensor, weights
 
 import nncomp

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from frontend.test_openvino import OLD, OLD_WEIGHTS
+from sample_models import OLD, OLD_WEIGHTS
 from support import ROOT, assert_close, onnx_model, onnxruntime_outputs, random_array, run_python
 
 import nncomp

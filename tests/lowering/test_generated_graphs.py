@@ -13,9 +13,11 @@ from support import (
     assert_close,
     assert_compiles,
     graph_of,
+    op_names,
     program_of,
     random_array,
     random_inputs,
+    scheduled,
     tensor,
     weights,
 )
@@ -24,12 +26,6 @@ import nncomp
 from nncomp.ir import dims, evaluate, format_graph, ops, parse_graph, symbol
 from nncomp.ir.kernel.expressions import is_contiguous
 from nncomp.ir.kernel.statements import memory_accesses
-from nncomp.passes.pipeline import run_passes
-from nncomp.passes.select import select_schedules
-from nncomp.passes.settings import Settings
-from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu.winograd import fused
-from nncomp.targets import resolve_target
 
 
 @settings(max_examples=4 * settings().max_examples)
@@ -109,8 +105,7 @@ def test_convolution(data, rank, target):
 
 
 @given(st.data(), st.sampled_from([4, 2]), positive_sizes, positive_sizes, targets)
-def test_winograd(monkeypatch, data, side, channels, filters, target):
-    monkeypatch.setattr(fused, "_FEWEST_TASKS", math.inf)  # that form has a test of its own
+def test_winograd(data, side, channels, filters, target):
     assume(channels * filters > 1)  # or it is depthwise
     before, after = (data.draw(st.tuples(*[st.integers(0, 2)] * 2)) for _ in range(2))
     height, width = data.draw(st.tuples(*[st.sampled_from([3, 4, 6, 7, 13])] * 2))
@@ -120,12 +115,11 @@ def test_winograd(monkeypatch, data, side, channels, filters, target):
     graph = graph_of(
         ops.Conv(x, weights(filters, channels, 3, 3), (1, 1), (1, 1), before, after) + 1
     )
-    chosen = Settings(resolve_target(target), choose=lambda _: Choices(winograd=side))
-    scheduled = run_passes([select_schedules], graph, chosen)
-    assert "WinogradInput" in {value.op for value in scheduled.values}
+    other = scheduled(graph, target, winograd=side, schedule="winograd_conv")
+    assert "WinogradInput" in op_names(other)
     feeds = [random_inputs(graph, h=height + more, w=width + more) for more in (0, 5)]
-    assert_close(evaluate(scheduled, feeds[0])["y0"], evaluate(graph, feeds[0])["y0"])
-    assert_compiles(scheduled, *feeds, target=target)
+    assert_close(evaluate(other, feeds[0])["y0"], evaluate(graph, feeds[0])["y0"])
+    assert_compiles(other, *feeds, target=target)
 
 
 @pytest.mark.parametrize("form", ["visible", "lowest", "infinite"])

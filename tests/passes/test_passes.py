@@ -8,6 +8,7 @@ import pytest
 from support import (
     assert_close,
     assert_compiles,
+    assert_rewrites,
     graph_of,
     lowered,
     program_of,
@@ -20,7 +21,7 @@ import nncomp
 from nncomp.examples import small_transformer
 from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol, verify
 from nncomp.ir.kernel.statements import flattened
-from nncomp.passes import rewrite, rule
+from nncomp.passes import default_pipeline, rewrite, rule
 from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbols
 from nncomp.passes.recognize import recognize
 from nncomp.passes.simplify import simplify
@@ -51,20 +52,28 @@ def attention(axis=2, scale=1):
     return ops.Softmax(X @ ops.swap_last_axes(-X) / 8 * scale + tensor("mask", 6), axis) @ X
 
 
+def simplify_and_recognize(graph):
+    return recognize(merge_duplicates(simplify(graph)))
+
+
 @pytest.mark.parametrize(
-    ("value", "expected"),
+    ("before", "after"),
     [
-        (X * 0.5 * (ops.Erf(X / math.sqrt(2)) + 1), ["Gelu"]),
-        (X * (1 + ops.Erf(X * math.sqrt(0.5))) * 0.5, ["Gelu"]),
-        (0.5 * X * (1 + ops.Tanh(0.7978845608 * (X + 0.044715 * X * X * X))), ["GeluTanh"]),
-        (layer_norm(X), ["Normalize"]),
-        (X * (1 / ops.Sqrt(ops.reduce(X * X, "mean", [2]) + 1e-6)), ["Normalize"]),
-        (attention(), ["Neg", "Attention"]),
-        (attention(scale=weights(2, 1, 1)), ["Mul", "Neg", "Attention"]),
+        (X * 0.5 * (ops.Erf(X / math.sqrt(2)) + 1), ops.Gelu(X)),
+        (X * (1 + ops.Erf(X * math.sqrt(0.5))) * 0.5, ops.Gelu(X)),
+        (0.5 * X * (1 + ops.Tanh(0.7978845608 * (X + 0.044715 * X * X * X))), ops.GeluTanh(X)),
+        (layer_norm(X), ops.Normalize(X, 2, 1.0)),
+        (X * (1 / ops.Sqrt(ops.reduce(X * X, "mean", [2]) + 1)), ops.Normalize(X, 2, 1.0, False)),
     ],
 )
-def test_recognition(value, expected):
-    assert ops_after([simplify, merge_duplicates, recognize], value) == expected
+def test_recognition(before, after):
+    assert_rewrites(simplify_and_recognize, [before], [after])
+
+
+@pytest.mark.parametrize(("scale", "before"), [(1, []), (weights(2, 1, 1), ["Mul"])])
+def test_attention_is_recognized(scale, before):
+    found = ops_after([simplify_and_recognize], attention(scale=scale))
+    assert found == [*before, "Neg", "Attention"]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +89,7 @@ def test_recognition(value, expected):
     ],
 )
 def test_near_misses_are_left_alone(value, kept):
-    assert kept in ops_after([simplify, merge_duplicates, recognize], value)
+    assert kept in ops_after([simplify_and_recognize], value)
 
 
 def test_a_scale_for_each_head_enlarges_no_query():
@@ -90,10 +99,11 @@ def test_a_scale_for_each_head_enlarges_no_query():
 
 
 def test_scales_fold_into_weights_only_along_columns():
-    product = X @ weights(6, 6)
-    assert ops_after([fold_scales], (product + weights(6)) * weights(6) + 1) == ["MatMul", "Add"]
-    assert ops_after([fold_scales], product * weights(6, 1)) == ["MatMul", "Mul"]
-    assert ops_after([fold_scales], product * weights(6), product) == ["MatMul", "Mul"]
+    w, bias, scale = weights(6, 6), weights(6, seed=2), weights(6, seed=3)
+    folded = X @ ops.Constant(w.data * scale.data) + ops.Constant(bias.data * scale.data + 1)
+    assert_rewrites(fold_scales, [(X @ w + bias) * scale + 1], [folded])
+    assert_rewrites(fold_scales, [X @ w * weights(6, 1)])
+    assert_rewrites(fold_scales, [(product := X @ w) * scale, product])
 
 
 def test_constants_fold_and_duplicates_merge():
@@ -110,18 +120,17 @@ def test_lookups_of_constants_grow_by_at_most_half_of_the_weights(rows, left):
 
 
 @pytest.mark.parametrize(
-    ("axis", "start", "length", "step", "left"),
+    ("place", "after"),
     [
-        (1, 6, 6, 1, ["Tanh"]),
-        (1, 2, 4, 1, ["Neg"]),
-        (1, 5, 2, 1, ["Neg", "Tanh", "Concat"]),
-        (1, 2, 3, 2, ["Neg", "Tanh", "Concat"]),
-        (2, 0, 2, 1, ["Neg", "Tanh", "Concat"]),
+        ((1, 6, 6), [ops.Tanh(X)]),
+        ((1, 2, 4), [ops.Slice(-X, 1, 2, 4)]),
+        ((1, 5, 2), None),
+        ((1, 2, 3, 2), None),
+        ((2, 0, 2), None),
     ],
 )
-def test_a_slice_within_one_piece_needs_no_others(axis, start, length, step, left):
-    joined = ops.Concat((-X, ops.Tanh(X)), 1)
-    assert ops_after([simplify], ops.Slice(joined, axis, start, length, step)) == left
+def test_a_slice_within_one_piece_needs_no_others(place, after):
+    assert_rewrites(simplify, [ops.Slice(ops.Concat((-X, ops.Tanh(X)), 1), *place)], after)
 
 
 @pytest.mark.parametrize(
@@ -144,21 +153,20 @@ def test_repeated_elements_are_a_view(indices, axis, left):
     assert ops_after([simplify], ops.Gather(X, ops.constant(indices, "int64"), axis)) == left
 
 
-@pytest.mark.parametrize(("dtype", "left"), [("float32", "Mul"), ("int8", "MatMul")])
-def test_an_outer_product_of_floats_is_elementwise(dtype, left):
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_an_outer_product_of_floats_is_elementwise(dtype):
     column, row = tensor("a", 2, 1, 5, 1, dtype=dtype), tensor("b", 3, 1, 4, dtype=dtype)
-    assert ops_after([simplify], column @ row) == [left]
+    assert_rewrites(simplify, [column @ row], [column * row] if dtype == "float32" else None)
 
 
-@pytest.mark.parametrize(("dtype", "source"), [("float32", "Concat"), ("int64", "Neg")])
-def test_only_coordinates_are_taken_from_a_concatenation_that_stays(dtype, source):
-    joined = ops.Concat((-(x := tensor("x", 6, dtype=dtype)), x), 0)
-    assert simplify(graph_of(ops.Slice(joined, 0, 0, 3), joined)).outputs["y0"].x.op == source
+def test_a_long_piece_is_read_from_a_concatenation_that_stays():
+    joined = ops.Concat((-X, X), 0)
+    assert_rewrites(simplify, [ops.Slice(joined, 0, 0, 1), joined])
 
 
 def test_a_broadcast_mask_that_hides_nothing_is_dropped():
     shown = ops.broadcast(ops.constant([True] * 6, "bool"), X.shape)
-    assert ops_after([simplify], -(X + ops.Where(shown, X.like(0), -math.inf))) == ["Neg"]
+    assert_rewrites(simplify, [-(X + ops.Where(shown, X.like(0), -math.inf))], [-X])
 
 
 def test_two_names_for_one_size_become_one():
@@ -296,3 +304,26 @@ def test_a_deep_graph_needs_no_recursion():
 def test_an_error_in_the_text_form_has_its_place(old, new, cause):
     with pytest.raises(nncomp.NncompError, match=cause):
         parse_graph(format_graph(graph_of(-X)).replace(old, new))
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_80", "cpu:x86-64-v4+amx-bf16"])
+def test_no_image_waits_in_float32_beside_a_matrix_unit(target):
+    def conv(x, seed):
+        w = weights(32, 32, 1, 1, seed=seed)
+        return ops.Conv(x, w, (1, 1), (1, 1), (0, 0), (0, 0)) + weights(32, 1, 1, seed=seed)
+
+    stem = ops.Maximum(y := conv(tensor("x", 1, 32, 32, 32), 1), y.like(0))
+    pooled = ops.Pool(stem, "max", (2, 2), (2, 2), (1, 1), (0, 0), (0, 0))
+    graph = graph_of(conv(conv(pooled, 2) + conv(pooled, 3), 4))
+    fused = default_pipeline().run(graph, target, precision="bfloat16")
+    images = [x for x in fused.values if x.op == "Store" and x.shape[:2] == (1, 32)]
+    assert {x.dtype for x in images[:-1]} == {"bfloat16"}
+    inputs = random_inputs(graph)
+    assert_close(evaluate(fused, inputs)["y0"], evaluate(graph, inputs)["y0"], 3e-2)
+
+
+def test_only_what_can_be_computed_now_follows_from_constants():
+    w, start = weights(6, 6), symbol("n") % 5
+    assert ops.Tanh(ops.swap_last_axes(w)).follows_from_constants
+    for value in (w + X, ops.Slice(w, 0, start, 1), ops.broadcast(w, (symbol("n"), 6, 6))):
+        assert not (-value).follows_from_constants

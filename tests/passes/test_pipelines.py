@@ -28,6 +28,7 @@ from nncomp.passes import (
     layout_rule,
     rule,
 )
+from nncomp.passes.legalize import legalize
 
 NAMES = default_pipeline().names
 
@@ -85,18 +86,41 @@ def test_any_fusion_and_layout_compiles(graph, random):
     assert_compiles(graph, passes=default_pipeline().extended(at_random, shuffled), tolerance=1e-4)
 
 
+def layered_graph():
+    """Something for the other passes: a loop, assignments, projections, signs and an image."""
+    graph = nncomp.load(
+        onnx_model("""g (float[8, 16] x, float[16, 16] w) => (float[8, 16] y) {
+            n = Constant<value = int64 {2}>()
+            y, same = Loop(n, , x, w) <body = b (int64 i, bool c, float[8, 16] a, float[16, 16] v)
+                => (bool d, float[8, 16] z, float[16, 16] u) {
+                    d = Identity(c) z = MatMul(a, v) u = Identity(v) }>
+        }"""),
+        constants={"w": weights(16, 16, scale=0.2).data},
+    )
+    filled = x = graph.outputs["y"]
+    for row in range(8):
+        filled = ops.UpdateSlice(filled, ops.Slice(x, 0, 7 - row, 1), (row, 0))
+    heads = [ops.reshape(filled @ weights(16, 16, seed=seed), (1, 8, 4, 4)) for seed in (1, 2)]
+    image = heads[0] + heads[1]
+    for seed in (3, 4):
+        image = ops.Conv(image, weights(8, 8, 2, 2, seed=seed), (1, 1), (1, 1), (0, 0), (0, 0))
+    return graph_of(image, tensor("bytes", 2, 8, dtype="int8") @ ops.constant([[1]] * 8, "int8"))
+
+
 def test_each_pass_matters_alone_and_text_reads_back_after_it():
-    graph, runs = mixed_graph(), []
-    nncomp.compile(graph, hooks=[runs.append])
-    assert [run.name for run in runs] == [*NAMES, "legalize"]
-    assert {run.name for run in runs if not run.changed} <= {
-        *("unroll_loops", "merge_projections", "match_signs", "lower_precision"),
-        *("settle_loops", "join_assignments", "assign_layouts", "legalize"),
-    }
-    assert not runs[-1].changed
-    for at, run in enumerate(runs):
-        assert format_graph(parse_graph(text := format_graph(run.after))) == text
-        assert_keeps_results(graph, default_pipeline()[at : at + 1], random_inputs(graph, a=3, b=3))
+    changed, passes = set(), default_pipeline().after(NAMES[-1], legalize)
+    for graph, target, precision in [
+        (mixed_graph(), "cpu", "float32"),
+        (layered_graph(), "cpu:x86-64-v3", "bfloat16"),
+        (layered_graph(), "cuda:sm_80", "float32"),
+    ]:
+        runs, inputs = [], random_inputs(graph, a=3, b=3)
+        passes.run(graph, target, precision=precision, hooks=[runs.append])
+        changed |= {run.name for run in runs if run.changed}
+        for at, run in enumerate(runs):
+            assert format_graph(parse_graph(text := format_graph(run.after))) == text
+            assert_keeps_results(graph, default_pipeline()[at : at + 1], inputs)
+    assert changed == set(NAMES)
 
 
 def test_no_two_ops_share_a_name():

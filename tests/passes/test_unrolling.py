@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from frontend.test_control_flow import BRANCH
+from sample_models import BRANCH
 from support import (
     assert_close,
     lowered,

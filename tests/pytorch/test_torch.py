@@ -6,28 +6,13 @@ from fractions import Fraction
 
 import pytest
 from support import assert_close, run_python
+from torch_models import exported, module_of
 
 import nncomp
 from nncomp.ir import evaluate
 
 torch = pytest.importorskip("torch")
 nn, F, Dim = torch.nn, torch.nn.functional, torch.export.Dim
-
-
-def module_of(function):
-    class Function(nn.Module):
-        def forward(self, x):
-            return function(x)
-
-    return Function().eval()
-
-
-def exported(model, examples, shapes, folder=None, **options):
-    program = torch.export.export(model, examples, dynamic_shapes=shapes, **options)
-    if not folder:
-        return program
-    torch.export.save(program, folder / "model.pt2")
-    return folder / "model.pt2"
 
 
 def arithmetic(x):

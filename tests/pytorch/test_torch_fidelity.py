@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from pytorch.test_torch import module_of
 from support import assert_close, run_python
+from torch_models import module_of
 
 import nncomp
 from nncomp.ir import evaluate, ops

@@ -1,8 +1,8 @@
 """An artifact rejects the data that eager PyTorch rejects, and takes the rest."""
 
 import pytest
-from pytorch.test_torch import module_of
 from support import assert_close
+from torch_models import module_of
 
 import nncomp
 from nncomp.ir import evaluate

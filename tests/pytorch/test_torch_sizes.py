@@ -1,8 +1,8 @@
 """Dynamic axes from `shapes`, and the sizes at which an export is not its module."""
 
 import pytest
-from pytorch.test_torch import exported, module_of
 from support import assert_close
+from torch_models import exported, module_of
 
 import nncomp
 from nncomp.ir import evaluate

@@ -1,8 +1,8 @@
 """Writes in place give what the module gives, also where PyTorch's own decomposition does not."""
 
 import pytest
-from pytorch.test_torch import module_of
 from support import assert_close
+from torch_models import module_of
 
 import nncomp
 from nncomp.ir import evaluate

@@ -14,9 +14,11 @@ from support import (
     graph_of,
     onnx_model,
     onnxruntime_outputs,
+    op_names,
     program_of,
     random_array,
     random_inputs,
+    scheduled,
     tensor,
     weights,
 )
@@ -25,12 +27,8 @@ import nncomp
 from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol
 from nncomp.ir.kernel.expressions import is_contiguous, short_stride
 from nncomp.ir.kernel.statements import memory_accesses
-from nncomp.passes.pipeline import run_passes
-from nncomp.passes.select import select_schedules
-from nncomp.passes.settings import Settings
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import bands
-from nncomp.schedules.cpu.winograd import fused
 from nncomp.targets import resolve_target
 
 fewer = settings(max_examples=settings().max_examples // 2)
@@ -48,11 +46,6 @@ def feeds_for(graph, sizes):
     ]
 
 
-def scheduled(graph, target, **choices):
-    chosen = Settings(resolve_target(target), choose=lambda _: Choices(**choices))
-    return run_passes([select_schedules], graph, chosen)
-
-
 def assert_same(graph, other, sizes, target):
     """`other` gives what `graph` does, both in the evaluator and compiled from its text."""
     module = nncomp.compile(parse_graph(format_graph(other)), target).load()
@@ -60,10 +53,6 @@ def assert_same(graph, other, sizes, target):
         expected = evaluate(graph, inputs)["y0"]
         assert_close(evaluate(other, inputs)["y0"], expected)
         assert_close(module.run(inputs)["y0"], expected)
-
-
-def op_names(graph):
-    return [value.op for value in graph.values]
 
 
 @fewer
@@ -91,17 +80,16 @@ def test_few_filters_do_the_same_work_in_fuller_vectors_and_spread_no_nan():
 
 @fewer
 @given(st.data(), st.sampled_from([(14, 17), (9,), (5, 4, 6)]), st.sampled_from([1, 2]), targets)
-def test_bands_of_a_wide_dilation(monkeypatch, data, sizes, groups, target):
-    monkeypatch.setattr(bands, "_LEAST_POSITIONS", 0)
+def test_bands_of_a_wide_dilation(data, sizes, groups, target):
     dilations = tuple(data.draw(st.integers(size * 3 // 4, size + 2)) for size in sizes)
     strides = tuple(data.draw(st.integers(1, 2)) for _ in sizes)
     before = tuple(n - data.draw(st.integers(0, 1)) for n in dilations)
     x = tensor("x", maybe_symbolic(data.draw, "batch", 2), 6, *sizes)
     w = weights(10, 6 // groups, *[3] * len(sizes))
     conv = ops.Conv(x, w, strides, dilations, before, dilations, groups)
-    assume(bands.in_bands(conv, resolve_target(target), Choices()))
+    assume(bands.in_bands(conv, resolve_target(target), Choices(schedule="in_bands")))
     graph = graph_of(conv + 1)
-    assert_same(graph, scheduled(graph, target), sizes, target)
+    assert_same(graph, scheduled(graph, target, schedule="in_bands"), sizes, target)
 
 
 @pytest.mark.parametrize(("dilation", "taps"), [(36, 33), (24, 9 * 2 + 15 + 9 * 2)])
@@ -185,15 +173,13 @@ def test_narrow_groups(data, rank, members, target):
 
 @fewer
 @given(st.data(), st.sampled_from([4, 2]), st.sampled_from([1, 3]), targets)
-def test_winograd_in_blocks(monkeypatch, data, side, groups, target):
-    monkeypatch.setattr(fused, "_FEWEST_TASKS", 0)
-    monkeypatch.setattr(fused, "_LEAST_POINTS_PER_WEIGHT", 0)
+def test_winograd_in_blocks(data, side, groups, target):
     channels, filters = (data.draw(st.sampled_from([17, 5, 32, 70])) for _ in range(2))
     before, after = (data.draw(st.tuples(*[st.integers(0, 2)] * 2)) for _ in range(2))
     sizes = data.draw(st.tuples(*[st.sampled_from([13, 3, 4, 22])] * 2))
     x, w = image(data, groups * channels, sizes), weights(groups * filters, channels, 3, 3)
     graph = graph_of(ops.Conv(x, w, (1, 1), (1, 1), before, after, groups) + 1)
-    other = scheduled(graph, target, winograd=side)
+    other = scheduled(graph, target, winograd=side, schedule="in_blocks")
     assert "WinogradBlocks" in op_names(other)
     assert_same(graph, other, sizes, target)
 

@@ -9,6 +9,7 @@ import strategies
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from onnxruntime import quantization
+from quantized_cases import any_bytes, assert_exact
 from strategies import maybe_symbolic, positive_sizes, small_sizes, targets
 from support import (
     RUNNABLE_TARGETS,
@@ -21,6 +22,7 @@ from support import (
     program_of,
     random_array,
     random_inputs,
+    scheduled,
     tensor,
     weights,
 )
@@ -28,11 +30,7 @@ from support import (
 import nncomp
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import evaluate, ops
-from nncomp.passes.pipeline import run_passes
 from nncomp.passes.quantization import find_integer_products
-from nncomp.passes.select import select_schedules
-from nncomp.passes.settings import Settings
-from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import microkernels
 from nncomp.schedules.cpu.winograd.matrices import matrices
 from nncomp.targets import resolve_target
@@ -40,20 +38,8 @@ from nncomp.targets import resolve_target
 byte_types = st.sampled_from(["uint8", "int8"])
 
 
-def any_bytes(shape, dtype, seed=0):
-    """Half of them are extreme, which is where a 16-bit sum would saturate."""
-    random, limits = np.random.default_rng(seed), np.iinfo(dtype)
-    return np.asarray(random.integers(-400, 500, shape).clip(limits.min, limits.max), dtype)
-
-
 def centered(x, zero):
     return ops.cast(x, "int32") - ops.cast(zero, "int32")
-
-
-def assert_exact(product, reference, x, target):
-    inputs = {"x": any_bytes([5 if str(size) == "n" else size for size in x.shape], x.dtype)}
-    actual = nncomp.compile(graph_of(product), target).load()(**inputs)
-    assert_close(actual.numpy(), evaluate(graph_of(reference), inputs)["y0"])
 
 
 @given(st.data(), positive_sizes, positive_sizes, byte_types, byte_types, targets)
@@ -138,11 +124,6 @@ def without_vnni():
     return found or pytest.skip("only x86 without VNNI multiplies bytes in 16 bits")
 
 
-def scheduled_with(side, y, target):
-    chosen = Settings(resolve_target(target), choose=lambda _: Choices(winograd=side))
-    return run_passes([select_schedules], graph_of(y), chosen)
-
-
 def winograd_sides(graph):
     return [value.side for value in graph.values if value.op == "WinogradInput"]
 
@@ -155,12 +136,13 @@ def test_integer_winograd_is_exact(without_vnni, data, side, groups, channels, f
     x = tensor("x", 2, groups * channels, height, width, dtype="uint8")
     w = ops.constant(any_bytes((groups * filters, channels, 3, 3), "int8", 1))
     conv = ops.Conv(x, w, (1, 1), (1, 1), before, after, groups)
-    scheduled = scheduled_with(side, conv, target := data.draw(st.sampled_from(without_vnni)))
-    assert winograd_sides(scheduled) == [side]
+    target = data.draw(st.sampled_from(without_vnni))
+    graph = scheduled(graph_of(conv), target, winograd=side)
+    assert winograd_sides(graph) == [side]
     inputs = {"x": any_bytes((2, groups * channels, 5, width), "uint8")}
     expected = evaluate(graph_of(conv), inputs)["y0"]
-    np.testing.assert_array_equal(evaluate(scheduled, inputs)["y0"], expected)
-    np.testing.assert_array_equal(nncomp.compile(scheduled, target).load()(**inputs), expected)
+    np.testing.assert_array_equal(evaluate(graph, inputs)["y0"], expected)
+    np.testing.assert_array_equal(nncomp.compile(graph, target).load()(**inputs), expected)
 
 
 @pytest.mark.parametrize(
@@ -177,9 +159,9 @@ def test_integer_winograd_at_the_limits_of_its_sums(without_vnni, side, channels
     w = ops.constant(np.repeat(taps[:, None], channels, 1))
     x = tensor("x", *inputs["x"].shape, dtype="uint8")
     conv = ops.Conv(x, w, (1, 1), (1, 1), (0, 0), (0, 0))
-    scheduled = scheduled_with(side, conv, without_vnni[0])
-    assert winograd_sides(scheduled) == [side] * fits
-    actual = nncomp.compile(scheduled, without_vnni[0]).load()(**inputs).numpy()
+    graph = scheduled(graph_of(conv), without_vnni[0], winograd=side)
+    assert winograd_sides(graph) == [side] * fits
+    actual = nncomp.compile(graph, without_vnni[0]).load()(**inputs).numpy()
     np.testing.assert_array_equal(actual, evaluate(graph_of(conv), inputs)["y0"])
     assert actual.min() == -128 * 255 * 9 * channels
 

@@ -5,8 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from schedules.test_image_layers import op_names, scheduled
-from support import RUNNABLE_TARGETS, graph_of, random_array, tensor
+from support import RUNNABLE_TARGETS, graph_of, op_names, random_array, scheduled, tensor
 
 import nncomp
 from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol
@@ -71,9 +70,7 @@ WINOGRAD = {
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("name", WINOGRAD)
-def test_winograd(monkeypatch, name, fused):
-    monkeypatch.setattr(fused, "_FEWEST_TASKS", 0 if fused else math.inf)
-    monkeypatch.setattr(fused, "_LEAST_POINTS_PER_WEIGHT", 0)
+def test_winograd(name, fused):
     (shape, count, options), number = WINOGRAD[name], list(WINOGRAD).index(name)
     side = 2 if (number + fused) % 3 == 2 else 4
     target = RUNNABLE_TARGETS[(number + fused) % len(RUNNABLE_TARGETS)]
@@ -81,7 +78,8 @@ def test_winograd(monkeypatch, name, fused):
     w = w.astype(numpy_dtype(options.get("dtype", "float32"))).astype(np.float32)
     x = tensor("x", symbol("n"), *shape[:-1], symbol("w") if number < 2 else shape[-1])
     y, layer = conv_pair(-x, w, **options)
-    graph = scheduled(graph_of(-y), target, winograd=side)
+    schedule = "in_blocks" if fused else "winograd_conv"
+    graph = scheduled(graph_of(-y), target, winograd=side, schedule=schedule)
     assert ("WinogradBlocks" if fused else "WinogradOutput") in op_names(graph)
     graph, images = parse_graph(format_graph(graph)), spoiled_images(shape)
     assert_local(nncomp.compile(graph, target).load()(images), layer, images, w)

@@ -7,6 +7,7 @@ import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from quantized_cases import quantized, random_bytes
 from support import (
     RUNNABLE_TARGETS,
     assert_close,
@@ -26,10 +27,6 @@ from support import (
 import nncomp
 from nncomp.ir import dims, evaluate, format_graph, ops, parse_graph
 from nncomp.passes import default_pipeline
-
-
-def random_bytes(*shape, limit=256):
-    return np.random.default_rng(sum(shape)).integers(0, limit, shape, np.uint8)
 
 
 def with_constants(model, feeds, *variable):
@@ -106,22 +103,6 @@ def test_a_4_bit_type_is_refused_where_its_range_matters():
         y = DequantizeLinear <block_size = 16> (q, scale, zero)"""
     with pytest.raises(nncomp.NncompError, match="'zero': the type int4 is not supported"):
         nncomp.load(four_bit_model(nodes, "INT4", (33, 3)))
-
-
-def quantized(
-    depth, columns, bits=4, block=32, signed=False, zeros=False, dtype="float32", stated=False
-):
-    """Weights whose Dequantize states their blocks, or has a scale for each weight."""
-
-    def numbers(*shape):
-        data = random_bytes(*shape, limit=1 << bits)
-        return (data - (1 << bits - 1)).view(np.int8) if signed else data
-
-    weights, blocks = ops.Constant(numbers(depth, columns)), (dims.ceildiv(depth, block), columns)
-    zero = ops.Constant(numbers(*blocks)) if zeros else weights.like(1)
-    scale = ops.constant(random_array(blocks, dtype) / np.int8(8), dtype)
-    real = ops.Dequantize(weights, scale, zero, 0, block, bits)
-    return real if stated else real.without_blocks()
 
 
 def ops_in(program):

@@ -51,14 +51,10 @@ def test_formulas_reductions_and_pieces_read_and_write_whole_vectors(rows):
     assert_compiles(graph, random_inputs(graph, n=1), random_inputs(graph, n=70))
 
 
-@pytest.mark.parametrize(("rows", "copies"), [(8, 1), (symbol("n"), 1), (7, 0)])
-def test_an_output_with_round_planes_is_transposed_by_a_kernel_of_its_own(rows, copies):
+def test_an_output_that_a_convolution_reads_gets_a_copy():
     window = (1, 1), (1, 1), (0, 0), (0, 0)
-    x = ops.Transpose(tensor("x", 2, rows, 24, 16), (0, 3, 1, 2))
+    x = ops.Transpose(tensor("x", 2, symbol("n"), 24, 16), (0, 3, 1, 2))
     features = ops.Conv(x, weights(19, 16, 1, 1), *window)
-    assert len(program_of(graph_of(features), "cpu:x86-64-v3").steps) == 1 + copies
-    assert streams(graph_of(features), "cpu:x86-64-v3") == bool(copies)
-    # A later convolution reads the channels-last tensor if there is one, and otherwise a copy.
     graph = graph_of(features, ops.Conv(features, weights(2, 19, 1, 1), *window), features)
     assert len(program_of(graph, "cpu:x86-64-v3").steps) == 4
     assert_compiles(graph, *(random_inputs(graph, n=n) for n in (1, 9)))

@@ -78,6 +78,7 @@ def in_bands(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
             work *= sum(len(at) * len(used) for at, used in bands) / (bands[-1][0].stop * taps)
     count = math.prod(len(bands) for _, bands in cuts)
     positions = dims.typical(node.type.size // node.shape[1])
-    if work > _MOST_WORK or (count > 1 and positions < count * _LEAST_POSITIONS):
+    pays = work <= _MOST_WORK and (count == 1 or positions >= count * _LEAST_POSITIONS)
+    if work == 1 or choices.winograd or not choices.takes("in_bands", pays):
         return None
-    return None if choices.winograd else _joined(node, cuts)
+    return _joined(node, cuts)

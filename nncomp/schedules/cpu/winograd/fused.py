@@ -186,7 +186,8 @@ def in_blocks(
     stack = 4 * count * strips * rows * (_pitch(channels) + _pitch(width))
     fits = caches <= 3 and stack <= _MOST_STACK_BYTES
     points_dominate = total * (channels + filters) >= _LEAST_POINTS_PER_WEIGHT * channels * filters
-    if not (fits and points_dominate and total * groups >= _FEWEST_TASKS * strips * rows):
+    pays = points_dominate and total * groups >= _FEWEST_TASKS * strips * rows
+    if not (fits and choices.takes("in_blocks", pays)):
         return None
     right = ops.Reshape(ops.move_axis(weights, 1, 0), (groups, count * channels, filters))
     panels = pack_panels(right, 1, width)
