@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -132,7 +133,7 @@ class Tuner:
         files.write_text(self._cache, json.dumps(stored, indent=1))
 
 
-def _choices(entry: dict[str, int]) -> Choices:
+def _choices(entry: dict[str, Any]) -> Choices:
     limits = {
         "vectors": MOST_VECTORS,
         "rows": 64,
