@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,22 +11,21 @@ from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import evaluate
 from nncomp.ir.graph import Graph
-from nncomp.ir.ops.memory import Part, part_of, part_offsets
 from nncomp.ir.ops.random import derived
 from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
+from nncomp.runtime.dtypes import numpy_dtype
 
 COUNTER = TensorType("int64", ())
 
 
-class Loop(ops.Serial):
+class Loop(ops.MultiResult):
     """Runs `body` up to `count` times, and while its first state is true.
 
         body: (iteration, *states, *captured) -> (*states, *rows)
 
-    A node has one result, so this one's is bytes, from which `Part` takes each tensor: the number
-    of iterations, the states, the captured tensors, room for the next states, and then each kind of
-    row, stacked `capacity` high.
+    Its results are the number of iterations, the states, and each kind of row, stacked `capacity`
+    high.
     """
 
     count: Value
@@ -34,16 +34,11 @@ class Loop(ops.Serial):
     body: Graph
     capacity: Dim
 
-    @property
-    def parts(self) -> list[TensorType]:
+    @functools.cached_property
+    def result_types(self) -> list[TensorType]:
         rows = list(self.body.outputs.values())[len(self.states) :]
-        tensors = (*self.states, *self.captured, *self.states)
         stacks = (TensorType(row.dtype, (self.capacity, *row.shape)) for row in rows)
-        return [COUNTER, *(TensorType(x.dtype, x.shape) for x in tensors), *stacks]
-
-    @property
-    def offsets(self) -> list[Dim]:
-        return part_offsets(self.parts)
+        return [COUNTER, *(TensorType(x.dtype, x.shape) for x in self.states), *stacks]
 
     @property
     def may_stop_early(self) -> bool:
@@ -66,31 +61,29 @@ class Loop(ops.Serial):
         inner = {dims.as_atom(bind.size) for bind in self.body.binds}
         used = dims.symbols(*(size for x in self.body.outputs.values() for size in x.shape))
         self.require(inner.isdisjoint(used), "the size of a result depends on data inside it")
-        return TensorType("uint8", (self.offsets[-1],))
+        return super().infer()
 
     def results(self) -> tuple[Value, list[Value], list[Value]]:
         """The number of iterations, the final states, and the stacks. Unused rows hold anything."""
-        parts = [
-            Part(self, at, part.dtype, part.shape) for at, part in zip(self.offsets, self.parts)
-        ]
-        states = len(self.states)
-        return parts[0], [*parts[1 : 1 + states]], [*parts[1 + 2 * states + len(self.captured) :]]
+        done, *tensors = self.each_result()
+        return done, tensors[: len(self.states)], tensors[len(self.states) :]
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        whole = np.zeros(dims.static(self.shape), np.uint8)
-        done, *tensors = (part_of(whole, at, part) for at, part in zip(self.offsets, self.parts))
-        states, given = len(self.states), len(self.states) + len(self.captured)
-        for tensor, operand in zip(tensors[:given], operands[1:]):
-            tensor[...] = operand
-        while done < operands[0] and tensors[0]:
-            inputs = {x.label: data for x, data in zip(self.body.inputs, (done, *tensors[:given]))}
-            results = list(evaluate(self.body, inputs).values())
-            for tensor, result in zip(tensors[:states], results):
-                tensor[...] = result
-            for stack, result in zip(tensors[given + states :], results[states:]):
-                stack[done] = result
+    def evaluate_results(self, *operands: np.ndarray) -> list[np.ndarray]:
+        done, split = 0, len(self.states)
+        states, captured = list(operands[1 : 1 + split]), operands[1 + split :]
+        kinds = self.result_types[1 + split :]
+        stacks = [np.zeros(dims.static(x.shape), numpy_dtype(x.dtype)) for x in kinds]
+        while done < operands[0] and states[0]:
+            results = _run(self.body, [np.array(done), *states, *captured])
+            states = results[:split]
+            for stack, row in zip(stacks, results[split:]):
+                stack[done] = row
             done += 1
-        return whole
+        return [np.array(done), *states, *stacks]
+
+
+def _run(body: Graph, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return list(evaluate(body, {x.label: data for x, data in zip(body.inputs, operands)}).values())
 
 
 def body_inputs(tensors: Sequence[Value], first: int = 0) -> list[ops.Input]:

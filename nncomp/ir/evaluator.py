@@ -8,7 +8,7 @@ import numpy as np
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
 from nncomp.ir.graph import Graph
-from nncomp.ir.ops import Constant
+from nncomp.ir.ops import Constant, MultiResult, Result
 from nncomp.ir.types import HALVES
 from nncomp.ir.value import Value
 from nncomp.runtime.dtypes import numpy_dtype
@@ -17,8 +17,12 @@ from nncomp.runtime.seeds import RandomStates
 from nncomp.runtime.signature import TensorSpec, check_names, readable
 
 
-def evaluate_node(value: Value, operands: Sequence[np.ndarray]) -> np.ndarray:
-    """The result of one node whose sizes are all static."""
+def evaluate_node(value: Value, operands: Sequence[Any]) -> Any:
+    """The array of one node whose sizes are all static, or the list that a MultiResult gives."""
+    if isinstance(value, MultiResult):
+        return value.evaluate_results(*operands)
+    if isinstance(value, Result):
+        return operands[0][value.number]
     widened = [x.astype(np.float32) if x.dtype.name in HALVES else x for x in operands]
     with np.errstate(all="ignore"):
         result = np.asarray(value.evaluate(*widened)).astype(numpy_dtype(value.dtype), copy=False)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from nncomp.ir import dims, ops
-from nncomp.ir.control import Loop
 from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import evaluate_node
 from nncomp.ir.graph import walk
@@ -17,7 +16,7 @@ from nncomp.runtime.errors import InputError
 _SMALL = 1 << 16  # elements that a result may have even if its operands have fewer
 MOST_SIZES = 64  # elements of a tensor of symbolic sizes
 _MOST_TAPS = 1 << 10
-_KEPT = ops.Input, ops.Constant, ops.Dequantize, ops.Store, Loop
+_KEPT = ops.Input, ops.Constant, ops.Dequantize, ops.Store, ops.MultiResult
 _COSTLY = Lookup, ops.MatMul  # to repeat in each call, as for a bias by relative position
 _SIZE_TYPES = ("int64", "int32", "bool")
 
@@ -53,6 +52,8 @@ class ConstantFolder:
         size = value.type.size
         if isinstance(value, ops.Check) and isinstance(value.x, ops.Constant):  # it has passed
             return value.x
+        if isinstance(value, ops.Result) and isinstance(value.x, ops.Custom):
+            return _fold_custom(value)
         if isinstance(value, _KEPT) or not isinstance(size, int):
             return value
         if isinstance(value, ops.Scheduled) and not value.operands:
@@ -77,6 +78,13 @@ class ConstantFolder:
             self._bytes_left -= data.nbytes
         self._growth_left -= growth
         return ops.Constant(data)
+
+
+def _fold_custom(result: ops.Result) -> Value:
+    arrays = [x.data for x in result.x.operands if isinstance(x, ops.Constant)]
+    if not arrays or len(arrays) < len(result.x.operands):
+        return result
+    return ops.Constant(result.x.evaluate_results(*arrays)[result.number])
 
 
 def entries(value: Value) -> np.ndarray | None:

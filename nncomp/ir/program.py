@@ -1,6 +1,7 @@
 """A lowered model: functions over one pool of weights. Each calls kernels on planned memory."""
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -98,6 +99,21 @@ class Function:
     @property
     def kernels(self) -> list[Kernel]:
         return list(dict.fromkeys(step.kernel for step in self.all_steps))
+
+
+@dataclass(eq=False, kw_only=True)
+class Driver(Kernel):
+    """This kernel has no phases: it runs a Loop, by calling the function that is its body."""
+
+    bodies: list[Function]
+    operands: list[tuple[int, TensorType]]  # each with the number of its buffer
+    results: list[tuple[int, TensorType]]
+    states: int
+
+    @property
+    def digest(self) -> str:
+        names = (kernel.name for body in self.bodies for kernel in body.kernels)
+        return hashlib.sha256(" ".join([super().digest, *names]).encode()).hexdigest()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,13 @@
 """The text form of a graph: one statement a line, in a subset of Python's syntax.
 
-    version(1)
+    version(2)
     s0 = symbol('batch', 0, 2147483647)
     v0: float32[s0, 8] = Input('x', 'float32', (s0, 8))
     v1: float32[s0, 8] = Tanh(v0, name='activation')
     output('y', v1)
 
-It is parsed with `ast` and never executed. A user's own op is written `user.Name`.
+It is parsed with `ast` and never executed. A user's own op is written `user.Name`. An op with
+several results has no type.
 """
 
 import ast
@@ -19,17 +20,17 @@ from typing import Any
 
 import numpy as np
 
-from nncomp.ir import dims
+from nncomp.ir import dims, migration
 from nncomp.ir.dims import Polynomial
 from nncomp.ir.graph import Graph
 from nncomp.ir.guards import Guard
-from nncomp.ir.ops import Bind, Input
+from nncomp.ir.ops import Bind, Input, MultiResult
 from nncomp.ir.value import Value
 from nncomp.ir.verifier import verify
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import ModelError, NncompError
 
-TEXT_VERSION = 1
+TEXT_VERSION = 2
 _MOST_LISTED = 16  # elements of a constant that is written out as numbers
 
 
@@ -74,10 +75,9 @@ def format_keeping(graph: Graph, keep: Callable[[np.ndarray], str] | None) -> st
     for value in graph.values:
         arguments = [text(argument) for argument in value.arguments().values()]
         arguments += [f"name={value.name!r}"] if value.name else []
-        declared = f"{value.dtype}[{', '.join(map(text, value.shape)) or '()'}]"
-        lines.append(
-            f"{values[value]}: {declared} = {op_names[type(value)]}({', '.join(arguments)})"
-        )
+        declared = f": {value.dtype}[{', '.join(map(text, value.shape)) or '()'}]"
+        target = values[value] + ("" if isinstance(value, MultiResult) else declared)
+        lines.append(f"{target} = {op_names[type(value)]}({', '.join(arguments)})")
     lines += (f"guard{text((g.left, g.relation, g.right, g.reason))}" for g in graph.guards)
     lines += (f"output{text(output)}" for output in graph.outputs.items())
     return "\n".join(lines) + "\n"
@@ -134,6 +134,8 @@ class _Parser:
         self._names: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
         self._functions: dict[str, Callable[..., Any]] = Value.ops | {
             "version": _check_version,
+            "Part": migration.part,
+            "Store": migration.store,
             "symbol": dims.symbol,
             "min": dims.minimum,
             "max": dims.maximum,
@@ -156,9 +158,10 @@ class _Parser:
             case ast.AnnAssign(
                 ast.Name(name), ast.Subscript(ast.Name(dtype), sizes), ast.Call() as call
             ):
-                value, shape = self._read(call), self._read(sizes)
+                value, shape = migration.typed(self._read(call)), self._read(sizes)
                 shape = shape if isinstance(shape, tuple) else (shape,)
-                if (value.dtype, value.shape) != (dtype, shape):
+                fits = (value.dtype, value.shape) == (dtype, shape)
+                if not fits and not isinstance(value, MultiResult):
                     raise ModelError(f"{name} is {value.type}, not {dtype}{list(shape)}")
                 self._define(name, value)
             case _:

@@ -32,6 +32,7 @@ class FusedKernel(KernelBuilder):
             value: Buffer(f"tensor{number}", value.dtype) for number, value in enumerate(tensors)
         }
         self._root, self.values, self._counters = group.results[0], values, group.counters
+        self.results = group.results
         self._access = list(map(group.access, tensors))
         self._anchor = next(filter(is_anchor, values), None)
         self._epilogue = epilogue_of(self._anchor, values) if self._anchor else []
@@ -79,8 +80,8 @@ class FusedKernel(KernelBuilder):
     def stored(self, index: Sequence[Dim], mask: Mask = None) -> Expr:
         return self.let(self.read(self.buffers[self._root], self._root.type.offset(index), mask))
 
-    def memory_of(self, value: Value | None, dtype: str) -> Buffer:
-        return Buffer(self.buffers[value or self._root].name, dtype)
+    def memory_of(self, value: Value) -> Buffer:
+        return self.buffers[value]
 
     def locate(self, value: Value, index: Sequence[Dim]) -> tuple[Buffer, Dim] | None:
         value, index = behind_views(value, index)

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from nncomp.ir import dims, ops
+from nncomp.ir.control import Loop
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph
 from nncomp.ir.kernel.kernel import Kernel
@@ -14,6 +15,7 @@ from nncomp.ir.value import Value
 from nncomp.lowering.fused import builder_for
 from nncomp.lowering.in_place import update_in_place
 from nncomp.lowering.memory import plan_memory
+from nncomp.lowering.regions import LowerBody, driver_of
 from nncomp.lowering.sharing import kernel_groups, needs_buffer
 from nncomp.lowering.weights import WeightPool
 from nncomp.lowering.writes import Write
@@ -26,7 +28,13 @@ class _Built:
     checks: list[tuple[int, Message]]
 
 
-def lower(graph: Graph, target: Target, pool: WeightPool, states: Mapping[str, State]) -> Function:
+def lower(
+    graph: Graph,
+    target: Target,
+    pool: WeightPool,
+    states: Mapping[str, State],
+    lower_body: LowerBody,
+) -> Function:
     if is_random := bool(graph.random_states):
         label = max((x.label for x in graph.inputs), key=len, default="") + " random state"
         state = ops.Input(label, ops.RandomState.element_type, ops.RandomState.sizes)
@@ -50,9 +58,12 @@ def lower(graph: Graph, target: Target, pool: WeightPool, states: Mapping[str, S
     steps: dict[Value, Step] = {}
     for root, group in groups.items():
         values = group.values
-        if 0 in root.shape:
+        if all(0 in x.shape for x in group.results):
             continue
-        if (key := group.structure()) not in built:
+        key = group.structure()
+        if isinstance(root.x, Loop):
+            built[key] = _Built(driver_of(root.x, group, lower_body), [])
+        elif key not in built:
             builder = builder_type(target, group)
             kernel = builder.build(builder_type.launch_symbols(graph))
             built[key] = _Built(kernel, list(builder.checks))

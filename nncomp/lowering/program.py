@@ -8,7 +8,6 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.program import Function, Program, State
 from nncomp.ir.states import program_states, states_of, with_state_guards
 from nncomp.lowering.lower import lower
-from nncomp.lowering.regions import compile_regions
 from nncomp.lowering.weights import WeightPool
 from nncomp.passes.cleanup import unify_symbols
 from nncomp.passes.legalize import legalize
@@ -55,6 +54,9 @@ def _make_function(
     settings = settings.for_graph(graph)
     for each in [*passes, legalize]:  # one by one, so that no earlier graph stays alive
         graph = run_passes([each], graph, settings, hooks)
-    graph = compile_regions(graph, lambda body: _make_function([body], inner, settings, pool, {}))
+
+    def lower_body(body: Graph) -> Function:
+        return _make_function([body], inner, settings, pool, {})
+
     with dims.guessing(settings.guesses):
-        return lower(graph, settings.target, pool, states)
+        return lower(graph, settings.target, pool, states, lower_body)

@@ -11,7 +11,7 @@ from nncomp.ir.kernel.kernel import Access
 from nncomp.ir.ops.views import behind_views
 from nncomp.ir.types import any_index
 from nncomp.ir.value import Value
-from nncomp.passes.fuse import is_in_memory, kernel_values
+from nncomp.passes.fuse import is_in_memory, kernel_results, kernel_values
 
 _FEW_KERNELS = 4  # keep their slices' starts as literals, which saves each of them a load
 
@@ -44,7 +44,8 @@ def needs_buffer(value: Value) -> bool:
 
 
 def kernel_groups(stores: Iterable[ops.Store]) -> dict[ops.Store, Group]:
-    groups = {store: Group(kernel_values(store), {}) for store in stores}
+    written = kernel_results(stores)
+    groups = {store: Group(kernel_values(store), {}) for store in written}
     sliced = {
         store: group
         for store, group in groups.items()
@@ -54,7 +55,7 @@ def kernel_groups(stores: Iterable[ops.Store]) -> dict[ops.Store, Group]:
         groups |= _with_counters(family)
     for family in _families(groups, any_starts=False):
         groups |= _with_tensors(family)
-    return groups
+    return {root: dataclasses.replace(x, results=written[root]) for root, x in groups.items()}
 
 
 def _structure(
@@ -145,7 +146,5 @@ def _with_tensors(family: Mapping[ops.Store, Group]) -> Mapping[ops.Store, Group
     groups = {}
     for root, group in family.items():
         read = (x for x, differs in zip(group.values, varies) if differs or needs_buffer(x))
-        groups[root] = dataclasses.replace(
-            group, reads=[*read, *group.counters.values()], results=[root]
-        )
+        groups[root] = dataclasses.replace(group, reads=[*read, *group.counters.values()])
     return groups

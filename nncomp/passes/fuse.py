@@ -10,7 +10,7 @@ is arithmetic on one number, which costs less in every thread than in a launch o
 """
 
 import heapq
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph, walk
@@ -40,6 +40,20 @@ def is_in_memory(value: Value) -> bool:
 def kernel_values(store: Value) -> list[Value]:
     """What a Store's kernel computes and reads from memory, operands first."""
     return walk(store.operands, stop=is_in_memory)
+
+
+def kernel_results(stores: Iterable[ops.Store]) -> dict[ops.Store, list[Value]]:
+    """Gives the first Store of each kernel, with all that it writes, even an unread Result."""
+    kernels: dict[ops.Store, list[Value]] = {}
+    results: dict[Value, list[Value]] = {}
+    for store in stores:
+        if isinstance(store, ops.Result):
+            if store.x not in results:
+                kernels[store] = results[store.x] = store.x.each_result()
+            results[store.x][store.number] = store
+        else:
+            kernels[store] = [store]
+    return kernels
 
 
 def epilogue_of(anchor: Value, values: list[Value]) -> list[Value]:
@@ -224,6 +238,7 @@ def _choose_stored(
         if store or is_in_memory(value):
             own, once, depths[value] = {(value, 0)}, True, 0
             marked = len(users) == 1 and type(users[0]) in (ops.Store, ops.Check)
+            marked = marked or isinstance(value, ops.MultiResult)  # by its Results
             if (not marked or value in results) and not is_in_memory(value):
                 stored.add(value)
         for place, operand in enumerate(value.operands):

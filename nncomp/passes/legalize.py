@@ -4,7 +4,6 @@ After the default passes there is nothing left for it to do.
 """
 
 from nncomp.ir import ops
-from nncomp.ir.control import Loop
 from nncomp.ir.graph import Graph
 from nncomp.ir.value import Value
 from nncomp.passes.engine import rewrite
@@ -14,26 +13,23 @@ from nncomp.passes.select import compute_in_float32, decompose
 
 def legalize(graph: Graph) -> Graph:
     """Decompose the composites that have no schedule, and give every value a kernel."""
-    graph = with_kernels(rewrite(graph, [compute_in_float32, decompose]))
-    return graph.map(in_plain_arrays) if any(map(_reads_arrays, graph.values)) else graph
+    graph = rewrite(graph, [compute_in_float32, decompose])
+    if any(isinstance(value, ops.MultiResult) for value in graph.values):
+        return with_kernels(_with_each_result_once(graph)).map(in_plain_arrays)
+    return with_kernels(graph)
 
 
-def _reads_arrays(value: Value) -> bool:
-    return isinstance(value, ops.Custom | Loop)
+def _with_each_result_once(graph: Graph) -> Graph:
+    seen: dict[tuple[Value, int], Value] = {}
+    return graph.map(
+        lambda _, x: seen.setdefault((x.x, x.number), x) if isinstance(x, ops.Result) else x
+    )
 
 
 def in_plain_arrays(_: Value, value: Value) -> Value:
-    """A user's function reads and writes row-major memory, and a loop's body reads it."""
-
     def array(x: Value) -> Value:
         plain = is_in_memory(x) and not x.type.layout and ops.scalar(x) is None
         return x if plain else ops.Store(x)
 
-    match value:
-        case ops.Store(ops.Custom() as x, layout) if layout:
-            return ops.Store(ops.Store(x), layout)
-        case ops.Custom():
-            return value.rebuilt(list(map(array, value.operands)))
-        case Loop():
-            return value.rebuilt([value.count, *value.states, *map(array, value.captured)])
-    return value
+    is_multiple = isinstance(value, ops.MultiResult)
+    return value.rebuilt(list(map(array, value.operands))) if is_multiple else value

@@ -4,26 +4,22 @@ from collections.abc import Callable, Sequence
 
 from nncomp.ir import ops
 from nncomp.ir.control import Loop, body_graph
-from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph
-from nncomp.ir.ops.memory import Part
-from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
 
 Results = tuple[Value, Sequence[Value], Sequence[Value]]  # as `Loop.results` gives them
 
 
 def replace_loops(graph: Graph, results_of: Callable[[Loop], Results | None]) -> Graph:
-    """What reads a part of a loop's bytes gets the value that stands for it."""
-    parts: dict[Value, dict[tuple[Dim, TensorType], Value]] = {}
+    """What reads a loop's result gets the value that stands for it."""
+    replaced: dict[Value, list[Value]] = {}
 
     def change(_: Value, value: Value) -> Value:
-        if isinstance(value, Part):
-            return parts.get(value.whole, {}).get((value.offset, value.type), value)
+        if isinstance(value, ops.Result) and value.x in replaced:
+            return replaced[value.x][value.number]
         if isinstance(value, Loop) and (results := results_of(value)):
             done, states, stacks = results
-            tensors = done, *states, *value.captured, *states, *stacks
-            parts[value] = dict(zip(zip(value.offsets, value.parts), tensors, strict=True))
+            replaced[value] = [done, *states, *stacks]
         return value
 
     return graph.map(change)

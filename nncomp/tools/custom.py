@@ -55,7 +55,7 @@ def custom_op(
             except TypeError as error:
                 raise ModelError(f"{source.__name__}: {error}") from None
             bound.apply_defaults()
-            results = op(bound.args, _plain([bound.kwargs[name] for name in names])).results()
+            results = op(bound.args, _plain([bound.kwargs[name] for name in names])).each_result()
             return results[0] if len(results) == 1 else results
 
         if onnx:

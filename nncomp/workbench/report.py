@@ -14,7 +14,7 @@ from nncomp.ir import Graph, ops
 from nncomp.ir.kernel.text import format_kernel
 from nncomp.ir.program import Function
 from nncomp.passes import PassRun
-from nncomp.passes.fuse import kernel_values
+from nncomp.passes.fuse import kernel_results, kernel_values
 from nncomp.runtime.errors import ArtifactError, NncompError
 from nncomp.tools import profiling
 from nncomp.tools.profiling import StepProfile
@@ -123,12 +123,11 @@ def _kernel_rows(program: Function, timed: dict[str, list[StepProfile]]) -> list
 
 def _live_bytes(trial: Trial, graph: Graph, program: Function) -> list[int]:
     """During each kernel call, the bytes of the intermediate tensors that are still needed."""
-    stores = [x for x in graph.values if isinstance(x, ops.Store) and 0 not in x.shape]
-    last_use = {
-        x: step for step, store in enumerate(stores) for x in (*kernel_values(store), store)
-    }
-    changes, outputs = [0] * (len(stores) + 1), set(graph.outputs.values())
-    for step, store in enumerate(stores):
+    written = kernel_results(x for x in graph.values if isinstance(x, ops.Store))
+    steps = [(store, ys) for store, ys in written.items() if any(0 not in y.shape for y in ys)]
+    last_use = {x: at for at, (store, ys) in enumerate(steps) for x in (*kernel_values(store), *ys)}
+    changes, outputs = [0] * (len(steps) + 1), set(graph.outputs.values())
+    for step, store in ((at, y) for at, (_, ys) in enumerate(steps) for y in ys):
         size = 0 if store in outputs else trial.size(program, store.type.bytes)
         changes[step] += size
         changes[last_use[store] + 1] -= size

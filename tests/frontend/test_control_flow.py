@@ -11,6 +11,7 @@ from support import (
     graph_of,
     onnx_model,
     onnxruntime_outputs,
+    program_of,
     random_array,
     random_inputs,
     tensor,
@@ -142,7 +143,6 @@ tensor_types = st.tuples(
 @example([("float32", (2, 16)), ("int16", (2, 16))], [], "llvm")
 @example([("float32", (symbol("n"),))] * 3, [("float32", (symbol("n"),))] * 2, "llvm")
 def test_a_loop_keeps_tensors_of_any_types_apart(states, captured, backend):
-    """They share one run of bytes, in which elements of two types may have the same number."""
     outer = [tensor(f"x{n}", *shape, dtype=t) for n, (t, shape) in enumerate(states + captured)]
     count, carried = tensor("count", dtype="int64"), (ops.constant(True), *outer[: len(states)])
     _, going, *tensors = inputs = body_inputs([count, carried[0], *outer])
@@ -155,6 +155,17 @@ def test_a_loop_keeps_tensors_of_any_types_apart(states, captured, backend):
     graph = graph_of(*finals[1:], *rows, mixed)
     feeds = (random_inputs(graph, n=n) | {"count": np.array(2)} for n in (1, 40))
     assert_compiles(graph, *feeds, backend=backend)
+
+
+def test_a_loop_writes_its_results_where_they_stay():
+    x, count, going = tensor("x", 4096), ops.sizes([3]), ops.constant(True)
+    inputs = body_inputs([count, going, x, x])
+    body = body_graph(inputs, [inputs[1], inputs[2] + inputs[3], inputs[2]])
+    loop = Loop(count, (going, x), (x,), body, 3)
+    graph = graph_of(loop.results()[1][1], loop.results()[2][0], loop.results()[1][1])
+    assert_compiles(graph)
+    assert_compiles(graph, passes=[])
+    assert sum(max(sizes) for sizes in program_of(graph).slots) < x.type.bytes
 
 
 def test_a_body_reads_captured_tensors_of_any_origin():

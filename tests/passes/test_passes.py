@@ -290,7 +290,7 @@ def test_a_deep_graph_needs_no_recursion():
         ("Neg(v0)", "Neg(v9)", "line 3, column 28: there is no value or symbol named v9"),
         ("Neg(v0)", "Neg(v0", "line 3, column 27"),
         ("Neg(v0)", "print(v0)", "there is no op named print"),
-        ("version(1)", "version(2)", "upgrade"),
+        ("version(2)", "version(3)", "upgrade"),
     ],
 )
 def test_an_error_in_the_text_form_has_its_place(old, new, cause):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fixtures import make_control  # noqa: F401 (it defines the stored graphs' custom ops)
 from hosts import FOREIGN, NATIVE, run_exported, run_unpacked
 from support import assert_close, assert_compiles, run_python
 

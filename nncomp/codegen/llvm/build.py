@@ -9,12 +9,15 @@ from llvmlite import ir
 from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact, Listing
 from nncomp.codegen.llvm.abi import MAIN
-from nncomp.codegen.llvm.entry import ENTRY_NAME, Numbering, emit_entry, export_entry
+from nncomp.codegen.llvm.control import emit_driver
+from nncomp.codegen.llvm.entry import ENTRY_NAME, emit_entry, export_entry
+from nncomp.codegen.llvm.frame import Numbering
 from nncomp.codegen.llvm.kernels import Setting
 from nncomp.codegen.llvm.objects import Objects
 from nncomp.codegen.manifest import folder_of, manifest, weights_member
 from nncomp.codegen.numba.source import Source
-from nncomp.ir.program import Function, Message, Program
+from nncomp.ir.kernel.kernel import Kernel
+from nncomp.ir.program import Driver, Function, Message, Program
 from nncomp.ir.target import Target
 from nncomp.runtime.library import SUPPORT_VERSION
 
@@ -26,10 +29,16 @@ def emit_module(
     objects = Objects(target)
     numbering, names = Numbering(), (f"region{number}" for number in itertools.count())
     sources: list[Source] = []
+    setting = Setting(target, backend, sources)
+
+    def emit_step(kernel: Kernel) -> ir.Function:
+        if not isinstance(kernel, Driver):
+            return objects.function(kernel, setting)
+        bodies = [emit(body, next(names)) for body in kernel.bodies]
+        return emit_driver(objects.module, kernel, bodies, numbering)
 
     def emit(function: Function, name: str) -> ir.Function:
-        setting = Setting(target, lambda body: emit(body, next(names)), backend, sources)
-        functions = {kernel: objects.function(kernel, setting) for kernel in function.kernels}
+        functions = {kernel: emit_step(kernel) for kernel in function.kernels}
         return emit_entry(objects.module, name, function, functions, numbering)
 
     for number, function in enumerate(program.functions.values()):

@@ -95,7 +95,6 @@ class Indices:
         for part in self._parts(offset):
             total += part
             step, scope = self.value(part), self._scopes[self._level(total)]
-            # One buffer may hold elements of several types, as a loop's does.
             if (key := (base.name, str(element), total)) not in scope.known:
                 scope.known[key] = scope.builder.gep(pointer, [step], source_etype=element)
             pointer = scope.known[key]

@@ -1,6 +1,6 @@
 """Emits a kernel: one task function for each phase, and a function that launches them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from llvmlite import ir
@@ -16,7 +16,6 @@ from nncomp.ir.kernel.expressions import Buffer, Expr, Mask
 from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.kernel.statements import Loop, Phase, Statement
 from nncomp.ir.kernel.verifier import verify_kernel
-from nncomp.ir.program import Function
 from nncomp.ir.target import Target
 from nncomp.runtime.executable import Status
 
@@ -27,7 +26,6 @@ _X86_REGISTERS = {128: "xmm", 256: "ymm", 512: "zmm"}
 @dataclass(frozen=True)
 class Setting:
     target: Target
-    emit_region: Callable[[Function], ir.Function] | None = None
     backend: str = "llvm"
     # The phases that are left to numba, which the module only declares.
     sources: list[Source] = field(default_factory=list)
@@ -64,12 +62,12 @@ def _function(module: ir.Module, kind: ir.FunctionType, name: str) -> ir.Functio
 def _begin(function: ir.Function, closure: ir.Value, symbols: Sequence[Symbol]) -> Indices:
     builder = ir.IRBuilder(function.append_basic_block("start"))
     indices = Indices(builder)
-    for symbol, size in zip(symbols, _sizes(builder, closure, len(symbols))):
+    for symbol, size in zip(symbols, symbol_values(builder, closure, len(symbols))):
         indices.define(symbol, size)
     return indices
 
 
-def _sizes(builder: ir.IRBuilder, closure: ir.Value, count: int) -> Iterator[ir.Value]:
+def symbol_values(builder: ir.IRBuilder, closure: ir.Value, count: int) -> Iterator[ir.Value]:
     values, positions = (
         builder.load(word(builder, closure, at), typ=POINTER)
         for at in (Closure.SYMBOLS, Closure.POSITIONS)
@@ -83,8 +81,7 @@ def _emit_task(
     module: ir.Module, name: str, kernel: Kernel, phase: Phase, setting: Setting
 ) -> ir.Function:
     kinds = {type(statement) for statement in statements.flattened(phase.tasks.body)}
-    in_python = setting.backend == "numba" and statements.CallRegion not in kinds
-    if in_python or statements.CallFunction in kinds:
+    if setting.backend == "numba" or statements.CallFunction in kinds:
         return _emit_python_task(module, name, kernel, phase.tasks, setting)
     used = dict(enumerate(kernel.buffers))
     if len(kernel.phases) > 1:  # as in a long concatenation, where each touches only a few
@@ -113,7 +110,7 @@ def _emit_python_task(
     closure, begin, end, _ = task.args
     context = builder.load(word(builder, closure, Closure.CONTEXT), typ=POINTER)
     first_check = builder.load(word(builder, closure, Closure.FIRST_CHECK), typ=INT64)
-    sizes = list(_sizes(builder, closure, len(kernel.symbols)))
+    sizes = list(symbol_values(builder, closure, len(kernel.symbols)))
     errors = abi.field(builder, context, "code")
     abi.call(builder, source.name, VOID, [errors, first_check, begin, end, *sizes, *buffers])
     builder.ret_void()
@@ -138,7 +135,7 @@ class _Body:
         symbols: Sequence[Symbol],
         setting: Setting,
     ) -> None:
-        self._target, self._emit_region = setting.target, setting.emit_region
+        self._target = setting.target
         self._closure, self._begin, self._end, *pointers = function.args
         self._stack = ir.IRBuilder(function.append_basic_block("stack"))
         self._indices = _begin(function, self._closure, symbols)
@@ -203,8 +200,6 @@ class _Body:
                 self._fence(statement)
             case statements.MatrixInstruction():
                 amx.emit(indices, statement, self._buffers)
-            case statements.CallRegion():
-                self._call_region(statement)
             case statements.Check():
                 self._check(statement)
             case statements.Loop(_, extent):
@@ -225,23 +220,6 @@ class _Body:
             registers = [f"{{{name}{fence.first_register + n}}}" for n in range(len(values))]
         kind = ir.FunctionType(VOID, [value.type for value in values])
         self._indices.builder.asm(kind, "", ",".join(registers), values, side_effect=True)
-
-    def _call_region(self, call: statements.CallRegion) -> None:
-        indices, builder, words = self._indices, self._indices.builder, []
-        for buffer, offset, shape in call.tensors:
-            words.append(indices.address(self._buffers[buffer.name], abi.BYTE, offset))
-            words += map(indices.value, shape)
-        records = abi.opaque(self._stack.alloca(ir.ArrayType(INT64, len(words))))
-        for position, item in enumerate(words):
-            builder.store(item, word(builder, records, position))
-        outputs = word(
-            builder, records, sum(1 + len(x.shape) for x in call.program.inputs.values())
-        )
-        context = builder.load(word(builder, self._closure, Closure.CONTEXT), typ=POINTER)
-        weights = builder.load(word(builder, self._closure, Closure.WEIGHTS), typ=POINTER)
-        arguments = context, weights, records, outputs
-        assert self._emit_region
-        self._assigned[call.status] = builder.call(self._emit_region(call.program), arguments)
 
     def _mask(self, mask: Mask, shared: dict[Expr, ir.Value]) -> ir.Value | None:
         return None if mask is None else self._value(mask, shared)

@@ -20,8 +20,8 @@ _SIZE_PER_WORKER = 10_000  # of kernels, which take LLVM twice as long as a proc
 
 
 class Objects:
-    """The code of one model. A kernel that calls a loop's body or goes through numba stays in the
-    entry point's module, and is not cached."""
+    """The code of one model. A kernel that goes through numba stays in the entry point's
+    module, and is not cached."""
 
     def __init__(self, target: Target) -> None:
         self._target = target

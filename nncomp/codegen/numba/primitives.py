@@ -67,11 +67,6 @@ def reinterpret(_: Any, pointer: Any, like: Any) -> Any:
     return _lowered(signature, lambda builder, kind, x, _: builder.bitcast(x, kind))
 
 
-@intrinsic
-def advanced(_: Any, pointer: Any, count: Any) -> Any:
-    return _lowered(pointer(pointer, types.int64), lambda builder, _, x, n: builder.gep(x, [n]))
-
-
 @intrinsic(prefer_literal=True)
 def stack(_: Any, count: Any, like: Any) -> Any:
     def emit(builder: Any, _: Any, __: Any, element: Any) -> Any:

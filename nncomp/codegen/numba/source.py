@@ -89,7 +89,6 @@ class _PythonPrinter(Printer):
     def _array(self, array: statements.Array) -> str:
         pointer, dtype = self._pointer(array.buffer), array.buffer.dtype
         pointer = f"reinterpret({pointer}, False)" if dtype == "bool" else pointer
-        pointer = pointer if array.start == 0 else f"advanced({pointer}, {self.dim(array.start)})"
         return f"carray({pointer}, ({''.join(f'{self.dim(size)}, ' for size in array.shape)}))"
 
     def expression(self, expr: Expr) -> str:

@@ -33,6 +33,8 @@ class KernelBuilder:
     """Tensors are reached only through the hooks, which lowering supplies. That is how any view
     and any elementwise op fuses with a schedule that knows nothing of it."""
 
+    results: Sequence[Value]
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.phases: list[Phase] = []
@@ -65,8 +67,8 @@ class KernelBuilder:
         """For a serial op, an element that it has stored."""
         raise NotImplementedError
 
-    def memory_of(self, value: Value | None, dtype: str) -> Buffer:
-        """The memory of a stored operand or of a result (None for the first), as any type."""
+    def memory_of(self, value: Value) -> Buffer:
+        """The memory of a stored operand, or of one of the `results`."""
         raise NotImplementedError
 
     def locate(self, value: Value, index: Sequence[Dim]) -> tuple[Buffer, Dim] | None:

@@ -49,7 +49,7 @@ class Kernel:
 
     @property
     def calls_out(self) -> bool:
-        """Whether it runs a loop's body or a user's function, which its digest does not cover."""
+        """Whether it runs a user's function, which its digest does not cover."""
         return self._content.calls_out
 
     @property
@@ -119,8 +119,7 @@ class _Content:
     def _leaf(self, item: Any) -> str:
         if isinstance(item, float):
             return f"float{struct.pack('d', item).hex()}"  # with the sign and payload of a NaN
-        if not (callable(item) or hasattr(item, "steps")):
+        if not callable(item):
             return repr(item)
         self.calls_out = True
-        steps = getattr(item, "steps", ())
-        return repr([getattr(item, "__name__", ""), *(step.kernel.name for step in steps)])
+        return repr(getattr(item, "__name__", ""))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -139,20 +139,10 @@ class Loop:
 
 
 @dataclass
-class CallRegion:
-    """Run another Function. Each of its tensors, inputs first, is bytes from an offset."""
-
-    program: Any
-    tensors: Sequence[tuple[Buffer, Dim, Shape]]
-    status: Variable
-
-
-@dataclass
 class Array:
-    """Row-major elements of a buffer."""
+    """A buffer, as a row-major array."""
 
     buffer: Buffer
-    start: Dim
     shape: Shape
 
 
@@ -187,7 +177,6 @@ Statement: TypeAlias = (
     | Check
     | Loop
     | When
-    | CallRegion
     | CallFunction
 )
 _WITH_PARTS = Expr | Statement | Rows | Array

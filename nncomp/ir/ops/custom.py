@@ -8,12 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nncomp.ir import dims
-from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import literal
 from nncomp.ir.kernel.statements import Array, CallFunction
-from nncomp.ir.ops.kinds import Serial
-from nncomp.ir.ops.memory import Part, part_of, part_offsets
+from nncomp.ir.ops.memory import MultiResult
 from nncomp.ir.types import HALVES, TensorType
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
@@ -23,17 +21,14 @@ def _is_plain(item: Any) -> bool:
     return all(map(_is_plain, item)) if type(item) is tuple else type(item) in (bool, int, float)
 
 
-class Custom(Serial):
-    """With several results, its own is bytes, from which `Part` takes each."""
-
+class Custom(MultiResult):
     inputs: tuple[Value, ...]
     attributes: tuple[Any, ...] = ()
     function: ClassVar[Any]  # of the inputs, the outputs and the attributes; numba compiles it
     type_rule: ClassVar[Callable[..., Any]]  # of the inputs and the attributes
-    rereads = True
 
     @functools.cached_property
-    def parts(self) -> list[TensorType]:
+    def result_types(self) -> list[TensorType]:
         self.require(self.inputs == self.operands, "its inputs must be Values")
         self.require(_is_plain(self.attributes), "an attribute is a number, or a tuple of them")
         given = self.__class__.type_rule(*self.inputs, *self.attributes)
@@ -46,35 +41,20 @@ class Custom(Serial):
         )
         return [TensorType(part.dtype, tuple(part.shape)) for part in parts]
 
-    def infer(self) -> TensorType:
-        whole = TensorType("uint8", (part_offsets(self.parts)[-1],))
-        return self.parts[0] if len(self.parts) == 1 else whole
-
-    def results(self) -> list[Value]:
-        if len(self.parts) == 1:
-            return [self]
-        places = zip(part_offsets(self.parts), self.parts)
-        return [Part(self, offset, part.dtype, part.shape) for offset, part in places]
-
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        result = np.zeros(dims.static(self.shape), self.dtype)
-        whole, places = result.reshape(-1).view(np.uint8), zip(part_offsets(self.parts), self.parts)
+    def evaluate_results(self, *operands: np.ndarray) -> list[np.ndarray]:
         inputs = [np.array(x, order="C") for x in operands]
+        results = [np.zeros(dims.static(x.shape), x.dtype) for x in self.result_types]
         try:
-            self.__class__.function(
-                *inputs, *(part_of(whole, *x) for x in places), *self.attributes
-            )
+            self.__class__.function(*inputs, *results, *self.attributes)
         except Exception as error:
             raise ModelError(f"{self.describe()}: {error}") from error
-        return result
+        return results
 
     def emit(self, kernel: KernelBuilder) -> None:
-        def array(value: Value | None, offset: Dim, kind: TensorType) -> Array:
-            start = offset // np.dtype(kind.dtype).itemsize
-            return Array(kernel.memory_of(value, kind.dtype), start, kind.shape)
-
-        inputs = tuple(array(x, 0, x.type) for x in self.inputs)
-        outputs = tuple(array(None, *x) for x in zip(part_offsets(self.parts), self.parts))
+        inputs, outputs = (
+            tuple(Array(kernel.memory_of(x), x.shape) for x in tensors)
+            for tensors in (self.inputs, kernel.results)
+        )
         with kernel.parallel([], 0):
             function, failed = self.__class__.function, kernel.variable(literal(0, "bool"))
             kernel.append(CallFunction(function, inputs, outputs, self.attributes, failed))

@@ -1,20 +1,14 @@
-"""The ops that mark where one kernel ends, and that take its result apart."""
+"""The ops that mark where one kernel ends."""
 
-import itertools
-from collections.abc import Iterable
+from dataclasses import field
 from typing import ClassVar
 
 import numpy as np
 
-from nncomp.ir import dims
-from nncomp.ir.dims import Dim, Shape
-from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, Mask
-from nncomp.ir.ops.kinds import Formula
-from nncomp.ir.program import ALIGNMENT
-from nncomp.ir.types import TensorType, bits, flatten
+from nncomp.ir.dims import Dim
+from nncomp.ir.ops.kinds import Serial
+from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
-from nncomp.runtime.dtypes import numpy_dtype
 
 
 class Store(Value):
@@ -45,37 +39,37 @@ class Bind(Store):
         return TensorType("int64", ())
 
 
-def part_offsets(parts: Iterable[TensorType]) -> list[Dim]:
-    """Where each of several tensors starts in one run of bytes, and where that ends."""
-    sizes = (dims.ceildiv(part.bytes, ALIGNMENT) * ALIGNMENT for part in parts)
-    return list(itertools.accumulate(sizes, initial=0))
+class MultiResult(Serial):
+    """This op has several results, which only a `Result` can read. Its own type means nothing.
 
+    Its operands and its results are row-major arrays in memory.
+    """
 
-def part_of(whole: np.ndarray, offset: Dim, part: TensorType) -> np.ndarray:
-    return (
-        whole[offset : offset + part.bytes]
-        .view(numpy_dtype(part.dtype))
-        .reshape(dims.static(part.shape))
-    )
-
-
-class Part(Formula):
-    """A tensor inside the bytes of another, from an aligned offset."""
-
-    whole: Value
-    offset: Dim
-    element_type: str
-    sizes: Shape
     rereads = True
 
+    @property
+    def result_types(self) -> list[TensorType]:
+        raise NotImplementedError
+
+    def evaluate_results(self, *operands: np.ndarray) -> list[np.ndarray]:
+        raise NotImplementedError
+
     def infer(self) -> TensorType:
-        return TensorType(self.element_type, self.sizes)
+        self.require(self.result_types, "it has no results")
+        return TensorType("bool", ())
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return part_of(operands[0], self.offset, self.type)
+    def each_result(self) -> list[Value]:
+        return [Result(self, number) for number in range(len(self.result_types))]
 
-    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
-        start = self.offset // (bits(self.dtype) // 8)
-        return kernel.read(
-            kernel.memory_of(self.whole, self.dtype), start + flatten(index, self.sizes), mask
-        )
+
+class Result(Store):
+    """A Result is one of the tensors that the step of a MultiResult writes."""
+
+    x: MultiResult
+    layout: tuple[int, ...] = field(default=(), init=False)
+    number: int = 0
+
+    def infer(self) -> TensorType:
+        self.require(isinstance(self.x, MultiResult), "its operand has only one result")
+        self.require(0 <= self.number < len(self.x.result_types), "there is no such result")
+        return self.x.result_types[self.number]
