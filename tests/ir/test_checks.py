@@ -5,7 +5,8 @@ import pytest
 from support import assert_close, program_of, tensor, weights
 
 import nncomp
-from nncomp.frontend.common.op_builder import OpBuilder, Subgraph
+from nncomp.frontend.common.op_builder import OpBuilder
+from nncomp.frontend.common.translation import Subgraph
 from nncomp.ir import Graph, evaluate, ops, symbol
 from nncomp.ir.text import format_graph, parse_graph
 

@@ -1,8 +1,5 @@
 """ONNX's ops for the other front ends, most of whose ops mean the same as one of these."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from nncomp.frontend.common.translation import Translation
@@ -11,25 +8,13 @@ from nncomp.frontend.onnx.survey import NEWEST_OPSET
 from nncomp.ir.value import Value
 
 
-@dataclass(frozen=True)
-class Subgraph:
-    """The body of an If or a Loop. `translate` is given its own inputs, and then `outer`."""
-
-    outer: Sequence[Value]
-    translate: Callable[[Sequence[Value], Sequence[Value]], list[Value]]
-
-
 class OpBuilder(Translation):
     """Sizes and axes may be given as tensors or, as in older opsets, as attributes."""
 
     def several(
         self, op_type: str, count: int, *inputs: Value | None, **attributes: Any
     ) -> list[Value]:
-        def region(body: Subgraph, inputs: Sequence[Any], own: Sequence[Value]) -> Any:
-            return self.region(inputs, body.outer, partial(body.translate, own))
-
-        hooks = self.fold, self.bind, lambda x: x.translate((), x.outer), region, self.new_stream
-        node = Node(op_type, NEWEST_OPSET, (), attributes, count, "", *hooks)
+        node = Node(op_type, NEWEST_OPSET, (), attributes, count, "", self)
         results = CONVERTERS[op_type](node, *inputs)
         assert not isinstance(results, Tensors)
         return [results] if isinstance(results, Value) else list(filter(None, results))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from nncomp.frontend.common.ratios import SizeFolder
@@ -11,6 +12,19 @@ from nncomp.ir.control import body_inputs, with_fresh_numbers
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph, walk
 from nncomp.ir.value import Value
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """This is the body of an If or a Loop. `translate` is given its own inputs, and then what
+    stands for `outer`."""
+
+    outer: Sequence[Value]
+    translate: Callable[[Sequence[Value], Sequence[Value]], list[Value]]
+
+    def inline(self) -> list[Value]:
+        """Gives the results of a branch that is sure to run."""
+        return self.translate((), self.outer)
 
 
 class Translation(SizeReader):
@@ -52,23 +66,20 @@ class Translation(SizeReader):
         return self._numbers[value]
 
     def region(
-        self,
-        inputs: Sequence[ops.Input],
-        outer: Sequence[Value],
-        translate: Callable[[list[Value]], list[Value]],
+        self, inputs: Sequence[ops.Input], own: Sequence[Value], subgraph: Subgraph
     ) -> tuple[Graph, tuple[Value, ...]]:
-        """A body, and the tensors that it captures. `translate` is given what stands for `outer`.
+        """Gives a body, and the tensors that it captures after its `inputs`.
 
         Its guards and sizes stay inside it, since it may never run.
         """
         visible: list[Value] = []
         captured: dict[Value, ops.Input] = {}
-        for x in outer:
+        for x in subgraph.outer:
             if not isinstance(known := self._folded(x), ops.Constant | ops.Sizes):
                 known = captured.setdefault(x, *body_inputs([x], len(inputs) + len(captured)))
             visible.append(known)
         enclosing, self.made, self.binds = (self.made, self.binds), [], {}
-        results = {str(number): value for number, value in enumerate(translate(visible))}
+        results = {str(n): value for n, value in enumerate(subgraph.translate(own, visible))}
         body = self.graph([*inputs, *captured.values()], results)
         self.made, self.binds = enclosing
         return with_fresh_numbers(body, list(captured))

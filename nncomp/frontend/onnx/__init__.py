@@ -3,7 +3,6 @@
 # Importing a module of converters registers them.
 from nncomp.frontend.onnx import (  # noqa: F401
     arithmetic,
-    branches,
     contrib,
     control,
     gqa,

@@ -1,7 +1,8 @@
-"""Converters for Loop and Scan."""
+"""Converters for If, Loop and Scan."""
 
 from collections.abc import Sequence
 
+from nncomp.frontend.common.branches import branch
 from nncomp.frontend.common.sizes import checked_axis
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
@@ -17,13 +18,19 @@ def _start(states: Sequence[Value]) -> list[ops.Input]:
     return body_inputs([ops.sizes([0]), *states])
 
 
+@converts("If")
+def either(node: Node, condition: Value) -> list[Value]:
+    then, otherwise = node.attributes["then_branch"], node.attributes["else_branch"]
+    return branch(node.translation, condition, then, otherwise)
+
+
 @converts("Loop")
 def loop(
     node: Node, count: Value | None, condition: Value | None = None, *states: Value
 ) -> list[Value]:
     going = ops.reshape(condition, ()) if condition else ops.constant(True)
     inputs = _start([going, *states])
-    inner, captured = node.region(node.attributes["body"], inputs, inputs)
+    inner, captured = node.translation.region(inputs, inputs, node.attributes["body"])
     still_going, *results = inner.outputs.values()
     # Without a condition to start from, the body's own is ignored.
     still_going = ops.reshape(still_going, ()) if condition else inputs[1]
@@ -65,9 +72,8 @@ def scan(node: Node, *operands: Value) -> list[Value]:
         )
     inputs = _start([*states, *sequences])
     rows = [ops.Gather(x, inputs[0], 0) for x in inputs[1 + len(states) :]]
-    inner, captured = node.region(
-        node.attributes["body"], inputs, [*inputs[2 : 1 + len(states)], *rows]
-    )
+    own = [*inputs[2 : 1 + len(states)], *rows]
+    inner, captured = node.translation.region(inputs, own, node.attributes["body"])
     body = body_graph(inner.inputs, [inputs[1], *inner.outputs.values()], inner)
     _, finals, stacks = Loop(
         ops.sizes([length]), states, (*sequences, *captured), body, length

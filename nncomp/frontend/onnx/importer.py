@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 
 from nncomp.frontend.common.imported import Imported
-from nncomp.frontend.common.translation import Translation
+from nncomp.frontend.common.translation import Subgraph, Translation
 from nncomp.frontend.onnx import sequences, survey
 from nncomp.frontend.onnx.files import dtype_name, read_model, read_tensor
 from nncomp.frontend.onnx.functions import standard_body, with_attributes, without_inputs
@@ -158,15 +158,12 @@ class _Importer(Translation):
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, node, inputs, inner)
         # Before the checker, which would look for any file that a tensor among them names.
-        attributes = {entry.name: self._read_attribute(entry) for entry in node.attribute}
+        attributes = {entry.name: self._read_attribute(entry, inner) for entry in node.attribute}
         # The checker knows only the standard's ops, and needs the graph around some of those.
         standard = op == node.op_type and onnx.defs.has(op, scope.opset)
         if standard and op != "Constant" and not survey.subgraphs(node):
             onnx.checker.check_node(node, _checker_context(scope.opset))
-        inline = functools.partial(self._inline, inner, inner.tensors, ())
-        region = functools.partial(self._region, inner)
-        hooks = self.fold, self.bind, inline, region, self.new_stream
-        view = Node(node.op_type, scope.opset, inputs, attributes, len(node.output), name, *hooks)
+        view = Node(node.op_type, scope.opset, inputs, attributes, len(node.output), name, self)
         if op not in CONVERTERS:
             return self._call(standard_body(node, inputs, scope.opset), node, inputs, inner)
         results = CONVERTERS[op](view, *read, *inputs)
@@ -193,36 +190,25 @@ class _Importer(Translation):
         )
         return [tensors.get(name) for name in function.output]
 
-    def _inline(
-        self,
-        scope: _Scope,
-        outer: MutableMapping[str, Value | Tensors],
-        given: Sequence[Value],
-        graph: onnx.GraphProto,
-    ) -> list[Value]:
+    def _subgraph(self, graph: onnx.GraphProto, scope: _Scope) -> Subgraph:
+        read = (x for x in survey.names_read_by(graph) if isinstance(scope.tensors.get(x), Value))
+        outer = {name: scope.look_up(name) for name in read}
         names, wanted = ([entry.name for entry in listed] for listed in (graph.input, graph.output))
-        tensors = ChainMap(
-            self.read_initializers(graph) | dict(zip(names, given, strict=True)), outer
-        )
-        nodes = survey.needed_nodes(graph.node, wanted, ())
-        return self.translate(nodes, wanted, replace(scope, tensors=tensors))
 
-    def _region(
-        self,
-        scope: _Scope,
-        graph: onnx.GraphProto,
-        inputs: Sequence[ops.Input],
-        given: Sequence[Value],
-    ) -> tuple[Graph, tuple[Value, ...]]:
-        names = [name for name in survey.names_read_by(graph) if name in scope.tensors]
+        def translate(own: Sequence[Value], visible: Sequence[Value]) -> list[Value]:
+            tensors = self.read_initializers(graph) | dict(zip(names, own, strict=True))
+            # Only a branch that is inlined sees the sequences around it.
+            around: Any = scope.tensors if visible is subgraph.outer else dict(zip(outer, visible))
+            nodes = survey.needed_nodes(graph.node, wanted, ())
+            return self.translate(nodes, wanted, replace(scope, tensors=ChainMap(tensors, around)))
 
-        def translate(visible: list[Value]) -> list[Value]:
-            return self._inline(scope, dict(zip(names, visible)), given, graph)
+        subgraph = Subgraph(list(outer.values()), translate)
+        return subgraph
 
-        return self.region(inputs, list(map(scope.look_up, names)), translate)
-
-    def _read_attribute(self, attribute: onnx.AttributeProto) -> Any:
+    def _read_attribute(self, attribute: onnx.AttributeProto, scope: _Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            return self._subgraph(value, scope)
         if isinstance(value, onnx.TensorProto):
             return read_tensor(value, self._path)
         return value.decode() if isinstance(value, bytes) else value

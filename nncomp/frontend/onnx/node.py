@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from nncomp.frontend.common.sizes import SizeReader, checked_axis
-from nncomp.ir import ops
+from nncomp.frontend.common.translation import Translation
 from nncomp.ir.dims import Dim
-from nncomp.ir.graph import Graph
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -29,12 +28,11 @@ class Node(SizeReader):
     attributes: dict[str, Any]
     output_count: int
     name: str
-    fold: Callable[[Value], Value]  # the value as a Constant or Sizes, where it is one
-    bind: Callable[[Value, int], Dim]  # a symbol for a computed scalar, with its lower bound
-    inline: Callable[[Any], list[Value]]  # the results of one that is sure to run
-    # A subgraph as a Graph of the given inputs and of what it captures, with values for its own.
-    region: Callable[[Any, Sequence[ops.Input], Sequence[Value]], tuple[Graph, tuple[Value, ...]]]
-    new_stream: Callable[[], int]  # a number that no other random op has
+    translation: Translation
+
+    def __post_init__(self) -> None:
+        self.fold, self.bind = self.translation.fold, self.translation.bind
+        self.new_stream = self.translation.new_stream
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)

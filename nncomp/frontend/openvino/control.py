@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nncomp.frontend.common.op_builder import Subgraph
+from nncomp.frontend.common import branches
 from nncomp.frontend.common.sizes import checked_axis
+from nncomp.frontend.common.translation import Subgraph
 from nncomp.frontend.openvino.graph import read_entries, translate
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import dims, ops
@@ -48,8 +49,8 @@ def branch(layer: Layer, *inputs: Value) -> list[Value]:
             lambda _, outer: body.translate(dict(zip(parameters, outer)), results),
         )
 
-    bodies = {f"{side}_branch": subgraph(_Body(layer, f"{side}_")) for side in ("then", "else")}
-    return layer.onnx.several("If", layer.output_count, inputs[0], **bodies)
+    then, otherwise = (subgraph(_Body(layer, prefix)) for prefix in ("then_", "else_"))
+    return branches.branch(layer.onnx, inputs[0], then, otherwise)
 
 
 @converts("Loop-5 TensorIterator")

@@ -1,9 +1,10 @@
-"""Converters for torch.cond and torch.while_loop, which are ONNX's If and Loop."""
+"""Converters for torch.cond and torch.while_loop."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nncomp.frontend.common.op_builder import Subgraph
+from nncomp.frontend.common import branches
+from nncomp.frontend.common.translation import Subgraph
 from nncomp.frontend.torch.call import Call, as_tensor, converts
 from nncomp.ir.control import Loop
 from nncomp.ir.graph import walk
@@ -25,10 +26,11 @@ def branch(
     call: Call, condition: Any, then: Function, otherwise: Function, operands: Sequence[Any]
 ) -> list[Value]:
     tensors = list(map(as_tensor, operands))
-    results = call.onnx.several(
-        *("If", 0, call.value(condition, "bool")),
-        then_branch=Subgraph(tensors, lambda _, outer: then(outer)),
-        else_branch=Subgraph(tensors, lambda _, outer: otherwise(outer)),
+    results = branches.branch(
+        call.onnx,
+        call.value(condition, "bool"),
+        Subgraph(tensors, lambda _, outer: then(outer)),
+        Subgraph(tensors, lambda _, outer: otherwise(outer)),
         sizes_vary=True,
     )
     return _with_checks_kept(call, results)
