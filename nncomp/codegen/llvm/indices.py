@@ -96,7 +96,6 @@ class Indices:
         if offset == 0:
             return base
         scope = self._scopes[self._level(offset)]
-        # One buffer may hold elements of several types.
         if (key := (base.name, str(element), offset)) not in scope.known:
             monomial, constant = dims.terms(offset)[-1]
             last = self._parts(offset)[-1] if monomial else constant
