@@ -12,6 +12,7 @@ from nncomp.passes.quantization import find_integer_products
 from nncomp.passes.recognize import recognize
 from nncomp.passes.select import match_signs, select_schedules
 from nncomp.passes.simplify import simplify
+from nncomp.passes.slices import push_slices
 from nncomp.passes.tied_weights import share_tied_tables
 from nncomp.passes.unroll import unroll_loops
 from nncomp.passes.weights import fold_scales, pack_weights
@@ -31,6 +32,7 @@ def default_pipeline() -> Pipeline:
             merge_duplicates,
             recognize,
             fold_scales,
+            push_slices,
             # These fit the graph to the target.
             merge_projections,
             match_signs,

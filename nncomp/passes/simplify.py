@@ -19,13 +19,15 @@ from nncomp.passes.engine import has_one_user, rewrite, rule
 _MOST_MERGED = 512  # pieces, since each step of a loop lists them all again
 
 
-@rule(Reshape, Broadcast, Transpose, ops.Slice, ops.Pad, ops.Cast, ops.Concat)
+@rule(Reshape, Broadcast, Transpose, ops.Slice, ops.Pad, ops.PadByBorder, ops.Cast, ops.Concat)
 def drop_identity(node: Value) -> Value | None:
     match node:
         case Transpose(x, permutation) if list(permutation) == sorted(permutation):
             return x
         case ops.Slice(x, _, 0, _, 1) | Reshape(x) | Broadcast(x) | ops.Pad(x) | ops.Cast(x):
             return x if (x.dtype, x.shape) == (node.dtype, node.shape) else None
+        case ops.PadByBorder(x) if x.shape == node.shape:
+            return x
         case ops.Concat(pieces, axis):
             kept = tuple(piece for piece in pieces if piece.shape[axis] != 0) or pieces[:1]
             if len(kept) == 1:

@@ -17,7 +17,7 @@ _MOST_BOXES = 400
 _COLOURS = (
     (ops.Input, "#d9f0d3"),
     ((ops.Scheduled, ops.Reduction, ops.Composite), "#cfe2f7"),
-    ((ops.Elementwise, ops.Lookup, ops.Concat, ops.Pad), "#fdf0d0"),
+    ((ops.Elementwise, ops.Lookup, ops.Concat, ops.Pad, ops.PadByBorder), "#fdf0d0"),
 )
 
 

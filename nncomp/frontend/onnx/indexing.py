@@ -6,7 +6,6 @@ from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value
-from nncomp.runtime.errors import ModelError
 
 
 def _clamped(position: Dim, size: Dim, low: int, high: Dim) -> Dim:
@@ -87,11 +86,7 @@ def pad(
         fill = ops.reshape(fill, ()) if fill else x.like(node.get("value", 0))
         x = cropped(ops.Pad(x, fill, tuple(before), tuple(after)))
     else:
-        x = cropped(x)
-        for axis, size in enumerate(x.shape):
-            if (before[axis], after[axis]) != (0, 0):
-                positions = ops.Iota(before[axis] + size + after[axis]) - ops.sizes([before[axis]])
-                x = ops.Gather(x, _border_sources(positions, size, mode), axis)
+        x = ops.PadByBorder(cropped(x), mode, tuple(before), tuple(after))
     return _with_named_sizes(node, x, given)
 
 
@@ -102,18 +97,6 @@ def _with_named_sizes(node: Node, x: Value, amounts: Sequence[Dim]) -> Value:
         if signed.intersection(dims.symbols(size)):
             x = ops.Slice(x, axis, 0, node.bind(ops.sizes([size]), 0))
     return x
-
-
-def _border_sources(positions: Value, size: Dim, mode: str) -> Value:
-    if mode == "edge":
-        return ops.clip(positions, 0, ops.sizes([size - 1]))
-    if mode == "wrap":
-        return ops.Mod(positions, ops.sizes([dims.maximum(size, 1)]))
-    if mode != "reflect":
-        raise ModelError(f"there is no padding mode {mode!r}")
-    period = ops.sizes([dims.maximum(2 * size - 2, 1)])
-    phase = ops.Mod(positions, period)
-    return ops.Minimum(phase, period - phase)
 
 
 @converts("Gather", "GatherElements")

@@ -162,14 +162,8 @@ def _check_probabilities(*arguments: Any) -> None:
         require((x >= 0) & (x <= 1), "a probability is not between 0 and 1")
 
 
-def _check_reflection(x: torch.Tensor, amounts: Any) -> None:
-    for at, amount in enumerate(amounts):
-        require(amount < x.size(-1 - at // 2), "a reflection is as long as its axis")
-
-
 _BEFORE_DECOMPOSING: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("index_add", "index_copy"), _indices_at(2)),
-    **{f"reflection_pad{rank}d": _check_reflection for rank in (1, 2, 3)},
     "binary_cross_entropy": _check_probabilities,
 }
 

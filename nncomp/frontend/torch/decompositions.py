@@ -9,9 +9,8 @@ import torch
 from nncomp.frontend.torch.call import CONVERTERS, converter_in
 
 # An export keeps these whole, and PyTorch can write them in ops that have converters.
-_BEYOND_THE_DEFAULTS = """reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
-    replication_pad2d replication_pad3d _addmm_activation addmv dist native_dropout narrow_copy
-    permute_copy unbind_copy view_copy tril_indices triu_indices native_batch_norm
+_BEYOND_THE_DEFAULTS = """_addmm_activation addmv dist native_dropout narrow_copy permute_copy
+    unbind_copy view_copy tril_indices triu_indices native_batch_norm
     _native_batch_norm_legit_functional _batch_norm_no_update new_empty_strided"""
 
 

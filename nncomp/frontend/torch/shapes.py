@@ -1,7 +1,8 @@
 """Converters that make and rearrange tensors."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nncomp.frontend.torch.call import Call, converts
@@ -163,15 +164,32 @@ def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
     return x
 
 
-@converts("constant_pad_nd")
-def pad(call: Call, x: Value, amounts: Sequence[Dim], filler: Any) -> Value:
+def _padded(call: Call, x: Value, amounts: Sequence[Dim], pad: Callable[..., Value]) -> Value:
     """The amounts run from the last axis backwards, and a negative one crops."""
     sides = [[*[0] * (x.rank - len(amounts) // 2), *amounts[side::2][::-1]] for side in range(2)]
     before, after = (tuple(dims.maximum(amount, 0) for amount in side) for side in sides)
-    x = ops.Pad(x, call.value(filler), before, after)
+    x = pad(before, after)
     for axis, size in enumerate(call.shape):
         x = ops.Slice(x, axis, before[axis] - sides[0][axis], size)
     return x
+
+
+@converts("constant_pad_nd")
+def pad(call: Call, x: Value, amounts: Sequence[Dim], filler: Any) -> Value:
+    return _padded(call, x, amounts, functools.partial(ops.Pad, x, call.value(filler)))
+
+
+@converts("replication_pad1d", "replication_pad2d", "replication_pad3d")
+def replicate(call: Call, x: Value, amounts: Sequence[Dim]) -> Value:
+    return _padded(call, x, amounts, functools.partial(ops.PadByBorder, x, "edge"))
+
+
+@converts("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
+def reflect(call: Call, x: Value, amounts: Sequence[Dim]) -> Value:
+    y = _padded(call, x, amounts, functools.partial(ops.PadByBorder, x, "reflect"))
+    for at, amount in enumerate(amounts):
+        y.require_at_most(amount + 1, x.shape[-1 - at // 2], "a reflection is as long as its axis")
+    return y
 
 
 @converts("_pad_circular")

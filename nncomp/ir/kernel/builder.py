@@ -42,6 +42,7 @@ class KernelBuilder:
         self._immutable: set[Expr] = set()
         self._numbers = itertools.count()
         self._shared_bytes = 0
+        self._is_trial = False
 
     @staticmethod
     def limits(graph: Graph) -> tuple[Guard, ...]:
@@ -171,8 +172,10 @@ class KernelBuilder:
     def accesses_of(self, emit: Callable[[], object]) -> list[Load | Write]:
         """The loads and writes that `emit` would add, without adding them."""
         block: list[Statement] = []
+        was_trial, self._is_trial = self._is_trial, True
         with self.inside(block):
             emit()
+        self._is_trial = was_trial
         return list(statements.memory_accesses(block))
 
     @contextlib.contextmanager
@@ -222,6 +225,12 @@ class KernelBuilder:
         for case in possible:
             with self.when(expressions.index(dim).equals(case) if len(possible) > 1 else None):
                 yield case
+
+    def rarely(self, condition: Expr) -> Iterator[None]:
+        """A branch that `accesses_of` leaves out, so that schedules plan for the usual case."""
+        if not self._is_trial:
+            with self.when(condition):
+                yield
 
     def unrolled(self, extent: Dim, factor: int) -> Iterator[Dim]:
         """Each position in `range(extent)`, with the body repeated `factor` times in the loop."""

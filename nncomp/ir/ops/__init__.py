@@ -1,6 +1,7 @@
 """The ops. A class makes one node; a function in lower case composes several, or none."""
 
 from nncomp.ir.ops.assigning import Trimmed, UpdateSlice
+from nncomp.ir.ops.borders import PadByBorder
 from nncomp.ir.ops.checks import Check, Fail, check
 from nncomp.ir.ops.compositions import (
     adaptive_pool,

@@ -10,7 +10,7 @@ from nncomp.ir.ops.kinds import Serial, common_dtype
 from nncomp.ir.types import FLOATS, NUMBERS, TensorType, bits, integer_range, replaced
 from nncomp.ir.value import Value
 
-_LOW_WORD = (1 << 32) - 1
+LOW_WORD = (1 << 32) - 1
 
 
 class TopPositions(Serial):
@@ -96,17 +96,17 @@ class _Heap:
 
     def __init__(self, kernel: KernelBuilder, node: TopPositions, row: Shape) -> None:
         self._kernel, self._node, self._row = kernel, node, row
-        self._ranked = bits(node.x.dtype) <= 32 and dims.at_most(node.x.shape[-1], _LOW_WORD)
+        self._ranked = bits(node.x.dtype) <= 32 and dims.at_most(node.x.shape[-1], LOW_WORD)
 
     def entry(self, position: Dim) -> Expr:
         if not self._ranked:
             return index(position)
-        rank = _rank(self._kernel.load(self._node.x, (*self._row, position)))
+        rank = sort_key(self._kernel.load(self._node.x, (*self._row, position)))
         rank = rank if self._node.largest else ~rank
-        return self._kernel.let(rank << 32 | index(_LOW_WORD - position))
+        return self._kernel.let(rank << 32 | index(LOW_WORD - position))
 
     def position(self, entry: Expr) -> Expr:
-        return ~entry & _LOW_WORD if self._ranked else entry
+        return ~entry & LOW_WORD if self._ranked else entry
 
     def beats(self, first: Expr, second: Expr) -> Expr:
         if self._ranked:
@@ -134,9 +134,12 @@ class _Heap:
         kernel.store((*row, kernel.bind(hole, count)), entry)
 
 
-def _rank(x: Expr) -> Expr:
-    """A number in the range of int32 that sorts as `x` does, with zeros equal and NaN above all."""
-    if x.dtype not in FLOATS:
-        return x.cast("int64") - (integer_range(x.dtype)[0] + (1 << 31))
-    size = abs(x).bitcast("int32")
-    return select(x.is_nan(), (1 << 31) - 1, select(x < 0.0, -size, size)).cast("int64")
+def sort_key(x: Expr) -> Expr:
+    """An int64 that sorts as `x` does, with zeros equal and NaN above all. It is in the range of
+    int32 unless `x` has 64 bits."""
+    signed = f"int{max(bits(x.dtype), 32)}"
+    lowest, highest = integer_range(signed)
+    if x.dtype in FLOATS:
+        size = abs(x).bitcast(signed)
+        return select(x.is_nan(), highest, select(x < 0.0, -size, size)).cast("int64")
+    return x.cast("int64") + lowest if x.dtype.startswith("u") else x.cast("int64")

@@ -17,6 +17,7 @@ from nncomp.schedules.cpu import (
     packing,
     quantized_matmul,
     rows,
+    sorting,
     thin,
     winograd,
 )
@@ -39,6 +40,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.Softmax: [rows.row_softmax],
     ops.LogSoftmax: [rows.row_log_softmax],
     ops.Normalize: [group_norm.by_channel, rows.row_normalize],
+    ops.TopPositions: [sorting.radix_sort],
     ops.Concat: [concat.in_groups, loops.concat_by_piece],
 }
 
