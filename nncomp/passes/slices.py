@@ -149,17 +149,14 @@ def _before_reshape(rows: _Rows, shape: Shape, source: Shape) -> _Rows | None:
 
 
 def _exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
-    if dividend == divisor:
+    if dividend == divisor != 0:
         return 1
-    return (
-        quotient
-        if divisor != 0 and (quotient := dividend // divisor) * divisor == dividend
-        else None
-    )
+    is_exact = divisor != 0 and dividend // divisor * divisor == dividend
+    return dividend // divisor if is_exact else None
 
 
 def _copies_weights(node: Value, wanted: Wanted, graph: Graph) -> bool:
-    """Whether a product would pack its weights in each call, or otherwise than their other users."""
+    """Whether a product would pack its weights in each call, or unlike their other users."""
     if not isinstance(node, _PRODUCTS) or not (weights := node.operands[1]).follows_from_constants:
         return False
     return len(graph.users[weights]) > 1 or (wanted[1] is not None and not wanted[1].is_fixed)
@@ -192,7 +189,7 @@ def _endangered_checks(graph: Graph, wanted: Mapping[Value, Wanted]) -> Collecti
 
 
 class _Narrowing:
-    """Builds the new graph. `new` has what stands for each value: only its rows, if it is narrowed."""
+    """Builds the new graph. What stands for a narrowed value has only its wanted rows."""
 
     def __init__(
         self, graph: Graph, narrowed: Mapping[Value, _Rows], wanted: Mapping[Value, Wanted]

@@ -1,6 +1,7 @@
 """Schedules for CPUs."""
 
 from nncomp.ir import ops
+from nncomp.ir.control import Loop
 from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.value import Value
 from nncomp.schedules import concat, group_norm, pools, reductions
@@ -16,6 +17,7 @@ from nncomp.schedules.cpu import (
     matmul,
     packing,
     quantized_matmul,
+    recurrence,
     rows,
     sorting,
     thin,
@@ -41,6 +43,7 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.LogSoftmax: [rows.row_log_softmax],
     ops.Normalize: [group_norm.by_channel, rows.row_normalize],
     ops.TopPositions: [sorting.radix_sort],
+    Loop: [recurrence.by_sequences],
     ops.Concat: [concat.in_groups, loops.concat_by_piece],
 }
 

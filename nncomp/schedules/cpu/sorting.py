@@ -23,7 +23,7 @@ from nncomp.schedules.choices import Choices
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 _SHORTEST = 128  # row that repays four passes over all the digits
-_MOST_PER_WANTED = 32  # elements, beyond which a heap turns most of them down more quickly
+_MOST_PER_WANTED = 16  # elements, beyond which a heap turns most of them down more quickly
 _PART, _MOST_PARTS = 4096, 32
 
 

@@ -14,6 +14,25 @@ from nncomp.schedules.cpu.matmul import packed_product
 
 _MOST_USES_IN_PLACE = 16  # with more, rows that lie far apart evict each other from the cache
 _LEAST_RATIO = 4  # of the sides, before a smaller operand to pack repays a transposed result
+_NARROW = 64  # columns, which a few strips cover
+_MANY = 1 << 18  # elements, which no longer stay in the cache from one strip to the next
+_BAND = int(__import__("os").environ.get("R",64))  # rows
+
+
+def _summed_by_bands(column: Value, matrix: Value) -> Value:
+    """Split-K. A thread then reads whole rows, where it would have gone down a narrow strip."""
+    axis, depth = matrix.rank - 2, matrix.shape[-2]
+
+    def in_bands(x: Value) -> Value:
+        whole = ops.Slice(x, axis, 0, depth // _BAND * _BAND)
+        return ops.Reshape(whole, (*x.shape[:axis], depth // _BAND, _BAND, x.shape[-1]))
+
+    sums = ops.reduce(in_bands(column) * in_bands(matrix), "sum", [axis + 1])
+    y = ops.pick(ops.reduce(sums, "sum", [axis]), axis, 0)
+    if (rest := depth % _BAND) == 0:
+        return y
+    column, matrix = (ops.Slice(x, axis, depth - rest, rest) for x in (column, matrix))
+    return y + ops.reduce(column * matrix, "sum", [axis])
 
 
 def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
@@ -28,6 +47,8 @@ def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | N
         y = ops.reduce(left * ops.swap_last_axes(right), "sum", [left.rank - 1])
     elif uses <= 1 and left.shape[-2] == 1 and columns >= FEWEST_COLUMNS and is_large(node):
         y = ops.reduce(ops.swap_last_axes(left) * right, "sum", [left.rank - 2])
+    elif uses <= 1 and left.shape[-2] == 1 and columns > _NARROW and depth * columns >= _MANY:
+        y = _summed_by_bands(ops.swap_last_axes(left), right)
     elif by_column and _LEAST_RATIO * uses <= min(depth, columns):
         left, right = ops.swap_last_axes(right), ops.swap_last_axes(left)
         y = ops.swap_last_axes(packed_product(left, right, target, Choices()))
