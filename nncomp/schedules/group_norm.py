@@ -41,7 +41,7 @@ def _per_channel(per_group: Value, x: Value) -> Value:
 def by_channel(node: ops.Normalize, target: Target, choices: Choices) -> Value | None:
     if (x := _image(node)) is None:
         return None
-    groups, wide = node.shape[1], "float32" if target.is_gpu else "float64"
+    groups, wide = node.shape[1], "float64" if target.has_fast_float64 else "float32"
     mean = _per_channel(ops.cast(_group_means(ops.cast(x, wide), groups), x.dtype), x)
     # Spelt differently, the two subtractions each fuse with their reader and are never stored.
     variance = _group_means((distance := mean - x) * distance, groups)

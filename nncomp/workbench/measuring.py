@@ -1,4 +1,4 @@
-"""Times pipelines against a baseline, in turns, so that the machine's noise cancels."""
+"""Times pipelines against a baseline, interleaved, so that the machine's noise cancels."""
 
 import filecmp
 import math
@@ -17,7 +17,7 @@ from nncomp.workbench.trial import Inputs, Passes, Trial, pipeline_of, worst_err
 # Each round loads both sides anew, so that the interval also covers their placement in memory.
 _ROUNDS = 8
 _STUDENT_T = 2.365  # for a 95% interval, with 7 degrees of freedom
-_TURN_SECONDS = 0.002
+_SAMPLE_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -44,23 +44,23 @@ class Measurement:
 def _round(
     paths: list[Path], trial: Trial, threads: int | None, seconds: float
 ) -> tuple[np.ndarray, list[Any]]:
-    """The time of a call in each turn, for each artifact; and their results."""
+    """The time of a call in each sample, for each artifact; and their results."""
     modules = [load_module(path, threads, verify=False, seed=0) for path in paths]
     results = [module.run(trial.inputs) for module in modules]
     inputs = [module.standalone().resident(trial.inputs) for module in modules]
-    turns: list[list[float]] = []
+    samples: list[list[float]] = []
     deadline = time.perf_counter() + seconds
 
-    def one_turn(at: int) -> float:
+    def sample(at: int) -> float:
         start, calls = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < _TURN_SECONDS or not calls:
+        while (elapsed := time.perf_counter() - start) < _SAMPLE_SECONDS or not calls:
             modules[at].run(inputs[at])
             calls += 1
         return elapsed / calls
 
-    while not turns or time.perf_counter() < deadline:
-        turns.append([one_turn(at) for at in range(len(modules))])
-    return np.array(turns), results
+    while not samples or time.perf_counter() < deadline:
+        samples.append([sample(at) for at in range(len(modules))])
+    return np.array(samples), results
 
 
 def _race(
@@ -96,23 +96,14 @@ def compare(
             build.artifact.save(path := other if rows else baseline)
             filecmp.clear_cache()
             same = filecmp.cmp(path, baseline, shallow=False)
-            logarithms, error = (
-                (np.zeros(2), 0.0) if same else _race(baseline, path, trial, threads, seconds)
-            )
-            mean, margin = (
-                logarithms.mean(),
-                _STUDENT_T * logarithms.std(ddof=1) / math.sqrt(_ROUNDS),
-            )
-            base = (
-                rows[0].seconds
-                if rows
-                else np.median(_round([path], trial, threads, seconds / 2)[0])
-            )
-            timing = (
-                float(base * math.exp(mean)),
-                math.exp(mean),
-                (math.exp(mean - margin), math.exp(mean + margin)),
-            )
+            logarithms, error = np.zeros(2), 0.0
+            if not same:
+                logarithms, error = _race(baseline, path, trial, threads, seconds)
+            if not rows:
+                base = float(np.median(_round([path], trial, threads, seconds / 2)[0]))
+            ratio = math.exp(logarithms.mean())
+            margin = math.exp(_STUDENT_T * logarithms.std(ddof=1) / math.sqrt(_ROUNDS))
+            timing = base * ratio, ratio, (ratio / margin, ratio * margin)
             sizes = len(build.program.steps), trial.arena_bytes(build.program)
             rows.append(Measurement(name, *timing, same, *sizes, error, dict(build.firings)))
     return rows

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, below, lane, literal, masked, pick
+from nncomp.ir.kernel.expressions import Expr, below, lane, literal, masked
 from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
@@ -20,18 +20,12 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import attention
 from nncomp.schedules.cpu.amx import registers
 from nncomp.schedules.cpu.amx.registers import SIDE, square
+from nncomp.schedules.cpu.transposing import transposed
 
 
 def _transpose(kernel: KernelBuilder, source: Callable[[int], Expr], result: Rows) -> None:
-    """Of a square whose rows are vectors. Four perfect shuffles swap the halves of each index."""
-    rows, half = [kernel.let(kernel.spread(source(n), SIDE)) for n in range(SIDE)], SIDE // 2
-    for _ in range(4):
-        rows = [
-            kernel.let(pick([(x, start + n) for n in range(half) for x in pair]))
-            for pair in zip(rows[:half], rows[half:])
-            for start in (0, half)
-        ]
-    for number, row in enumerate(rows):
+    rows = [kernel.spread(source(n), SIDE) for n in range(SIDE)]
+    for number, row in enumerate(transposed(kernel, rows)):
         kernel.write(result.buffer, result.offset + number * result.pitch + lane(SIDE), row)
 
 
