@@ -54,6 +54,7 @@ def write_report(
         settings=trial.settings,
         inputs=trial.inputs,
         program=build.program,
+        weight_bytes=build.weight_bytes,
         arena=arena,
         seconds=sum(step.seconds for calls in slowest_first for step in calls),
         passes=list(map(_pass_row, runs)),

@@ -12,7 +12,7 @@ from nncomp import driver
 from nncomp.ir import Graph, dims, evaluate, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.evaluator import input_specs
-from nncomp.ir.program import Function
+from nncomp.ir.program import Function, aligned_offsets
 from nncomp.ir.states import without_states
 from nncomp.ir.types import HALVES
 from nncomp.lowering.program import make_program
@@ -44,6 +44,7 @@ def worst_error(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float
 class Build:
     artifact: driver.Artifact
     program: Function
+    weight_bytes: int
     firings: collections.Counter[str]
 
 
@@ -77,9 +78,8 @@ class Trial:
         program = make_program(
             {"main": source}, pipeline_of(passes), self.settings, lambda _: [count, *hooks]
         )
-        return Build(
-            driver.back_end(target, self._backend)(program, target, (), None), program.main, firings
-        )
+        artifact = driver.back_end(target, self._backend)(program, target, (), None)
+        return Build(artifact, program.main, aligned_offsets(program.weights)[-1], firings)
 
     def size(self, program: Function, formula: Dim) -> int:
         """For these inputs. A size that depends on data gets a typical value."""
