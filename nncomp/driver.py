@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -16,6 +16,7 @@ from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact, Listing, merge
 from nncomp.codegen.attachments import checked_metadata, read_attachments
 from nncomp.codegen.llvm.build import build_artifact
+from nncomp.codegen.llvm.objects import Objects
 from nncomp.codegen.manifest import folder_of
 from nncomp.dumps import Dump, read_graph
 from nncomp.files import guarding_inputs, note_input, user_path
@@ -25,6 +26,7 @@ from nncomp.frontend.onnx import import_model
 from nncomp.frontend.webnn import Network, read_network
 from nncomp.ir import Graph, verify
 from nncomp.ir.inputs import Shapes, specialize_inputs
+from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.program import Program
 from nncomp.ir.states import states_of, with_states
 from nncomp.ir.target import Cpu, Target
@@ -175,7 +177,7 @@ def compile(
     report, hooks = progress or (lambda *_: None), list(hooks)
     pipeline = default_pipeline() if passes is None else Pipeline(passes)
     plans = [_plan(compile_settings(x, precision, backend), pipeline, tune, report) for x in names]
-    builders = [back_end(settings.target, backend) for settings, _ in plans]
+    back_ends = [back_end(settings.target, backend) for settings, _ in plans]
     texts = checked_metadata({} if metadata is None else metadata)
     attached = read_attachments(attachments)
     count = len(model) if isinstance(model, Mapping) else 1
@@ -198,19 +200,20 @@ def compile(
     options |= {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
     graphs, own_texts = _load_functions(model, options, {} if state is None else state)
     artifacts = []
-    for name, (settings, own), build in zip(names, plans, builders):
+    for name, (settings, own), end in zip(names, plans, back_ends):
         subfolder = folder_of(name) if len(names) > 1 else ""
         folder = None if dump is None else Dump(Path(dump, subfolder))
         # The last target takes the graphs away, so that their weights die as they are packed.
         taken = graphs if name == names[-1] else dict(graphs)
-        program = make_program(taken, own, settings, functools.partial(start_function, folder))
-        if folder:
-            folder.add_program(program)
-        next_stage()
-        notes = precision_notes(precision, settings.target)
-        artifacts.append(
-            build(program, settings.target, notes, folder.add_listing if folder else None)
-        )
+        with contextlib.closing(end):
+            hooks_for = functools.partial(start_function, folder)
+            program = make_program(taken, own, settings, hooks_for, on_kernel=end.start)
+            if folder:
+                folder.add_program(program)
+            next_stage()
+            notes = precision_notes(precision, settings.target)
+            listing = folder.add_listing if folder else None
+            artifacts.append(end.build(program, settings.target, notes, listing))
     return merge(artifacts, own_texts | texts, attached)
 
 
@@ -258,18 +261,27 @@ def compile_settings(target: str, precision: str, backend: str = "llvm") -> Sett
     return Settings(machine, precision)
 
 
-def back_end(
-    target: Target, backend: str = "llvm"
-) -> Callable[[Program, Target, Sequence[str], Listing | None], Artifact]:
+class BackEnd(NamedTuple):
+    """It builds one artifact."""
+
+    build: Callable[[Program, Target, Sequence[str], Listing | None], Artifact]
+    start: Callable[[Kernel], object] = lambda _: None  # on other cores, while lowering goes on
+    close: Callable[[], None] = lambda: None
+
+
+def back_end(target: Target, backend: str = "llvm") -> BackEnd:
     """What it lacks is told now, before the wait."""
     if not target.is_gpu:
         link.start_support_library(link.find_compiler(target.architecture))
-        return functools.partial(build_artifact, backend=backend)
+        objects = Objects(target, backend)
+        return BackEnd(
+            functools.partial(build_artifact, objects=objects), objects.start, objects.close
+        )
     try:
         from nncomp.codegen.cuda import build
     except ImportError as error:
         raise NncompError(f"compiling for a GPU needs nncomp's `cuda` extra ({error})") from error
-    return build.build_artifact
+    return BackEnd(build.build_artifact)
 
 
 def _tuner(target: Target, tune: bool | str | os.PathLike[str]) -> Tuner:

@@ -1,6 +1,6 @@
 """Turns each Store, with everything fused into it, into a kernel. Equal kernels are built once."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from nncomp.ir import dims, ops
@@ -34,6 +34,7 @@ def lower(
     pool: WeightPool,
     states: Mapping[str, State],
     lower_body: LowerBody,
+    on_kernel: Callable[[Kernel], object],
 ) -> Function:
     if is_random := bool(graph.random_states):
         label = max((x.label for x in graph.inputs), key=len, default="") + " random state"
@@ -67,6 +68,7 @@ def lower(
             builder = builder_type(target, group)
             kernel = builder.build(builder_type.launch_symbols(graph))
             built[key] = _Built(kernel, list(builder.checks))
+            on_kernel(kernel)
         anchor = next(filter(is_anchor, values), root)
         steps[root] = Step(
             built[key].kernel,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 
 from nncomp.ir import dims
 from nncomp.ir.graph import Graph
+from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.program import Function, Program, State
 from nncomp.ir.states import program_states, states_of, with_state_guards
 from nncomp.lowering.lower import lower
@@ -22,8 +23,10 @@ def make_program(
     settings: Settings,
     hooks_for: Callable[[Graph], Sequence[Hook]] = lambda *_: (),
     pool: WeightPool | None = None,
+    on_kernel: Callable[[Kernel], object] = lambda _: None,
 ) -> Program:
-    """It empties `graphs`, so that each one's weights can die as they are packed."""
+    """It empties `graphs`, so that each one's weights can die as they are packed. `on_kernel` is
+    given each kernel as soon as it is built."""
     for name in [name for name in graphs if states_of(graphs[name])]:
         graphs[name] = unify_symbols(with_state_guards(graphs[name]))
     if len(graphs) > 1:
@@ -31,7 +34,9 @@ def make_program(
     pool, states, functions = pool or WeightPool(), program_states(graphs), {}
     for name in list(graphs):
         hooks = hooks_for(graphs[name])
-        functions[name] = _make_function([graphs.pop(name)], passes, settings, pool, states, hooks)
+        functions[name] = _make_function(
+            [graphs.pop(name)], passes, settings, pool, states, on_kernel, hooks
+        )
     initial = {
         label: pool.add(x.initial.transpose(x.type.order))
         for label, x in states.items()
@@ -46,6 +51,7 @@ def _make_function(
     settings: Settings,
     pool: WeightPool,
     states: Mapping[str, State],
+    on_kernel: Callable[[Kernel], object],
     hooks: Sequence[Hook] = (),
 ) -> Function:
     graph = held.pop()
@@ -56,7 +62,7 @@ def _make_function(
         graph = run_passes([each], graph, settings, hooks)
 
     def lower_body(body: Graph) -> Function:
-        return _make_function([body], inner, settings, pool, {})
+        return _make_function([body], inner, settings, pool, {}, on_kernel)
 
     with dims.guessing(settings.guesses):
-        return lower(graph, settings.target, pool, states, lower_body)
+        return lower(graph, settings.target, pool, states, lower_body, on_kernel)

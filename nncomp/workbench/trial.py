@@ -78,7 +78,7 @@ class Trial:
         program = make_program(
             {"main": source}, pipeline_of(passes), self.settings, lambda _: [count, *hooks]
         )
-        artifact = driver.back_end(target, self._backend)(program, target, (), None)
+        artifact = driver.back_end(target, self._backend).build(program, target, (), None)
         return Build(artifact, program.main, aligned_offsets(program.weights)[-1], firings)
 
     def size(self, program: Function, formula: Dim) -> int:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,13 +41,13 @@ def compiled_here(monkeypatch):
         return compile_object(target, text, functions)
 
     monkeypatch.setattr(machine, "compile_object", counted)
-    monkeypatch.setattr(objects, "_SIZE_PER_WORKER", 1 << 60)
+    monkeypatch.setattr(workers, "_WORTH_A_PROCESS", 1 << 60)
     return texts
 
 
 @pytest.fixture
 def with_workers(monkeypatch):
-    monkeypatch.setattr(objects, "_SIZE_PER_WORKER", 1)
+    monkeypatch.setattr(workers, "_WORTH_A_PROCESS", 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     monkeypatch.setenv("NNCOMP_CACHE_BYTES", "0")
 
@@ -163,24 +164,33 @@ def test_workers_that_fail_cost_only_time(python, compiled_here, with_workers, m
     assert len(compiled_here) == 2
 
 
-def test_no_worker_outlives_an_interrupt():
-    job = ("x86_64", ()), "define void @f() { ret void }", {}
-    with pytest.raises(KeyboardInterrupt), workers.Workers(2) as pool:
-        assert pool.submit(*job)().startswith(b"\x7fELF")
-        for _ in range(50):
-            pool.submit(*job)
-        raise KeyboardInterrupt
-    assert pool._processes and all(x.returncode is not None for x in pool._processes)
+def test_no_worker_outlives_an_interrupt(with_workers, monkeypatch):
+    processes, start, started = [], workers.Workers._start, threading.Event()
+
+    def recorded(self):
+        processes.append(process := start(self))
+        started.set()
+        return process
+
+    def interrupt(stage, *_):
+        if stage == "generate_code":
+            assert started.wait(60)  # since lowering has handed its kernels over
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(workers.Workers, "_start", recorded)
+    with pytest.raises(KeyboardInterrupt):
+        nncomp.compile(model(), progress=interrupt)
+    assert all(process.returncode is not None for process in processes)
 
 
 def test_a_script_with_no_guard_and_a_daemon(tmp_path):
     script = """
         import multiprocessing, os
         import nncomp
-        from nncomp.codegen.llvm import machine, objects
+        from nncomp.codegen.llvm import machine, workers
         from nncomp.ir import Graph, ops
 
-        objects._SIZE_PER_WORKER, os.sched_getaffinity = 1, lambda _: {0, 1}
+        workers._WORTH_A_PROCESS, os.sched_getaffinity = 1, lambda _: {0, 1}
         machine.compile_object = None  # so that only a worker can do it
 
         def work():

@@ -30,6 +30,7 @@ from nncomp import runtime
 from nncomp.codegen import link
 from nncomp.codegen.llvm import amx
 from nncomp.codegen.llvm.build import emit_module
+from nncomp.codegen.llvm.objects import Objects
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import evaluate, ops, symbol
 from nncomp.passes import default_pipeline
@@ -300,7 +301,7 @@ def test_a_loops_body_may_be_all_that_uses_amx(runnable):
             product = MatMulInteger(rows, w)
         }> (x)
     }""")
-    objects, _, _ = emit_module(lowered(nncomp.load(model), AMX), resolve_target(AMX))
+    emit_module(lowered(nncomp.load(model), AMX), objects := Objects(resolve_target(AMX)))
     assert "arch_prctl" in objects.module.globals
     x, w = np.full((3, 16, 64), 255, np.uint8), np.full((64, 32), -128, np.int8)
     y = nncomp.compile(model, AMX).load()(x, w)

@@ -1,8 +1,7 @@
 """Gives each kernel a module and an object file of its own, from the cache if it is there."""
 
 import hashlib
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -12,35 +11,45 @@ from nncomp.codegen.artifact import Listing
 from nncomp.codegen.cache import KernelCache
 from nncomp.codegen.llvm import abi, amx, dots, machine
 from nncomp.codegen.llvm.kernels import Setting, emit_kernel
-from nncomp.codegen.llvm.workers import Workers
+from nncomp.codegen.llvm.workers import Job, Workers
 from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.target import Target
 
-_SIZE_PER_WORKER = 10_000  # of kernels, which take LLVM twice as long as a process takes to start
-
 
 class Objects:
-    """The code of one model. A kernel that goes through numba stays in the entry point's
-    module, and is not cached."""
+    """The code of one model. A kernel that goes through numba stays in the entry point's module."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, backend: str = "llvm") -> None:
+        self.module = _new_module()  # of the entry point
+        self._target, self._setting = target, Setting(target, backend)
         self._within: list[Kernel] = []
         self._separate: dict[str, Kernel] = {}  # by the name of its function
+        self._results: dict[str, Callable[[], bytes]] = {}
+        self._cache = KernelCache(llvmlite.__version__, llvm.llvm_version_info, target)
+        self._workers = Workers()
         # Variants link into one library, where functions of one name must be interchangeable.
         self._suffix = hashlib.sha256(repr(target).encode()).hexdigest()[:8]
-        self.module = _new_module()  # of the entry point
 
-    def function(self, kernel: Kernel, setting: Setting) -> ir.Function:
+    def start(self, kernel: Kernel) -> str | None:
+        """Begin on a kernel that gets an object of its own, and give its function's name."""
+        if kernel.calls_out or self._setting.backend == "numba":
+            return None
+        if (name := f"{kernel.name}_{self._suffix}") not in self._separate:
+            self._separate[name] = kernel
+            # The names of symbols order the terms of a sum, and so the instructions.
+            key = self._cache.key(kernel.digest, [symbol.name for symbol in kernel.symbols])
+            self._results[name] = self._begin(key, lambda: self._job(name, kernel))
+        return name
+
+    def function(self, kernel: Kernel) -> ir.Function:
         """The kernel, as the entry point's module knows it."""
         if any(phase.matrix_shapes for phase in kernel.phases):
             amx.note_use(self.module)
-        if kernel.calls_out or setting.backend == "numba":
+        if not (name := self.start(kernel)):
             self._within.append(kernel)
             name = self.module.get_unique_name(kernel.name)
-            return emit_kernel(self.module, name, kernel, setting)
-        if (name := f"{kernel.name}_{self._suffix}") not in self._separate:
-            self._separate[name] = kernel
+            return emit_kernel(self.module, name, kernel, self._setting)
+        if name not in self.module.globals:
             ir.Function(self.module, abi.KERNEL, name).linkage = "hidden"
         return self.module.globals[name]
 
@@ -49,38 +58,40 @@ class Objects:
         """Those of the target's that the code uses."""
         return dots.extensions_used([*self._within, *self._separate.values()], self._target)
 
-    def compile(self, functions: Mapping[str, str]) -> list[bytes]:
-        """`functions` has the text of a module for each phase that numba has compiled."""
-        cache = KernelCache(llvmlite.__version__, llvm.llvm_version_info, self._target)
-        main, keys = self._text(self.module), {}
-        for name, kernel in self._separate.items():
-            # The names of symbols order the terms of a sum, and so the instructions.
-            keys[name] = cache.key(kernel.digest, [symbol.name for symbol in kernel.symbols])
-        keys[abi.MAIN] = cache.key(main, functions)
-        objects = {name: cache.get(key) for name, key in keys.items()}
-        missing = [x for x in self._separate.items() if objects[x[0]] is None]
-        missing.sort(key=lambda x: -x[1].size)  # so that no core is left with a large one
-        worth = sum(kernel.size for _, kernel in missing) // _SIZE_PER_WORKER
-        cores = len(os.sched_getaffinity(0))
-        with Workers(min(worth, cores) if cores > 1 else 0) as workers:
-            jobs: dict[str, Callable[[], bytes]] = {}
-            if objects[abi.MAIN] is None:
-                jobs[abi.MAIN] = workers.submit(self._machine(*self._within), main, functions)
-            for name, kernel in missing:
-                jobs[name] = workers.submit(self._machine(kernel), self._emit(name, kernel), {})
-            for name, job in jobs.items():
-                objects[name] = cache.put(keys[name], job())
-        cache.trim()
-        return [code for code in objects.values() if code is not None]
+    def compile(self, listing: Listing | None) -> list[bytes]:
+        """All of the object files, once the entry point's module is complete."""
+        job = self._machine(*self._within), self._text(self.module), self._through_numba(listing)
+        main = self._begin(self._cache.key(job), lambda: job)
+        if listing:
+            self._list(job, listing)
+        kernels = [result() for result in self._results.values()]
+        objects = [main(), *kernels]
+        self._cache.trim()
+        return objects
 
-    def add_listings(self, functions: Mapping[str, str], listing: Listing) -> None:
-        """All of the code as one module, each part optimised as `compile` does it."""
-        main = self._text(self.module)
-        parts = [machine.optimize(self._machine(*self._within), main, functions)]
-        for name, kernel in self._separate.items():
-            parts.append(machine.optimize(self._machine(kernel), self._emit(name, kernel), {}))
+    def close(self) -> None:
+        self._workers.close()
+
+    def _begin(self, key: str, make_job: Callable[[], Job]) -> Callable[[], bytes]:
+        if code := self._cache.get(key):
+            return lambda: code
+        result = self._workers.submit(make_job())
+        return lambda: self._cache.put(key, result())
+
+    def _through_numba(self, listing: Listing | None) -> dict[str, str]:
+        if not (sources := self._setting.sources):
+            return {}
+        from nncomp.codegen.numba.machine import compile_source  # numba takes a second to import
+
+        if listing:
+            listing("kernels.py", "\n\n".join(source.text for source in sources))
+        return {source.name: compile_source(source) for source in sources}
+
+    def _list(self, main: Job, listing: Listing) -> None:
+        """All of the code as one module, each part optimised as it is for its object."""
+        jobs = main, *(self._job(name, kernel) for name, kernel in self._separate.items())
         context = llvm.create_context()
-        whole, *others = (llvm.parse_assembly(str(part), context) for part in parts)
+        whole, *others = (llvm.parse_assembly(str(machine.optimize(*x)), context) for x in jobs)
         for other in others:
             whole.link_in(other)
         listing("model.ll", str(whole))
@@ -91,10 +102,10 @@ class Objects:
         target = self._target
         return target.architecture, target.features + dots.extensions_used(kernels, target)
 
-    def _emit(self, name: str, kernel: Kernel) -> str:
+    def _job(self, name: str, kernel: Kernel) -> Job:
         module = _new_module()
-        emit_kernel(module, name, kernel, Setting(self._target)).linkage = "weak_odr hidden"
-        return self._text(module)
+        emit_kernel(module, name, kernel, self._setting).linkage = "weak_odr hidden"
+        return self._machine(kernel), self._text(module), {}
 
     def _text(self, module: ir.Module) -> str:
         module.triple = f"{self._target.architecture}-unknown-linux-gnu"

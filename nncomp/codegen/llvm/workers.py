@@ -12,28 +12,46 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from nncomp.codegen.llvm import machine
 
+_WORTH_A_PROCESS = 100_000  # characters, which take LLVM longer than a process takes to start
 _log = logging.getLogger("nncomp.codegen")
+
+Job = tuple[machine.Machine, str, Mapping[str, str]]  # the arguments of `compile_object`
 
 
 class Workers:
-    """Processes that start as jobs come, and end with the `with` block. With a count of zero, or
-    if one cannot start or dies, this process does the job, and gets the same bytes."""
+    """Processes start as jobs pile up, at most one for each core. If there is little to do, or one
+    cannot start or dies, this process does the job, and gets the same bytes."""
 
-    def __init__(self, count: int) -> None:
-        usable = count and sys.executable and not hasattr(sys, "frozen")  # as by PyInstaller
-        self._threads = ThreadPoolExecutor(count) if usable else None
+    def __init__(self) -> None:
+        cores = len(os.sched_getaffinity(0))
+        usable = cores > 1 and sys.executable and not hasattr(sys, "frozen")  # as by PyInstaller
+        self._threads = ThreadPoolExecutor(cores) if usable else None
         self._own = threading.local()  # each thread talks to one process
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._jobs: list[Job] = []
+        self._futures: list[Future[bytes | None]] = []  # for all of the jobs, or none
+        self._characters = 0
 
-    def __enter__(self) -> Self:
-        return self
+    def submit(self, job: Job) -> Callable[[], bytes]:
+        """The function that it gives waits for the object file."""
+        number = len(self._jobs)
+        self._jobs.append(job)
+        self._characters += len(job[1])
+        if self._threads and self._characters >= _WORTH_A_PROCESS:
+            waiting = self._jobs[len(self._futures) :]
+            self._futures += (self._threads.submit(self._ask, each) for each in waiting)
 
-    def __exit__(self, *_: object) -> None:
+        def result() -> bytes:
+            code = self._futures[number].result() if self._futures else None
+            return code or machine.compile_object(*job)
+
+        return result
+
+    def close(self) -> None:
         if self._threads:
             self._threads.shutdown(wait=False, cancel_futures=True)
             for process in self._processes:
@@ -43,15 +61,7 @@ class Workers:
             with contextlib.suppress(BrokenPipeError), process:
                 process.kill()
 
-    def submit(
-        self, target: machine.Machine, text: str, functions: Mapping[str, str]
-    ) -> Callable[[], bytes]:
-        """Starts `machine.compile_object`. The function that it gives waits for the result."""
-        job = target, text, functions
-        future = self._threads.submit(self._ask, job) if self._threads else None
-        return lambda: (future and future.result()) or machine.compile_object(*job)
-
-    def _ask(self, job: Any) -> bytes | None:
+    def _ask(self, job: Job) -> bytes | None:
         try:
             if not hasattr(self._own, "process"):
                 self._own.process = self._start()

@@ -52,11 +52,6 @@ class Kernel:
         """Whether it runs a user's function, which its digest does not cover."""
         return self._content.calls_out
 
-    @property
-    def size(self) -> int:
-        """Its fields in all, which is in proportion to the time that it takes to compile."""
-        return self._content.size
-
     def mentions(self, text: str) -> bool:
         """Whether any field is this string, such as the name of a primitive."""
         return repr(text) in self._content.vocabulary
@@ -78,7 +73,7 @@ class _Content:
                 self._local.add(statement.name)
         self._spell([kernel.given_symbols, kernel.buffers, kernel.access, kernel.phases])
         self.symbols = list(self._sizes)
-        self.size, self.vocabulary = len(self._words), frozenset(self._words)
+        self.vocabulary = frozenset(self._words)
         self.digest = hashlib.sha256(" ".join(self._words).encode()).hexdigest()
         del self._words, self._numbers
 
