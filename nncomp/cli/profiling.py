@@ -52,8 +52,10 @@ def profile(
         headings, (row for _, row in (rows if steps else sorted(rows, reverse=True)))
     )
     print(f"\n{display.duration(result.seconds)} in all, on {module.device}; runs: {result.runs}")
+    print(f"A whole call takes {display.duration(result.call_seconds)}")
     if module.device == nncomp.cpu():
-        peaks = sorted({round(step.peak_flops_per_second / 1e9) for step in result.steps})
-        print(f"Threads: {result.threads}; measured peak: {' and '.join(map(str, peaks))} GFLOP/s")
+        peaks = {step.arithmetic: step.peak_flops_per_second for step in result.steps}
+        listed = ", ".join(f"{peaks[name] / 1e9:.0f} GFLOP/s ({name})" for name in sorted(peaks))
+        print(f"Threads: {result.threads}; measured peak: {listed}")
     if trace:
         result.save_trace(trace)

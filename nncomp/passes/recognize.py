@@ -10,6 +10,7 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.ops import Add, Div, MatMul, Mean, Mul, Normalize, Softmax, Sqrt, Sub, Where, scalar
 from nncomp.ir.value import Value
 from nncomp.passes.engine import has_one_user, rewrite, rule
+from nncomp.passes.relative_positions import shift_relative_scores
 
 _DEEPEST = 6  # levels of operands that a pattern looks through
 
@@ -138,6 +139,9 @@ def recognize_attention(node: MatMul) -> Value | None:
     weights, zero_nan = node.left, False
     if not has_one_user(weights):
         return None
+    if isinstance(weights, ops.Reshape) and weights.x.shape[-2:] == weights.shape[-2:]:
+        if not has_one_user(weights := weights.x):  # its heads go back into the batch
+            return None
     match weights:
         case Where(ops.IsNaN(tested), zero, x) if tested is x and scalar(zero) == 0:
             weights, zero_nan = x if _keeps_shape(weights, x) else weights, True
@@ -164,7 +168,7 @@ def recognize_attention(node: MatMul) -> Value | None:
                 ]
                 scores = x
     product, scale, by_head = _unscaled(scores)
-    if not isinstance(product, MatMul) or product.shape[:-2] != weights.shape[:-2]:
+    if not isinstance(product, MatMul) or product.shape[:-2] != node.left.shape[:-2]:
         return None
     (*_, (queries, first)), (*_, (keys, second)) = map(_scalings, product.operands)
     keys, scale = ops.swap_last_axes(keys), scale * first * second
@@ -180,6 +184,7 @@ RULES = (
     recognize_rms_norm,
     recognize_rms_norm_by_reciprocal,
     recognize_layer_norm,
+    shift_relative_scores,
     recognize_attention,
 )
 

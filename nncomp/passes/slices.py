@@ -16,7 +16,6 @@ from nncomp.ir.folding import ConstantFolder
 from nncomp.ir.graph import Graph, walk
 from nncomp.ir.ops.indexing import Lookup
 from nncomp.ir.ops.quantized import QuantizedMatMul
-from nncomp.ir.ops.views import SlidingWindows
 from nncomp.ir.types import INTEGERS, replaced
 from nncomp.ir.value import Value, named
 
@@ -179,7 +178,8 @@ def _endangered_checks(graph: Graph, wanted: Mapping[Value, Wanted]) -> Collecti
     partial: set[Value] = set()
     for value in reversed(graph.values):
         is_formula = isinstance(value, ops.Formula)
-        skips = isinstance(value, Lookup | ops.Slice | ops.UpdateSlice | SlidingWindows)
+        skips = isinstance(value, Lookup | ops.View | ops.UpdateSlice)
+        skips = skips and not isinstance(value, ops.Rearrangement | ops.Broadcast)
         for operand, rows in zip(value.operands, wanted.get(value) or [None] * len(value.operands)):
             if rows or (is_formula and value in partial and value not in whole):
                 partial.add(operand)

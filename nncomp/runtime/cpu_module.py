@@ -106,16 +106,16 @@ class CpuFunction(Function):
         self._check_inputs(inputs)
         return {spec.name: readable(inputs[spec.name], spec) for spec in self.inputs}
 
-    def time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
+    def time_steps(self, inputs: Mapping[str, Any]) -> tuple[np.ndarray, object]:
         times = np.zeros(len(self.variant["steps"]) + 1, np.int64)
         call = self._take_call()
         self._executable.support.nncomp_context_record_times(call.context, address_of(times))
         recorder = copy.copy(self)  # whose only call is the one that records
         recorder._idle_calls = [call]
-        recorder.run(inputs)
+        outputs = recorder.run(inputs)
         self._executable.support.nncomp_context_record_times(call.context, None)
         self._idle_calls.append(call)
-        return (times - times[0]) * 1e-9
+        return (times - times[0]) * 1e-9, outputs
 
     def _record_inputs(self, inputs: Mapping[str, Any], records: list[int]) -> list[np.ndarray]:
         """Append each input's address and sizes. The arrays given back must outlive the call."""

@@ -82,8 +82,8 @@ class Function(Runner):
         """The inputs in a form that a run need not convert or move."""
         raise NotImplementedError
 
-    def time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
-        """Seconds from the start of one run to the start of each step, and to the end."""
+    def time_steps(self, inputs: Mapping[str, Any]) -> tuple[np.ndarray, object]:
+        """Gives the seconds from a run's start to each step and to the end, and its outputs."""
         raise NotImplementedError
 
     def _check_inputs(self, inputs: Any) -> None:

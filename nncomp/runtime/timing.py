@@ -47,13 +47,16 @@ def measure(
     pause_ms: float = 0,
     between_pauses: int = 1,
 ) -> BenchmarkResult:
-    """Warm up once, then time `repeat` batches of `number` calls, or more to last long enough."""
-    call()
+    """Warm up once, then time `repeat` batches of `number` calls, or more to last long enough.
+
+    Each result is held until the next one exists, as in a loop that assigns it to a variable.
+    """
+    _held = call()
     results: list[float] = []
     while len(results) < repeat:
         start = time.perf_counter()
         for _ in range(number):
-            call()
+            _held = call()
         seconds = time.perf_counter() - start
         if seconds * 1e3 >= min_repeat_ms:
             results.append(seconds / number)

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from nncomp import driver, files
 from nncomp.ir import Graph
 from nncomp.runtime.formulas import compute
+from nncomp.runtime.function import Function
 from nncomp.runtime.loading import load_module
 from nncomp.runtime.module import Module
 from nncomp.runtime.session import Session
@@ -31,7 +32,8 @@ class StepProfile:
     seconds: float
     flops: int
     bytes: int
-    peak_flops_per_second: float  # measured, for the artifact's best instructions on this type
+    peak_flops_per_second: float  # measured, for the step of its micro-kernel
+    arithmetic: str = "float32"  # which names that step
 
     @property
     def share_of_peak(self) -> float:
@@ -40,11 +42,15 @@ class StepProfile:
 
 @dataclass(frozen=True)
 class Profile:
-    """The steps in order, each with its median time over `runs` runs of the whole model."""
+    """The steps in order, each with its mean time over the middle half of `runs` whole runs.
+
+    `call_seconds` is that of a plain call, which also checks inputs and gets memory.
+    """
 
     steps: tuple[StepProfile, ...]
     runs: int
     threads: int
+    call_seconds: float = math.nan
 
     @property
     def seconds(self) -> float:
@@ -80,11 +86,8 @@ def profile(
     module = module if isinstance(module, Module | Session) else load_module(module)
     threads = (module.module if isinstance(module, Session) else module).threads
     timed = module.standalone(function)
-    timed.run(arrays := timed.resident(inputs))
-    runs: list[np.ndarray] = []
-    deadline = time.perf_counter() + seconds
-    while len(runs) < 3 or (time.perf_counter() < deadline and len(runs) < 10_000):
-        runs.append(np.diff(timed.time_steps(arrays)))
+    arrays = timed.resident(inputs)
+    runs, calls = _time_runs(timed, arrays, seconds)
     sizes = {
         axis: size
         for spec in timed.inputs
@@ -105,14 +108,45 @@ def profile(
             step["name"],
             step["kernel"],
             tuple(step["ops"]),
-            max(float(median), 1e-9),
+            max(float(mean), 1e-9),
             count(step["flops"]),
             count(step["bytes"]),
             peaks[step["arithmetic"]],
+            step["arithmetic"],
         )
-        for step, median in zip(variant["steps"], np.median(runs, axis=0))
+        for step, mean in zip(variant["steps"], _middle_mean(runs))
     )
-    return Profile(tuple(steps), len(runs), threads)
+    return Profile(tuple(steps), len(runs), threads, float(_middle_mean(calls)))
+
+
+def _time_runs(
+    function: Function, inputs: Mapping[str, Any], seconds: float
+) -> tuple[list[np.ndarray], list[float]]:
+    """Gives each step's time in some runs, and the times of plain calls between those.
+
+    Outputs are held until the next exist, as a decoding loop holds its cache. If they were freed
+    first, the heap would shrink, and the steps that write them would wait for fresh pages.
+    """
+    runs: list[np.ndarray] = []
+    calls: list[float] = []
+    _held: object = function.run(inputs)
+    deadline = time.perf_counter() + seconds
+    while len(runs) < 3 or (time.perf_counter() < deadline and len(runs) < 10_000):
+        for _ in range(2):  # in pairs, since two sets of outputs take turns in the heap
+            start = time.perf_counter()
+            _held = function.run(inputs)
+            calls.append(time.perf_counter() - start)
+        for _ in range(2):
+            starts, _held = function.time_steps(inputs)
+            runs.append(np.diff(starts))
+    return runs, calls
+
+
+def _middle_mean(runs: Sequence[Any]) -> Any:
+    """Leaves out the fastest and the slowest quarter. Unlike each step's median, the steps' means
+    add up to the time of a run."""
+    dropped = len(runs) // 4
+    return np.mean(sorted(runs, key=np.sum)[dropped : len(runs) - dropped], axis=0)
 
 
 def _measure_peak(variant: Mapping[str, Any], arithmetic: str, threads: int) -> float:

@@ -96,7 +96,7 @@ class Tuner:
         runs: list[np.ndarray] = []
         deadline = time.perf_counter() + _SECONDS_PER_BATCH
         while len(runs) < 7 or time.perf_counter() < deadline:
-            runs.append(np.diff(function.time_steps(inputs)))
+            runs.append(np.diff(function.time_steps(inputs)[0]))
         return np.bincount(
             [int(step.name) for step in program.main.steps], np.median(runs[2:], axis=0)
         )

@@ -50,3 +50,23 @@ def test_the_interior_has_no_masks(kind, channels_last, side):
     branches = (x for x in flattened(step.kernel.phases[0].tasks.body) if isinstance(x, When))
     loads = [x for x in memory_accesses(next(branches).body) if isinstance(x, Load)]
     assert {x.mask for x in loads} == {None}
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_borders_of_any_size_stay_within_the_tensor(mode):
+    x = tensor("x", 2, symbol("height"), symbol("width"))
+    module = nncomp.compile(graph_of(ops.PadByBorder(x, mode, (0, 2, 11), (0, 1, 3)))).load()
+    for shape, at_end in itertools.product([(1, 1), (2, 3), (3, 12), (5, 70)], (False, True)):
+        data = beside_a_wall(random_array((2, *shape)), at_end)
+        assert_close(module.run({"x": data})["y0"], np.pad(data, [(0, 0), (2, 1), (11, 3)], mode))
+    with pytest.raises(nncomp.InputError, match="an empty axis has no border"):
+        module.run({"x": random_array((2, 3, 0))})
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_borders_in_both_layouts(mode):
+    y = tensor("x", 1, 3, 9, 21)
+    for filters in (weights(16, 3, 3, 3), weights(5, 16, 1, 1)):
+        y = ops.PadByBorder(ops.Tanh(y), mode, (0, 0, 2, 1), (0, 0, 0, 3))
+        y = ops.Conv(y, filters, (1, 1), (1, 1), (0, 0), (0, 0))
+    assert_compiles(graph_of(y, ops.PadByBorder(y, mode, (1, 7, 0, 0), (0, 0, 0, 30))))

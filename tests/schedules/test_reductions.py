@@ -136,3 +136,10 @@ def test_a_channels_last_image_is_read_in_plain_vectors(kind, channels):
     loads = [x for x in memory_accesses(step.kernel.phases[0].tasks.body) if isinstance(x, Load)]
     assert all(is_contiguous(x.offset) and dims.lanes(x.offset) > 1 for x in loads)
     assert loads[0].mask is None or loads[0].mask.lanes == 1
+
+
+@pytest.mark.parametrize("depth", [2701, 2816, symbol("k")])
+def test_one_row_times_a_deep_input_matrix(depth):
+    graph = graph_of(tensor("row", 2, 1, depth) @ tensor("matrix", 2, depth, 101))
+    assert all("TiledMatMul" not in step.ops for step in program_of(graph).steps)
+    assert_compiles(graph, *(random_inputs(graph, k=k) for k in (0, 5, 128, 700)))

@@ -1,7 +1,9 @@
 """What the profiler counts and what the tuner keeps. How fast things are is for benchmarks/."""
 
 import json
+import weakref
 
+import numpy as np
 import pytest
 from support import assert_compiles, graph_of, onnx_model, random_inputs, tensor, weights
 
@@ -26,6 +28,25 @@ def test_a_profile_counts_at_the_sizes_given(tmp_path):
     result.save_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [event["ts"] for event in events] == [0, events[0]["dur"]]
+
+
+def test_a_profile_holds_outputs_as_a_decoding_loop_does(monkeypatch):
+    graph = graph_of(ops.Tanh(tensor("x", 100_000)))
+    module = nncomp.compile(graph).load()
+    function, earlier, held = type(module.standalone()), [], []
+
+    def run(self, inputs, run=function.run):
+        if not inputs:  # the loop that measures the peak
+            return run(self, inputs)
+        held.extend(output() is not None for output in earlier[-1:])
+        outputs = run(self, inputs)
+        earlier.append(weakref.ref(np.asarray(outputs["y0"]).base))
+        return outputs
+
+    monkeypatch.setattr(function, "run", run)
+    result = nncomp.profile(module, random_inputs(graph), seconds=0)
+    assert held == [True] * 2 * result.runs
+    assert result.call_seconds > 0
 
 
 @pytest.fixture

@@ -124,6 +124,23 @@ class SlidingWindows(View):
         return *index[: self.axis], self._position(index[self.axis : end]), *index[end:]
 
 
+class RelativeShift(View):
+    """A square matrix from one of n rows, in which column `n - 1 + d` is for the distance d."""
+
+    def infer(self) -> TensorType:
+        self.require(self.x.rank >= 2, "its operand is no matrix")
+        rows, columns = self.x.shape[-2:]
+        self.require_at_most(2 * rows - 1, columns, "a distance has no column")
+        return TensorType(self.x.dtype, replaced(self.x.shape, -1, rows))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        square = np.indices(dims.static(self.shape[-2:]))
+        return operands[0][..., *self.source_index(tuple(square))]
+
+    def source_index(self, index: Shape) -> Shape:
+        return *index[:-1], index[-1] - index[-2] + self.shape[-1] - 1
+
+
 class Broadcast(View):
     sizes: Shape
     rereads = True

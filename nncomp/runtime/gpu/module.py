@@ -87,9 +87,9 @@ class GpuFunction(Function):
             for x in self.inputs
         }
 
-    def time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
+    def time_steps(self, inputs: Mapping[str, Any]) -> tuple[np.ndarray, object]:
         sizes, tensors = self._prepare(inputs)
-        return self._launch(self._executable.time_steps, sizes, tensors)
+        return self._launch(self._executable.time_steps, sizes, tensors), tensors
 
     def _launch(self, run: Callable[..., Any], sizes: Sizes, tensors: list[DeviceArray]) -> Any:
         self._executable.card.check_process()  # after a fork, nobody might release the lock

@@ -16,7 +16,7 @@ _MOST_USES_IN_PLACE = 16  # with more, rows that lie far apart evict each other 
 _LEAST_RATIO = 4  # of the sides, before a smaller operand to pack repays a transposed result
 _NARROW = 64  # columns, which a few strips cover
 _MANY = 1 << 18  # elements, which no longer stay in the cache from one strip to the next
-_BAND = int(__import__("os").environ.get("R",64))  # rows
+_BAND = 128  # rows
 
 
 def _summed_by_bands(column: Value, matrix: Value) -> Value:
@@ -43,11 +43,13 @@ def thin_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | N
     depth, columns = map(dims.typical, right.shape[-2:])
     uses = dims.typical(node.type.size) * depth / max(dims.typical(right.type.size), 1)
     by_column = products.is_by_column(right)
+    is_row = uses <= 1 and left.shape[-2] == 1
+    is_deep = not dims.at_most(right.shape[-2], max(_MANY // max(columns, 1), 2 * _BAND) - 1)
     if right.shape[-1] == 1 or (by_column and left.shape[-2] == 1):
         y = ops.reduce(left * ops.swap_last_axes(right), "sum", [left.rank - 1])
-    elif uses <= 1 and left.shape[-2] == 1 and columns >= FEWEST_COLUMNS and is_large(node):
+    elif is_row and columns >= FEWEST_COLUMNS and is_large(node):
         y = ops.reduce(ops.swap_last_axes(left) * right, "sum", [left.rank - 2])
-    elif uses <= 1 and left.shape[-2] == 1 and columns > _NARROW and depth * columns >= _MANY:
+    elif is_row and is_deep and columns > _NARROW:
         y = _summed_by_bands(ops.swap_last_axes(left), right)
     elif by_column and _LEAST_RATIO * uses <= min(depth, columns):
         left, right = ops.swap_last_axes(right), ops.swap_last_axes(left)
