@@ -139,9 +139,9 @@ def recognize_attention(node: MatMul) -> Value | None:
     weights, zero_nan = node.left, False
     if not has_one_user(weights):
         return None
-    if isinstance(weights, ops.Reshape) and weights.x.shape[-2:] == weights.shape[-2:]:
-        if not has_one_user(weights := weights.x):  # its heads go back into the batch
-            return None
+    match weights:
+        case ops.Reshape(x) if x.shape[-2:] == weights.shape[-2:] and has_one_user(x):
+            weights = x  # its heads go back into the batch
     match weights:
         case Where(ops.IsNaN(tested), zero, x) if tested is x and scalar(zero) == 0:
             weights, zero_nan = x if _keeps_shape(weights, x) else weights, True

@@ -20,6 +20,7 @@ from nncomp.ir.types import INTEGERS, replaced
 from nncomp.ir.value import Value, named
 
 _DEEPEST_MASK = 8  # ops of a mask that are computed again for the wanted rows
+_FEW_ROWS = 16
 _PRODUCTS = ops.MatMul, QuantizedMatMul
 
 
@@ -90,6 +91,8 @@ def _taken_by(node: Value) -> _Rows | None:
             rows = _Rows(axis, x.shape[axis], length, start, step, name=node.name)
         case ops.Gather(x, positions, axis):
             count = positions.type.size
+            if not dims.at_most(count, dims.maximum(x.shape[axis], _FEW_ROWS)):
+                return None  # it may take each row many times, as a graph's edges do
             rows = _Rows(axis, x.shape[axis], count, positions=positions, name=node.name)
         case _:
             return None

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from support import assert_compiles, graph_of, random_inputs, tensor, weights
 
-import nncomp
 from nncomp.ir import ops, symbol
 from nncomp.passes.cleanup import fold_constants
 from nncomp.passes.recognize import recognize
+from nncomp.runtime.errors import InputError
 
 N = symbol("n")
 
@@ -53,5 +53,5 @@ def test_a_distance_beyond_the_table_still_fails():
     graph = graph_of(by_position(tensor("x", 2, N, 8), distances(N) + 4, from_end=False))
     assert "RelativeShift" in ops_left(graph)
     module = assert_compiles(graph, random_inputs(graph, n=5))
-    with pytest.raises(nncomp.InputError, match="index -1 is out of range"):
+    with pytest.raises(InputError, match="index -1 is out of range"):
         module.run(random_inputs(graph, n=6))

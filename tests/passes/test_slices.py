@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from support import assert_close, assert_compiles, graph_of, random_inputs, tensor, weights
 
-import nncomp
 from nncomp.ir import evaluate, ops, symbol, verify
 from nncomp.passes.slices import push_slices
+from nncomp.runtime.errors import InputError
 
 B, N = symbol("b"), symbol("n")
 
@@ -62,7 +62,7 @@ def test_one_artifact_serves_every_length():
     graph = graph_of(ops.Gather(block(block(tensor("x", B, N, 8))), ops.constant(-1), 1))
     feeds = (random_inputs(graph, b=b, n=n) for b, n in [(1, 1), (2, 37), (0, 3)])
     module = assert_compiles(graph, *feeds)
-    with pytest.raises(nncomp.InputError, match="index -1 is out of range"):
+    with pytest.raises(InputError, match="index -1 is out of range"):
         module.run(random_inputs(graph, b=1, n=0))
 
 
@@ -89,6 +89,8 @@ def test_what_others_need_stays_whole():
     assert product_shapes(pushed(ops.pick(ops.Softmax(y, 0), 0, 0))) == [(10, 8)]
     assert product_shapes(pushed(ops.pick(x @ shared @ shared, 0, 0))) == [(10, 8)] * 2
     assert product_shapes(pushed(ops.Slice(y, 0, 1, 9))) == [(10, 8)]
+    by_edge = ops.Gather(tensor("x", 500, 8) @ shared, tensor("edges", N, dtype="int64"), 0)
+    assert product_shapes(pushed(by_edge, n=900)) == [(500, 8)]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_a_bad_token_that_is_not_read_still_fails(source, bad, message):
     assert product_shapes(push_slices(graph)) == [(1, 8)]
     module = assert_compiles(graph, {"ids": ids})
     ids[4] = bad
-    with pytest.raises(nncomp.InputError, match=message):
+    with pytest.raises(InputError, match=message):
         module.run({"ids": ids})
 
 

@@ -1,15 +1,29 @@
 """Pools and pads that are large enough to have an interior, which is read without masks."""
 
+import itertools
+
+import numpy as np
 import pytest
 import strategies
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import maybe_symbolic, targets
-from support import assert_compiles, beside_a_wall, graph_of, program_of, random_array, tensor
+from support import (
+    assert_close,
+    assert_compiles,
+    beside_a_wall,
+    graph_of,
+    program_of,
+    random_array,
+    tensor,
+    weights,
+)
 
+import nncomp
 from nncomp.ir import ops, symbol
 from nncomp.ir.kernel.expressions import Load
 from nncomp.ir.kernel.statements import When, flattened, memory_accesses
+from nncomp.runtime.errors import InputError
 
 WINDOW = ops.Window((3, 3), (2, 2), (1, 1), (1, 1), (1, 1))
 
@@ -59,7 +73,7 @@ def test_borders_of_any_size_stay_within_the_tensor(mode):
     for shape, at_end in itertools.product([(1, 1), (2, 3), (3, 12), (5, 70)], (False, True)):
         data = beside_a_wall(random_array((2, *shape)), at_end)
         assert_close(module.run({"x": data})["y0"], np.pad(data, [(0, 0), (2, 1), (11, 3)], mode))
-    with pytest.raises(nncomp.InputError, match="an empty axis has no border"):
+    with pytest.raises(InputError, match="an empty axis has no border"):
         module.run({"x": random_array((2, 3, 0))})
 
 

@@ -20,6 +20,7 @@ from support import (
 import nncomp
 from nncomp.ir import ops
 from nncomp.ir.control import Loop, body_graph, body_inputs
+from nncomp.runtime.errors import InputError
 
 
 def is_one_kernel(graph):
@@ -37,8 +38,9 @@ def is_one_kernel(graph):
     ],
 )
 def test_layers(call, gates, sides, batch):
-    model = onnx_model(f"""g (float[t, {batch}, 5] x, int32[{batch}] l, float[{sides}, {batch}, 19] h)
-        => (float[?, ?, ?, ?] y, float[?, ?, ?] last) {{ y, last = {call} }}""")
+    declared = f"float[t, {batch}, 5] x, int32[{batch}] l, float[{sides}, {batch}, 19] h"
+    results = "float[?, ?, ?, ?] y, float[?, ?, ?] last"
+    model = onnx_model(f"g ({declared}) => ({results}) {{ y, last = {call} }}")
     shapes = {"w": (gates * 19, 5), "r": (gates * 19, 19), "b": (gates * 38,), "p": (57,)}
     for name, shape in shapes.items():
         data = random_array((sides, *shape)) / 4
@@ -68,7 +70,8 @@ def loop_of(step, steps=5):
 
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS)
 def test_any_loop_of_that_form(target):
-    assert is_one_kernel(graph := loop_of(lambda y: ops.flip(y, 1) * y))
+    graph = loop_of(lambda y: ops.flip(y, 1) * y)
+    assert is_one_kernel(graph)
     assert_compiles(graph, target=target)
 
 
@@ -76,11 +79,13 @@ def test_any_loop_of_that_form(target):
     "step", [ops.swap_last_axes, lambda y: ops.flip(y, 0), lambda y: ops.Softmax(y, 0)]
 )
 def test_rows_that_read_each_other_stay_a_loop(step):
-    assert not is_one_kernel(graph := loop_of(step))
+    graph = loop_of(step)
+    assert not is_one_kernel(graph)
     assert_compiles(graph)
 
 
 def test_a_step_beyond_the_sequence_still_fails():
-    assert is_one_kernel(graph := loop_of(lambda y: y, steps=6))
-    with pytest.raises(nncomp.InputError, match="index 5 is out of range"):
+    graph = loop_of(lambda y: y, steps=6)
+    assert is_one_kernel(graph)
+    with pytest.raises(InputError, match="index 5 is out of range"):
         nncomp.compile(graph).load().run(random_inputs(graph))

@@ -144,7 +144,8 @@ class _Task:
         node, count = self._node, len(self._node.states) - 1
         states, (_, *outputs) = node.body.inputs[2 : 2 + count], node.body.outputs.values()
         pairs = [self._allocate(x.shape[1], copies=2) for x in states]
-        lefts = {x.left: self._allocate(x.left.shape[1]) for x in node.products if x.left not in states}
+        computed = dict.fromkeys(x.left for x in node.products if x.left not in states)
+        lefts = {x: self._allocate(x.shape[1]) for x in computed}
         sums = {x: self._allocate(x.panels.shape[0] * x.width) for x in node.products}
 
         def states_at(time: Dim) -> list[Rows]:
