@@ -108,13 +108,14 @@ class _Splitter:
                 self._borrowed.update([node, *results_of(node)])
                 return None
             check_fresh(node)
-            if self._region.device not in (None, device):
-                self._close()
-            self._region.add(node)
-            self._region.device = device
+            if self._region.device in (None, device):
+                self._region.add(node)
+                self._region.device = device
+                return None
         except Exception as error:  # whatever the cause, eager PyTorch has the right result
             return str(error.__cause__ or error)
-        return None
+        self._close()  # a failure to compile the other device's region is not this node's
+        return self._try_to_compile(node)
 
     def _copy(self, node: Node) -> Node:
         """The node in the new graph. Views and formulas are put there when they are first read."""

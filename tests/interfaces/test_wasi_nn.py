@@ -14,6 +14,7 @@ from sample_models import OLD, OLD_WEIGHTS
 from support import ROOT, assert_close, onnx_model, onnxruntime_outputs, random_array, run_python
 
 import nncomp
+from nncomp.runtime.executable import Call
 
 wasmtime = pytest.importorskip("wasmtime", reason="needs nncomp's `wasi` extra")
 from nncomp import wasi_nn  # noqa: E402
@@ -136,8 +137,10 @@ def test_the_other_errnos(guest, lookup, monkeypatch):
     assert guest.load_parts(b"a", target=2) == guest.unload(0) == Errno.UNSUPPORTED_OPERATION
     assert Guest(memory="").compute(0) == Errno.MISSING_MEMORY
     assert Guest(memory='(memory (export "memory") 0)').set_input(0, 0, 0) == 1
-    overlapping, run = [], lookup.run
-    monkeypatch.setattr(lookup, "run", lambda x: overlapping.append(guest.compute(0)) or run(x))
+    overlapping, adopt = [], Call.adopt_output
+    monkeypatch.setattr(
+        Call, "adopt_output", lambda *x: overlapping.append(guest.compute(0)) or adopt(*x)
+    )
     assert guest.give(np.zeros(1, np.int32), 4) == guest.compute(0) == 0
     assert overlapping == [Errno.BUSY]
 
