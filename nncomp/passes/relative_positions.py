@@ -37,17 +37,13 @@ def shift_relative_scores(node: ops.GatherElements) -> Value | None:
         return None
     last = ops.sizes([length - 1])
     distances = ops.Iota(2 * length) - last  # the last one is spare, and keeps the count from -1
-    firsts = ops.Maximum(-distances, 0) * ops.sizes([length]) + ops.clip(distances, 0, last)
-    diagonals = ConstantFolder(()).fold_all(firsts)
-    diagonals = ConstantFolder(()).fold(ops.Gather(_flat(matrix), diagonals, 0))
+    firsts = ops.clip(-distances, 0, None) * ops.sizes([length]) + ops.clip(distances, 0, last)
+    folder = ConstantFolder(())
+    diagonals = folder.fold(ops.Gather(folder.fold(ops.flat(matrix)), folder.fold_all(firsts), 0))
     table = product.right
     chosen = ops.broadcast(diagonals, (*table.shape[:-1], 2 * length))
     columns = ops.GatherElements(table, chosen, table.rank - 1, node.from_end)
     return RelativeShift(product.left @ columns)
-
-
-def _flat(x: Value) -> Value:
-    return ops.Constant(x.data.ravel()) if isinstance(x, ops.Constant) else ops.flat(x)
 
 
 def _toeplitz_matrix(x: Value) -> Value | None:

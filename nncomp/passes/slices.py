@@ -9,6 +9,7 @@ nothing is computed twice, and no elementwise op leaves the epilogue of an op th
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
@@ -210,7 +211,8 @@ class _Narrowing:
                 rebuilt = self._rebuilt(value)
                 new[value] = ops.Store(rebuilt) if value in checks else rebuilt
         outputs = {name: new[value] for name, value in graph.outputs.items()}
-        return Graph(graph.inputs, outputs, graph.guards, [new[bind] for bind in graph.binds])
+        binds = (cast(ops.Bind, new[bind]) for bind in graph.binds)
+        return Graph(graph.inputs, outputs, graph.guards, binds)
 
     def _needs(self, value: Value) -> tuple[Value, ...]:
         rows = self._narrowed.get(value)

@@ -73,7 +73,7 @@ def test_borders_of_any_size_stay_within_the_tensor(mode):
     for shape, at_end in itertools.product([(1, 1), (2, 3), (3, 12), (5, 70)], (False, True)):
         data = beside_a_wall(random_array((2, *shape)), at_end)
         assert_close(module.run({"x": data})["y0"], np.pad(data, [(0, 0), (2, 1), (11, 3)], mode))
-    with pytest.raises(InputError, match="an empty axis has no border"):
+    with pytest.raises(InputError, match="width must be at least 1"):
         module.run({"x": random_array((2, 3, 0))})
 
 

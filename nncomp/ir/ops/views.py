@@ -134,8 +134,8 @@ class RelativeShift(View):
         return TensorType(self.x.dtype, replaced(self.x.shape, -1, rows))
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        square = np.indices(dims.static(self.shape[-2:]))
-        return operands[0][..., *self.source_index(tuple(square))]
+        rows, columns = np.indices(dims.static(self.shape[-2:]))
+        return operands[0][..., rows, columns - rows + len(rows) - 1]
 
     def source_index(self, index: Shape) -> Shape:
         return *index[:-1], index[-1] - index[-2] + self.shape[-1] - 1

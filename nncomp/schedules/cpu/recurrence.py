@@ -187,7 +187,8 @@ def by_sequences(loop: Loop, target: Target, choices: Choices) -> Value | None:
         return None
     body, batch, folder = loop.body, loop.states[1].shape[0], ConstantFolder(loop.body.values)
     height = _Shares(batch, _HEIGHT).sizes[0]
-    captured, inputs, new = list(loop.captured), list(body.inputs), {x: x for x in body.inputs}
+    captured, inputs = list(loop.captured), list(body.inputs)
+    new: dict[Value, Value] = {x: x for x in inputs}
 
     def capture(x: Value) -> Value:
         captured.append(x)

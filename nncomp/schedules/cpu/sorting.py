@@ -82,7 +82,8 @@ class CountDigits(_DigitPass):
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         (entries, shift), counts = operands, np.zeros(dims.static(self.shape), np.int32)
         rows, places = np.indices(entries.shape)
-        np.add.at(counts, (rows, places // self.part_size, entries >> shift & _DIGITS - 1), 1)
+        parts = places // dims.static([self.part_size])[0]
+        np.add.at(counts, (rows, parts, entries >> shift & _DIGITS - 1), 1)
         return counts
 
     def emit(self, kernel: KernelBuilder) -> None:
@@ -143,11 +144,12 @@ def radix_sort(node: ops.TopPositions, target: Target, choices: Choices) -> Valu
     x = ops.reshape(node.x, (dims.product(node.x.shape[:-1]), length))
     width = max(bits(x.dtype), 32)
     # Flipping the sign bit makes the digits rise with the elements, and flipping the others fall.
-    keys = ops.Xor(SortKey(x), (1 << width - 1) - 1 if node.largest else -1 << width - 1)
+    flipped = (1 << width - 1) - 1 if node.largest else -1 << width - 1
+    keys = ops.Xor(SortKey(x), ops.sizes([flipped]))
     order = ops.broadcast(ops.Iota(length), x.shape)
     for low in range(0, width, 32):
-        word = ops.ShiftRight(ops.GatherElements(keys, order, 1), low) if low else keys
-        entries: Value = ops.ShiftLeft(word, 32) | order
+        word = ops.ShiftRight(ops.GatherElements(keys, order, 1), keys.like(low)) if low else keys
+        entries: Value = ops.ShiftLeft(word, word.like(32)) | order
         for shift in map(entries.like, range(32, 64, _DIGIT_BITS)):
             entries = SortByDigit(entries, shift, CountDigits(entries, shift))
         order = entries & LOW_WORD
