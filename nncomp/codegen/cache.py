@@ -23,9 +23,7 @@ class KernelCache:
     def __init__(self, *setting: object) -> None:
         """`setting` is what all keys share: the target, and the versions of the tools."""
         self._setting, self._limit, self._has_grown = setting, cache_folder.limit(), False
-        # After an edit, there is no telling whether this process runs the old source or the new.
-        usable = self._limit and cache_folder.source_digest(*GENERATOR) == _AS_IMPORTED
-        self._folder = cache_folder.find(logging.INFO) if usable else None
+        self._folder = cache_folder.find(logging.INFO) if self._limit and _is_unedited() else None
 
     def key(self, *parts: object) -> str:
         return hashlib.sha256(repr((_AS_IMPORTED, self._setting, parts)).encode()).hexdigest()
@@ -42,6 +40,8 @@ class KernelCache:
 
     def put(self, key: str, code: bytes) -> bytes:
         """Gives `code` back. A full disk only costs time later."""
+        if self._folder and not (self._has_grown or _is_unedited()):  # a worker reads it later
+            self._folder = None
         if self._folder:
             self._has_grown, path = True, self._folder / f"nncomp-{key}.kernel"
             with contextlib.suppress(files.WriteError), files.replacing(path, sync=False) as file:
@@ -51,6 +51,11 @@ class KernelCache:
     def trim(self) -> None:
         if self._folder and self._has_grown:
             cache_folder.evict(self._folder, self._limit)
+
+
+def _is_unedited() -> bool:
+    """After an edit, there is no telling whether this process runs the old source or the new."""
+    return cache_folder.source_digest(*GENERATOR) == _AS_IMPORTED
 
 
 def _checksum(key: str, code: bytes) -> bytes:

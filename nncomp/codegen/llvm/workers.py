@@ -13,6 +13,9 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import llvmlite
 
 from nncomp.codegen.llvm import machine
 
@@ -73,12 +76,14 @@ class Workers:
             return None
 
     def _start(self) -> subprocess.Popen[bytes]:
+        # Not all of `sys.path`, which may hold the current folder and anything that lies there.
+        libraries = Path(llvmlite.__file__).parents[1]
         process = subprocess.Popen(
             [sys.executable, "-P", "-S", machine.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            env=os.environ | {"PYTHONPATH": str(libraries)},
         )
         self._processes.append(process)
         return process
