@@ -67,7 +67,7 @@ def _unlisted_dump(paths: list[Path]) -> list[Path]:
     """A dump that has no list is known by both the names and the contents of its files."""
     stages = "|".join(["imported", "tune", *default_pipeline().names, "legalize"])
     marks = {
-        rf"\d\d-({stages})\.nnir": rb"\A(# constants: constants\.npz\n)?version\(1\)\n",
+        rf"\d\d-({stages})\.nnir": rb"\A(# constants: constants\.npz\n)?version\(\d\)\n",
         r"constants\.npz": rb"(?s)\APK\x03\x04.{26}t0\.npy",
         r"kernels\.txt": rb"\A(# kernel\w+: |\Z)",
         r"model\.(ll|s)": rb"nncomp_run",
