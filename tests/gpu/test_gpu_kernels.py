@@ -21,6 +21,7 @@ from support import (
 
 from nncomp.examples import small_cnn, small_transformer
 from nncomp.ir import dims, evaluate, ops, symbol
+from nncomp.ir.ops.views import RelativeShift
 from nncomp.passes import Pipeline
 from nncomp.passes.select import select_schedules
 from nncomp.runtime.dtypes import DTYPE_NAMES
@@ -67,6 +68,14 @@ def test_library_functions(any_gpu):
 @pytest.mark.parametrize("text", TRAPS, ids=lambda text: text.parent.name)
 def test_trap(any_gpu, text):
     assert_passes_trap(text, "cuda")
+
+
+def test_borders_and_relative_shifts(any_gpu):
+    x = tensor("x", 3, 4, 8)
+    padded = (
+        ops.PadByBorder(x, mode, (0, 5, 4), (1, 0, 8)) for mode in ("reflect", "edge", "wrap")
+    )
+    assert_compiles(graph_of(*padded, RelativeShift(x)), target="cuda")
 
 
 @given(strategies.graphs(most_elements=600))

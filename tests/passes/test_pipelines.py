@@ -87,7 +87,7 @@ def test_any_fusion_and_layout_compiles(graph, random):
 
 
 def layered_graph():
-    """Something for the other passes: a loop, assignments, projections, signs and an image."""
+    """Something for the other passes: a loop, assignments, projections, signs, an image, a row."""
     graph = nncomp.load(
         onnx_model("""g (float[8, 16] x, float[16, 16] w) => (float[8, 16] y) {
             n = Constant<value = int64 {2}>()
@@ -104,7 +104,8 @@ def layered_graph():
     image = heads[0] + heads[1]
     for seed in (3, 4):
         image = ops.Conv(image, weights(8, 8, 2, 2, seed=seed), (1, 1), (1, 1), (0, 0), (0, 0))
-    return graph_of(image, tensor("bytes", 2, 8, dtype="int8") @ ops.constant([[1]] * 8, "int8"))
+    sums = tensor("bytes", 2, 8, dtype="int8") @ ops.constant([[1]] * 8, "int8")
+    return graph_of(image, ops.pick(sums, 0, 1))
 
 
 def test_each_pass_matters_alone_and_text_reads_back_after_it():

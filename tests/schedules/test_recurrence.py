@@ -18,8 +18,9 @@ from support import (
 )
 
 import nncomp
-from nncomp.ir import ops
+from nncomp.ir import evaluate, format_graph, ops, parse_graph
 from nncomp.ir.control import Loop, body_graph, body_inputs
+from nncomp.passes import default_pipeline
 from nncomp.runtime.errors import InputError
 
 
@@ -89,3 +90,12 @@ def test_a_step_beyond_the_sequence_still_fails():
     assert is_one_kernel(graph)
     with pytest.raises(InputError, match="index 5 is out of range"):
         nncomp.compile(graph).load().run(random_inputs(graph))
+
+
+def test_the_scheduled_graph_reads_back_and_evaluates():
+    graph = loop_of(lambda y: y * y)
+    scheduled = parse_graph(format_graph(default_pipeline().run(graph, "cpu")))
+    assert "Recurrence" in {x.op for x in scheduled.values}
+    inputs = random_inputs(graph)
+    for name, expected in evaluate(graph, inputs).items():
+        assert_close(evaluate(scheduled, inputs)[name], expected)

@@ -107,7 +107,8 @@ _LINEAR = {
     (0,): """view.default _unsafe_view squeeze unsqueeze _to_copy clone alias detach lift_fresh_copy
         expand permute select.int slice.Tensor split_with_sizes cat repeat flip diagonal unfold
         index.Tensor _unsafe_index index_select masked_select gather neg sum mean cumsum
-        scalar_tensor _pad_circular""",
+        scalar_tensor _pad_circular reflection_pad1d reflection_pad2d reflection_pad3d
+        replication_pad1d replication_pad2d replication_pad3d""",
     (0, 1): "add sub slice_scatter select_scatter diagonal_scatter linspace",
     (0, 2): "constant_pad_nd index_put",
     (1, 2): "where.self",
