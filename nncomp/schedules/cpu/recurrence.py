@@ -232,7 +232,8 @@ def _is_separable(loop: Loop) -> bool:
     """Whether the loop is a recurrent layer, in which no row of the batch reads another."""
     body, count = loop.body, entries(loop.count)
     runs_through = count is not None and count.item() == loop.capacity and not loop.may_stop_early
-    if not runs_through or body.binds or body.guards or len(body.values) > _MOST_VALUES:
+    is_plain = not (body.binds or body.guards) and len(body.values) <= _MOST_VALUES
+    if not (runs_through and is_plain) or loop.capacity == 0:
         return False
     states, (_, *outputs) = body.inputs[2 : 1 + len(loop.states)], body.outputs.values()
     products = [x for x in _varying(body) if isinstance(x, ops.MatMul)]
