@@ -30,6 +30,7 @@ from nncomp.ir.states import states_of, with_states
 from nncomp.ir.target import Cpu, Target
 from nncomp.lowering.program import make_program
 from nncomp.passes import Pass, PassRun, Pipeline, default_pipeline
+from nncomp.passes.padding import padding_notes, with_zeros_at_padding
 from nncomp.passes.pipeline import Hook
 from nncomp.passes.precision import precision_notes
 from nncomp.passes.settings import Settings
@@ -135,6 +136,7 @@ def compile(
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
     state: Mapping[str, str] | None = None,
+    padding: str | None = None,
     metadata: Mapping[str, str] | None = None,
     attachments: Mapping[str, Any] | Sequence[Any] = (),
     precision: str = "float32",
@@ -159,6 +161,7 @@ def compile(
     example_inputs, dynamic_shapes: for a PyTorch module, as torch.export takes them.
     state: for an input, the output that replaces it after each call of a session. A `*` in both
         names stands for the same text.
+    padding: the input that is 0 at padded positions. Outputs are 0 there, which then cost nothing.
     metadata: text to store, beside the model's own.
     attachments: files to store, as paths, or as a mapping of names to paths or bytes.
     precision: "bfloat16" or "float16" rounds the operands of large products to that type.
@@ -197,6 +200,9 @@ def compile(
     options = {"shapes": shapes, "outputs": outputs, "constants": constants}
     options |= {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
     graphs, own_texts = _load_functions(model, options, {} if state is None else state)
+    if padding is not None:
+        graphs = with_zeros_at_padding(graphs, padding)
+        plans = [(dataclasses.replace(x, names_padding=True), own) for x, own in plans]
     artifacts = []
     for name, (settings, own), build in zip(names, plans, builders):
         subfolder = folder_of(name) if len(names) > 1 else ""
@@ -208,6 +214,7 @@ def compile(
             folder.add_program(program)
         next_stage()
         notes = precision_notes(precision, settings.target)
+        notes += [] if padding is None else padding_notes(program)
         artifacts.append(
             build(program, settings.target, notes, folder.add_listing if folder else None)
         )

@@ -39,6 +39,10 @@ def compile_model(
         list[str] | None,
         typer.Option(metavar="IN=OUT", help="In a session, OUT replaces IN; both may hold a *."),
     ] = None,
+    padding: Annotated[
+        str | None,
+        typer.Option(metavar="MASK", help="Outputs are 0 where this input is, and cost nothing."),
+    ] = None,
     metadata: Annotated[
         list[str] | None, typer.Option(metavar="KEY=TEXT", help="Store some text; repeatable.")
     ] = None,
@@ -76,6 +80,7 @@ def compile_model(
             shapes=None if len(models) > 1 else shapes,
             state=options.parse_pairs("--state", "IN=OUT", state),
             metadata=options.parse_pairs("--metadata", "KEY=TEXT", metadata),
+            padding=padding,
             attachments=attach or (),
             outputs=keep or None,
             precision=precision,

@@ -5,6 +5,7 @@ from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbol
 from nncomp.passes.fuse import fuse
 from nncomp.passes.layout import assign_layouts
 from nncomp.passes.loops import settle_loops
+from nncomp.passes.padding import skip_padding
 from nncomp.passes.pipeline import Pass, Pipeline
 from nncomp.passes.precision import lower_precision
 from nncomp.passes.projections import merge_projections
@@ -32,6 +33,7 @@ def default_pipeline() -> Pipeline:
             recognize,
             fold_scales,
             # These fit the graph to the target.
+            skip_padding,
             merge_projections,
             match_signs,
             lower_precision,

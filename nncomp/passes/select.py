@@ -70,7 +70,7 @@ def select_schedules(graph: Graph, *own: Extension) -> Graph:
 
     def as_rule(op: type[Value], schedule: Schedule) -> Rule:
         def apply(node: Value) -> Value | None:
-            if not takes_schedule(node, target):
+            if type(node) is not op or not takes_schedule(node, target):
                 return None
             if weights_size(node) in shared_sizes:
                 return for_any_size(node, lambda general: schedule(general, target, choose(node)))

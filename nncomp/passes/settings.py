@@ -21,6 +21,7 @@ class Settings:
     precision: str = "float32"
     choose: Callable[[Value], Choices] = lambda _: Choices()
     guesses: Mapping[str, int] = field(default_factory=dict)  # of symbols, by name
+    names_padding: bool = False  # whether the user has said which input marks the padding
     shared_sizes: frozenset[int] = frozenset()  # of the weights that several functions multiply by
 
     def __post_init__(self) -> None:

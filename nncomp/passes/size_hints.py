@@ -7,13 +7,14 @@ five strides, and a recording of that length not one frame.
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
 
+PACKED_TOKENS = "packed tokens"  # the symbol that `skip_padding` brings in
 _SIDES = {2: 384, 3: 64}  # by the number of axes that are symbolic
 _FAR = 1 << 24
 _LONGEST_STRIDE = 1 << 12
 
 
 def guess_sizes(graph: Graph) -> dict[str, int]:
-    guesses: dict[str, int] = {}
+    guesses = {PACKED_TOKENS: 512}
     for conv in (x for x in graph.values if isinstance(x, ops.Conv)):
         batch, _, *sides = conv.shape
         sides = [side for side in sides if dims.symbols(side)]

@@ -28,9 +28,10 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import decoding
 from nncomp.schedules.cpu.microkernels import FLOAT32, MICRO_KERNELS
 from nncomp.schedules.cpu.tiles import Partition, Product
+from nncomp.schedules.order import Store
 
 _LARGEST_HEAD = 512  # a task keeps its queries and outputs on the stack
-_QUERIES_PER_TASK = 64  # or twice as many, which share each block of values, if tasks are plenty
+QUERIES_PER_TASK = 64  # or twice as many, which share each block of values, if tasks are plenty
 _PLENTY_OF_TASKS = 64
 _FEW_QUERIES = 3  # up to these, or a quarter of a panel, take decode attention
 
@@ -67,7 +68,7 @@ class Task:
         self.scores = kernel.allocate((self.keys_per_block + 1) * width)
         self.corrections = kernel.allocate(width)
 
-    def emit(self) -> None:
+    def emit(self, store: Store) -> None:
         kernel, blocks = self.kernel, Partition(self.node.keys.shape[-2], self.keys_per_block)
         with kernel.loop(self.panels) as panel:
             self._start(panel)
@@ -87,7 +88,7 @@ class Task:
                 self._weigh(panel, keys, self._mask(panel, first_key, keys))
                 self._accumulate(panel, dims.ceildiv(keys, self.pack))
         with kernel.loop(self.panels) as panel:
-            self._finish(panel)
+            self._finish(panel, store)
 
     def _load(self, x: Value, row: Dim, column: Dim, mask: Mask = None) -> Expr:
         return self.kernel.load(x, broadcast_index(x.shape, (*self.head, row, column)), mask)
@@ -261,7 +262,7 @@ class Task:
         """A row for each query."""
         return Rows(self.outputs, panel * self.width * self.pitch, self.pitch)
 
-    def _finish(self, panel: Dim) -> None:
+    def _finish(self, panel: Dim, store: Store) -> None:
         kernel, sums = self.kernel, self._weighted_sums(panel)
         with kernel.loop(self._real_queries(panel)) as row:
             query = panel * self.width + row
@@ -269,7 +270,7 @@ class Task:
             for column, mask in kernel.vectors(self.columns, self.lanes):
                 weighted = kernel.read(sums.buffer, sums.offset + row * sums.pitch + column)
                 index = (*self.head, self.first_query + query, column)
-                kernel.store(index, self.node.normalized(kernel, weighted, total), mask)
+                store(index, self.node.normalized(kernel, weighted, total), mask)
 
 
 class TiledAttention(attention.ScheduledAttention):
@@ -285,7 +286,7 @@ class TiledAttention(attention.ScheduledAttention):
     def emit(self, kernel: KernelBuilder) -> None:
         *batch, queries, _ = self.shape
         lanes, width = kernel.target.lanes, self.panel_width(kernel.target)
-        per_task = _QUERIES_PER_TASK
+        per_task = QUERIES_PER_TASK
         if dims.typical(dims.product(self.shape[:-1])) >= 2 * per_task * _PLENTY_OF_TASKS:
             per_task *= 2
         groups = Partition(dims.ceildiv(queries, width), max(per_task // width, 1))
@@ -300,7 +301,7 @@ class TiledAttention(attention.ScheduledAttention):
             with kernel.parallel(extents, (1 - few) * cycles) as (_, *head, group):
                 first, count = groups.locate(group)
                 panels = first * width, count, groups.largest, width
-                self.task(self, kernel, tuple(head), *panels).emit()
+                self.task(self, kernel, tuple(head), *panels).emit(kernel.store)
 
 
 def tiled_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:

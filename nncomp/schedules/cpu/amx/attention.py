@@ -20,6 +20,7 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import attention
 from nncomp.schedules.cpu.amx import registers
 from nncomp.schedules.cpu.amx.registers import SIDE, square
+from nncomp.schedules.order import Store
 
 
 def _transpose(kernel: KernelBuilder, source: Callable[[int], Expr], result: Rows) -> None:
@@ -38,10 +39,10 @@ def _transpose(kernel: KernelBuilder, source: Callable[[int], Expr], result: Row
 class _MatrixTask(attention.Task):
     keys_per_block, step_unit = 128, SIDE
 
-    def emit(self) -> None:
+    def emit(self, store: Store) -> None:
         registers.set_shapes(self.kernel)
         self.keys = self.kernel.allocate(self.keys_per_block * self.steps, "int32")
-        super().emit()
+        super().emit(store)
 
     def _words(self, x: Value, row: Dim, part: Dim) -> Expr:
         real = below(column := 2 * SIDE * part + lane(2 * SIDE), x.shape[-1])
