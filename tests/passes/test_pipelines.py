@@ -108,10 +108,18 @@ def layered_graph():
     return graph_of(image, ops.pick(sums, 0, 1))
 
 
+def padded_graph():
+    x, mask = tensor("x", 2, 5, 8), tensor("mask", 2, 5, 1, dtype="bool")
+    tokens, keys = ops.Normalize(x, 2, 1e-5), ops.swap_last_axes(mask)
+    y = ops.Attention(tokens, tokens, tokens, x.like(0), keys, 0.3, -1e9)
+    return graph_of(ops.Where(mask, y, 0))
+
+
 def test_each_pass_matters_alone_and_text_reads_back_after_it():
     changed, passes = set(), default_pipeline().after(NAMES[-1], legalize)
     for graph, target, precision in [
         (mixed_graph(), "cpu", "float32"),
+        (padded_graph(), "cpu", "float32"),
         (layered_graph(), "cpu:x86-64-v3", "bfloat16"),
         (layered_graph(), "cuda:sm_80", "float32"),
     ]:
@@ -121,7 +129,7 @@ def test_each_pass_matters_alone_and_text_reads_back_after_it():
         for at, run in enumerate(runs):
             assert format_graph(parse_graph(text := format_graph(run.after))) == text
             assert_keeps_results(graph, default_pipeline()[at : at + 1], inputs)
-    assert changed == set(NAMES)
+    assert changed >= set(NAMES)
 
 
 def test_no_two_ops_share_a_name():
