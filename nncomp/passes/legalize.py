@@ -1,6 +1,6 @@
 """What follows every pipeline: the least that makes a graph fit to lower.
 
-After the default passes there is nothing left for it to do.
+After the default passes, it has at most to store the operands of a loop or a custom op.
 """
 
 from nncomp.ir import ops
