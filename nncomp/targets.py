@@ -24,6 +24,12 @@ TARGETS = (
     Cpu("cpu:x86-64-v2", "x86_64", _V2, 128, 16, 256 << 10),
     Cpu("cpu:aarch64", "aarch64", ("neon",), 128, 32, 1 << 20, ("bf16", "dotprod", "i8mm")),
 )
+# AMD's cores, by LLVM's names. Their adders are apart from their FMA units; Intel's share a port.
+_ZEN = {
+    "znver3": "cpu:x86-64-v3",
+    "znver4": "cpu:x86-64-v4+avx512bf16+avx512vnni",
+    "znver5": "cpu:x86-64-v4+avx512bf16+avx512vnni",
+}
 GPUS = {
     f"cuda:{name}": Gpu(f"cuda:{name}", multiprocessors, kilobytes << 10, ("mma", *extensions))
     for name, multiprocessors, kilobytes, extensions in (
@@ -50,10 +56,22 @@ def resolve_target(name: str) -> Target:
         return _host_gpu()
     if str(name) in GPUS:
         return GPUS[name]
+    cores = {f"cpu:{core}": core for core in _ZEN}
+    if core := cores.get(str(name)):
+        return _for_core(_named_cpu(_ZEN[core]), core)
+    if str(name).split("+")[0] not in (levels := [target.name for target in TARGETS]):
+        raise unknown_name("target", name, ["cpu", *levels, *cores, "cuda", *GPUS])
+    return _named_cpu(str(name))
+
+
+def _for_core(target: Cpu, core: str) -> Cpu:
+    pairs = core in _ZEN and "fma" in target.features
+    return dataclasses.replace(target, tune_for=core, has_spare_adders=pairs)
+
+
+def _named_cpu(name: str) -> Cpu:
     by_name = {target.name: target for target in TARGETS}
-    base, *extensions = str(name).split("+")
-    if base not in by_name:
-        raise unknown_name("target", name, ["cpu", *by_name, "cuda", *GPUS])
+    base, *extensions = name.split("+")
     for extension in extensions:
         if extension not in by_name[base].extensions:
             raise unknown_name(f"{base} extension", extension, by_name[base].extensions)
@@ -89,9 +107,8 @@ def _host() -> Target:
             if _LEVEL2_CACHE.exists():
                 cache = int(_LEVEL2_CACHE.read_text().strip().removesuffix("K")) << 10 or cache
             return dataclasses.replace(
-                target,
+                _for_core(target, llvm.get_host_cpu_name()),
                 level2_cache_bytes=cache,
                 extensions=tuple(name for name in target.extensions if name in present),
-                tune_for=llvm.get_host_cpu_name(),
             )
     raise NncompError(f"nncomp needs x86-64-v2 or aarch64, and this is {platform.machine()}")

@@ -28,6 +28,7 @@ class Target:
     has_costly_launches = False  # so that one more kernel costs more than some repeated work
     has_fast_float64 = True
     has_exact_libm = True  # whose powers and logarithms are exact where the result can be
+    has_spare_adders = False  # two vector adders that run beside the two FMA units
     cache_ways: float = math.inf  # how many lines of one set a data cache holds
 
     # Only one kind has each of these, for its own schedules and back end.
@@ -74,6 +75,7 @@ class Cpu(Target):
     extensions: tuple[str, ...] = ()
     tune_for: str = "generic"  # LLVM's scheduling model; it adds no instructions
     uses_schedules: bool = True
+    has_spare_adders: bool = False
 
     is_gpu, cache_ways = False, 8
 

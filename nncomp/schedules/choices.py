@@ -16,6 +16,7 @@ class Choices:
     rows: int | None = None  # down the register tile, at most
     block_rows: int | None = None  # that stay in the cache while the panels pass
     winograd: int | None = None  # the side of a tile of outputs, or 0 for direct convolution
+    paired: int | None = None  # 1 for the paired step where the weights allow it, 0 for the plain
 
 
 # It takes a node, and gives its replacement or declines. Each op's schedules are tried in order, on

@@ -15,6 +15,7 @@ from nncomp.schedules.cpu import (
     loops,
     matmul,
     packing,
+    paired,
     quantized_matmul,
     rows,
     thin,
@@ -23,7 +24,13 @@ from nncomp.schedules.cpu import (
 from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
-    ops.MatMul: [amx.matrix_matmul, packing.packing_matmul, thin.thin_matmul, matmul.tiled_matmul],
+    ops.MatMul: [
+        amx.matrix_matmul,
+        packing.packing_matmul,
+        thin.thin_matmul,
+        paired.paired_matmul,
+        matmul.tiled_matmul,
+    ],
     QuantizedMatMul: [quantized_matmul.unpacking_matmul],
     ops.Conv: [
         depthwise.depthwise_conv,

@@ -12,6 +12,7 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import microkernels
 from nncomp.schedules.cpu.matmul import packed_product
 from nncomp.schedules.cpu.packing import is_live, packing_product
+from nncomp.schedules.cpu.paired import paired_product
 
 _FEW_CHANNELS = 4  # as in an image, which is not worth moving to channels-last
 
@@ -42,4 +43,5 @@ def direct_conv(node: ops.Conv, target: Target, choices: Choices) -> Value:
         (groups, depth, count), taps = weights.shape, math.prod(node.window.taps)
         as_stored = ops.Reshape(filters, (groups, count, depth))
         product = packing_product(patches, as_stored, taps, target, choices)
+    product = product or paired_product(patches, weights, target, choices)
     return products.as_image(node, product or packed_product(patches, weights, target, choices))

@@ -1,8 +1,9 @@
 """The matrix product, on a right operand packed into panels as wide as the register tile."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,7 +40,7 @@ class Tile:
     in_block: Dim
     block_size: Dim  # in tiles
     staged: Buffer  # for its sums
-    packed: Buffer | None = None  # its panel, if the task has packed that itself
+    packed: Buffer | None = None  # an operand that the task has laid out itself
 
 
 class TiledMatMul(ops.Scheduled):
@@ -107,17 +108,30 @@ class TiledMatMul(ops.Scheduled):
 
     def emit(self, kernel: KernelBuilder) -> None:
         rows, steps, lanes = self.shape[-2], self.steps, kernel.target.lanes
-        row_tiles = Partition(rows, self.tile_rows)
+        count = dims.ceildiv(rows, self.tile_rows)
         cycles = self.type.size * (steps + 2) // (2 * lanes)
         per_task = dims.ceildiv(_TASK_STEPS, max(dims.typical(steps), 1))
-        with self._each_tile(kernel, row_tiles.count, per_task, cycles) as tile:
-            first_row, height = row_tiles.locate(tile.number)
+        with self._each_tile(kernel, count, per_task, cycles) as tile:
+            first_row, height = self._rows_of(tile)
             corner = (*tile.batch, kernel.bind(first_row, rows), tile.panel)
             if dims.typical(steps) <= _MOST_STEPS_AHEAD:
                 self._prefetch_results(kernel, corner, height)
-            for case in kernel.cases(height, row_tiles.sizes):
-                self._product(kernel, corner, tile).emit_tile(kernel, 0, case)
-            self._store(kernel, corner, height, tile.staged)
+            self._multiply(kernel, corner, tile, height)
+            finish = functools.partial(self._finish, kernel, tile)
+            self._store(kernel, corner, height, tile.staged, finish=finish)
+
+    def _finish(
+        self, kernel: KernelBuilder, tile: Tile, row: Dim, column: Dim, total: Expr
+    ) -> Expr:
+        return total
+
+    def _rows_of(self, tile: Tile) -> tuple[Dim, Dim]:
+        """The first, and their number."""
+        return Partition(self.shape[-2], self.tile_rows).locate(tile.number)
+
+    def _multiply(self, kernel: KernelBuilder, corner: Shape, tile: Tile, height: Dim) -> None:
+        for case in kernel.cases(height, Partition(self.shape[-2], self.tile_rows).sizes):
+            self._product(kernel, corner, tile, self.micro).emit_tile(kernel, 0, case)
 
     @contextlib.contextmanager
     def _each_tile(
@@ -146,13 +160,19 @@ class TiledMatMul(ops.Scheduled):
                 kernel.prefetch_result(self._index(corner, row, column))
 
     def _store(
-        self, kernel: KernelBuilder, corner: Shape, height: Dim, staged: Buffer, first: Dim = 0
+        self,
+        kernel: KernelBuilder,
+        corner: Shape,
+        height: Dim,
+        staged: Buffer,
+        first: Dim = 0,
+        finish: Callable[[Dim, Dim, Expr], Expr] = lambda row, column, total: total,
     ) -> None:
         """Going through memory keeps one copy of the epilogue, with every register free."""
 
         def store(row: Dim, column: Dim, mask: Mask = None) -> None:
             element = kernel.read(staged, (first + row) * self.width + column)
-            kernel.store(self._index(corner, row, column), element, mask)
+            kernel.store(self._index(corner, row, column), finish(row, column, element), mask)
 
         lanes = kernel.target.lanes
         count = part_length(self.columns, self.width, corner[-1], lanes)
@@ -176,34 +196,42 @@ class TiledMatMul(ops.Scheduled):
                 for column, mask in kernel.vectors(count, lanes):
                     store(row, column, mask)
 
-    def _product(self, kernel: KernelBuilder, corner: Shape, tile: Tile) -> Product:
-        *outer, first_row, panel = corner
-        rank, pack, micro, unroll = self.batch_rank, self.pack, self.micro, self.micro.unroll
-        depth = (*self.left.shape[rank + 1 : -1], self.left.shape[-1] // pack)
-        left_batch = broadcast_index(self.left.shape[:rank], outer)
-        right_batch = broadcast_index(self.panels.shape[:rank], outer)
+    @property
+    def _depth(self) -> Shape:
+        """The extents of the loops over the depth."""
+        *outer, last = self.left.shape[self.batch_rank + 1 :]
+        return *outer, last // self.pack
+
+    def _product(
+        self, kernel: KernelBuilder, corner: Shape, tile: Tile, micro: MicroKernel
+    ) -> Product:
+        batch = broadcast_index(self.panels.shape[: self.batch_rank], tile.batch)
+        depth, words = self._depth, micro.unroll * micro.span  # in one pass
 
         # The tiles of a block each prefetch a share of the next panel, evenly over their passes.
-        line, passes = LINE_BITS // bits(self.panels.dtype), self.steps // unroll
-        per_pass, prefetches = unroll * self.width * pack, self._prefetches_per_pass()
+        line, passes = LINE_BITS // bits(self.panels.dtype), self.steps // words
+        per_pass, prefetches = words * self.width * self.pack, self._prefetches_per_pass(words)
         share = dims.minimum(dims.ceildiv(per_pass, tile.block_size), line * prefetches)
         share = kernel.bind(share, line * prefetches + 1)
 
         def right(step: Shape, vector: int) -> Expr:
-            iteration = step[-1] % unroll
-            if isinstance(iteration, int) and (number := vector * unroll + iteration) < prefetches:
-                done = flatten((*step[:-1], step[-1] // unroll), (*depth[:-1], depth[-1] // unroll))
+            iteration = step[-1] % words
+            if isinstance(iteration, int) and (number := vector * words + iteration) < prefetches:
+                done = flatten((*step[:-1], step[-1] // words), (*depth[:-1], depth[-1] // words))
                 ahead = (tile.in_block * passes + done) * share + number * line
-                self._prefetch(kernel, right_batch, panel + 1, ahead)
-            loaded = self._load_panel(kernel, tile, flatten(step, depth), vector)
-            return micro.as_words(loaded)
+                self._prefetch(kernel, batch, tile.panel + 1, ahead)
+            return micro.as_words(self._load_panel(kernel, tile, flatten(step, depth), vector))
 
-        def left(row: Dim, step: Shape) -> Expr:
-            index = (*left_batch, first_row + row, *step[:-1], step[-1] * pack + lane(pack))
-            return micro.as_words(kernel.spread(kernel.load(self.left, index), pack))
-
+        left = functools.partial(self._load_left, kernel, corner, tile)
         vectors = self.width // kernel.target.lanes
         return Product(Rows(tile.staged, 0, self.width), vectors, depth, left, right, micro)
+
+    def _load_left(
+        self, kernel: KernelBuilder, corner: Shape, tile: Tile, row: Dim, step: Shape
+    ) -> Expr:
+        batch, pack = broadcast_index(self.left.shape[: self.batch_rank], tile.batch), self.pack
+        index = (*batch, corner[-2] + row, *step[:-1], step[-1] * pack + lane(pack))
+        return self.micro.as_words(kernel.spread(kernel.load(self.left, index), pack))
 
     def _load_panel(self, kernel: KernelBuilder, tile: Tile, step: Dim, vector: int) -> Expr:
         count = kernel.target.lanes * self.pack
@@ -218,14 +246,14 @@ class TiledMatMul(ops.Scheduled):
         """Only weights are worth a prefetch."""
         return isinstance(self.panels, ops.Constant)
 
-    def _prefetches_per_pass(self) -> int:
+    def _prefetches_per_pass(self, words: int) -> int:
         if not self._has_cold_panels:
             return 0
-        tile_count, unroll = _TILES_IF_SYMBOLIC, self.micro.unroll
+        tile_count = _TILES_IF_SYMBOLIC
         if isinstance(rows := self.shape[-2], int):
             tile_count = min(dims.ceildiv(rows, self.tile_rows), self.block_tiles)
-        lines = unroll * self.width * self.pack * bits(self.panels.dtype) / LINE_BITS
-        return min(math.ceil(lines / tile_count), _MOST_PREFETCHES * unroll)
+        lines = words * self.width * self.pack * bits(self.panels.dtype) / LINE_BITS
+        return min(math.ceil(lines / tile_count), _MOST_PREFETCHES * words)
 
 
 def cached_rows(panels: Value, target: Target) -> int:

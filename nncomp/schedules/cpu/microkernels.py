@@ -27,6 +27,7 @@ from nncomp.schedules.choices import Choices
 MOST_VECTORS = 4
 _MOST_ROWS = 8  # each row may need a pointer in a general register
 _BUSY_ACCUMULATORS = 8  # two FMA units, each with a latency of four
+_ROWS_FOR_LOADS = 1  # what a paired step's vectors cost, in rows
 
 Sums = Sequence[Sequence[Variable]]  # by row and vector
 
@@ -40,6 +41,7 @@ class MicroKernel:
     instruction: str | None = None  # a kind of `dot`, or None for an FMA
     temporaries: int = 0  # registers that a product passes through on its way to the sum
     unroll: int = 4  # steps in one pass of the loop, over which a tile spreads its prefetches
+    span: int = 1  # words of the depth in one step
 
     def as_words(self, elements: Expr) -> Expr:
         """Narrower weights are widened here, as they are loaded."""
@@ -100,7 +102,57 @@ class MicroKernel:
         return min(tallest, choices.rows or tallest), vectors
 
 
+@dataclass(frozen=True, kw_only=True)
+class PairedKernel(MicroKernel):
+    """A step adds (a0 + b1) * (a1 + b0), and plain products for the rest of its span, so that it
+    fills two adders and two FMA units. `paired/` has the rest of the method."""
+
+    heights: tuple[int, ...]  # of a tile, which is two vectors wide
+    at_once: int  # words of a step for whose vectors there are registers
+    gain: float  # over the plain step, in a long product
+
+    def step(
+        self,
+        kernel: KernelBuilder,
+        sums: Sums,
+        left: Callable[[int, Dim], Expr],
+        right: Callable[[Dim, int], Expr],
+        position: Dim,
+    ) -> None:
+        words, vectors = [position + n for n in range(self.at_once)], range(len(sums[0]))
+        columns = [[kernel.let(right(word, vector)) for word in words] for vector in vectors]
+        for row, totals in enumerate(sums):
+            a = [kernel.let(left(row, word)) for word in words]
+            for vector, (total, b) in enumerate(zip(totals, columns)):
+                for n in range(2, self.at_once):
+                    kernel.assign(total, fma(a[n], b[n], total))
+                first, second = kernel.let(a[0] + b[1]), kernel.let(a[1] + b[0])
+                kernel.assign(total, fma(first, second, total))
+                kernel.append(Fence((total,), row * len(totals) + vector))
+                # If the factors died in the FMA, LLVM would overwrite one, and move the sum back.
+                kernel.append(Fence((first, second), kernel.target.vector_registers - 2))
+        for n in range(self.at_once, self.span):
+            super().step(kernel, sums, left, right, position + n)
+
+    def tile(self, target: Target, rows: Dim, columns: Dim, choices: Choices) -> tuple[int, int]:
+        """Every tile is whole, so this is the height that wastes least."""
+
+        def cycles(height: int) -> float:
+            return dims.ceildiv(dims.typical(rows), height) * (height + _ROWS_FOR_LOADS)
+
+        return choices.rows if choices.rows in self.heights else min(self.heights, key=cycles), 2
+
+
 FLOAT32 = MicroKernel("float32", "float32")
+# By the number of vector registers. With 16, loads set the pace, and more pairs would gain nothing.
+PAIRED = {
+    32: PairedKernel(
+        "float32.paired3", "float32", unroll=1, span=3, heights=(10, 9, 8), at_once=3, gain=1.4
+    ),
+    16: PairedKernel(
+        "float32.paired4", "float32", unroll=2, span=4, heights=(4,), at_once=2, gain=1.19
+    ),
+}
 # With weights from -64 to 64, two products add up in 16 bits without saturating.
 SMALL_WEIGHTS = MicroKernel("uint8.small", "uint8", "pmaddubsw", temporaries=2)
 MICRO_KERNELS = {
@@ -112,8 +164,13 @@ MICRO_KERNELS = {
         MicroKernel("int8", "int8", "int8"),
         MicroKernel("uint8", "uint8", "uint8"),
         SMALL_WEIGHTS,
+        *PAIRED.values(),
     )
 }
+
+
+def paired_kernel(target: Target) -> PairedKernel | None:
+    return PAIRED[target.vector_registers] if target.has_spare_adders else None
 
 
 def saturates(dtype: str, target: Target) -> bool:

@@ -12,6 +12,12 @@ from nncomp.schedules import products
 from nncomp.schedules.cpu.microkernels import FLOAT32, MicroKernel
 
 LINE_BITS = 512  # of a cache
+LINE = LINE_BITS // 32  # in words
+
+
+def odd_lines(length: int) -> int:
+    """A pitch of an odd number of cache lines, so that rows fall in different sets."""
+    return (dims.ceildiv(length, LINE) | 1) * LINE
 
 
 @dataclass(frozen=True)
@@ -80,8 +86,11 @@ class Product:
             def right(position: Dim, vector: int) -> Expr:
                 return self.right((*outer, position), vector)
 
-            for position in kernel.unrolled(self.depth[-1], self.micro.unroll):
-                self.micro.step(kernel, sums, left, right, position)
+            steps, span = self.depth[-1] // self.micro.span, self.micro.span
+            for step in kernel.unrolled(steps, self.micro.unroll):
+                self.micro.step(kernel, sums, left, right, step * span)
+            for rest in range(*dims.static([self.depth[-1] % span])):
+                FLOAT32.step(kernel, sums, left, right, steps * span + rest)
         for row, totals in enumerate(sums):
             start = self.results.offset + (first + row) * self.results.pitch
             for vector, total in enumerate(totals):

@@ -19,20 +19,14 @@ from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu.matmul import pack_panels
 from nncomp.schedules.cpu.microkernels import FLOAT32
-from nncomp.schedules.cpu.tiles import LINE_BITS, Product
+from nncomp.schedules.cpu.tiles import LINE, Product, odd_lines
 from nncomp.schedules.cpu.winograd import direct
 from nncomp.schedules.cpu.winograd.guard import Patch
 from nncomp.schedules.cpu.winograd.transforms import Transform, WinogradInput
 
-_LINE = LINE_BITS // 32  # elements
 _MOST_STACK_BYTES = 768 << 10
 _FEWEST_TASKS = 32
 _LEAST_POINTS_PER_WEIGHT = 4  # with fewer, moving them costs less than rereading the weights
-
-
-def _pitch(length: int) -> int:
-    """An odd number of cache lines, so that rows fall in different sets."""
-    return (dims.ceildiv(length, _LINE) | 1) * _LINE
 
 
 class WinogradBlocks(Transform):
@@ -79,8 +73,8 @@ class WinogradBlocks(Transform):
         (groups, panels, *_), lanes = self.panels.shape, kernel.target.lanes
         extents, cycles = (dims.ceildiv(total, size), groups), self.flops() // (2 * lanes)
         with kernel.parallel(extents, cycles) as (block, group):
-            points = kernel.allocate(size * self.points * _pitch(self.channels))
-            sums = kernel.allocate(size * self.points * _pitch(self.width))
+            points = kernel.allocate(size * self.points * odd_lines(self.channels))
+            sums = kernel.allocate(size * self.points * odd_lines(self.width))
             count = dims.minimum(size, total - block * size)
             strips = dims.ceildiv(count, self.tile_rows)
             with kernel.loop(strips * self.tile_rows) as row:  # the last tile fills up its strip
@@ -108,7 +102,7 @@ class WinogradBlocks(Transform):
         return self._patch(self.x, self.before, tile, group * self.channels, self.channels)
 
     def _place(self, row: Dim, point: Dim, length: int) -> Dim:
-        return (point * self.strips * self.tile_rows + row) * _pitch(length)
+        return (point * self.strips * self.tile_rows + row) * odd_lines(length)
 
     def _tile(self, kernel: KernelBuilder, number: Dim) -> Shape:
         number = kernel.bind(number, dims.product(self.grid))
@@ -130,14 +124,14 @@ class WinogradBlocks(Transform):
         with kernel.when(below(point, self.tile_rows * side)):
             image, y, x = line(0)
             with kernel.loop(side) as step:
-                for column in range(0, self.width, _LINE):
+                for column in range(0, self.width, LINE):
                     channel = group * self.filters + panel * self.width + column
                     kernel.prefetch_result((image, channel, y, x + step))
             image, y, x = line(self.strips * self.tile_rows)
-            share = dims.ceildiv(self.channels, _LINE * self.panels.shape[1])
+            share = dims.ceildiv(self.channels, LINE * self.panels.shape[1])
             y, x = y + 2 - self.before[0], x + 2 - self.before[1]  # its neighbours read the rest
             with kernel.loops((side, share)) as (step, part):
-                channel = group * self.channels + (panel * share + part) * _LINE
+                channel = group * self.channels + (panel * share + part) * LINE
                 kernel.prefetch(self.x, (image, channel, y, x + step))
 
     def _multiply(self, kernel: KernelBuilder, points: Buffer, sums: Buffer, at: Shape) -> None:
@@ -150,7 +144,7 @@ class WinogradBlocks(Transform):
             index = group, panel, point * self.channels + step[0], vector * lanes + lane(lanes)
             return kernel.load(self.panels, index)
 
-        results = Rows(sums, self._place(0, point, self.width), _pitch(self.width))
+        results = Rows(sums, self._place(0, point, self.width), odd_lines(self.width))
         product = Product(results, self.width // lanes, (self.channels,), left, right)
         product.emit_tile(kernel, strip * self.tile_rows, self.tile_rows)
 
@@ -183,7 +177,7 @@ def in_blocks(
     # Every block reads all the weights. If they do not fit this cache, it takes more tiles.
     caches = 4 * count * channels * filters / target.level2_cache_bytes
     strips = 1 if caches <= 1 else 2
-    stack = 4 * count * strips * rows * (_pitch(channels) + _pitch(width))
+    stack = 4 * count * strips * rows * (odd_lines(channels) + odd_lines(width))
     fits = caches <= 3 and stack <= _MOST_STACK_BYTES
     points_dominate = total * (channels + filters) >= _LEAST_POINTS_PER_WEIGHT * channels * filters
     if not (fits and points_dominate and total * groups >= _FEWEST_TASKS * strips * rows):

@@ -1,0 +1,125 @@
+"""Balances constant weights, and finds how dense a row must be to pair with each column.
+
+A vector's density is mean(|x|)^2 / mean(x^2): 1 if all are of one size, 0.64 if they are normal,
+and 1/n if only one of n counts. Two conditions keep sum(|a| |b|), against which a plain product's
+error is measured, close to |a| |b|:
+
+- If row and column are unrelated, the ratio is the root of the product of their densities.
+- The row may lie just where the column is small. With t = _SMALL * mean(|b|), and a shortfall
+  s = mean(max(1 - |b| / t, 0)^2), Cauchy-Schwarz gives for any row
+
+      sum(|a| |b|) >= t * sum(|a|) * (1 - sqrt(s / density(a)))
+
+  So sparse, block and triangular weights pair with no row that could hide in their zeros.
+"""
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from nncomp.ir import ops
+from nncomp.ir.evaluator import evaluate_node
+from nncomp.ir.graph import walk
+from nncomp.ir.value import Value
+from nncomp.schedules.cpu.matmul import pack_panels
+
+# Both operands are scaled to this size. Their sums cannot overflow, and elements have 2^174 below
+# them in which to stay exact.
+UNIT = 2.0**48
+_LEAST_DENSITIES = 1 / 32  # the product of a row's and a column's
+_SMALL, _SHORTFALL_MARGIN = 1 / 8, 2
+_LEAST_DEPTH_SCALE, _LEAST_COLUMN_SIZE = 2.0**-44, 2.0**-56  # so that all scales are normal numbers
+_USUAL_DENSITY = 0.4  # of activations; the weights are paired if most panels would take such rows
+
+
+@dataclass(frozen=True)
+class BalancedWeights:
+    """weights[k, n] = depth_scales[k] * balanced[k, n] * scales[n], exactly."""
+
+    panels: Value  # `balanced`, packed
+    depth_scales: Value  # [batch..., depth]
+    by_column: Value  # [batch..., panels, 3, width]
+
+
+# The rows of `by_column`: the scale, minus the sum of b0*b1, and the density that the panel needs.
+SCALE, TERM, DENSITY = range(3)
+
+# Layers that share weights share the result, for as long as a graph holds it.
+_panels = weakref.WeakValueDictionary[Hashable, Value]()
+_tables = weakref.WeakKeyDictionary[Value, tuple[Value, Value]]()
+
+
+def balanced_weights(right: Value, span: int, width: int) -> BalancedWeights | None:
+    """For [batch..., depth, columns], of which each `span` of the depth starts with a pair."""
+    source, *views = walk([right])
+    if not isinstance(source, ops.Constant) or source.type.size < right.type.size:
+        return None
+    if not all(isinstance(view, ops.View) for view in views):
+        return None
+    key = source, span, width, *(view.signature(lambda x: x.type) for view in views)
+    if panels := _panels.get(key):
+        return BalancedWeights(panels, *_tables[panels])
+    with np.errstate(all="ignore"):
+        weights = _balanced(_array(right), span, width)
+    if weights:
+        _panels[key] = weights.panels
+        _tables[weights.panels] = weights.depth_scales, weights.by_column
+    return weights
+
+
+def _array(x: Value) -> np.ndarray:
+    return x.data if isinstance(x, ops.Constant) else evaluate_node(x, [*map(_array, x.operands)])
+
+
+def _power_of_two(x: np.ndarray) -> np.ndarray:
+    return np.ldexp(np.float32(1), np.frexp(x * np.float32(0.5**0.5))[1])
+
+
+def _mean_squares(x: np.ndarray) -> np.ndarray:
+    return np.einsum("...kn,...kn->...n", x, x)[..., None, :] / x.shape[-2]
+
+
+def _balanced(weights: np.ndarray, span: int, width: int) -> BalancedWeights | None:
+    """The large arrays are worked on in place, since each pass over them shows in compile times."""
+    *batch, depth, columns = weights.shape
+    work, ones = np.abs(weights), np.ones((1, depth), np.float32)
+    depth_sizes = work @ (1 / np.maximum(ones @ work, _LEAST_COLUMN_SIZE)).swapaxes(-1, -2)
+    # Most are near the median, and so get one scale.
+    depth_sizes /= np.maximum(np.median(depth_sizes, -2, keepdims=True), _LEAST_DEPTH_SCALE)
+    depth_scales = _power_of_two(np.maximum(depth_sizes, _LEAST_DEPTH_SCALE))
+    depth_scales = np.maximum(
+        depth_scales / depth_scales.max(-2, keepdims=True), _LEAST_DEPTH_SCALE
+    )
+    work *= 1 / depth_scales
+
+    sums, squares = ones @ work, _mean_squares(work)
+    means, sizes = sums / depth, _power_of_two(np.maximum(np.sqrt(squares), _LEAST_COLUMN_SIZE))
+    if not (squares < UNIT**2).all():  # as with an infinity or a NaN
+        return None
+    np.maximum(np.subtract(_SMALL * means, work, out=work), 0, out=work)
+    shortfalls = _mean_squares(work) / np.square(_SMALL * means)
+    needed = np.maximum(_LEAST_DENSITIES * squares / means**2, _SHORTFALL_MARGIN * shortfalls)
+    # A column of zeros has a scale of 0, and so gives exactly 0 by either step.
+    needed = np.select([sums == 0, means < _LEAST_COLUMN_SIZE], [0, np.inf], needed)
+
+    def by_panel(x: np.ndarray) -> np.ndarray:
+        x = np.pad(x[..., 0, :], [(0, 0)] * len(batch) + [(0, -columns % width)])
+        return x.reshape(*batch, -1, width).astype(np.float32)
+
+    needed = by_panel(needed).max(-1, keepdims=True)
+    if np.median(needed) > _USUAL_DENSITY:
+        return None
+    # With random signs, the sums of a0*a1 and b0*b1 stay small where an operand is all positive.
+    depth_scales *= np.random.default_rng(0).choice(np.float32([-1, 1]), (depth, 1))
+    np.multiply(weights, 1 / depth_scales, out=work)
+    work *= UNIT / sizes
+    pairs = (work[..., start : depth // span * span : span, :] for start in (0, 1))
+    terms = np.einsum("...kn,...kn->...n", *pairs, dtype=np.float64)[..., None, :]
+    table = by_panel(np.where(sums == 0, 0, sizes / UNIT)), by_panel(-terms), needed
+    return BalancedWeights(
+        ops.Constant(_array(pack_panels(ops.Constant(work), 1, width))),
+        ops.Constant(depth_scales[..., 0]),
+        ops.Constant(np.stack(np.broadcast_arrays(*table), -2)),
+    )
