@@ -8,6 +8,7 @@ from nncomp.ir import ops
 from nncomp.ir.graph import Graph, walk
 from nncomp.ir.value import Value
 from nncomp.schedules.cpu.matmul import TiledMatMul
+from nncomp.schedules.cpu.paired import PairedMatMul
 
 
 def _place(data: np.ndarray) -> Any:
@@ -38,10 +39,14 @@ def share_tied_tables(graph: Graph) -> Graph:
                     rows = ops.Reshape(ops.swap_last_axes(product.panels), (count * width, depth))
                     views[_place(matrix.data)] = ops.Slice(rows, 0, 0, columns)
 
+    paired = [x for x in graph.values if isinstance(x, PairedMatMul)]
+
     def change(_: Value, value: Value) -> Value:
         match value:
             case ops.Gather(ops.Constant(data), indices) if _place(data.T) in views:
                 return value.rebuilt([views[_place(data.T)], indices])
+            case ops.Gather(ops.Constant(data), indices, 0):
+                return next((x.columns_at(indices) for x in paired if x.has_columns(data)), value)
         return value
 
-    return graph.map(change) if views else graph
+    return graph.map(change) if views or paired else graph

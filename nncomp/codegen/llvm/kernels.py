@@ -215,11 +215,12 @@ class _Body:
                 raise statements.unsupported(statement, "LLVM")
 
     def _fence(self, fence: statements.Fence) -> None:
-        values = [self._value(vector) for vector in fence.vectors]
+        values = [self._value(vector) for vector in (*fence.vectors, *fence.others)]
         registers = ["w"] * len(values)  # any of Arm's
         if self._target.architecture == "x86_64":
             name = _X86_REGISTERS[self._target.vector_bits]
-            registers = [f"{{{name}{fence.first_register + n}}}" for n in range(len(values))]
+            fixed = (f"{{{name}{fence.first_register + n}}}" for n in range(len(fence.vectors)))
+            registers = [*fixed, *["v"] * len(fence.others)]
         kind = ir.FunctionType(VOID, [value.type for value in values])
         self._indices.builder.asm(kind, "", ",".join(registers), values, side_effect=True)
 

@@ -95,6 +95,7 @@ class Fence:
 
     vectors: tuple[Expr, ...]
     first_register: int
+    others: tuple[Expr, ...] = ()  # vectors that are still in some register
 
 
 @dataclass

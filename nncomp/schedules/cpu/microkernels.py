@@ -104,11 +104,11 @@ class MicroKernel:
 
 @dataclass(frozen=True, kw_only=True)
 class PairedKernel(MicroKernel):
-    """A step adds (a0 + b1) * (a1 + b0), and plain products for the rest of its span, so that it
-    fills two adders and two FMA units. `paired/` has the rest of the method."""
+    """A step adds (a0 + b1) * (a1 + b0) to some sums, beside enough plain products to fill two
+    adders and two FMA units. `paired/` has the rest of the method."""
 
     heights: tuple[int, ...]  # of a tile, which is two vectors wide
-    at_once: int  # words of a step for whose vectors there are registers
+    paired_vectors: int  # the first so many pair the first two words of a step
     gain: float  # over the plain step, in a long product
 
     def step(
@@ -119,20 +119,19 @@ class PairedKernel(MicroKernel):
         right: Callable[[Dim, int], Expr],
         position: Dim,
     ) -> None:
-        words, vectors = [position + n for n in range(self.at_once)], range(len(sums[0]))
+        words, vectors = [position + n for n in range(self.span)], range(len(sums[0]))
         columns = [[kernel.let(right(word, vector)) for word in words] for vector in vectors]
         for row, totals in enumerate(sums):
             a = [kernel.let(left(row, word)) for word in words]
-            for vector, (total, b) in enumerate(zip(totals, columns)):
-                for n in range(2, self.at_once):
+            for vector in reversed(vectors):  # so that the last additions may overwrite `a`
+                total, b, pairs = totals[vector], columns[vector], vector < self.paired_vectors
+                for n in range(2 if pairs else 0, self.span):
                     kernel.assign(total, fma(a[n], b[n], total))
-                first, second = kernel.let(a[0] + b[1]), kernel.let(a[1] + b[0])
-                kernel.assign(total, fma(first, second, total))
-                kernel.append(Fence((total,), row * len(totals) + vector))
-                # If the factors died in the FMA, LLVM would overwrite one, and move the sum back.
-                kernel.append(Fence((first, second), kernel.target.vector_registers - 2))
-        for n in range(self.at_once, self.span):
-            super().step(kernel, sums, left, right, position + n)
+                factors = (kernel.let(a[0] + b[1]), kernel.let(a[1] + b[0])) if pairs else tuple(a)
+                if pairs:
+                    kernel.assign(total, fma(factors[0], factors[1], total))
+                # If a factor died in its FMA, LLVM would overwrite it, and then move the sum back.
+                kernel.append(Fence((total,), row * len(totals) + vector, factors))
 
     def tile(self, target: Target, rows: Dim, columns: Dim, choices: Choices) -> tuple[int, int]:
         """Every tile is whole, so this is the height that wastes least."""
@@ -144,13 +143,13 @@ class PairedKernel(MicroKernel):
 
 
 FLOAT32 = MicroKernel("float32", "float32")
-# By the number of vector registers. With 16, loads set the pace, and more pairs would gain nothing.
+# By the number of vector registers. In 16, a second pair would take the room of a fifth row.
 PAIRED = {
     32: PairedKernel(
-        "float32.paired3", "float32", unroll=1, span=3, heights=(10, 9, 8), at_once=3, gain=1.4
+        "float32.paired3", "float32", unroll=1, span=3, heights=(10, 9, 8), paired_vectors=2, gain=1.4
     ),
     16: PairedKernel(
-        "float32.paired4", "float32", unroll=2, span=4, heights=(4,), at_once=2, gain=1.19
+        "float32.paired2", "float32", unroll=4, span=2, heights=(5,), paired_vectors=1, gain=1.15
     ),
 }
 # With weights from -64 to 64, two products add up in 16 bits without saturating.

@@ -10,7 +10,7 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder, part_length
-from nncomp.ir.kernel.expressions import Expr, below, both, fma, lane, select
+from nncomp.ir.kernel.expressions import Expr, below, both, fma, lane, literal, select
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType
@@ -27,7 +27,7 @@ from nncomp.schedules.cpu.paired.rows import (
     pitch,
     trailer,
 )
-from nncomp.schedules.cpu.paired.weights import DENSITY, SCALE, TERM, balanced_weights
+from nncomp.schedules.cpu.paired.weights import DENSITY, SCALE, TERM, array_of, balanced_weights
 from nncomp.schedules.cpu.tiles import Partition
 
 _PLAIN = dataclasses.replace(FLOAT32, unroll=2)  # it is seldom run, so its code is kept short
@@ -55,6 +55,32 @@ class PairedMatMul(TiledMatMul):
         sums = super().evaluate(left[..., :depth], panels)
         scales = scales.reshape(*scales.shape[:-2], -1)[..., : self.columns]
         return sums * scales * left[..., trailer(depth) + SCALE, None]
+
+    @property
+    def _depth_scales(self) -> Value:
+        return self.left.operands[1] if isinstance(self.left, BalancedRows) else self.operands[3]
+
+    def has_columns(self, table: np.ndarray) -> bool:
+        """Whether its weights are exactly the transpose of this matrix."""
+        if (self.batch_rank, table.shape) != (0, (self.columns, self.steps)):
+            return False
+        panels, by_column, scales = map(array_of, (self.panels, self.by_column, self._depth_scales))
+        parts = (table[at : at + self.width].T for at in range(0, len(table), self.width))
+        return table.dtype == np.float32 and all(
+            np.array_equal((panel * facts[SCALE] * scales[:, None])[:, : part.shape[1]], part)
+            for panel, facts, part in zip(panels, by_column, parts)
+        )
+
+    def columns_at(self, indices: Value) -> Value:
+        """A lookup in that table, which reads the panels."""
+
+        def lookup(x: Value) -> Value:
+            count, depth, width = x.shape
+            rows = ops.Reshape(ops.swap_last_axes(x), (count * width, depth))
+            return ops.Gather(ops.Slice(rows, 0, 0, self.columns), indices, 0)
+
+        scales = lookup(ops.Slice(self.by_column, 1, SCALE, 1))
+        return lookup(self.panels) * scales * self._depth_scales
 
     def arithmetic(self) -> str:
         return self.dot_kind
@@ -87,6 +113,8 @@ class PairedMatMul(TiledMatMul):
         lanes = kernel.target.lanes
 
         def terms(row: Dim, vector: int) -> Expr:
+            if vector >= self.micro.paired_vectors:
+                return literal(0.0)
             column = self._of_column(kernel, tile, vector * lanes + lane(lanes), TERM)
             return self._of_row(kernel, tile, row, TERM) + column
 

@@ -62,15 +62,15 @@ def balanced_weights(right: Value, span: int, width: int) -> BalancedWeights | N
     if panels := _panels.get(key):
         return BalancedWeights(panels, *_tables[panels])
     with np.errstate(all="ignore"):
-        weights = _balanced(_array(right), span, width)
+        weights = _balanced(array_of(right), span, width)
     if weights:
         _panels[key] = weights.panels
         _tables[weights.panels] = weights.depth_scales, weights.by_column
     return weights
 
 
-def _array(x: Value) -> np.ndarray:
-    return x.data if isinstance(x, ops.Constant) else evaluate_node(x, [*map(_array, x.operands)])
+def array_of(x: Value) -> np.ndarray:
+    return x.data if isinstance(x, ops.Constant) else evaluate_node(x, [*map(array_of, x.operands)])
 
 
 def _power_of_two(x: np.ndarray) -> np.ndarray:
@@ -119,7 +119,7 @@ def _balanced(weights: np.ndarray, span: int, width: int) -> BalancedWeights | N
     terms = np.einsum("...kn,...kn->...n", *pairs, dtype=np.float64)[..., None, :]
     table = by_panel(np.where(sums == 0, 0, sizes / UNIT)), by_panel(-terms), needed
     return BalancedWeights(
-        ops.Constant(_array(pack_panels(ops.Constant(work), 1, width))),
+        ops.Constant(array_of(pack_panels(ops.Constant(work), 1, width))),
         ops.Constant(depth_scales[..., 0]),
         ops.Constant(np.stack(np.broadcast_arrays(*table), -2)),
     )
