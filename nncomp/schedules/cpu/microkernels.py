@@ -27,7 +27,7 @@ from nncomp.schedules.choices import Choices
 MOST_VECTORS = 4
 _MOST_ROWS = 8  # each row may need a pointer in a general register
 _BUSY_ACCUMULATORS = 8  # two FMA units, each with a latency of four
-_ROWS_FOR_LOADS = 1  # what a paired step's vectors cost, in rows
+_ROWS_FOR_LOADS = 2  # what a paired step's vectors cost, in rows
 
 Sums = Sequence[Sequence[Variable]]  # by row and vector
 
@@ -109,6 +109,7 @@ class PairedKernel(MicroKernel):
 
     heights: tuple[int, ...]  # of a tile, which is two vectors wide
     paired_vectors: int  # the first so many pair the first two words of a step
+    run: int | None = None  # a tile's rows are interleaved in runs of this many words
     gain: float  # over the plain step, in a long product
 
     def step(
@@ -146,10 +147,10 @@ FLOAT32 = MicroKernel("float32", "float32")
 # By the number of vector registers. In 16, a second pair would take the room of a fifth row.
 PAIRED = {
     32: PairedKernel(
-        "float32.paired3", "float32", unroll=1, span=3, heights=(10, 9, 8), paired_vectors=2, gain=1.4
+        "float32.paired3", "float32", unroll=1, span=3, heights=(10, 8), paired_vectors=2, gain=1.4
     ),
     16: PairedKernel(
-        "float32.paired2", "float32", unroll=4, span=2, heights=(5,), paired_vectors=1, gain=1.15
+        "float32.paired2", "float32", unroll=4, span=2, heights=(5,), paired_vectors=1, run=8, gain=1.13
     ),
 }
 # With weights from -64 to 64, two products add up in 16 bits without saturating.
@@ -166,6 +167,10 @@ MICRO_KERNELS = {
         *PAIRED.values(),
     )
 }
+
+
+def paired_by_name(name: str) -> PairedKernel:
+    return {micro.name: micro for micro in PAIRED.values()}[name]
 
 
 def paired_kernel(target: Target) -> PairedKernel | None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,20 +14,14 @@ from nncomp.ir.kernel.builder import KernelBuilder, part_length
 from nncomp.ir.kernel.expressions import Expr, below, both, fma, lane, literal, select
 from nncomp.ir.ops.kinds import broadcast_index
 from nncomp.ir.target import Target
-from nncomp.ir.types import TensorType
+from nncomp.ir.types import TensorType, flatten
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import microkernels
 from nncomp.schedules.cpu.matmul import Tile, TiledMatMul, cached_rows
 from nncomp.schedules.cpu.microkernels import FLOAT32, PairedKernel
-from nncomp.schedules.cpu.paired.rows import (
-    BalancedRows,
-    balance_row,
-    cycles_per_row,
-    pitch,
-    trailer,
-)
+from nncomp.schedules.cpu.paired.rows import BalancedRows, RowLayout, balance_row, cycles_per_row
 from nncomp.schedules.cpu.paired.weights import DENSITY, SCALE, TERM, array_of, balanced_weights
 from nncomp.schedules.cpu.tiles import Partition
 
@@ -46,15 +41,25 @@ class PairedMatMul(TiledMatMul):
     by_column: Value
     rows: Dim
 
+    @property
+    def micro(self) -> PairedKernel:
+        return microkernels.paired_by_name(self.dot_kind)
+
+    @property
+    def layout(self) -> RowLayout:
+        return RowLayout(self.micro, self.tile_rows, *dims.static([self.steps]))
+
     def infer(self) -> TensorType:
         return TensorType("float32", (*super().infer().shape[:-2], self.rows, self.columns))
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        (left, panels, by_column), depth = operands, operands[1].shape[-2]
-        left, scales = left[..., : self.rows, :], by_column[..., None, :, SCALE, :]
-        sums = super().evaluate(left[..., :depth], panels)
+        (left, panels, by_column), layout = operands, self.layout
+        *batch, tiles, runs, height, words = left.shape
+        rows = left.swapaxes(-2, -3).reshape(*batch, tiles * height, runs * words)
+        rows, scales = rows[..., : self.rows, :], by_column[..., None, :, SCALE, :]
+        sums = super().evaluate(rows[..., : layout.depth], panels)
         scales = scales.reshape(*scales.shape[:-2], -1)[..., : self.columns]
-        return sums * scales * left[..., trailer(depth) + SCALE, None]
+        return sums * scales * rows[..., layout.facts + SCALE, None]
 
     @property
     def _depth_scales(self) -> Value:
@@ -94,8 +99,8 @@ class PairedMatMul(TiledMatMul):
         return first, part_length(self.rows, self.tile_rows, tile.number, self.tile_rows)
 
     def _balanced(self, kernel: KernelBuilder, tile: Tile, row: Dim, position: Dim) -> Expr:
-        batch = broadcast_index(self.left.shape[:-2], tile.batch)
-        return kernel.load(self.left, (*batch, tile.number * self.tile_rows + row, position))
+        batch = broadcast_index(self.left.shape[: self.batch_rank], tile.batch)
+        return kernel.load(self.left, (*batch, tile.number, *self.layout.index(row, position)))
 
     def _load_left(
         self, kernel: KernelBuilder, corner: Shape, tile: Tile, row: Dim, step: Shape
@@ -103,7 +108,7 @@ class PairedMatMul(TiledMatMul):
         return self._balanced(kernel, tile, row, *step)
 
     def _of_row(self, kernel: KernelBuilder, tile: Tile, row: Dim, fact: int) -> Expr:
-        return self._balanced(kernel, tile, row, trailer(*dims.static([self.steps])) + fact)
+        return self._balanced(kernel, tile, row, self.layout.facts + fact)
 
     def _of_column(self, kernel: KernelBuilder, tile: Tile, column: Dim, fact: int) -> Expr:
         batch = broadcast_index(self.panels.shape[:-3], tile.batch)
@@ -148,12 +153,12 @@ class BalancingMatMul(PairedMatMul):
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         left, panels, by_column, depth_scales = operands
-        rows = BalancedRows(self.left, self.depth_scales, self.micro.span, self.tile_rows)
+        rows = BalancedRows(self.left, self.depth_scales, self.dot_kind, self.tile_rows)
         return super().evaluate(rows.evaluate(left, depth_scales), panels, by_column)
 
-    @property
-    def _pitch(self) -> int:
-        return pitch(*dims.static([self.steps]))
+    def _offset(self, in_block: Dim, row: Dim, position: Dim) -> Dim:
+        index = in_block, *self.layout.index(row, position)
+        return flatten(index, (self.block_tiles, *self.layout.shape))
 
     @contextlib.contextmanager
     def _each_tile(
@@ -164,17 +169,20 @@ class BalancingMatMul(PairedMatMul):
             first, size = blocks.locate(block)
             size = kernel.bind(size, blocks.largest + 1)
             staged = kernel.allocate(self.tile_rows * self.width)
-            rows = kernel.allocate(self.block_tiles * self.tile_rows * self._pitch)
-            with kernel.loop(size * self.tile_rows) as row:
-                at = *batch, kernel.bind(first * self.tile_rows + row, count * self.tile_rows)
-                balance_row(kernel, *operands, self.micro.span, at, (rows, row * self._pitch))
+            rows = kernel.allocate(self.block_tiles * math.prod(self.layout.shape))
+            with kernel.loops((size, self.tile_rows)) as (in_block, row):
+
+                def write(position: Dim, vector: Expr) -> None:
+                    kernel.write(rows, self._offset(in_block, row, position), vector)
+
+                at = *batch, kernel.bind(first + in_block, count) * self.tile_rows + row
+                balance_row(kernel, self.layout, *operands, at, write)
             with kernel.loops((self.panels.shape[-3], size)) as (panel, in_block):
                 yield Tile(tuple(batch), panel, first + in_block, in_block, size, staged, rows)
 
     def _balanced(self, kernel: KernelBuilder, tile: Tile, row: Dim, position: Dim) -> Expr:
         assert tile.packed
-        row = tile.in_block * self.tile_rows + row
-        return kernel.read(tile.packed, row * self._pitch + position)
+        return kernel.read(tile.packed, self._offset(tile.in_block, row, position))
 
 
 def _pays(
@@ -209,7 +217,7 @@ def paired_product(
     tile_rows, vectors = micro.tile(target, rows, columns, choices if choices.paired else Choices())
     if not (weights := balanced_weights(right, micro.span, vectors * target.lanes)):
         return None
-    room = min(target.level2_cache_bytes // 2, _MOST_BLOCK_BYTES) // (4 * pitch(steps))
+    room = min(target.level2_cache_bytes // 2, _MOST_BLOCK_BYTES) // (4 * steps)
     all_rows = usual * dims.typical(dims.product(left.shape[:rank]))
     own_rows = min(room, all_rows // _FEWEST_TASKS, usual)
     block_rows = (choices.paired and choices.block_rows) or cached_rows(weights.panels, target)
@@ -223,7 +231,7 @@ def paired_product(
     fields = weights.panels, columns, tile_rows, block_tiles, micro.name, weights.by_column, rows
     if own:
         return BalancingMatMul(left, *fields, weights.depth_scales)
-    return PairedMatMul(BalancedRows(left, weights.depth_scales, micro.span, tile_rows), *fields)
+    return PairedMatMul(BalancedRows(left, weights.depth_scales, micro.name, tile_rows), *fields)
 
 
 def paired_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:

@@ -1,11 +1,12 @@
 """Balances the rows of a left operand, at run time.
 
-A balanced row is its elements, times the depth's scales and one of its own. A cache line follows,
-with the inverse of that scale, minus the sum of a0*a1, and the row's density.
+A balanced row is its elements, times the depth's scales and one of its own. A vector of facts
+follows them: the inverse of that scale, minus the sum of a0*a1, and the row's density.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from nncomp.ir.kernel.expressions import (
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes
 from nncomp.ir.types import TensorType, flatten
 from nncomp.ir.value import Value
+from nncomp.schedules.cpu.microkernels import PairedKernel, paired_by_name
 from nncomp.schedules.cpu.paired.weights import DENSITY, SCALE, TERM, UNIT
 from nncomp.schedules.cpu.tiles import LINE, odd_lines
 
@@ -36,17 +38,32 @@ CYCLES_PER_VECTOR, CYCLES_PER_ROW = 5, 60
 # A smaller row's squares are inexact. It counts as of this size, and like a row of zeros or one
 # whose squares are not finite, has a density of 0.
 _LEAST_SIZE, _LARGEST_SIZE = 2.0**-40, 2.0**127
+_WORDS_AHEAD = 1024  # of a prefetch, or else one row
 _EXPONENT = 0x7F800000
 _CHAINS = 2  # independent sums, which hide the latency of one
 
 
-def trailer(depth: int) -> int:
-    """Where the line after a row starts."""
-    return dims.ceildiv(depth, LINE) * LINE
+@dataclass(frozen=True)
+class RowLayout:
+    """A tile of balanced rows is [runs, rows, words of a run]."""
 
+    micro: PairedKernel
+    rows: int
+    depth: int
 
-def pitch(depth: int) -> int:
-    return odd_lines(trailer(depth) + LINE)
+    @property
+    def facts(self) -> int:
+        """Their position in a row."""
+        return dims.ceildiv(self.depth, LINE) * LINE
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        run = self.micro.run or odd_lines(self.facts + LINE)
+        return self.facts // run + 1, self.rows, run
+
+    def index(self, row: Dim, position: Dim) -> Shape:
+        run = self.shape[-1]
+        return (position // run, row, position % run) if self.micro.run else (0, row, position)
 
 
 def cycles_per_row(depth: Sequence[int], lanes: int) -> int:
@@ -56,46 +73,51 @@ def cycles_per_row(depth: Sequence[int], lanes: int) -> int:
 
 def balance_row(
     kernel: KernelBuilder,
+    layout: RowLayout,
     left: Value,
     depth_scales: Value,
-    span: int,
     at: Shape,
-    result: tuple[Buffer, Dim],
-    copy: Callable[[Dim, Expr], None] = lambda position, vector: None,
+    write: Callable[[Dim, Expr], None],
+    prefetch: Callable[[Dim], None] = lambda position: None,
 ) -> None:
-    """Write the row at `at` of [batch..., rows, depth...] to `result`, and hand it to `copy`.
+    """Hand `write` each vector of the row at `at` of [batch..., rows, depth...].
 
     A row past the last one is zeros, and is dense enough for any panel.
     """
-    (buffer, start), lanes, rank = result, kernel.target.lanes, len(at)
-    source = *broadcast_index(left.shape[: rank - 1], at[:-1]), at[-1]
-    batch, axes = broadcast_index(depth_scales.shape[:-1], at[:-1]), left.shape[rank:]
-    (depth,) = dims.static(depth_scales.shape[-1:])
+    (*outer, row), lanes, depth = at, kernel.target.lanes, layout.depth
+    source, axes = broadcast_index(left.shape[: len(outer)], outer), left.shape[len(at) :]
+    batch = broadcast_index(depth_scales.shape[:-1], outer)
 
-    def vectors() -> Iterator[tuple[Dim, Expr, Expr, Mask]]:
-        with kernel.loops(axes[:-1]) as outer:
+    def vectors(first_pass: bool) -> Iterator[tuple[Dim, Expr, Expr, Mask]]:
+        """Another core has often written the source, and holds the result's memory too."""
+        with kernel.loops(axes[:-1]) as taps:
             for inner, mask in kernel.vectors(axes[-1], lanes, _CHAINS):
-                position = flatten((*outer, inner), axes)
-                element = kernel.load(left, (*source, *outer, inner), mask)
+                position = flatten((*taps, inner), axes)
+                import os
+                if first_pass:
+                    if "d" in os.environ.get("PF", "ds"): prefetch(position - lane(lanes))
+                elif "s" in os.environ.get("PF", "ds"):
+                    ahead = row + dims.ceildiv(_WORDS_AHEAD, depth)
+                    kernel.prefetch(left, (*source, ahead, *taps, inner - lane(lanes)))
+                element = kernel.load(left, (*source, row, *taps, inner), mask)
                 yield position, element, kernel.load(depth_scales, (*batch, position), mask), mask
 
     def finish(scale: Expr, term: Expr, density: Expr) -> None:
         number = index(lane(lanes))
         facts = select(number.equals(SCALE), scale, select(number.equals(TERM), term, density))
-        kernel.write(buffer, start + trailer(depth) + lane(lanes), facts := kernel.let(facts))
-        copy(trailer(depth) + lane(lanes), facts)
+        write(layout.facts + lane(lanes), facts)
 
-    with kernel.when(real := below(at[-1], left.shape[rank - 1])):
-        size, density = _measure(kernel, vectors(), depth)
-        scale = kernel.let(UNIT / size)
-        for position, element, depth_scale, mask in vectors():
-            kernel.write(buffer, start + position, element * (depth_scale * scale), mask)
-        finish(size * (1 / UNIT), -_sum_of_pairs(kernel, result, depth, span, copy), density)
+    with kernel.when(real := below(row, left.shape[len(outer)])):
+        size, density = _measure(kernel, vectors(True), depth)
+        scale, scaled = kernel.let(UNIT / size), kernel.allocate(layout.facts + LINE)
+        for position, element, depth_scale, mask in vectors(False):
+            kernel.write(scaled, position, element * (depth_scale * scale), mask)
+        term = _sum_of_pairs(kernel, scaled, depth, layout.micro.span, write)
+        finish(size * (1 / UNIT), -term, density)
     if real is not None:
         with kernel.when(~real):
-            for position, _ in kernel.vectors(trailer(depth), lanes):
-                kernel.write(buffer, start + position, zeros := kernel.spread(literal(0.0), lanes))
-                copy(position, zeros)
+            for position, _ in kernel.vectors(layout.facts, lanes):
+                write(position, kernel.spread(literal(0.0), lanes))
             finish(literal(0.0), literal(0.0), literal(1.0))
 
 
@@ -127,22 +149,22 @@ def _measure(
 
 def _sum_of_pairs(
     kernel: KernelBuilder,
-    row: tuple[Buffer, Dim],
+    row: Buffer,
     depth: int,
     span: int,
     copy: Callable[[Dim, Expr], None],
 ) -> Expr:
     """Each lane multiplies its element by the next one. Only those that start a pair count, so
     what the others read past the row's end does not matter."""
-    (buffer, start), lanes = row, kernel.target.lanes
+    lanes = kernel.target.lanes
     chains = math.lcm(span // math.gcd(span, lanes), _CHAINS)  # a lane keeps its place in the span
     sums = [kernel.variable(literal(0.0), lanes) for _ in range(chains)]
     paired, whole = depth // span * span, depth // span * span // lanes
 
     def pair(position: Dim) -> tuple[Expr, Expr]:
-        first = kernel.let(kernel.read(buffer, start + position))
+        first = kernel.let(kernel.read(row, position))
         copy(position, first)
-        return first, kernel.read(buffer, start + position + 1)
+        return first, kernel.read(row, position + 1)
 
     for number, vector in enumerate(kernel.unrolled(whole, chains)):
         total = sums[number % chains]
@@ -161,45 +183,50 @@ def _sum_of_pairs(
 
 
 class BalancedRows(ops.Scheduled):
-    """[batch..., rows, pitch], filled up to whole tiles. What lies between the parts of a row is
-    not defined."""
+    """[batch..., tiles, runs, rows, words]. What lies around a row's facts is not defined."""
 
     left: Value
     depth_scales: Value
-    span: int
+    dot_kind: str
     tile_rows: int
 
+    @property
+    def layout(self) -> RowLayout:
+        (depth,) = dims.static(self.depth_scales.shape[-1:])
+        return RowLayout(paired_by_name(self.dot_kind), self.tile_rows, depth)
+
     def infer(self) -> TensorType:
-        *batch, depth = dims.static(self.depth_scales.shape)
-        rows = dims.ceildiv(self.left.shape[len(batch)], self.tile_rows) * self.tile_rows
-        shape = broadcast_shapes(self, self.left.shape[: len(batch)], tuple(batch))
-        return TensorType("float32", (*shape, rows, pitch(depth)))
+        batch = self.depth_scales.shape[:-1]
+        tiles = dims.ceildiv(self.left.shape[len(batch)], self.tile_rows)
+        batch = broadcast_shapes(self, self.left.shape[: len(batch)], batch)
+        return TensorType("float32", (*batch, tiles, *self.layout.shape))
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         """With a density of 0, a row needs neither its term nor any particular size."""
-        (left, scales), result = operands, np.zeros(dims.static(self.shape), np.float32)
-        rows, depth = left.shape[scales.ndim - 1], scales.shape[-1]
-        x = left.reshape(*left.shape[: scales.ndim], depth) * scales[..., None, :].astype(
-            np.float64
-        )
-        largest = np.fmax(np.fmin(np.abs(x).max(-1, keepdims=True), _LARGEST_SIZE), _LEAST_SIZE)
+        (left, scales), layout = operands, self.layout
+        *batch, tiles, runs, height, words = dims.static(self.shape)
+        x = left.reshape(*left.shape[: scales.ndim], layout.depth).astype(np.float64)
+        x = x * scales[..., None, :]
+        largest = np.fmax(np.fmin(np.abs(x).max(-1), _LARGEST_SIZE), _LEAST_SIZE)
         inverse = np.ldexp(1 / UNIT, np.frexp(largest)[1])
-        result[..., :rows, :depth] = x / inverse
-        result[..., :rows, trailer(depth) + SCALE] = inverse[..., 0]
-        result[..., trailer(depth) + DENSITY] = 0
-        return result
+        rows = np.zeros((*batch, tiles * height, runs * words), np.float32)
+        rows[..., : x.shape[-2], : layout.depth] = x / inverse[..., None]
+        rows[..., : x.shape[-2], layout.facts + SCALE] = inverse
+        return rows.reshape(*batch, tiles, height, runs, words).swapaxes(-2, -3)
 
     def emit(self, kernel: KernelBuilder) -> None:
-        *batch, rows, length = self.shape
-        (length,), lanes = dims.static([length]), kernel.target.lanes
-        cycles = cycles_per_row(dims.static(self.left.shape[len(batch) + 1 :]), lanes)
-        extents = *batch, rows // self.tile_rows
-        with kernel.parallel(extents, dims.product(self.shape[:-1]) * cycles) as (*outer, tile):
-            local = kernel.allocate(length)
-            with kernel.loop(self.tile_rows) as row:
-                at = *outer, tile * self.tile_rows + row
+        extents, layout, lanes = self.shape[:-3], self.layout, kernel.target.lanes
+        cycles = self.tile_rows * cycles_per_row(dims.static(self.left.shape[len(extents) :]), lanes)
+        with (
+            kernel.parallel(extents, dims.product(extents) * cycles) as (*batch, tile),
+            kernel.loop(self.tile_rows) as row,
+        ):
 
-                def copy(position: Dim, vector: Expr) -> None:
-                    kernel.store((*at, position), vector)
+            def write(position: Dim, vector: Expr) -> None:
+                kernel.store((*batch, tile, *layout.index(row, position)), vector)
 
-                balance_row(kernel, self.left, self.depth_scales, self.span, at, (local, 0), copy)
+            def prefetch(position: Dim) -> None:
+                kernel.prefetch_result((*batch, tile, *layout.index(row, position)))
+
+            at = *batch, tile * self.tile_rows + row
+            balance_row(kernel, layout, self.left, self.depth_scales, at, write, prefetch)
