@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from nncomp.codegen.support import support_source
@@ -37,7 +38,11 @@ def find_compiler(architecture: str) -> Compiler:
 
 def link_folder(compiler: Compiler, folder: Path, arguments: Sequence[str]) -> Path:
     """Build a shared object of files in `folder`, and leave it there."""
-    command = [*compiler, *_FLAGS, *arguments, "-o", "linked.so"]
+    return _run(compiler, folder, [*_FLAGS, *arguments], "linked.so")
+
+
+def _run(compiler: Compiler, folder: Path, arguments: Sequence[str], output: str) -> Path:
+    command = [*compiler, *arguments, "-o", output]
     environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
     result = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
@@ -46,7 +51,7 @@ def link_folder(compiler: Compiler, folder: Path, arguments: Sequence[str]) -> P
         raise NncompError(
             f"`{' '.join(compiler)}` could not link:\n{result.stderr.strip()[-2000:]}"
         )
-    return folder / "linked.so"
+    return folder / output
 
 
 def _shared_object(compiler: Compiler, name: str, content: bytes, *options: str) -> bytes:
@@ -55,10 +60,35 @@ def _shared_object(compiler: Compiler, name: str, content: bytes, *options: str)
         return link_folder(compiler, folder, [name, *options]).read_bytes()
 
 
+def join(compiler: Compiler, objects: Sequence[bytes]) -> bytes:
+    """One object file, which can still be linked."""
+    with scratch_folder() as folder:
+        names = [f"{number}.o" for number in range(len(objects))]
+        for name, content in zip(names, objects):
+            (folder / name).write_bytes(content)
+        return _run(compiler, folder, ["-r", "-nostdlib", *names], "model.o").read_bytes()
+
+
 def link(compiler: Compiler, code: bytes) -> bytes:
     return _shared_object(compiler, "model.o", code, "-lm")
 
 
+def start_support_library(compiler: Compiler) -> Future[bytes]:
+    """Once in each process, and on another thread, since the passes keep only one core busy."""
+    return _started(compiler, os.getpid())  # a forked child does not have that thread
+
+
 @functools.cache
+def _started(compiler: Compiler, _: int) -> Future[bytes]:
+    future = (thread := ThreadPoolExecutor(1)).submit(_build_support, compiler)
+    thread.shutdown(wait=False)
+    return future
+
+
 def support_library(compiler: Compiler) -> bytes:
+    early = start_support_library(compiler)
+    return _build_support(compiler) if early.exception() else early.result()  # it may be mended
+
+
+def _build_support(compiler: Compiler) -> bytes:
     return _shared_object(compiler, "support.c", support_source(), *C_FLAGS)

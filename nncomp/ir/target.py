@@ -1,6 +1,5 @@
 """What the compiler knows of the machine that it compiles for. Plain data."""
 
-import math
 from dataclasses import dataclass, replace
 
 # The extensions that multiply several narrow pairs into each 32-bit lane, by the left operand's
@@ -29,7 +28,6 @@ class Target:
     has_fast_float64 = True
     has_exact_libm = True  # whose powers and logarithms are exact where the result can be
     has_spare_adders = False  # two vector adders that run beside the two FMA units
-    cache_ways: float = math.inf  # how many lines of one set a data cache holds
 
     # Only one kind has each of these, for its own schedules and back end.
     features: tuple[str, ...]
@@ -77,7 +75,7 @@ class Cpu(Target):
     uses_schedules: bool = True
     has_spare_adders: bool = False
 
-    is_gpu, cache_ways = False, 8
+    is_gpu = False
 
     def with_plain_loops(self) -> "Cpu":
         """This CPU with neither vectors nor schedules, as the numba back end needs it."""

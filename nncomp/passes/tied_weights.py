@@ -39,14 +39,15 @@ def share_tied_tables(graph: Graph) -> Graph:
                     rows = ops.Reshape(ops.swap_last_axes(product.panels), (count * width, depth))
                     views[_place(matrix.data)] = ops.Slice(rows, 0, 0, columns)
 
-    paired = [x for x in graph.values if isinstance(x, PairedMatMul)]
+    paired = [x.weights for x in graph.values if isinstance(x, PairedMatMul)]
 
     def change(_: Value, value: Value) -> Value:
         match value:
             case ops.Gather(ops.Constant(data), indices) if _place(data.T) in views:
                 return value.rebuilt([views[_place(data.T)], indices])
             case ops.Gather(ops.Constant(data), indices, 0):
-                return next((x.columns_at(indices) for x in paired if x.has_columns(data)), value)
+                tied = (x.lookup(len(data), indices) for x in paired if x.is_transpose_of(data))
+                return next(tied, value)
         return value
 
     return graph.map(change) if views or paired else graph

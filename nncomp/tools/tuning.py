@@ -1,12 +1,14 @@
 """Times the schedules that a product could have, and keeps the fastest in a cache file."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +29,8 @@ from nncomp.runtime.errors import InputError
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import SCHEDULES
-from nncomp.schedules.cpu.microkernels import FLOAT32, MOST_VECTORS
+from nncomp.schedules.cpu.microkernels import FLOAT32, MOST_VECTORS, paired_kernel
+from nncomp.tools.cache_folder import user_caches
 
 CACHE_VERSION = 1
 _LEAST_FLOPS = 1e6  # a smaller product is over in microseconds
@@ -37,7 +40,7 @@ _SECONDS_PER_BATCH = 0.5
 
 
 def default_cache() -> Path:
-    return files.user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nncomp/tuning.json"
+    return user_caches() / "tuning.json"
 
 
 class Tuner:
@@ -131,12 +134,13 @@ class Tuner:
         files.write_text(self._cache, json.dumps(stored, indent=1))
 
 
-def _choices(entry: dict[str, int]) -> Choices:
+def _choices(entry: dict[str, Any]) -> Choices:
     limits = {
         "vectors": MOST_VECTORS,
         "rows": 64,
         "block_rows": 1 << 20,
         "winograd": 4,
+        "paired": 1,
     }
     known = {name: choice for name, choice in entry.items() if name in limits}
     if not all(
@@ -162,7 +166,15 @@ def _key(node: Value, target: Target) -> str:
 
     key = f"{node.op}({', '.join(map(describe, node.arguments().values()))})"
     extension = target.matrix_extension(products.stored_type(node.operands[0]))
+    if _may_pair(node, target):  # an entry from before the paired step did not try it
+        return f"{key} paired"
     return f"{key} {extension}" if extension else key
+
+
+def _may_pair(node: Value, target: Target) -> bool:
+    weights = node.operands[1]
+    fixed = weights.follows_from_constants and products.stored_type(weights) == "float32"
+    return fixed and target.has_spare_adders
 
 
 def _channels_last(y: Value) -> Value:
@@ -200,11 +212,15 @@ def _candidates(node: Value, target: Target) -> list[Choices]:
 
     def space() -> Iterator[Choices]:
         yield Choices()
+        micro = paired_kernel(target) if _may_pair(node, target) else None
+        plain = functools.partial(Choices, paired=0 if micro else None)
         for winograd, vectors in itertools.product((0, 2, 4), range(1, MOST_VECTORS + 1)):
-            yield Choices(vectors, winograd=winograd)
+            yield plain(vectors, winograd=winograd)
             if vectors > 1 and not winograd:
-                yield Choices(vectors, FLOAT32.tallest(target, vectors) - 1, winograd=0)
-                yield from (Choices(vectors, None, rows, 0) for rows in (24, 96, 192, 1024))
+                yield plain(vectors, FLOAT32.tallest(target, vectors) - 1, winograd=0)
+                yield from (plain(vectors, None, rows, 0) for rows in (24, 96, 192, 1024))
+        for winograd, rows in itertools.product((0, 2, 4), micro.heights if micro else ()):
+            yield from (Choices(None, rows, block, winograd, 1) for block in (None, 96, 1024))
 
     distinct: dict[object, Choices] = {}
     for choices in space():

@@ -120,10 +120,9 @@ class TiledMatMul(ops.Scheduled):
             finish = functools.partial(self._finish, kernel, tile)
             self._store(kernel, corner, height, tile.staged, finish=finish)
 
-    def _finish(
-        self, kernel: KernelBuilder, tile: Tile, row: Dim, column: Dim, total: Expr
-    ) -> Expr:
-        return total
+    def _finish(self, kernel: KernelBuilder, tile: Tile, row: Dim, column: Dim, x: Expr) -> Expr:
+        """An element of the result, from a sum of the tile."""
+        return x
 
     def _rows_of(self, tile: Tile) -> tuple[Dim, Dim]:
         """The first, and their number."""

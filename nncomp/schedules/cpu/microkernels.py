@@ -150,7 +150,14 @@ PAIRED = {
         "float32.paired3", "float32", unroll=1, span=3, heights=(10, 8), paired_vectors=2, gain=1.4
     ),
     16: PairedKernel(
-        "float32.paired2", "float32", unroll=4, span=2, heights=(5,), paired_vectors=1, run=8, gain=1.13
+        "float32.paired2",
+        "float32",
+        unroll=4,
+        span=2,
+        heights=(5,),
+        paired_vectors=1,
+        run=8,
+        gain=1.13,
     ),
 }
 # With weights from -64 to 64, two products add up in 16 bits without saturating.

@@ -1,17 +1,28 @@
 """A loop of nothing but multiplications, which measures what the machine can do."""
 
-from nncomp.ir import ops
+import functools
+
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import lane, literal
-from nncomp.ir.kernel.statements import MatrixInstruction
+from nncomp.ir.kernel.expressions import Buffer, Expr, lane, literal
+from nncomp.ir.kernel.statements import MatrixInstruction, Rows
 from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType
 from nncomp.schedules import products
 from nncomp.schedules.cpu.amx.registers import SIDE, set_shapes
-from nncomp.schedules.cpu.microkernels import MICRO_KERNELS, SMALL_WEIGHTS, saturates
+from nncomp.schedules.cpu.microkernels import (
+    MICRO_KERNELS,
+    SMALL_WEIGHTS,
+    PairedKernel,
+    paired_by_name,
+    saturates,
+)
+from nncomp.schedules.cpu.tiles import Product
 
 _STEPS, _CHAINS, _MATRIX_STEPS = 10_000, 12, 1000
+_PASSES, _DEPTH = 100, 192
 
 
 class PeakLoop(ops.Scheduled):
@@ -63,6 +74,46 @@ class MatrixPeakLoop(PeakLoop):
             kernel.store((task, lane(SIDE)), literal(0, self.dtype))
 
 
+class PairedPeakLoop(PeakLoop):
+    """A whole tile of the paired step, on operands in the first-level cache."""
+
+    def infer(self) -> TensorType:
+        rows = paired_by_name(self.operand_type).heights[0]
+        return TensorType("float32", (self.tasks, 2 * rows * self.lanes))
+
+    def flops(self) -> int:
+        return 2 * dims.static([self.type.size])[0] * _PASSES * _DEPTH
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        micro, width = paired_by_name(self.operand_type), 2 * self.lanes
+        rows = micro.heights[0]
+        with kernel.parallel([self.tasks], self.flops()) as (task,):
+            operands, sums = kernel.allocate(_DEPTH * width), kernel.allocate(rows * width)
+            for buffer, size in (operands, _DEPTH * width), (sums, rows * width):
+                for at, _ in kernel.vectors(size, self.lanes):
+                    kernel.write(buffer, at, expressions.index(task + at).cast("float32"))
+
+            def read(buffer: Buffer, row: Dim, vector: int) -> Expr:
+                return kernel.read(buffer, row * width + vector * self.lanes + lane(self.lanes))
+
+            product = Product(
+                Rows(sums, 0, width),
+                2,
+                (_DEPTH,),
+                lambda row, step: kernel.read(operands, row * _DEPTH + step[0]),
+                lambda step, vector: read(operands, step[0], vector),
+                micro,
+                functools.partial(read, sums),
+            )
+            with kernel.loop(_PASSES):
+                product.emit_tile(kernel, 0, rows)
+            for at, _ in kernel.vectors(rows * width, self.lanes):
+                kernel.store((task, at), kernel.read(sums, at))
+
+
 def peak_loop(tasks: int, target: Target, operand_type: str) -> PeakLoop:
+    """`operand_type` is what a step gives as its `arithmetic`."""
+    if isinstance(MICRO_KERNELS.get(operand_type), PairedKernel):
+        return PairedPeakLoop(tasks, target.lanes, operand_type)
     kind = MatrixPeakLoop if target.matrix_extension(operand_type) else PeakLoop
     return kind(tasks, target.lanes, operand_type)

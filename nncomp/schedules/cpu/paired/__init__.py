@@ -10,6 +10,7 @@ not the terms. `weights` and `rows` scale both to one size, by powers of two. Th
 dense each is, and a tile is paired only if that proves its terms to be large beside those norms.
 """
 
-from nncomp.schedules.cpu.paired.matmul import PairedMatMul, paired_matmul, paired_product
+from nncomp.schedules.cpu.paired.matmul import PairedMatMul
+from nncomp.schedules.cpu.paired.schedule import paired_matmul, paired_product
 
 __all__ = ["PairedMatMul", "paired_matmul", "paired_product"]

@@ -4,35 +4,26 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from nncomp.ir import dims, ops
+from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder, part_length
 from nncomp.ir.kernel.expressions import Expr, below, both, fma, lane, literal, select
 from nncomp.ir.ops.kinds import broadcast_index
-from nncomp.ir.target import Target
 from nncomp.ir.types import TensorType, flatten
 from nncomp.ir.value import Value
-from nncomp.schedules import products
-from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import microkernels
-from nncomp.schedules.cpu.matmul import Tile, TiledMatMul, cached_rows
+from nncomp.schedules.cpu.matmul import Tile, TiledMatMul
 from nncomp.schedules.cpu.microkernels import FLOAT32, PairedKernel
-from nncomp.schedules.cpu.paired.rows import BalancedRows, RowLayout, balance_row, cycles_per_row
-from nncomp.schedules.cpu.paired.weights import DENSITY, SCALE, TERM, array_of, balanced_weights
+from nncomp.schedules.cpu.paired.rows import BalancedRows, RowLayout, balance_row
+from nncomp.schedules.cpu.paired.weights import DENSITY, SCALE, TERM, BalancedWeights
 from nncomp.schedules.cpu.tiles import Partition
 
 _PLAIN = dataclasses.replace(FLOAT32, unroll=2)  # it is seldom run, so its code is kept short
 _FEW_ROWS = 4  # a plain tile of no more is as fast as the latency of its sums allows
-_FEWEST_ROWS = 16  # with fewer, a product waits for its weights
-_DEEPEST = 1 << 15  # a row lies on the stack
-_STEPS_PER_TILE = 6  # that its terms, its scales and its test cost
-_LEAST_GAIN = 1.04
-_FEWEST_TASKS, _FEWEST_BLOCK_ROWS = 16, 40  # for tasks that balance their own rows
-_MOST_BLOCK_BYTES = 512 << 10
 
 
 class PairedMatMul(TiledMatMul):
@@ -62,30 +53,8 @@ class PairedMatMul(TiledMatMul):
         return sums * scales * rows[..., layout.facts + SCALE, None]
 
     @property
-    def _depth_scales(self) -> Value:
-        return self.left.operands[1] if isinstance(self.left, BalancedRows) else self.operands[3]
-
-    def has_columns(self, table: np.ndarray) -> bool:
-        """Whether its weights are exactly the transpose of this matrix."""
-        if (self.batch_rank, table.shape) != (0, (self.columns, self.steps)):
-            return False
-        panels, by_column, scales = map(array_of, (self.panels, self.by_column, self._depth_scales))
-        parts = (table[at : at + self.width].T for at in range(0, len(table), self.width))
-        return table.dtype == np.float32 and all(
-            np.array_equal((panel * facts[SCALE] * scales[:, None])[:, : part.shape[1]], part)
-            for panel, facts, part in zip(panels, by_column, parts)
-        )
-
-    def columns_at(self, indices: Value) -> Value:
-        """A lookup in that table, which reads the panels."""
-
-        def lookup(x: Value) -> Value:
-            count, depth, width = x.shape
-            rows = ops.Reshape(ops.swap_last_axes(x), (count * width, depth))
-            return ops.Gather(ops.Slice(rows, 0, 0, self.columns), indices, 0)
-
-        scales = lookup(ops.Slice(self.by_column, 1, SCALE, 1))
-        return lookup(self.panels) * scales * self._depth_scales
+    def weights(self) -> BalancedWeights:
+        return BalancedWeights(self.panels, self.left.operands[-1], self.by_column)
 
     def arithmetic(self) -> str:
         return self.dot_kind
@@ -124,7 +93,7 @@ class PairedMatMul(TiledMatMul):
             return self._of_row(kernel, tile, row, TERM) + column
 
         plain, tall = self._product(kernel, corner, tile, _PLAIN), None
-        if not isinstance(self.rows, int) and self.tile_rows > _FEW_ROWS:
+        if not isinstance(self.rows, int) and self.tile_rows >= 2 * _FEW_ROWS:
             with kernel.when(below(height, _FEW_ROWS + 1)):
                 plain.emit_tile(kernel, 0, _FEW_ROWS)
             tall = below(_FEW_ROWS, height)
@@ -137,12 +106,10 @@ class PairedMatMul(TiledMatMul):
         with kernel.when(both(tall, ~dense)):
             plain.emit_tile(kernel, 0, self.tile_rows)
 
-    def _finish(
-        self, kernel: KernelBuilder, tile: Tile, row: Dim, column: Dim, total: Expr
-    ) -> Expr:
+    def _finish(self, kernel: KernelBuilder, tile: Tile, row: Dim, column: Dim, x: Expr) -> Expr:
         """The product of the two scales could underflow. Adding 0 leaves no sign on a zero."""
-        total *= self._of_column(kernel, tile, column, SCALE)
-        return fma(total, self._of_row(kernel, tile, row, SCALE), 0.0)
+        x *= self._of_column(kernel, tile, column, SCALE)
+        return fma(x, self._of_row(kernel, tile, row, SCALE), 0.0)
 
 
 class BalancingMatMul(PairedMatMul):
@@ -155,6 +122,10 @@ class BalancingMatMul(PairedMatMul):
         left, panels, by_column, depth_scales = operands
         rows = BalancedRows(self.left, self.depth_scales, self.dot_kind, self.tile_rows)
         return super().evaluate(rows.evaluate(left, depth_scales), panels, by_column)
+
+    @property
+    def weights(self) -> BalancedWeights:
+        return BalancedWeights(self.panels, self.depth_scales, self.by_column)
 
     def _offset(self, in_block: Dim, row: Dim, position: Dim) -> Dim:
         index = in_block, *self.layout.index(row, position)
@@ -183,58 +154,3 @@ class BalancingMatMul(PairedMatMul):
     def _balanced(self, kernel: KernelBuilder, tile: Tile, row: Dim, position: Dim) -> Expr:
         assert tile.packed
         return kernel.read(tile.packed, self._offset(tile.in_block, row, position))
-
-
-def _pays(
-    micro: PairedKernel, rows: int, depth: Sequence[int], columns: int, target: Target
-) -> bool:
-    def cycles(rows: int, steps: float, vectors: int) -> float:
-        return rows * steps * dims.ceildiv(columns, vectors * target.lanes) * vectors / 2
-
-    steps, (tile_rows, vectors) = int(np.prod(depth)), micro.tile(target, rows, columns, Choices())
-    plain = cycles(rows, steps, FLOAT32.choose_vectors(target, rows, columns))
-    filled = dims.ceildiv(rows, tile_rows) * tile_rows
-    paired = cycles(filled, steps / micro.gain + _STEPS_PER_TILE, vectors)
-    paired += rows * cycles_per_row(depth, target.lanes)
-    return rows >= _FEWEST_ROWS and plain >= _LEAST_GAIN * paired
-
-
-def paired_product(
-    left: Value, right: Value, target: Target, choices: Choices
-) -> PairedMatMul | None:
-    """As `packed_product`, where the target, the sizes and the weights all suit it."""
-    micro, rank = microkernels.paired_kernel(target), right.rank - 2
-    if not micro or choices.paired == 0 or {left.dtype, right.dtype} != {"float32"}:
-        return None
-    rows, *depth = left.shape[rank:]
-    if dims.symbols(*right.shape, *depth):
-        return None
-    (steps, columns), usual = dims.static(right.shape[-2:]), dims.typical(rows)
-    if steps > _DEEPEST:
-        return None
-    if not (choices.paired or _pays(micro, usual, dims.static(depth), columns, target)):
-        return None
-    tile_rows, vectors = micro.tile(target, rows, columns, choices if choices.paired else Choices())
-    if not (weights := balanced_weights(right, micro.span, vectors * target.lanes)):
-        return None
-    room = min(target.level2_cache_bytes // 2, _MOST_BLOCK_BYTES) // (4 * steps)
-    all_rows = usual * dims.typical(dims.product(left.shape[:rank]))
-    own_rows = min(room, all_rows // _FEWEST_TASKS, usual)
-    block_rows = (choices.paired and choices.block_rows) or cached_rows(weights.panels, target)
-    import os
-
-    if own := (own_rows >= _FEWEST_BLOCK_ROWS and not os.environ.get("SEP")):
-        block_rows = min(block_rows, own_rows)
-    block_tiles = max(
-        min(block_rows // tile_rows, dims.ceildiv(dims.bounds(rows)[1], tile_rows)), 1
-    )
-    fields = weights.panels, columns, tile_rows, block_tiles, micro.name, weights.by_column, rows
-    if own:
-        return BalancingMatMul(left, *fields, weights.depth_scales)
-    return PairedMatMul(BalancedRows(left, weights.depth_scales, micro.name, tile_rows), *fields)
-
-
-def paired_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | None:
-    left, right = products.with_equal_rank(*products.operands_for(node.left, node.right, target))
-    product = paired_product(left, right, target, choices)
-    return product and ops.reshape(product, node.shape)

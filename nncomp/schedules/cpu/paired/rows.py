@@ -31,16 +31,15 @@ from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes
 from nncomp.ir.types import TensorType, flatten
 from nncomp.ir.value import Value
 from nncomp.schedules.cpu.microkernels import PairedKernel, paired_by_name
-from nncomp.schedules.cpu.paired.weights import DENSITY, SCALE, TERM, UNIT
+from nncomp.schedules.cpu.paired.weights import SCALE, TERM, UNIT
 from nncomp.schedules.cpu.tiles import LINE, odd_lines
 
-CYCLES_PER_VECTOR, CYCLES_PER_ROW = 5, 60
+_CYCLES_PER_VECTOR, _CYCLES_PER_ROW = 6, 60
 # A smaller row's squares are inexact. It counts as of this size, and like a row of zeros or one
 # whose squares are not finite, has a density of 0.
 _LEAST_SIZE, _LARGEST_SIZE = 2.0**-40, 2.0**127
-_WORDS_AHEAD = 1024  # of a prefetch, or else one row
 _EXPONENT = 0x7F800000
-_CHAINS = 2  # independent sums, which hide the latency of one
+_CHAINS = 4  # independent sums, which hide the latency of one
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class RowLayout:
 
 def cycles_per_row(depth: Sequence[int], lanes: int) -> int:
     *outer, inner = depth
-    return CYCLES_PER_ROW + CYCLES_PER_VECTOR * math.prod(outer) * dims.ceildiv(inner, lanes)
+    return _CYCLES_PER_ROW + _CYCLES_PER_VECTOR * math.prod(outer) * dims.ceildiv(inner, lanes)
 
 
 def balance_row(
@@ -78,7 +77,6 @@ def balance_row(
     depth_scales: Value,
     at: Shape,
     write: Callable[[Dim, Expr], None],
-    prefetch: Callable[[Dim], None] = lambda position: None,
 ) -> None:
     """Hand `write` each vector of the row at `at` of [batch..., rows, depth...].
 
@@ -88,17 +86,10 @@ def balance_row(
     source, axes = broadcast_index(left.shape[: len(outer)], outer), left.shape[len(at) :]
     batch = broadcast_index(depth_scales.shape[:-1], outer)
 
-    def vectors(first_pass: bool) -> Iterator[tuple[Dim, Expr, Expr, Mask]]:
-        """Another core has often written the source, and holds the result's memory too."""
+    def vectors() -> Iterator[tuple[Dim, Expr, Expr, Mask]]:
         with kernel.loops(axes[:-1]) as taps:
             for inner, mask in kernel.vectors(axes[-1], lanes, _CHAINS):
                 position = flatten((*taps, inner), axes)
-                import os
-                if first_pass:
-                    if "d" in os.environ.get("PF", "ds"): prefetch(position - lane(lanes))
-                elif "s" in os.environ.get("PF", "ds"):
-                    ahead = row + dims.ceildiv(_WORDS_AHEAD, depth)
-                    kernel.prefetch(left, (*source, ahead, *taps, inner - lane(lanes)))
                 element = kernel.load(left, (*source, row, *taps, inner), mask)
                 yield position, element, kernel.load(depth_scales, (*batch, position), mask), mask
 
@@ -108,9 +99,9 @@ def balance_row(
         write(layout.facts + lane(lanes), facts)
 
     with kernel.when(real := below(row, left.shape[len(outer)])):
-        size, density = _measure(kernel, vectors(True), depth)
+        size, density = _measure(kernel, vectors(), depth)
         scale, scaled = kernel.let(UNIT / size), kernel.allocate(layout.facts + LINE)
-        for position, element, depth_scale, mask in vectors(False):
+        for position, element, depth_scale, mask in vectors():
             kernel.write(scaled, position, element * (depth_scale * scale), mask)
         term = _sum_of_pairs(kernel, scaled, depth, layout.micro.span, write)
         finish(size * (1 / UNIT), -term, density)
@@ -141,9 +132,8 @@ def _measure(
     size = kernel.let(select(finite, apply("sqrt", square) * math.sqrt(2), mean))
     ordinary = finite & (size > _LEAST_SIZE)
     density = kernel.let(select(ordinary, mean * mean / square, 0.0))
-    size = select(
-        size < _LARGEST_SIZE, select(size > _LEAST_SIZE, size, _LEAST_SIZE), _LARGEST_SIZE
-    )
+    size = select(size < _LARGEST_SIZE, size, _LARGEST_SIZE)
+    size = select(size > _LEAST_SIZE, size, _LEAST_SIZE)
     return kernel.let((size.bitcast("int32") & _EXPONENT).bitcast("float32")), density
 
 
@@ -157,7 +147,7 @@ def _sum_of_pairs(
     """Each lane multiplies its element by the next one. Only those that start a pair count, so
     what the others read past the row's end does not matter."""
     lanes = kernel.target.lanes
-    chains = math.lcm(span // math.gcd(span, lanes), _CHAINS)  # a lane keeps its place in the span
+    chains = _CHAINS // span * span  # so that each lane of a sum keeps its place in the span
     sums = [kernel.variable(literal(0.0), lanes) for _ in range(chains)]
     paired, whole = depth // span * span, depth // span * span // lanes
 
@@ -169,17 +159,12 @@ def _sum_of_pairs(
     for number, vector in enumerate(kernel.unrolled(whole, chains)):
         total = sums[number % chains]
         kernel.assign(total, fma(*pair(vector * lanes + lane(lanes)), total))
-    parts = [(number * lanes + lane(lanes), total) for number, total in enumerate(sums)]
-    result = literal(0.0)
-    for position, total in parts:
-        result += select(index(position % span).equals(0), total, 0.0)
-    for first in range(whole * lanes, depth, lanes):
-        position = first + lane(lanes)
+    parts = [(number * lanes + lane(lanes), total) for number, total in enumerate(list[Expr](sums))]
+    for position in (first + lane(lanes) for first in range(whole * lanes, depth, lanes)):
         a0, a1 = pair(position)
-        result += select(
-            index(position % span).equals(0) & (index(position) < paired), a0 * a1, 0.0
-        )
-    return across_lanes("sum", result)
+        parts.append((position, select(index(position) < paired, a0 * a1, 0.0)))
+    first, *rest = (select(index(position % span).equals(0), x, 0.0) for position, x in parts)
+    return across_lanes("sum", sum(rest, first))
 
 
 class BalancedRows(ops.Scheduled):
@@ -216,17 +201,17 @@ class BalancedRows(ops.Scheduled):
 
     def emit(self, kernel: KernelBuilder) -> None:
         extents, layout, lanes = self.shape[:-3], self.layout, kernel.target.lanes
-        cycles = self.tile_rows * cycles_per_row(dims.static(self.left.shape[len(extents) :]), lanes)
+        cycles = cycles_per_row(dims.static(self.left.shape[len(extents) :]), lanes)
         with (
-            kernel.parallel(extents, dims.product(extents) * cycles) as (*batch, tile),
+            kernel.parallel(extents, dims.product(extents) * self.tile_rows * cycles) as (
+                *batch,
+                tile,
+            ),
             kernel.loop(self.tile_rows) as row,
         ):
 
             def write(position: Dim, vector: Expr) -> None:
                 kernel.store((*batch, tile, *layout.index(row, position)), vector)
 
-            def prefetch(position: Dim) -> None:
-                kernel.prefetch_result((*batch, tile, *layout.index(row, position)))
-
             at = *batch, tile * self.tile_rows + row
-            balance_row(kernel, layout, self.left, self.depth_scales, at, write, prefetch)
+            balance_row(kernel, layout, self.left, self.depth_scales, at, write)

@@ -15,13 +15,16 @@ error is measured, close to |a| |b|:
 
 import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from nncomp.ir import ops
+from nncomp.ir import dims, ops
+from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.evaluator import evaluate_node
 from nncomp.ir.graph import walk
+from nncomp.ir.kernel.builder import KernelBuilder
+from nncomp.ir.kernel.expressions import Expr
 from nncomp.ir.value import Value
 from nncomp.schedules.cpu.matmul import pack_panels
 
@@ -34,17 +37,51 @@ _LEAST_DEPTH_SCALE, _LEAST_COLUMN_SIZE = 2.0**-44, 2.0**-56  # so that all scale
 _USUAL_DENSITY = 0.4  # of activations; the weights are paired if most panels would take such rows
 
 
-@dataclass(frozen=True)
-class BalancedWeights:
-    """weights[k, n] = depth_scales[k] * balanced[k, n] * scales[n], exactly."""
+# The rows of `by_column`: the scale, minus the sum of b0*b1, and the density that the panel needs.
+SCALE, TERM, DENSITY = range(3)
 
-    panels: Value  # `balanced`, packed
+
+class BalancedWeights(NamedTuple):
+    """weights[k, n] = balanced[k, n] * scales[n] * depth_scales[k], exactly."""
+
+    panels: Value  # `balanced`, packed: [batch..., panels, depth, width]
     depth_scales: Value  # [batch..., depth]
     by_column: Value  # [batch..., panels, 3, width]
 
+    def load(self, kernel: KernelBuilder, index: Shape) -> Expr:
+        """The weight itself, at an index of the panels."""
+        *batch, panel, step, column = index
+        scale = kernel.load(self.by_column, (*batch, panel, SCALE, column))
+        depth_scale = kernel.load(self.depth_scales, (*batch, step))
+        return kernel.load(self.panels, index) * scale * depth_scale
 
-# The rows of `by_column`: the scale, minus the sum of b0*b1, and the density that the panel needs.
-SCALE, TERM, DENSITY = range(3)
+    def is_transpose_of(self, table: np.ndarray) -> bool:
+        (*batch, count, depth, width), rows = dims.static(self.panels.shape), len(table)
+        if batch or table.shape[1:] != (depth,) or dims.ceildiv(rows, width) != count:
+            return False
+        panels, depth_scales, by_column = map(_array, self)
+        parts = (table[at : at + width].T for at in range(0, rows, width))
+        return table.dtype == np.float32 and all(
+            np.array_equal(restored(panel[None], depth_scales, facts[None])[0, :, : x.shape[1]], x)
+            for panel, facts, x in zip(panels, by_column, parts)
+        )
+
+    def lookup(self, rows: Dim, indices: Value) -> Value:
+        """In the table of `rows` of which the weights are the transpose."""
+
+        def gathered(x: Value) -> Value:
+            count, depth, width = x.shape
+            table = ops.Reshape(ops.swap_last_axes(x), (count * width, depth))
+            return ops.Gather(ops.Slice(table, 0, 0, rows), indices, 0)
+
+        scales = gathered(ops.Slice(self.by_column, 1, SCALE, 1))
+        return gathered(self.panels) * scales * self.depth_scales
+
+
+def restored(panels: np.ndarray, depth_scales: np.ndarray, by_column: np.ndarray) -> np.ndarray:
+    """The panels of the weights themselves."""
+    return panels * by_column[..., SCALE, None, :] * depth_scales[..., None, :, None]
+
 
 # Layers that share weights share the result, for as long as a graph holds it.
 _panels = weakref.WeakValueDictionary[Hashable, Value]()
@@ -62,15 +99,15 @@ def balanced_weights(right: Value, span: int, width: int) -> BalancedWeights | N
     if panels := _panels.get(key):
         return BalancedWeights(panels, *_tables[panels])
     with np.errstate(all="ignore"):
-        weights = _balanced(array_of(right), span, width)
+        weights = _balanced(_array(right), span, width)
     if weights:
         _panels[key] = weights.panels
         _tables[weights.panels] = weights.depth_scales, weights.by_column
     return weights
 
 
-def array_of(x: Value) -> np.ndarray:
-    return x.data if isinstance(x, ops.Constant) else evaluate_node(x, [*map(array_of, x.operands)])
+def _array(x: Value) -> np.ndarray:
+    return x.data if isinstance(x, ops.Constant) else evaluate_node(x, [*map(_array, x.operands)])
 
 
 def _power_of_two(x: np.ndarray) -> np.ndarray:
@@ -89,9 +126,7 @@ def _balanced(weights: np.ndarray, span: int, width: int) -> BalancedWeights | N
     # Most are near the median, and so get one scale.
     depth_sizes /= np.maximum(np.median(depth_sizes, -2, keepdims=True), _LEAST_DEPTH_SCALE)
     depth_scales = _power_of_two(np.maximum(depth_sizes, _LEAST_DEPTH_SCALE))
-    depth_scales = np.maximum(
-        depth_scales / depth_scales.max(-2, keepdims=True), _LEAST_DEPTH_SCALE
-    )
+    depth_scales = (depth_scales / depth_scales.max(-2, keepdims=True)).clip(_LEAST_DEPTH_SCALE)
     work *= 1 / depth_scales
 
     sums, squares = ones @ work, _mean_squares(work)
@@ -118,8 +153,10 @@ def _balanced(weights: np.ndarray, span: int, width: int) -> BalancedWeights | N
     pairs = (work[..., start : depth // span * span : span, :] for start in (0, 1))
     terms = np.einsum("...kn,...kn->...n", *pairs, dtype=np.float64)[..., None, :]
     table = by_panel(np.where(sums == 0, 0, sizes / UNIT)), by_panel(-terms), needed
+    unused = np.nonzero(depth_sizes[..., 0] == 0)  # a feature that meets only zeros has no say
+    depth_scales[unused] = np.where(weights[unused].any(-1, keepdims=True), depth_scales[unused], 0)
     return BalancedWeights(
-        ops.Constant(array_of(pack_panels(ops.Constant(work), 1, width))),
+        ops.Constant(_array(pack_panels(ops.Constant(work), 1, width))),
         ops.Constant(depth_scales[..., 0]),
         ops.Constant(np.stack(np.broadcast_arrays(*table), -2)),
     )

@@ -15,6 +15,7 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import microkernels
 from nncomp.schedules.cpu.matmul import packed_product
 from nncomp.schedules.cpu.packing import is_live
+from nncomp.schedules.cpu.paired import paired_product
 from nncomp.schedules.cpu.winograd import planes
 from nncomp.schedules.cpu.winograd.fused import in_blocks
 from nncomp.schedules.cpu.winograd.matrices import SIDES, matrices
@@ -110,8 +111,10 @@ def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> V
         return fused
     outer = points.shape[:2]
     grouped = ops.Transpose(ops.Reshape(points, (*outer, groups, channels)), (0, 2, 1, 3))
-    sums = packed_product(grouped, right, target, choices)
+    paired = paired_product(grouped, right, target, choices)
+    sums = paired or packed_product(grouped, right, target, choices)
     joined = ops.Reshape(ops.Transpose(sums, (0, 2, 1, 3)), (*outer, filters))
     if whole:
         return WinogradOutput(joined, side, image)
-    return WinogradOutput(joined, side, image, (x, sums.panels), node.before)
+    sources = x, *(paired.weights if paired else [sums.panels])
+    return WinogradOutput(joined, side, image, sources, node.before)
