@@ -133,8 +133,8 @@ def _balanced(weights: np.ndarray, span: int, width: int) -> BalancedWeights | N
     means, sizes = sums / depth, _power_of_two(np.maximum(np.sqrt(squares), _LEAST_COLUMN_SIZE))
     if not (squares < UNIT**2).all():  # as with an infinity or a NaN
         return None
-    np.maximum(np.subtract(_SMALL * means, work, out=work), 0, out=work)
-    shortfalls = _mean_squares(work) / np.square(_SMALL * means)
+    np.minimum(work, small := _SMALL * means, out=work)
+    shortfalls = 1 - 2 * (ones @ work) / (depth * small) + _mean_squares(work) / small**2
     needed = np.maximum(_LEAST_DENSITIES * squares / means**2, _SHORTFALL_MARGIN * shortfalls)
     # A column of zeros has a scale of 0, and so gives exactly 0 by either step.
     needed = np.select([sums == 0, means < _LEAST_COLUMN_SIZE], [0, np.inf], needed)
