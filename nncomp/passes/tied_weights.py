@@ -9,6 +9,7 @@ from nncomp.ir.graph import Graph, walk
 from nncomp.ir.value import Value
 from nncomp.schedules.cpu.matmul import TiledMatMul
 from nncomp.schedules.cpu.paired import PairedMatMul
+from nncomp.schedules.cpu.paired.weights import origin
 
 
 def _place(data: np.ndarray) -> Any:
@@ -39,15 +40,19 @@ def share_tied_tables(graph: Graph) -> Graph:
                     rows = ops.Reshape(ops.swap_last_axes(product.panels), (count * width, depth))
                     views[_place(matrix.data)] = ops.Slice(rows, 0, 0, columns)
 
-    paired = [x.weights for x in graph.values if isinstance(x, PairedMatMul)]
+    paired = {
+        _place(matrix.data): x.weights
+        for x in graph.values
+        if isinstance(x, PairedMatMul) and isinstance(matrix := origin(x.panels), ops.Constant)
+    }
 
     def change(_: Value, value: Value) -> Value:
         match value:
             case ops.Gather(ops.Constant(data), indices) if _place(data.T) in views:
                 return value.rebuilt([views[_place(data.T)], indices])
-            case ops.Gather(ops.Constant(data), indices, 0):
-                tied = (x.lookup(len(data), indices) for x in paired if x.is_transpose_of(data))
-                return next(tied, value)
+            case ops.Gather(ops.Constant(data), indices, 0) if data.ndim == 2:
+                if weights := paired.get(_place(data.T)):
+                    return weights.lookup(len(data), indices)
         return value
 
     return graph.map(change) if views or paired else graph

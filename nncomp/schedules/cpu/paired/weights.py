@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nncomp.ir import dims, ops
+from nncomp.ir import ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.evaluator import evaluate_node
 from nncomp.ir.graph import walk
@@ -55,17 +55,6 @@ class BalancedWeights(NamedTuple):
         depth_scale = kernel.load(self.depth_scales, (*batch, step))
         return kernel.load(self.panels, index) * scale * depth_scale
 
-    def is_transpose_of(self, table: np.ndarray) -> bool:
-        (*batch, count, depth, width), rows = dims.static(self.panels.shape), len(table)
-        if batch or table.shape[1:] != (depth,) or dims.ceildiv(rows, width) != count:
-            return False
-        panels, depth_scales, by_column = map(_array, self)
-        parts = (table[at : at + width].T for at in range(0, rows, width))
-        return table.dtype == np.float32 and all(
-            np.array_equal(restored(panel[None], depth_scales, facts[None])[0, :, : x.shape[1]], x)
-            for panel, facts, x in zip(panels, by_column, parts)
-        )
-
     def lookup(self, rows: Dim, indices: Value) -> Value:
         """In the table of `rows` of which the weights are the transpose."""
 
@@ -85,7 +74,7 @@ def restored(panels: np.ndarray, depth_scales: np.ndarray, by_column: np.ndarray
 
 # Layers that share weights share the result, for as long as a graph holds it.
 _panels = weakref.WeakValueDictionary[Hashable, Value]()
-_tables = weakref.WeakKeyDictionary[Value, tuple[Value, Value]]()
+_origins = weakref.WeakKeyDictionary[Value, tuple[Value, Value, Value]]()
 
 
 def balanced_weights(right: Value, span: int, width: int) -> BalancedWeights | None:
@@ -97,13 +86,18 @@ def balanced_weights(right: Value, span: int, width: int) -> BalancedWeights | N
         return None
     key = source, span, width, *(view.signature(lambda x: x.type) for view in views)
     if panels := _panels.get(key):
-        return BalancedWeights(panels, *_tables[panels])
+        return BalancedWeights(panels, *_origins[panels][1:])
     with np.errstate(all="ignore"):
         weights = _balanced(_array(right), span, width)
     if weights:
         _panels[key] = weights.panels
-        _tables[weights.panels] = weights.depth_scales, weights.by_column
+        _origins[weights.panels] = right, weights.depth_scales, weights.by_column
     return weights
+
+
+def origin(panels: Value) -> Value | None:
+    """The weights from which these panels were balanced, if that was in this process."""
+    return _origins[panels][0] if panels in _origins else None
 
 
 def _array(x: Value) -> np.ndarray:
