@@ -13,6 +13,7 @@ error is measured, close to |a| |b|:
   So sparse, block and triangular weights pair with no row that could hide in their zeros.
 """
 
+import functools
 import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -34,6 +35,7 @@ UNIT = 2.0**48
 _LEAST_DENSITIES = 1 / 32  # the product of a row's and a column's
 _SMALL, _SHORTFALL_MARGIN = 1 / 8, 2
 _LEAST_DEPTH_SCALE, _LEAST_COLUMN_SIZE = 2.0**-44, 2.0**-56  # so that all scales are normal numbers
+_EVEN_ENOUGH = 1 / 4  # then features go unscaled, and products of one input share its balanced rows
 _USUAL_DENSITY = 0.4  # of activations; the weights are paired if most panels would take such rows
 
 
@@ -104,6 +106,12 @@ def _array(x: Value) -> np.ndarray:
     return x.data if isinstance(x, ops.Constant) else evaluate_node(x, [*map(_array, x.operands)])
 
 
+@functools.lru_cache
+def _signs(shape: tuple[int, ...]) -> ops.Constant:
+    """They keep the sums of a0*a1 and b0*b1 small where an operand is all positive."""
+    return ops.Constant(np.random.default_rng(0).choice(np.array([-1, 1], np.float32), shape))
+
+
 def _power_of_two(x: np.ndarray) -> np.ndarray:
     return np.ldexp(np.float32(1), np.frexp(x * np.float32(0.5**0.5))[1])
 
@@ -121,7 +129,10 @@ def _balanced(weights: np.ndarray, span: int, width: int) -> BalancedWeights | N
     depth_sizes /= np.maximum(np.median(depth_sizes, -2, keepdims=True), _LEAST_DEPTH_SCALE)
     depth_scales = _power_of_two(np.maximum(depth_sizes, _LEAST_DEPTH_SCALE))
     depth_scales = (depth_scales / depth_scales.max(-2, keepdims=True)).clip(_LEAST_DEPTH_SCALE)
-    work *= 1 / depth_scales
+    if even := depth_scales.min() >= _EVEN_ENOUGH and depth_sizes.all():
+        depth_scales[...] = 1
+    else:
+        work *= 1 / depth_scales
 
     sums, squares = ones @ work, _mean_squares(work)
     means, sizes = sums / depth, _power_of_two(np.maximum(np.sqrt(squares), _LEAST_COLUMN_SIZE))
@@ -140,8 +151,8 @@ def _balanced(weights: np.ndarray, span: int, width: int) -> BalancedWeights | N
     needed = by_panel(needed).max(-1, keepdims=True)
     if np.median(needed) > _USUAL_DENSITY:
         return None
-    # With random signs, the sums of a0*a1 and b0*b1 stay small where an operand is all positive.
-    depth_scales *= np.random.default_rng(0).choice(np.float32([-1, 1]), (depth, 1))
+    signs = _signs((*batch, depth))
+    depth_scales *= signs.data[..., None]
     np.multiply(weights, 1 / depth_scales, out=work)
     work *= UNIT / sizes
     pairs = (work[..., start : depth // span * span : span, :] for start in (0, 1))
@@ -151,6 +162,6 @@ def _balanced(weights: np.ndarray, span: int, width: int) -> BalancedWeights | N
     depth_scales[unused] = np.where(weights[unused].any(-1, keepdims=True), depth_scales[unused], 0)
     return BalancedWeights(
         ops.Constant(_array(pack_panels(ops.Constant(work), 1, width))),
-        ops.Constant(depth_scales[..., 0]),
+        signs if even else ops.Constant(depth_scales[..., 0]),
         ops.Constant(np.stack(np.broadcast_arrays(*table), -2)),
     )
