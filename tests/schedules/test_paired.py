@@ -108,6 +108,8 @@ ROWS = {
     "features of every size": lambda x, w, r: x * spread(r, 20, len(w)),
     "against the weights": lambda x, w, r: x / abs(w).mean(1).clip(1e-30),
     "mild outliers": lambda x, w, r: x * np.where(r.random(x.shape) < 0.01, 30, 1),
+    "massive features": lambda x, w, r: x * np.where(np.arange(len(w)) % 85 == 0, 300, 1),
+    "many massive features": lambda x, w, r: x * np.where(np.arange(len(w)) % 31 == 7, 300, 1),
     "outliers": lambda x, w, r: sprinkled(x, r, 1e4, -1e9, 3e38),
     "no data": lambda x, w, r: np.where(w.any(1), 1e-30 * x, 3e38),
     "zero rows": lambda x, w, r: x * (r.random((len(x), 1)) < 0.7),
@@ -175,18 +177,20 @@ def test_each_error_is_small_beside_its_terms(products, kind, rows):
         assert error * 2**24 < (LIMIT_IF_HIDDEN if kind == "hidden" else LIMIT), name
 
 
-def test_dense_rows_are_paired_and_as_accurate(products):
+@pytest.mark.parametrize("kind", ["normal", "massive features"])
+def test_dense_rows_are_paired_and_as_accurate(products, kind):
     """Scaling is exact, so only the paired step gives other bits than a plain product."""
     (module, matrices, _), random = products, np.random.default_rng(0)
-    x, w = made(ROWS, "normal", (200, DEPTH), random, None), matrices["normal"]
+    x, w = made(ROWS, kind, (200, DEPTH), random, matrices["normal"]), matrices["normal"]
     graph = graph_of(tensor("x", *x.shape) @ ops.constant(w))
     plain = np.asarray(nncomp.compile(graph, "cpu:x86-64-v3").load()(x))
     paired, exact = np.asarray(module.run({"x": x})["y0"]), x.astype(float) @ w
     assert (paired != plain).mean() > 0.3
     assert np.linalg.norm(paired - exact) < 1.5 * np.linalg.norm(plain - exact)
-    x[::5] = 0
+    x[::4] = 0  # in every tile
     kept = np.asarray(module.run({"x": x})["y0"])
-    np.testing.assert_array_equal(kept[x.any(1)], plain[x.any(1)])
+    assert (kept != paired)[x.any(1)].mean() > 0.03
+    assert kind != "normal" or np.array_equal(kept[x.any(1)], plain[x.any(1)])
 
 
 def conv(shape, filters, taps, stride=1, groups=1):

@@ -18,7 +18,14 @@ from nncomp.ir.value import Value
 from nncomp.schedules.cpu import microkernels
 from nncomp.schedules.cpu.matmul import Tile, TiledMatMul
 from nncomp.schedules.cpu.microkernels import FLOAT32, PairedKernel
-from nncomp.schedules.cpu.paired.rows import BalancedRows, RowLayout, balance_row
+from nncomp.schedules.cpu.paired.rows import (
+    COUNT,
+    OUTLIERS,
+    BalancedRows,
+    RowLayout,
+    balance_row,
+    whole_number,
+)
 from nncomp.schedules.cpu.paired.weights import DENSITY, SCALE, TERM, BalancedWeights
 from nncomp.schedules.cpu.tiles import Partition
 
@@ -76,7 +83,7 @@ class PairedMatMul(TiledMatMul):
     ) -> Expr:
         return self._balanced(kernel, tile, row, *step)
 
-    def _of_row(self, kernel: KernelBuilder, tile: Tile, row: Dim, fact: int) -> Expr:
+    def _of_row(self, kernel: KernelBuilder, tile: Tile, row: Dim, fact: Dim) -> Expr:
         return self._balanced(kernel, tile, row, self.layout.facts + fact)
 
     def _of_column(self, kernel: KernelBuilder, tile: Tile, column: Dim, fact: int) -> Expr:
@@ -105,6 +112,21 @@ class PairedMatMul(TiledMatMul):
             dataclasses.replace(paired, initial=terms).emit_tile(kernel, 0, self.tile_rows)
         with kernel.when(both(tall, ~dense)):
             plain.emit_tile(kernel, 0, self.tile_rows)
+        self._add_outliers(kernel, tile, height)
+
+    def _add_outliers(self, kernel: KernelBuilder, tile: Tile, height: Dim) -> None:
+        lanes = kernel.target.lanes
+        with kernel.loop(height) as row:
+            count = whole_number(kernel, self._of_row(kernel, tile, row, COUNT))
+            with kernel.loop(count) as number:
+                at = OUTLIERS + 2 * number
+                position, value = (self._of_row(kernel, tile, row, at + n) for n in range(2))
+                step = whole_number(kernel, position, self.layout.depth)
+                for vector in range(self.width // lanes):
+                    place = row * self.width + vector * lanes + lane(lanes)
+                    weights = self._load_panel(kernel, tile, step, vector)
+                    total = fma(value, weights, kernel.read(tile.staged, place))
+                    kernel.write(tile.staged, place, total)
 
     def _finish(self, kernel: KernelBuilder, tile: Tile, row: Dim, column: Dim, x: Expr) -> Expr:
         """The product of the two scales could underflow. Adding 0 leaves no sign on a zero."""

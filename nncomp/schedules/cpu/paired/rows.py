@@ -1,7 +1,8 @@
 """Balances the rows of a left operand, at run time.
 
-A balanced row is its elements, times the depth's scales and one of its own. A vector of facts
-follows them: the inverse of that scale, minus the sum of a0*a1, and the row's density.
+A balanced row is its elements, times the depth's scales and one of its own. A line of facts follows
+them: the inverse of that scale, minus the sum of a0*a1, the row's density, and its outliers. Those
+are a few elements that would dwarf the rest, as language models have. Zeros take their places.
 """
 
 import math
@@ -25,14 +26,23 @@ from nncomp.ir.kernel.expressions import (
     lane,
     literal,
     masked,
+    maximum,
     select,
 )
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes
 from nncomp.ir.types import TensorType, flatten
 from nncomp.ir.value import Value
 from nncomp.schedules.cpu.microkernels import PairedKernel, paired_by_name
-from nncomp.schedules.cpu.paired.weights import SCALE, TERM, UNIT
+from nncomp.schedules.cpu.paired.weights import DENSITY, SCALE, TERM, UNIT
 from nncomp.schedules.cpu.tiles import LINE, odd_lines
+
+# After SCALE, TERM and DENSITY: the number of outliers, and then each one's position and value.
+COUNT, OUTLIERS = 3, 4
+_MOST_OUTLIERS = (LINE - OUTLIERS) // 2
+_AMPLE_DENSITY = 1 / 8  # below this, a row is searched for them
+_OUTLIER_SHARE = 1 / 16  # of the row's squares
+_MOST_GROWTH = 2.0**12  # of the rest once they are gone, so that their products cannot overflow
+DEEPEST = 1 << 15  # a position fits beside a float's leading bits, and a row on the stack
 
 _CYCLES_PER_VECTOR, _CYCLES_PER_ROW = 6, 60
 # A smaller row's squares are inexact. It counts as of this size, and like a row of zeros or one
@@ -58,7 +68,7 @@ class RowLayout:
     @property
     def shape(self) -> tuple[int, int, int]:
         run = self.micro.run or odd_lines(self.facts + LINE)
-        return self.facts // run + 1, self.rows, run
+        return dims.ceildiv(self.facts + LINE, run), self.rows, run
 
     def index(self, row: Dim, position: Dim) -> Shape:
         run = self.shape[-1]
@@ -78,7 +88,7 @@ def balance_row(
     at: Shape,
     write: Callable[[Dim, Expr], None],
 ) -> None:
-    """Hand `write` each vector of the row at `at` of [batch..., rows, depth...].
+    """Hand `write` each vector and fact of the row at `at` of [batch..., rows, depth...].
 
     A row past the last one is zeros, and is dense enough for any panel.
     """
@@ -93,23 +103,76 @@ def balance_row(
                 element = kernel.load(left, (*source, row, *taps, inner), mask)
                 yield position, element, kernel.load(depth_scales, (*batch, position), mask), mask
 
-    def finish(scale: Expr, term: Expr, density: Expr) -> None:
-        number = index(lane(lanes))
-        facts = select(number.equals(SCALE), scale, select(number.equals(TERM), term, density))
-        write(layout.facts + lane(lanes), facts)
+    def finish(*facts: Expr) -> None:
+        for number, fact in zip((SCALE, TERM, DENSITY, COUNT), facts):
+            write(layout.facts + number, fact)
 
     with kernel.when(real := below(row, left.shape[len(outer)])):
         size, density = _measure(kernel, vectors(), depth)
         scale, scaled = kernel.let(UNIT / size), kernel.allocate(layout.facts + LINE)
         for position, element, depth_scale, mask in vectors():
             kernel.write(scaled, position, element * (depth_scale * scale), mask)
-        term = _sum_of_pairs(kernel, scaled, depth, layout.micro.span, write)
-        finish(size * (1 / UNIT), -term, density)
+        density, growth, count = _remove_outliers(kernel, scaled, layout, density, write)
+        term = _sum_of_pairs(kernel, scaled, layout, lambda at, x: write(at, x * growth))
+        finish(size * (1 / UNIT) / growth, -term * growth * growth, density, count)
     if real is not None:
         with kernel.when(~real):
             for position, _ in kernel.vectors(layout.facts, lanes):
                 write(position, kernel.spread(literal(0.0), lanes))
-            finish(literal(0.0), literal(0.0), literal(1.0))
+            finish(*map(literal, (0.0, 0.0, 1.0, 0.0)))
+
+
+def _rounded_down(x: Expr) -> Expr:
+    """To a power of two."""
+    return (x.bitcast("int32") & _EXPONENT).bitcast("float32")
+
+
+def _remove_outliers(
+    kernel: KernelBuilder,
+    row: Buffer,
+    layout: RowLayout,
+    density: Expr,
+    write: Callable[[Dim, Expr], None],
+) -> tuple[Expr, Expr, Expr]:
+    """The density of what is left, the factor that brings that to UNIT, and the number removed."""
+    lanes, depth = kernel.target.lanes, layout.depth
+    density, growth, count = map(kernel.variable, (density, literal(1.0), literal(0, "int32")))
+    going = kernel.variable((density > 0.0) & (density < _AMPLE_DENSITY))
+    found = kernel.allocate(2 * _MOST_OUTLIERS)
+    with kernel.loop(_MOST_OUTLIERS + 1, going) as number:
+        sums, squares = (kernel.variable(literal(0.0), lanes) for _ in range(2))
+        largest = kernel.variable(literal(0, "int32"), lanes)  # its position is in the low bits
+        for position, mask in kernel.vectors(depth, lanes):
+            x = kernel.let(masked(mask, abs(kernel.read(row, position)), 0))
+            key = x.bitcast("int32") & -DEEPEST | masked(mask, index(position).cast("int32"), 0)
+            kernel.assign(sums, sums + x)
+            kernel.assign(squares, fma(x, x, squares))
+            kernel.assign(largest, maximum(largest, key))
+        mean, square = (kernel.let(across_lanes("sum", x) * (1 / depth)) for x in (sums, squares))
+        size = kernel.let(apply("sqrt", square) * math.sqrt(2))
+        ordinary = kernel.let(size > UNIT / _MOST_GROWTH)
+        kernel.assign(density, select(ordinary, mean * mean / square, 0.0))
+        kernel.assign(growth, select(ordinary, UNIT / _rounded_down(size), 1.0))
+        place = kernel.bind((across_lanes("max", largest) & DEEPEST - 1).cast("int64"), depth)
+        value = kernel.let(kernel.read(row, place))
+        dwarfs = value * value > square * (depth * _OUTLIER_SHARE)
+        wanted = ordinary & dwarfs & (density < _AMPLE_DENSITY) & (count < _MOST_OUTLIERS)
+        kernel.assign(going, wanted)
+        with kernel.when(going):
+            kernel.write(found, 2 * number, index(place).cast("int32").bitcast("float32"))
+            kernel.write(found, 2 * number + 1, value)
+            kernel.write(row, place, literal(0.0))
+            kernel.assign(count, count + 1)
+    with kernel.loop(kernel.bind(count.cast("int64"), _MOST_OUTLIERS + 1)) as number:
+        at = layout.facts + OUTLIERS + 2 * number
+        write(at, kernel.read(found, 2 * number))
+        write(at + 1, kernel.read(found, 2 * number + 1) * growth)
+    return density, kernel.let(growth), count.bitcast("float32")
+
+
+def whole_number(kernel: KernelBuilder, fact: Expr, extent: int = LINE) -> Dim:
+    """A count or a position, which is stored as the bits of an int32."""
+    return kernel.bind(fact.bitcast("int32").cast("int64"), extent)
 
 
 def _measure(
@@ -134,19 +197,18 @@ def _measure(
     density = kernel.let(select(ordinary, mean * mean / square, 0.0))
     size = select(size < _LARGEST_SIZE, size, _LARGEST_SIZE)
     size = select(size > _LEAST_SIZE, size, _LEAST_SIZE)
-    return kernel.let((size.bitcast("int32") & _EXPONENT).bitcast("float32")), density
+    return kernel.let(_rounded_down(size)), density
 
 
 def _sum_of_pairs(
     kernel: KernelBuilder,
     row: Buffer,
-    depth: int,
-    span: int,
+    layout: RowLayout,
     copy: Callable[[Dim, Expr], None],
 ) -> Expr:
     """Each lane multiplies its element by the next one. Only those that start a pair count, so
     what the others read past the row's end does not matter."""
-    lanes = kernel.target.lanes
+    lanes, depth, span = kernel.target.lanes, layout.depth, layout.micro.span
     chains = _CHAINS // span * span  # so that each lane of a sum keeps its place in the span
     sums = [kernel.variable(literal(0.0), lanes) for _ in range(chains)]
     paired, whole = depth // span * span, depth // span * span // lanes
@@ -187,7 +249,7 @@ class BalancedRows(ops.Scheduled):
         return TensorType("float32", (*batch, tiles, *self.layout.shape))
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        """With a density of 0, a row needs neither its term nor any particular size."""
+        """With a density of 0, a row needs no term, no outliers and no particular size."""
         (left, scales), layout = operands, self.layout
         *batch, tiles, runs, height, words = dims.static(self.shape)
         x = left.reshape(*left.shape[: scales.ndim], layout.depth).astype(np.float64)

@@ -12,12 +12,11 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu.matmul import cached_rows
 from nncomp.schedules.cpu.microkernels import FLOAT32, PAIRED, paired_kernel
 from nncomp.schedules.cpu.paired.matmul import BalancingMatMul, PairedMatMul
-from nncomp.schedules.cpu.paired.rows import BalancedRows, cycles_per_row
+from nncomp.schedules.cpu.paired.rows import DEEPEST, BalancedRows, cycles_per_row
 from nncomp.schedules.cpu.paired.weights import balanced_weights
 from nncomp.schedules.cpu.tiles import LINE
 
 _FEWEST_ROWS = 16  # with fewer, a product waits for its weights
-_DEEPEST = 1 << 15  # a row lies on the stack
 _STEPS_PER_TILE = 6  # that its terms, its scales and its test cost
 _LEAST_GAIN = 1.04  # since some tiles will take the plain step
 # For each line of balanced rows that one kernel passes to the next, in the shared cache or beyond.
@@ -80,7 +79,7 @@ def paired_product(
     if not micro or choices.paired == 0 or {left.dtype, right.dtype} != {"float32"}:
         return None
     rows, *axes = left.shape[rank:]
-    if dims.symbols(*right.shape, *axes) or dims.typical(right.shape[-2]) > _DEEPEST:
+    if dims.symbols(*right.shape, *axes) or dims.typical(right.shape[-2]) > DEEPEST:
         return None
     (steps, columns), depth = dims.static(right.shape[-2:]), dims.static(axes)
     choices = choices if choices.paired else Choices()  # any others were for the plain step
