@@ -39,8 +39,8 @@ from nncomp.schedules.cpu.tiles import LINE, odd_lines
 # After SCALE, TERM and DENSITY: the number of outliers, and then each one's position and value.
 COUNT, OUTLIERS = 3, 4
 _MOST_OUTLIERS = (LINE - OUTLIERS) // 2
-_AMPLE_DENSITY = 1 / 8  # below this, a row is searched for them
-_OUTLIER_SHARE = 1 / 16  # of the row's squares
+_AMPLE_DENSITY = 1 / 10  # below this, a row is searched for them
+_OUTLIER_SHARE = 1 / 5  # of the row's squares
 _MOST_GROWTH = 2.0**12  # of the rest once they are gone, so that their products cannot overflow
 DEEPEST = 1 << 15  # a position fits beside a float's leading bits, and a row on the stack
 
