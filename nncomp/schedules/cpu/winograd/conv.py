@@ -75,6 +75,11 @@ def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | N
     return attempt(node)
 
 
+def _stored_by_tile(points: Value) -> Value:
+    """Stored by point, a tile's points would lie a power of two apart, in one set of the cache."""
+    return ops.Transpose(ops.Store(ops.Transpose(points, (1, 0, 2))), (1, 0, 2))
+
+
 def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> Value | None:
     """`direct` is the cost to beat."""
     (batch, filters, *sizes), groups = node.shape, node.groups
@@ -109,8 +114,8 @@ def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> V
     points = WinogradInput(x, side, image, node.before, 0 if whole else groups)
     if not whole and (fused := in_blocks(points, right, target, choices)):
         return fused
-    outer = points.shape[:2]
-    grouped = ops.Transpose(ops.Reshape(points, (*outer, groups, channels)), (0, 2, 1, 3))
+    outer, stored = points.shape[:2], points if whole else _stored_by_tile(points)
+    grouped = ops.Transpose(ops.Reshape(stored, (*outer, groups, channels)), (0, 2, 1, 3))
     paired = paired_product(grouped, right, target, choices)
     sums = paired or packed_product(grouped, right, target, choices)
     joined = ops.Reshape(ops.Transpose(sums, (0, 2, 1, 3)), (*outer, filters))
