@@ -41,9 +41,9 @@ def share_tied_tables(graph: Graph) -> Graph:
                     views[_place(matrix.data)] = ops.Slice(rows, 0, 0, columns)
 
     paired = {
-        _place(matrix.data): x.weights
+        _place(source.data): x.weights
         for x in graph.values
-        if isinstance(x, PairedMatMul) and isinstance(matrix := origin(x.panels), ops.Constant)
+        if isinstance(x, PairedMatMul) and isinstance(source := origin(x.panels), ops.Constant)
     }
 
     def change(_: Value, value: Value) -> Value:

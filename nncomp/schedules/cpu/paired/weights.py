@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nncomp.ir import ops
+from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.evaluator import evaluate_node
 from nncomp.ir.graph import walk
@@ -82,7 +82,7 @@ _origins = weakref.WeakKeyDictionary[Value, tuple[Value, Value, Value]]()
 def balanced_weights(right: Value, span: int, width: int) -> BalancedWeights | None:
     """For [batch..., depth, columns], of which each `span` of the depth starts with a pair."""
     source, *views = walk([right])
-    if not isinstance(source, ops.Constant) or source.type.size < right.type.size:
+    if not isinstance(source, ops.Constant) or source.data.size < dims.typical(right.type.size):
         return None
     if not all(isinstance(view, ops.View) for view in views):
         return None
