@@ -121,10 +121,12 @@ def _mean_squares(x: np.ndarray) -> np.ndarray:
 
 
 def _balanced(weights: np.ndarray, span: int, width: int) -> BalancedWeights | None:
-    """The large arrays are worked on in place, since each pass over them shows in compile times."""
+    """The large arrays are worked on in place, since each pass over them shows in compile times.
+    BLAS is not used, since its sums depend on the number of threads."""
     *batch, depth, columns = weights.shape
-    work, ones = np.abs(weights), np.ones((1, depth), np.float32)
-    depth_sizes = work @ (1 / np.maximum(ones @ work, _LEAST_COLUMN_SIZE)).swapaxes(-1, -2)
+    work = np.abs(weights)
+    inverses = 1 / np.maximum(work.sum(-2), _LEAST_COLUMN_SIZE)
+    depth_sizes = np.einsum("...kn,...n->...k", work, inverses)[..., None]
     # Most are near the median, and so get one scale.
     depth_sizes /= np.maximum(np.median(depth_sizes, -2, keepdims=True), _LEAST_DEPTH_SCALE)
     depth_scales = _power_of_two(np.maximum(depth_sizes, _LEAST_DEPTH_SCALE))
@@ -134,12 +136,12 @@ def _balanced(weights: np.ndarray, span: int, width: int) -> BalancedWeights | N
     else:
         work *= 1 / depth_scales
 
-    sums, squares = ones @ work, _mean_squares(work)
+    sums, squares = work.sum(-2, keepdims=True), _mean_squares(work)
     means, sizes = sums / depth, _power_of_two(np.maximum(np.sqrt(squares), _LEAST_COLUMN_SIZE))
     if not (squares < UNIT**2).all():  # as with an infinity or a NaN
         return None
     np.minimum(work, small := _SMALL * means, out=work)
-    shortfalls = 1 - 2 * (ones @ work) / (depth * small) + _mean_squares(work) / small**2
+    shortfalls = 1 - 2 * work.mean(-2, keepdims=True) / small + _mean_squares(work) / small**2
     needed = np.maximum(_LEAST_DENSITIES * squares / means**2, _SHORTFALL_MARGIN * shortfalls)
     # A column of zeros has a scale of 0, and so gives exactly 0 by either step.
     needed = np.select([sums == 0, means < _LEAST_COLUMN_SIZE], [0, np.inf], needed)
