@@ -100,7 +100,7 @@ class PairedPeakLoop(PeakLoop):
                 Rows(sums, 0, width),
                 2,
                 (_DEPTH,),
-                lambda row, step: kernel.read(operands, row * _DEPTH + step[0]),
+                lambda row, step: kernel.read(operands, step[0] * rows + row),
                 lambda step, vector: read(operands, step[0], vector),
                 micro,
                 functools.partial(read, sums),
