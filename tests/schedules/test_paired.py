@@ -252,6 +252,20 @@ def test_shared_and_tied_weights_are_stored_once(target):
     assert_close(actual["y2"], expected["y2"])
 
 
+def test_functions_of_many_rows_and_of_one_share_a_tied_table(target, tmp_path):
+    table = weights(4000, 512)
+    matrix, sizes = ops.Constant(table.data.T), {"prompt": 50, "step": 1}
+    graphs = {
+        name: graph_of(ops.Gather(table, tensor("ids", size, dtype="int64"), 0) @ matrix)
+        for name, size in sizes.items()
+    }
+    (artifact := nncomp.compile(graphs, target)).save(path := tmp_path / "model.nnc")
+    assert path.stat().st_size < 1.1 * table.data.nbytes
+    for name, graph in graphs.items():
+        ids = np.arange(sizes[name]) * 79 + 3
+        assert_close(artifact.load()[name](ids), evaluate(graph, {"ids": ids})["y0"])
+
+
 def test_tuning_tries_both_steps_and_a_profile_knows_their_peaks(tmp_path, monkeypatch):
     tried = []
 

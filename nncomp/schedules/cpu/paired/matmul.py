@@ -91,6 +91,10 @@ class PairedMatMul(TiledMatMul):
         return kernel.load(self.by_column, (*batch, tile.panel, fact, column))
 
     def _multiply(self, kernel: KernelBuilder, corner: Shape, tile: Tile, height: Dim) -> None:
+        self._sum(kernel, corner, tile, height)
+        self._add_outliers(kernel, tile, height)
+
+    def _sum(self, kernel: KernelBuilder, corner: Shape, tile: Tile, height: Dim) -> None:
         lanes = kernel.target.lanes
 
         def terms(row: Dim, vector: int) -> Expr:
@@ -100,6 +104,8 @@ class PairedMatMul(TiledMatMul):
             return self._of_row(kernel, tile, row, TERM) + column
 
         plain, tall = self._product(kernel, corner, tile, _PLAIN), None
+        if isinstance(self.rows, int) and self.rows <= _FEW_ROWS:  # on another function's weights
+            return plain.emit_tile(kernel, 0, self.rows)
         if not isinstance(self.rows, int) and self.tile_rows >= 2 * _FEW_ROWS:
             with kernel.when(below(height, _FEW_ROWS + 1)):
                 plain.emit_tile(kernel, 0, _FEW_ROWS)
@@ -112,7 +118,6 @@ class PairedMatMul(TiledMatMul):
             dataclasses.replace(paired, initial=terms).emit_tile(kernel, 0, self.tile_rows)
         with kernel.when(both(tall, ~dense)):
             plain.emit_tile(kernel, 0, self.tile_rows)
-        self._add_outliers(kernel, tile, height)
 
     def _add_outliers(self, kernel: KernelBuilder, tile: Tile, height: Dim) -> None:
         lanes = kernel.target.lanes

@@ -75,8 +75,8 @@ def restored(panels: np.ndarray, depth_scales: np.ndarray, by_column: np.ndarray
 
 
 # Layers that share weights share the result, for as long as a graph holds it.
-_panels = weakref.WeakValueDictionary[Hashable, Value]()
-_origins = weakref.WeakKeyDictionary[Value, tuple[Value, Value, Value]]()
+_panels = weakref.WeakValueDictionary[Hashable, np.ndarray]()
+_origins: dict[int, tuple[Value, Value, Value]] = {}  # by the id of those arrays
 
 
 def balanced_weights(right: Value, span: int, width: int) -> BalancedWeights | None:
@@ -87,19 +87,21 @@ def balanced_weights(right: Value, span: int, width: int) -> BalancedWeights | N
     if not all(isinstance(view, ops.View) for view in views):
         return None
     key = source, span, width, *(view.signature(lambda x: x.type) for view in views)
-    if panels := _panels.get(key):
-        return BalancedWeights(panels, *_origins[panels][1:])
+    if (data := _panels.get(key)) is not None:
+        return BalancedWeights(ops.Constant(data), *_origins[id(data)][1:])
     with np.errstate(all="ignore"):
         weights = _balanced(_array(right), span, width)
     if weights:
-        _panels[key] = weights.panels
-        _origins[weights.panels] = right, weights.depth_scales, weights.by_column
+        data = _panels[key] = _array(weights.panels)
+        _origins[id(data)] = right, weights.depth_scales, weights.by_column
+        weakref.finalize(data, _origins.pop, id(data))
     return weights
 
 
 def origin(panels: Value) -> Value | None:
     """The weights from which these panels were balanced, if that was in this process."""
-    return _origins[panels][0] if panels in _origins else None
+    known = isinstance(panels, ops.Constant) and _origins.get(id(panels.data))
+    return known[0] if known else None
 
 
 def _array(x: Value) -> np.ndarray:
