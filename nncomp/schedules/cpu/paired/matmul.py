@@ -30,7 +30,7 @@ from nncomp.schedules.cpu.paired.weights import DENSITY, SCALE, TERM, BalancedWe
 from nncomp.schedules.cpu.tiles import Partition
 
 _PLAIN = dataclasses.replace(FLOAT32, unroll=2)  # it is seldom run, so its code is kept short
-_FEW_ROWS = 4  # a plain tile of no more is as fast as the latency of its sums allows
+_FEW_ROWS = 4  # get a short tile, whose fewer instructions let more loads of weights overlap
 
 
 class PairedMatMul(TiledMatMul):
@@ -104,12 +104,13 @@ class PairedMatMul(TiledMatMul):
             return self._of_row(kernel, tile, row, TERM) + column
 
         plain, tall = self._product(kernel, corner, tile, _PLAIN), None
-        if isinstance(self.rows, int) and self.rows <= _FEW_ROWS:  # on another function's weights
+        few = min(_FEW_ROWS, self.tile_rows // 2)
+        if isinstance(self.rows, int) and self.rows <= few:  # on another function's weights
             return plain.emit_tile(kernel, 0, self.rows)
-        if not isinstance(self.rows, int) and self.tile_rows >= 2 * _FEW_ROWS:
-            with kernel.when(below(height, _FEW_ROWS + 1)):
-                plain.emit_tile(kernel, 0, _FEW_ROWS)
-            tall = below(_FEW_ROWS, height)
+        if not isinstance(self.rows, int):
+            with kernel.when(below(height, few + 1)):
+                plain.emit_tile(kernel, 0, few)
+            tall = below(few, height)
         densities = (self._of_row(kernel, tile, row, DENSITY) for row in range(self.tile_rows))
         least = functools.reduce(lambda a, b: select(a < b, a, b), densities)
         dense = kernel.let(least > self._of_column(kernel, tile, 0, DENSITY))
