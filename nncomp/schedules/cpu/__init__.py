@@ -1,6 +1,7 @@
 """Schedules for CPUs."""
 
 from nncomp.ir import ops
+from nncomp.ir.control import Loop
 from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.value import Value
 from nncomp.schedules import concat, group_norm, pools, reductions
@@ -14,10 +15,13 @@ from nncomp.schedules.cpu import (
     few_filters,
     loops,
     matmul,
+    packed_attention,
     packing,
     paired,
     quantized_matmul,
+    recurrence,
     rows,
+    sorting,
     thin,
     winograd,
 )
@@ -41,11 +45,14 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
         conv.direct_conv,
     ],
     ops.Attention: [amx.matrix_attention, attention.tiled_attention],
+    ops.PackedAttention: [packed_attention.tiled_packed_attention],
     ops.Pool: [pools.by_axis],
     ops.Reduce: [reductions.in_two_stages],
     ops.Softmax: [rows.row_softmax],
     ops.LogSoftmax: [rows.row_log_softmax],
     ops.Normalize: [group_norm.by_channel, rows.row_normalize],
+    ops.TopPositions: [sorting.radix_sort],
+    Loop: [recurrence.by_sequences],
     ops.Concat: [concat.in_groups, loops.concat_by_piece],
 }
 
