@@ -27,6 +27,7 @@ class Target:
     has_costly_launches = False  # so that one more kernel costs more than some repeated work
     has_fast_float64 = True
     has_exact_libm = True  # whose powers and logarithms are exact where the result can be
+    has_spare_adders = False  # two vector adders that run beside the two FMA units
 
     # Only one kind has each of these, for its own schedules and back end.
     features: tuple[str, ...]
@@ -72,6 +73,7 @@ class Cpu(Target):
     extensions: tuple[str, ...] = ()
     tune_for: str = "generic"  # LLVM's scheduling model; it adds no instructions
     uses_schedules: bool = True
+    has_spare_adders: bool = False
 
     is_gpu = False
 

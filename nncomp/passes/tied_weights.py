@@ -8,6 +8,8 @@ from nncomp.ir import ops
 from nncomp.ir.graph import Graph, walk
 from nncomp.ir.value import Value
 from nncomp.schedules.cpu.matmul import TiledMatMul
+from nncomp.schedules.cpu.paired import PairedMatMul
+from nncomp.schedules.cpu.paired.weights import origin
 
 
 def _place(data: np.ndarray) -> Any:
@@ -38,10 +40,19 @@ def share_tied_tables(graph: Graph) -> Graph:
                     rows = ops.Reshape(ops.swap_last_axes(product.panels), (count * width, depth))
                     views[_place(matrix.data)] = ops.Slice(rows, 0, 0, columns)
 
+    paired = {
+        _place(source.data): x.weights
+        for x in graph.values
+        if isinstance(x, PairedMatMul) and isinstance(source := origin(x.panels), ops.Constant)
+    }
+
     def change(_: Value, value: Value) -> Value:
         match value:
             case ops.Gather(ops.Constant(data), indices) if _place(data.T) in views:
                 return value.rebuilt([views[_place(data.T)], indices])
+            case ops.Gather(ops.Constant(data), indices, 0) if data.ndim == 2:
+                if weights := paired.get(_place(data.T)):
+                    return weights.lookup(len(data), indices)
         return value
 
-    return graph.map(change) if views else graph
+    return graph.map(change) if views or paired else graph

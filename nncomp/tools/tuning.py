@@ -1,6 +1,7 @@
 """Times the schedules that a product could have, and keeps the fastest in a cache file."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -28,7 +29,7 @@ from nncomp.runtime.errors import InputError
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import SCHEDULES
-from nncomp.schedules.cpu.microkernels import FLOAT32, MOST_VECTORS
+from nncomp.schedules.cpu.microkernels import FLOAT32, MOST_VECTORS, paired_kernel
 from nncomp.tools.cache_folder import user_caches
 
 CACHE_VERSION = 1
@@ -139,6 +140,7 @@ def _choices(entry: dict[str, Any]) -> Choices:
         "rows": 64,
         "block_rows": 1 << 20,
         "winograd": 4,
+        "paired": 1,
     }
     known = {name: choice for name, choice in entry.items() if name in limits}
     if not all(
@@ -164,7 +166,15 @@ def _key(node: Value, target: Target) -> str:
 
     key = f"{node.op}({', '.join(map(describe, node.arguments().values()))})"
     extension = target.matrix_extension(products.stored_type(node.operands[0]))
+    if _may_pair(node, target):  # an entry from before the paired step did not try it
+        return f"{key} paired"
     return f"{key} {extension}" if extension else key
+
+
+def _may_pair(node: Value, target: Target) -> bool:
+    weights = node.operands[1]
+    fixed = weights.follows_from_constants and products.stored_type(weights) == "float32"
+    return fixed and target.has_spare_adders
 
 
 def _channels_last(y: Value) -> Value:
@@ -202,11 +212,15 @@ def _candidates(node: Value, target: Target) -> list[Choices]:
 
     def space() -> Iterator[Choices]:
         yield Choices()
+        micro = paired_kernel(target) if _may_pair(node, target) else None
+        plain = functools.partial(Choices, paired=0 if micro else None)
         for winograd, vectors in itertools.product((0, 2, 4), range(1, MOST_VECTORS + 1)):
-            yield Choices(vectors, winograd=winograd)
+            yield plain(vectors, winograd=winograd)
             if vectors > 1 and not winograd:
-                yield Choices(vectors, FLOAT32.tallest(target, vectors) - 1, winograd=0)
-                yield from (Choices(vectors, None, rows, 0) for rows in (24, 96, 192, 1024))
+                yield plain(vectors, FLOAT32.tallest(target, vectors) - 1, winograd=0)
+                yield from (plain(vectors, None, rows, 0) for rows in (24, 96, 192, 1024))
+        for winograd, rows in itertools.product((0, 2, 4), micro.heights if micro else ()):
+            yield from (Choices(None, rows, block, winograd, 1) for block in (None, 96, 1024))
 
     distinct: dict[object, Choices] = {}
     for choices in space():

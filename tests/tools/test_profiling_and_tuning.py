@@ -82,7 +82,9 @@ def test_the_fastest_candidate_is_kept_and_used(graph, tmp_path, monkeypatch):
     monkeypatch.setattr(Tuner, "_time", times)
     module = assert_compiles(graph, tune=tmp_path / "cache.json")
     (entries,) = json.loads((tmp_path / "cache.json").read_text())["cpus"].values()
-    assert list(entries.values()) == [{"vectors": 1, "winograd": 2}]
+    (entry,) = entries.values()
+    assert entry.pop("paired", 0) == 0  # only a CPU that can pair has this choice
+    assert entry == {"vectors": 1, "winograd": 2}
     assert ["WinogradInput"] in [step["ops"] for step in module._variant["steps"]]
 
 

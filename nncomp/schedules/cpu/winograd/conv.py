@@ -15,6 +15,7 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import microkernels
 from nncomp.schedules.cpu.matmul import packed_product
 from nncomp.schedules.cpu.packing import is_live
+from nncomp.schedules.cpu.paired import paired_product
 from nncomp.schedules.cpu.winograd import planes
 from nncomp.schedules.cpu.winograd.fused import in_blocks
 from nncomp.schedules.cpu.winograd.matrices import SIDES, matrices
@@ -74,6 +75,11 @@ def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | N
     return attempt(node)
 
 
+def _stored_by_tile(points: Value) -> Value:
+    """Stored by point, a tile's points would lie a power of two apart, in one set of the cache."""
+    return ops.Transpose(ops.Store(ops.Transpose(points, (1, 0, 2))), (1, 0, 2))
+
+
 def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> Value | None:
     """`direct` is the cost to beat."""
     (batch, filters, *sizes), groups = node.shape, node.groups
@@ -108,10 +114,12 @@ def _plain(node: ops.Conv, direct: float, target: Target, choices: Choices) -> V
     points = WinogradInput(x, side, image, node.before, 0 if whole else groups)
     if not whole and (fused := in_blocks(points, right, target, choices)):
         return fused
-    outer = points.shape[:2]
-    grouped = ops.Transpose(ops.Reshape(points, (*outer, groups, channels)), (0, 2, 1, 3))
-    sums = packed_product(grouped, right, target, choices)
+    outer, stored = points.shape[:2], points if whole else _stored_by_tile(points)
+    grouped = ops.Transpose(ops.Reshape(stored, (*outer, groups, channels)), (0, 2, 1, 3))
+    paired = paired_product(grouped, right, target, choices)
+    sums = paired or packed_product(grouped, right, target, choices)
     joined = ops.Reshape(ops.Transpose(sums, (0, 2, 1, 3)), (*outer, filters))
     if whole:
         return WinogradOutput(joined, side, image)
-    return WinogradOutput(joined, side, image, (x, sums.panels), node.before)
+    sources = x, *(paired.weights if paired else [sums.panels])
+    return WinogradOutput(joined, side, image, sources, node.before)

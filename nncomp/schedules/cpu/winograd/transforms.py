@@ -16,6 +16,7 @@ from nncomp.ir.ops.indexing import within
 from nncomp.ir.types import FLOATS, TensorType, flatten
 from nncomp.ir.value import Value
 from nncomp.schedules import products
+from nncomp.schedules.cpu.paired.weights import BalancedWeights, restored
 from nncomp.schedules.cpu.winograd import direct
 from nncomp.schedules.cpu.winograd.guard import Patch, RangeCheck, are_wide
 from nncomp.schedules.cpu.winograd.matrices import Matrices, matrices, transform
@@ -198,7 +199,7 @@ class WinogradInput(Transform):
 
 class WinogradOutput(Transform):
     """After a guarded input, `sources` holds the image and the product's panels, which are
-    [points, groups, panels, channels, width]."""
+    [points, groups, panels, channels, width], or else all its `BalancedWeights`."""
 
     sources: tuple[Value, ...] = ()
     before: Shape = ()
@@ -211,7 +212,7 @@ class WinogradOutput(Transform):
         return dims.static(self.sources[1].shape)[1] if self.sources else 1
 
     def contiguous_axes(self) -> Sequence[int | None]:
-        return (2, 1, 4)[: len(self.operands)]
+        return (2, 1, 4, 2, 4)[: len(self.operands)]
 
     def vector_axis(self) -> int:
         return 1
@@ -220,7 +221,8 @@ class WinogradOutput(Transform):
         y = self._array_from_points(operands[0])
         if not self.sources:
             return y
-        _, x, panels = operands
+        _, x, panels, *scales = operands
+        panels = restored(panels, *scales) if scales else panels
         weights = np.concatenate(np.moveaxis(panels, 2, 0), -1)[..., : y.shape[1] // self.groups]
         return direct.repaired(y, x, weights, self.before)
 
@@ -241,11 +243,13 @@ class WinogradOutput(Transform):
 
         fallback = None
         if self.sources:
-            image, panels = self.sources
+            image, panels, *scales = self.sources
             channels, width = panels.shape[3:]
 
             def weights(point: int, channel: Dim) -> Expr:
                 place = point, group, column // width, channel, column % width + lane(lanes)
+                if scales:
+                    return BalancedWeights(panels, *scales).load(kernel, place)
                 return kernel.load(panels, place)
 
             fallback = self._patch(image, self.before, tile, group * channels, channels), weights
