@@ -1,0 +1,101 @@
+"""Finds the layers to quantise, and gives each its format."""
+
+from collections.abc import Hashable, Iterable, Iterator
+
+import numpy as np
+
+from nncomp.ir import ops
+from nncomp.ir.graph import Graph
+from nncomp.ir.ops.quantized import LONGEST_WEIGHTS, RoundToInt8
+from nncomp.ir.types import HALVES
+from nncomp.ir.value import Value
+from nncomp.passes.quantizer.rounding import Format, Rounded, round_weights
+from nncomp.passes.settings import Quantization, current_settings, current_target
+from nncomp.passes.tied_weights import place
+from nncomp.runtime.errors import unknown_name
+from nncomp.schedules.cpu.microkernels import saturates
+from nncomp.schedules.products import narrowest
+
+# Smaller layers cost little, and are often a classifier or a router, which need their digits.
+_FEWEST_WEIGHTS, _LEAST_DEPTH, _FEWEST_COLUMNS = 1 << 12, 32, 16
+_INT4 = Format(4, block=32)
+
+
+def matrix_of(layer: Value) -> np.ndarray | None:
+    """The weights of a layer that is worth quantising, as [depth, columns].
+
+    A table is transposed, so that it equals the matrix of a product that is tied to it.
+    """
+    match layer:
+        case ops.MatMul(_, right) if right.rank == 2:
+            weights = narrowest(right)
+        case ops.Gather(table, _, 0) if table.rank == 2:
+            weights = narrowest(table)
+        case _:
+            return None
+    if not isinstance(weights, ops.Constant) or layer.dtype not in ("float32", *HALVES):
+        return None
+    matrix = weights.data.T if isinstance(layer, ops.Gather) else weights.data
+    depth, columns = matrix.shape
+    large = matrix.size >= _FEWEST_WEIGHTS and depth >= _LEAST_DEPTH and columns >= _FEWEST_COLUMNS
+    return matrix if large and np.isfinite(matrix).all() else None
+
+
+def quantize(graph: Graph) -> Graph:
+    """Round the weights and activations of large layers, if the compile has `quantize=`."""
+    if not (options := current_settings().quantization):
+        return graph
+    found = ((x, matrix_of(x)) for x in graph.values if not options.keeps(x.name))
+    matrices = {layer: matrix for layer, matrix in found if matrix is not None}
+    formats = _formats(matrices, options)
+    rounded: dict[Hashable, Rounded] = {}
+
+    def change(old: Value, layer: Value) -> Value:
+        if old not in matrices:
+            return layer
+        if (key := place(matrices[old])) not in rounded:
+            rounded[key] = round_weights(matrices[old], formats[key])
+        return with_weights(layer, rounded[key])
+
+    return graph.map(change)
+
+
+def _formats(matrices: dict[Value, np.ndarray], options: Quantization) -> dict[Hashable, Format]:
+    """By place in memory. A table keeps 8 bits in either mode, as does a product tied to one."""
+    tables = {place(x) for layer, x in matrices.items() if isinstance(layer, ops.Gather)}
+    products = {place(x) for layer, x in matrices.items() if not isinstance(layer, ops.Gather)}
+    int8 = Format(8, norm=LONGEST_WEIGHTS if saturates("uint8", current_target()) else 0)
+    own = _INT4 if options.mode == "int4" else int8
+    return dict.fromkeys(tables, Format(8)) | {x: int8 if x in tables else own for x in products}
+
+
+def with_weights(layer: Value, weights: Rounded) -> Value:
+    """The layer on rounded weights, and on activations that are rounded at run time."""
+    if isinstance(layer, ops.Gather):
+        result: Value = layer.rebuilt([weights.as_value(transposed=True), layer.indices])
+    else:
+        block = weights.form.block or _activation_block(len(weights.integers), weights.form)
+        rows = RoundToInt8(ops.widened(layer.operands[0]), block)
+        result = layer.rebuilt([rows, weights.as_value()])
+    return ops.cast(result, layer.dtype)
+
+
+def _activation_block(depth: int, form: Format) -> int:
+    """A longer block is faster, and a shorter one confines an outlier to fewer neighbours."""
+    return 64 if form.norm or -depth % 128 >= 64 else 128
+
+
+def check_layer_names(graphs: Iterable[Graph], options: Quantization) -> None:
+    """Each name to keep in float must be that of a layer in some function."""
+    names = dict.fromkeys(name for graph in graphs for name in _layer_names(graph))
+    for pattern in options.keep_float:
+        if not any(Quantization.matches(pattern, name) for name in names):
+            raise unknown_name("layer", pattern, names)
+
+
+def _layer_names(graph: Graph) -> Iterator[str]:
+    for value in graph.values:
+        if value.name and any(x.follows_from_constants and x.rank > 1 for x in value.operands):
+            yield value.name
+        for body in (x for x in value.arguments().values() if isinstance(x, Graph)):
+            yield from _layer_names(body)
