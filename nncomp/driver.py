@@ -32,7 +32,8 @@ from nncomp.lowering.program import make_program
 from nncomp.passes import Pass, PassRun, Pipeline, default_pipeline
 from nncomp.passes.pipeline import Hook
 from nncomp.passes.precision import precision_notes
-from nncomp.passes.settings import Settings
+from nncomp.passes.quantizer import check_layer_names
+from nncomp.passes.settings import Quantization, Settings, quantization_of
 from nncomp.runtime.errors import InputError, NncompError, unknown_name
 from nncomp.targets import resolve_target
 from nncomp.tools.tuning import Tuner, default_cache
@@ -138,6 +139,9 @@ def compile(
     metadata: Mapping[str, str] | None = None,
     attachments: Mapping[str, Any] | Sequence[Any] = (),
     precision: str = "float32",
+    quantize: str | None = None,
+    calibration: Iterable[Mapping[str, Any]] | None = None,
+    keep_float: Sequence[str] = (),
     backend: str = "llvm",
     tune: bool | str | os.PathLike[str] = False,
     passes: Iterable[Any] | None = None,
@@ -162,6 +166,9 @@ def compile(
     metadata: text to store, beside the model's own.
     attachments: files to store, as paths, or as a mapping of names to paths or bytes.
     precision: "bfloat16" or "float16" rounds the operands of large products to that type.
+    quantize: "int8" or "int4" rounds the weights of large layers, which then multiply integers.
+    calibration: typical inputs, each a mapping from names to arrays, which guide that rounding.
+    keep_float: layers that it leaves alone, by their names or their modules'. `*` is any text.
     tune: time many schedules for each product. A path names the cache of results.
     backend: "numba" emits CPU kernels as plain numba loops, which are slow but independent.
     passes: in place of `nncomp.passes.default_pipeline()`.
@@ -174,7 +181,11 @@ def compile(
         raise InputError("target is a name, or a list of one or more")
     report, hooks = progress or (lambda *_: None), list(hooks)
     pipeline = default_pipeline() if passes is None else Pipeline(passes)
-    plans = [_plan(compile_settings(x, precision, backend), pipeline, tune, report) for x in names]
+    quantization = quantization_of(quantize, calibration, keep_float)
+    plans = [
+        _plan(compile_settings(x, precision, backend, quantization), pipeline, tune, report)
+        for x in names
+    ]
     builders = [back_end(settings.target, backend) for settings, _ in plans]
     texts = checked_metadata({} if metadata is None else metadata)
     attached = read_attachments(attachments)
@@ -197,6 +208,8 @@ def compile(
     options = {"shapes": shapes, "outputs": outputs, "constants": constants}
     options |= {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
     graphs, own_texts = _load_functions(model, options, {} if state is None else state)
+    if quantization:
+        check_layer_names(graphs.values(), quantization)
     artifacts = []
     for name, (settings, own), build in zip(names, plans, builders):
         subfolder = folder_of(name) if len(names) > 1 else ""
@@ -249,13 +262,15 @@ def _plan(
     )
 
 
-def compile_settings(target: str, precision: str, backend: str = "llvm") -> Settings:
+def compile_settings(
+    target: str, precision: str, backend: str = "llvm", quantization: Quantization | None = None
+) -> Settings:
     machine = resolve_target(target)
     if backend not in ("llvm", "numba"):
         raise InputError(f"backend {backend!r} is not available; there are llvm and numba")
     if backend == "numba" and isinstance(machine, Cpu):  # a GPU's kernels are numba's anyway
         machine = machine.with_plain_loops()
-    return Settings(machine, precision)
+    return Settings(machine, precision, quantization=quantization)
 
 
 def back_end(

@@ -31,6 +31,9 @@ def compile_model(
     shape: options.ShapeTexts = None,
     target: options.TargetNames = None,
     precision: options.Precision = "float32",
+    quantize: options.Quantize = None,
+    calibration: options.Calibration = None,
+    keep_float: options.KeepFloat = None,
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="TENSOR", help="Give only this output or inner tensor; repeatable."),
@@ -67,7 +70,7 @@ def compile_model(
     first = next(iter(models.values()))
     output = output or options.default_artifact(first.parent / f"{first.stem}.nnc")
     pipeline = choose_pipeline(plugin, passes, without)
-    options.check_output(output, *models.values(), *attach or ())
+    options.check_output(output, *models.values(), *attach or (), *calibration or ())
     start = time.perf_counter()
     with display.compile_progress() as progress:
         artifact = nncomp.compile(
@@ -79,6 +82,9 @@ def compile_model(
             attachments=attach or (),
             outputs=keep or None,
             precision=precision,
+            quantize=quantize,
+            calibration=(tensors.read_arrays(x, ()) for x in calibration) if calibration else None,
+            keep_float=keep_float or (),
             tune=tuning_cache or tune,
             backend=backend,
             passes=pipeline,

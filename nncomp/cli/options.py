@@ -40,6 +40,17 @@ TargetNames = Annotated[
 ]
 Backend = Annotated[str, typer.Option(help="llvm, or numba for plain loops in Python.")]
 Precision = Annotated[str, typer.Option(help="float32, bfloat16 or float16, for large products.")]
+Quantize = Annotated[
+    str | None, typer.Option(metavar="MODE", help="int8 or int4, for the weights of large layers.")
+]
+Calibration = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="IN.npz", help="One sample of inputs that guides --quantize; repeatable."),
+]
+KeepFloat = Annotated[
+    list[str] | None,
+    typer.Option(metavar="LAYER", help="Do not quantise this; it may hold a *. Repeatable."),
+]
 
 
 FunctionName = Annotated[

@@ -4,7 +4,7 @@ from nncomp.passes.default import default_pipeline
 from nncomp.passes.engine import Firing, Rule, has_one_user, rewrite, rule
 from nncomp.passes.extensions import fusion_rule, layout_rule, schedule
 from nncomp.passes.pipeline import Pass, PassRun, Pipeline, graph_pass
-from nncomp.passes.settings import current_target
+from nncomp.passes.settings import current_settings, current_target
 
 __all__ = [
     "Firing",
@@ -12,6 +12,7 @@ __all__ = [
     "PassRun",
     "Pipeline",
     "Rule",
+    "current_settings",
     "current_target",
     "default_pipeline",
     "fusion_rule",

@@ -9,6 +9,7 @@ from nncomp.passes.pipeline import Pass, Pipeline
 from nncomp.passes.precision import lower_precision
 from nncomp.passes.projections import merge_projections
 from nncomp.passes.quantization import find_integer_products
+from nncomp.passes.quantizer import quantize
 from nncomp.passes.recognize import recognize
 from nncomp.passes.select import match_signs, select_schedules
 from nncomp.passes.simplify import simplify
@@ -32,6 +33,8 @@ def default_pipeline() -> Pipeline:
             recognize,
             fold_scales,
             # These fit the graph to the target.
+            quantize,
+            Pass("find_quantized_products", find_integer_products),
             merge_projections,
             match_signs,
             lower_precision,

@@ -16,7 +16,7 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.verifier import verify_change
 from nncomp.passes.engine import Firing, Rule, recording, rewrite
 from nncomp.passes.extensions import Extension
-from nncomp.passes.settings import ACTIVE, Settings
+from nncomp.passes.settings import ACTIVE, Settings, quantization_of
 from nncomp.runtime.errors import InputError, ModelError, NncompError, unknown_name
 from nncomp.targets import resolve_target
 
@@ -120,10 +120,12 @@ class Pipeline(list[Pass]):
         target: str = "cpu",
         *,
         precision: str = "float32",
+        quantize: str | None = None,
         hooks: Iterable[Hook] = (),
     ) -> Graph:
-        settings = Settings(resolve_target(target), precision).for_graph(graph)
-        return run_passes(self, graph, settings, hooks)
+        quantization = quantization_of(quantize)
+        settings = Settings(resolve_target(target), precision, quantization=quantization)
+        return run_passes(self, graph, settings.for_graph(graph), hooks)
 
     def __repr__(self) -> str:
         return f"<Pipeline {', '.join(self.names)}>"

@@ -1,8 +1,10 @@
 """What a pass may ask about the compile that it is part of. So one pipeline serves every target."""
 
 import contextvars
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from nncomp.ir.graph import Graph
 from nncomp.ir.target import Target
@@ -13,6 +15,42 @@ from nncomp.schedules.choices import Choices
 from nncomp.targets import resolve_target
 
 PRECISIONS = ("float32", "bfloat16", "float16")
+QUANTIZE_MODES = ("int8", "int4")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What `compile` was asked for, as `quantize`, `calibration` and `keep_float`."""
+
+    mode: str
+    calibration: Iterable[Mapping[str, Any]] | None = None
+    keep_float: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.mode not in QUANTIZE_MODES:
+            known = " and ".join(QUANTIZE_MODES)
+            raise InputError(f"quantize={self.mode!r:.60} is not available; there are {known}")
+        if not all(isinstance(name, str) and name for name in self.keep_float):
+            raise InputError(f"keep_float is a list of layers' names, got {self.keep_float!r:.60}")
+
+    @staticmethod
+    def matches(pattern: str, name: str) -> bool:
+        """A `*` stands for any text, and a module's name for all that is inside it."""
+        parts = map(re.escape, pattern.rstrip("./").split("*"))
+        return re.fullmatch(f"{'.*'.join(parts)}([./].*)?", name) is not None
+
+    def keeps(self, name: str) -> bool:
+        return any(self.matches(pattern, name) for pattern in self.keep_float)
+
+
+def quantization_of(
+    mode: str | None, calibration: Any = None, keep_float: Any = ()
+) -> Quantization | None:
+    several = isinstance(keep_float, Iterable) and not isinstance(keep_float, str)
+    names = tuple(keep_float) if several else (keep_float,)
+    if mode is None and (names or calibration is not None):
+        raise InputError(f"{'keep_float' if names else 'calibration'} needs quantize as well")
+    return None if mode is None else Quantization(mode, calibration, names)
 
 
 @dataclass(frozen=True)
@@ -22,11 +60,14 @@ class Settings:
     choose: Callable[[Value], Choices] = lambda _: Choices()
     guesses: Mapping[str, int] = field(default_factory=dict)  # of symbols, by name
     shared_sizes: frozenset[int] = frozenset()  # of the weights that several functions multiply by
+    quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             known = ", ".join(PRECISIONS)
             raise InputError(f"precision {self.precision!r} is not available; there are {known}")
+        if self.quantization and self.target.is_gpu:
+            raise InputError('quantize is for CPUs; on a GPU, use precision="float16"')
 
     def for_graph(self, graph: Graph) -> "Settings":
         """These settings with guesses for the graph's symbols. An outer graph's come first."""

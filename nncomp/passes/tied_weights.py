@@ -10,13 +10,14 @@ from nncomp.ir.value import Value
 from nncomp.schedules.cpu.matmul import TiledMatMul
 
 
-def _place(data: np.ndarray) -> Any:
+def place(data: np.ndarray) -> Any:
+    """A key that is equal for equal views of one array."""
     return data.ctypes.data, data.shape, data.strides, data.dtype
 
 
 def share_tied_tables(graph: Graph) -> Graph:
     tables = {
-        _place(x.x.data.T)
+        place(x.x.data.T)
         for x in graph.values
         if isinstance(x, ops.Gather) and isinstance(x.x, ops.Constant)
     }
@@ -34,14 +35,14 @@ def share_tied_tables(graph: Graph) -> Graph:
             ]
             if isinstance(matrix, ops.Constant) and moves == ["Transpose", "Store"]:
                 (count, depth, width), columns = product.panels.shape, product.columns
-                if _place(matrix.data) in tables and matrix.shape == (depth, columns):
+                if place(matrix.data) in tables and matrix.shape == (depth, columns):
                     rows = ops.Reshape(ops.swap_last_axes(product.panels), (count * width, depth))
-                    views[_place(matrix.data)] = ops.Slice(rows, 0, 0, columns)
+                    views[place(matrix.data)] = ops.Slice(rows, 0, 0, columns)
 
     def change(_: Value, value: Value) -> Value:
         match value:
-            case ops.Gather(ops.Constant(data), indices) if _place(data.T) in views:
-                return value.rebuilt([views[_place(data.T)], indices])
+            case ops.Gather(ops.Constant(data), indices) if place(data.T) in views:
+                return value.rebuilt([views[place(data.T)], indices])
         return value
 
     return graph.map(change) if views else graph

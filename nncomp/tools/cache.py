@@ -15,7 +15,7 @@ from nncomp.runtime import ArtifactError, Device, Module, load_module
 from nncomp.targets import resolve_target
 from nncomp.tools import cache_folder
 
-_PLAIN_OPTIONS = {"precision", "backend"}
+_PLAIN_OPTIONS = {"precision", "backend", "quantize"}
 
 
 def load_compiled(

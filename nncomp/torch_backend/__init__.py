@@ -18,12 +18,14 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from nncomp.frontend.torch.tracing import keeping_ops_whole
 from nncomp.frontend.torch.writes import use_plain_views
-from nncomp.runtime.errors import unknown_name
+from nncomp.runtime.errors import InputError, unknown_name
 from nncomp.torch_backend.splitting import split
 
 __all__ = ["backend"]
 
-_OPTIONS = ("freeze", "precision", "backend", "tune", "passes", "hooks", "dump", "progress")
+_OPTIONS = (
+    "freeze", "precision", "quantize", "backend", "tune", "passes", "hooks", "dump", "progress",
+)  # fmt: skip
 
 
 def backend(
@@ -37,6 +39,8 @@ def backend(
     for name in chosen.keys() - _OPTIONS:
         raise unknown_name("option", name, _OPTIONS)
     freeze = chosen.pop("freeze", is_parameter_freezing())
+    if chosen.get("quantize") and not freeze:
+        raise InputError('quantize needs weights that are constant; add the option "freeze": True')
 
     def compile_forward(freeze: bool, pure: torch.fx.GraphModule, examples: list[Any]) -> Any:
         with unset_fake_temporarily():  # literal tensors are read

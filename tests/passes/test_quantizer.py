@@ -6,6 +6,7 @@ import pytest
 import nncomp
 from nncomp.ir import Graph, evaluate, ops
 from nncomp.ir.value import named
+from nncomp.runtime.errors import InputError
 from nncomp.tools.samples import relative_error
 
 RANDOM = np.random.default_rng(0)
@@ -46,5 +47,5 @@ def test_a_layer_is_rounded_unless_it_is_kept(mode, least, most):
     ],
 )
 def test_bad_options_are_refused(options, message):
-    with pytest.raises(nncomp.InputError, match=message):
+    with pytest.raises(InputError, match=message):
         nncomp.compile(two_layers(), **options)

@@ -77,7 +77,7 @@ from nncomp.ir.ops.kinds import (
 )
 from nncomp.ir.ops.layers import Attention, LogSoftmax, Normalize, Softmax
 from nncomp.ir.ops.memory import Bind, MultiResult, Result, Store
-from nncomp.ir.ops.quantized import Dequantize, Quantize, integer_product, with_sign
+from nncomp.ir.ops.quantized import Dequantize, Quantize, RoundToInt8, integer_product, with_sign
 from nncomp.ir.ops.random import random_key, random_normal, random_uniform, spread
 from nncomp.ir.ops.reductions import MatMul, Mean, Reduce, position_of_extreme, reduce
 from nncomp.ir.ops.serial import Cumulate, ScatterRows, Suppress

@@ -89,6 +89,41 @@ class Dequantize(_Affine):
         return cast((cast(x, scale.dtype) - cast(zero, scale.dtype)) * scale, self.dtype)
 
 
+class RoundToInt8(Composite):
+    """Floats that their product may round to int8, with a scale for each block of the last axis.
+
+    This gives the finest such rounding. A target may take a larger scale, or keep every digit.
+    """
+
+    x: Value
+    block: int
+
+    def infer(self) -> TensorType:
+        self.require(self.x.rank > 0 and self.block > 0, "the blocks are not valid")
+        return TensorType(common_dtype(self, (self.x,)), self.x.shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        (x,), depth = operands, operands[0].shape[-1]
+        peaks = np.maximum.reduceat(np.abs(x), np.arange(0, depth, self.block), -1)
+        scales = np.maximum(peaks / 127, np.finfo(x.dtype).tiny).repeat(self.block, -1)[..., :depth]
+        return np.rint(x / scales) * scales
+
+    def decompose(self) -> Value:
+        return self.x
+
+
+# x86 without VNNI adds up half of a block's products in one 16-bit lane. By the Cauchy-Schwarz
+# inequality they fit if the weights' Euclidean norm times the activations' is below 2^15.
+LONGEST_WEIGHTS = 181
+
+
+def half_norms(x: np.ndarray, block: int = 64) -> np.ndarray:
+    """[blocks, 2, ...]: the norms of the even and the odd pairs in each block of rows."""
+    squares = np.zeros((dims.ceildiv(len(x), block) * block, *x.shape[1:]), np.float32)
+    np.square(x, out=squares[: len(x)], dtype=np.float32)
+    return np.sqrt(squares.reshape(-1, block // 4, 2, 2, *x.shape[1:]).sum(1).sum(2))
+
+
 class QuantizedMatMul(Composite):
     """Rows of floats times a matrix of bytes, whose columns have a scale for each block."""
 
