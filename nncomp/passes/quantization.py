@@ -104,8 +104,8 @@ def round_in_floats(node: Dequantize) -> Value | None:
     return None
 
 
-@rule(Quantize, Dequantize)
-def expand_quantization(node: Quantize | Dequantize) -> Value:
+@rule(Quantize, Dequantize, ops.RoundToInt8)
+def expand_quantization(node: ops.Composite) -> Value:
     return node.decompose()
 
 

@@ -19,7 +19,7 @@ from nncomp.passes.settings import current_settings, current_target
 from nncomp.passes.weights import computed, is_worth_computing
 from nncomp.schedules.products import narrowest
 
-_FEWEST_WEIGHTS = 1 << 16  # fewer stay in the cache as floats, which need no unpacking
+FEWEST_WEIGHTS = 1 << 16  # fewer stay in the cache as floats, which need no unpacking
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 128
 
 
@@ -53,37 +53,48 @@ def _matrices(weights: Value) -> tuple[list[np.ndarray], int, int] | None:
 def keep_weights_quantized(node: ops.MatMul) -> Value | None:
     """Where the target unpacks them as it goes, and has no faster arithmetic for the precision."""
     target, precision, (left, right) = current_target(), current_settings().precision, node.operands
-    if not has_schedule(QuantizedMatMul, target) or target.dot_extension(precision):
+    left, rounding = (left.x, left.block) if isinstance(left, ops.RoundToInt8) else (left, 0)
+    gains = not target.dot_extension(precision) and dims.at_most(FEWEST_WEIGHTS, right.type.size)
+    if not has_schedule(QuantizedMatMul, target) or not (rounding or gains) or right.rank != 2:
         return None
-    fits = right.rank == 2 and dims.at_most(_FEWEST_WEIGHTS, right.type.size)
-    if not fits or node.dtype == "float64" or not (found := _matrices(right)):
+    if node.dtype == "float64" or 0 in right.shape or not (found := _matrices(right)):
         return None
     (numbers, scales, zeros), step, bits = found
-    changes = (scales[1:] != scales[:-1]).any(1) | (zeros[1:] != zeros[:-1]).any(1)
-    extra = -len(numbers) % _SHORTEST_BLOCK
-    block = math.gcd(_LONGEST_BLOCK, len(numbers) + extra, *(np.flatnonzero(changes) + 1) * step)
-    if block < _SHORTEST_BLOCK or not np.isfinite(scales).all():
+    depth = len(numbers)
+    extra = -depth % max(math.gcd(rounding, _LONGEST_BLOCK) if rounding else 0, _SHORTEST_BLOCK)
+    changes = np.concatenate([_changes(scales), _changes(zeros)]) * step
+    if (block := math.gcd(_LONGEST_BLOCK, depth + extra, *changes)) < _SHORTEST_BLOCK:
         return None
-    scales, zeros = (x[np.arange(0, len(numbers), block) // step, None] for x in (scales, zeros))
+    firsts = np.minimum(np.arange(0, depth + extra, block), depth - 1) // step
+    scales, zeros = scales[firsts, None], zeros[firsts, None]
+    if not np.isfinite(scales).all():
+        return None
     lowest = min(numbers.min(), zeros.min())  # differences wrap to the right uint8
-    numbers = np.pad((numbers - lowest).view(np.uint8), [(0, extra), (0, 0)])
-    zeros, highest = (zeros - lowest).view(np.uint8), int(numbers.max())
+    numbers, zeros = ((x - lowest).view(np.uint8) for x in (numbers, zeros))
+    numbers = np.concatenate([numbers, zeros[-1].repeat(extra, 0)]) if extra else numbers
     rows = ops.reshape(ops.widened(left), (dims.product(left.shape[:-1]), left.shape[-1]))
     product = QuantizedMatMul(
         ops.pad(rows, [0], [extra]),
         Constant(numbers.reshape(len(zeros), block, -1)),
         Constant(scales),
         Constant(np.array(zeros.max()) if zeros.min() == zeros.max() else zeros),
-        next((n for n in (2, 4) if n >= bits and highest < 1 << n), 8),
+        next((n for n in (2, 4) if n >= bits and numbers.max() < 1 << n), 8),
+        rounding and max(math.gcd(rounding, block), _SHORTEST_BLOCK),
     )
     return ops.cast(ops.reshape(product, node.shape), node.dtype)
+
+
+def _changes(matrix: np.ndarray) -> np.ndarray:
+    """The rows that differ from the one before. A broadcast has none."""
+    rows = matrix if matrix.strides[0] else matrix[:1]
+    return np.flatnonzero((rows[1:] != rows[:-1]).any(1)) + 1
 
 
 @rule(ops.Gather)
 def keep_table_quantized(node: ops.Gather) -> Value | None:
     """Only the rows that it takes become floats."""
     table = narrowest(node.x)
-    if not isinstance(table, ops.Dequantize) or not dims.at_most(_FEWEST_WEIGHTS, table.type.size):
+    if not isinstance(table, ops.Dequantize) or not dims.at_most(FEWEST_WEIGHTS, table.type.size):
         return None
     if table.block or not all(isinstance(x, Constant) for x in table.operands):
         return None

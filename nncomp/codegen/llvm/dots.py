@@ -58,10 +58,12 @@ def dot(
     """With no extension for the type, uint8 on the left works anywhere, and int16 on x86."""
     lanes = lanes_of(total)
     words = [splat(builder, word, lanes) for word in (left, right)]
-    if kind == "pmaddubsw":
+    if kind in ("pmaddubsw", "pairs"):
         pairs, ones = ir.VectorType(_INT16, 2 * lanes), splat(builder, _INT16(1), 2 * lanes)
         operands = [builder.bitcast(word, ir.VectorType(BYTE, 4 * lanes)) for word in words]
         sums = call(builder, _BYTE_PAIR_SUMS[lanes], pairs, operands)
+        if kind == "pairs":
+            return builder.bitcast(builder.add(builder.bitcast(total, pairs), sums), total.type)
         return builder.add(total, call(builder, _PAIR_SUMS[lanes], total.type, [sums, ones]))
     if kind == "int16":
         operands = [builder.bitcast(word, ir.VectorType(_INT16, 2 * lanes)) for word in words]

@@ -189,7 +189,8 @@ def fma(a: Operand, b: Operand, c: Operand) -> Expr:
 def dot(kind: str, left: Expr, right: Expr, total: Expr) -> Expr:
     """`total` plus the products of the narrow elements in two 32-bit words, lane by lane.
 
-    `kind` is the type of the left elements (see `DOT_EXTENSIONS`), or x86's "pmaddubsw".
+    `kind` is the type of the left elements (see `DOT_EXTENSIONS`), or x86's "pmaddubsw". With
+    "pairs", that instruction's two sums are added to the 16-bit halves of `total`, which wrap.
     """
     return Apply(total.dtype, total.lanes, f"dot.{kind}", (left, right, total))
 

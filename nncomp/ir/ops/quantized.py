@@ -132,6 +132,7 @@ class QuantizedMatMul(Composite):
     scales: Value  # [blocks, 1, columns]
     zeros: Value  # likewise, or a scalar
     bits: int = 8  # that every weight fits in: 2, 4 or 8
+    rounding: int = 0  # if not 0, the rows may be rounded as by a RoundToInt8 with this block
 
     def infer(self) -> TensorType:
         self.require(self.left.rank == 2 and self.weights.rank == 3, "a rank is not valid")
@@ -139,6 +140,8 @@ class QuantizedMatMul(Composite):
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         left, weights, scales, zeros = operands
+        if self.rounding:
+            left = RoundToInt8(self.left, self.rounding).evaluate(left)
         return left @ ((weights.astype(left.dtype) - zeros) * scales).reshape(left.shape[1], -1)
 
     def decompose(self) -> Value:

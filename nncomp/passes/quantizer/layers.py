@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
-from nncomp.ir import ops
+from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.ops.quantized import LONGEST_WEIGHTS, RoundToInt8
 from nncomp.ir.types import HALVES
@@ -12,12 +12,13 @@ from nncomp.ir.value import Value
 from nncomp.passes.quantizer.rounding import Format, Rounded, round_weights
 from nncomp.passes.settings import Quantization, current_settings, current_target
 from nncomp.passes.tied_weights import place
+from nncomp.passes.weight_only_quantization import FEWEST_WEIGHTS
 from nncomp.runtime.errors import unknown_name
 from nncomp.schedules.cpu.microkernels import saturates
 from nncomp.schedules.products import narrowest
 
 # Smaller layers cost little, and are often a classifier or a router, which need their digits.
-_FEWEST_WEIGHTS, _LEAST_DEPTH, _FEWEST_COLUMNS = 1 << 12, 32, 16
+_SMALLEST, _LEAST_DEPTH, _FEWEST_COLUMNS = 1 << 12, 32, 16
 _INT4 = Format(4, block=32)
 
 
@@ -29,7 +30,9 @@ def matrix_of(layer: Value) -> np.ndarray | None:
     match layer:
         case ops.MatMul(_, right) if right.rank == 2:
             weights = narrowest(right)
-        case ops.Gather(table, _, 0) if table.rank == 2:
+        case ops.Gather(table, _, 0) if table.rank == 2 and dims.at_most(
+            FEWEST_WEIGHTS, table.type.size
+        ):
             weights = narrowest(table)
         case _:
             return None
@@ -37,7 +40,7 @@ def matrix_of(layer: Value) -> np.ndarray | None:
         return None
     matrix = weights.data.T if isinstance(layer, ops.Gather) else weights.data
     depth, columns = matrix.shape
-    large = matrix.size >= _FEWEST_WEIGHTS and depth >= _LEAST_DEPTH and columns >= _FEWEST_COLUMNS
+    large = matrix.size >= _SMALLEST and depth >= _LEAST_DEPTH and columns >= _FEWEST_COLUMNS
     return matrix if large and np.isfinite(matrix).all() else None
 
 

@@ -63,6 +63,7 @@ def choose_scales(blocks: np.ndarray, form: Format) -> np.ndarray:
     """For [blocks, block, columns], one scale for each block and column. None is 0."""
     highest, lowest = blocks.max(1), blocks.min(1)
     peaks = np.where(highest > -lowest, highest, lowest)
+    peaks[peaks == 0] = 1
     peaks[np.abs(peaks) < 128 * _SMALLEST_SCALE] = 128 * _SMALLEST_SCALE
     if form.bits == 4:
         return _least_squares_scales(blocks, peaks, form)

@@ -12,6 +12,7 @@ from nncomp.schedules.cpu import (
     conv,
     depthwise,
     few_filters,
+    int8_matmul,
     loops,
     matmul,
     packing,
@@ -24,7 +25,7 @@ from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [amx.matrix_matmul, packing.packing_matmul, thin.thin_matmul, matmul.tiled_matmul],
-    QuantizedMatMul: [quantized_matmul.unpacking_matmul],
+    QuantizedMatMul: [int8_matmul.dot_matmul, quantized_matmul.unpacking_matmul],
     ops.Conv: [
         depthwise.depthwise_conv,
         bands.in_bands,
