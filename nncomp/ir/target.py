@@ -12,6 +12,7 @@ DOT_EXTENSIONS = {
 }
 # The extensions that multiply whole matrices of such words. Each comes with its type's first above.
 MATRIX_EXTENSIONS = {"bfloat16": "amx-bf16", "uint8": "amx-int8"}
+SIGNED_BY_UNSIGNED = "amx-int8.signed"  # that extension's product with int8 on the left
 
 
 class Target:

@@ -1,7 +1,7 @@
-"""Rounds the operands of large products to a 16-bit type. Sums, norms and softmax stay float32.
+"""Rounds the operands of large products, and embedding tables, to a 16-bit type.
 
-A rounded operand is written `Cast(Cast(x, narrow), "float32")`, so the evaluator shows the effect.
-Schedules look through the outer cast.
+Sums, norms and softmax stay float32. A rounded operand is written `Cast(Cast(x, narrow), "float32")`,
+so the evaluator shows the effect. Schedules look through the outer cast.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.passes.settings import current_settings, current_target
+from nncomp.passes.weight_only_quantization import FEWEST_WEIGHTS
 
 # A shallow product costs little, and is often of positions or angles, which need their digits.
 _LEAST_DEPTH = 16
@@ -28,6 +29,14 @@ def _is_large_product(value: Value) -> bool:
 
 def _overflows(data: np.ndarray, precision: str) -> bool:
     return precision == "float16" and np.abs(data).max(initial=0) > np.finfo(np.float16).max
+
+
+def _is_table_lookup(value: Value, precision: str) -> bool:
+    match value:
+        case ops.Gather(ops.Constant(table), _, 0) if table.dtype == np.float32 and table.ndim == 2:
+            large = table.size >= FEWEST_WEIGHTS and table.shape[1] >= _LEAST_DEPTH
+            return large and not _overflows(table, precision)
+    return False
 
 
 def _waiting_images(graph: Graph, narrowed: set[Value]) -> Iterator[Value]:
@@ -87,6 +96,9 @@ def lower_precision(graph: Graph) -> Graph:
     def change(old: Value, value: Value) -> Value:
         if isinstance(old, ops.Pool) and old.x in waiting:  # rounding keeps the order of numbers
             return ops.widened(value.rebuilt([rounded(value.operands[0])]))
+        if _is_table_lookup(old, precision):
+            table, indices = value.operands
+            return ops.widened(value.rebuilt([ops.Store(ops.Cast(table, precision)), indices]))
         chosen = positions(old)
         return value.rebuilt(
             [ops.widened(rounded(x)) if at in chosen else x for at, x in enumerate(value.operands)]

@@ -7,6 +7,7 @@ import numpy as np
 from nncomp.ir import ops
 from nncomp.ir.graph import Graph, walk
 from nncomp.ir.value import Value
+from nncomp.schedules.cpu.int8_matmul import DotMatMul
 from nncomp.schedules.cpu.matmul import TiledMatMul
 
 
@@ -15,34 +16,50 @@ def place(data: np.ndarray) -> Any:
     return data.ctypes.data, data.shape, data.strides, data.dtype
 
 
+def _matrix_of(product: TiledMatMul) -> np.ndarray | None:
+    """The weights, if packing only narrows, pads, splits and transposes them."""
+    matrix, *packing = walk([product.panels])
+    moves = [x.op for x in packing if not isinstance(x, ops.Reshape | ops.Constant | ops.Pad)]
+    plain = moves in (["Transpose", "Store"], ["Cast", "Transpose", "Store"])
+    return matrix.data if plain and isinstance(matrix, ops.Constant) and matrix.rank == 2 else None
+
+
+def _columns(product: TiledMatMul, depth: int) -> Value:
+    """[columns, depth], as a view of the panels."""
+    (count, steps, _), width, pack = product.panels.shape, product.width, product.pack
+    words = ops.Reshape(product.panels, (count, steps, width, pack))
+    rows = ops.Reshape(ops.Transpose(words, (0, 2, 1, 3)), (count * width, steps * pack))
+    return ops.Slice(ops.Slice(rows, 0, 0, product.columns), 1, 0, depth)
+
+
+def _tied_lookup(lookup: ops.Gather, product: TiledMatMul, matrix: np.ndarray) -> Value | None:
+    match lookup.x:
+        case ops.Constant(table) | ops.Store(ops.Cast(ops.Constant(table))) if table.ndim == 2:
+            count, depth = table.shape
+        case _:
+            return None
+    if isinstance(product, DotMatMul):  # its bytes are the table's, moved by an offset
+        offset = np.uint8(product.offset)
+        fits = (lookup.dtype, product.bits, product.columns) == ("int8", 8, count)
+        if not (fits and np.array_equal(matrix[:depth].T, table.view(np.uint8) + offset)):
+            return None
+        return ops.cast(lookup.rebuilt([_columns(product, depth), lookup.indices]) - offset, "int8")
+    if place(matrix) != place(table.T) or product.panels.dtype != lookup.dtype:
+        return None
+    return lookup.rebuilt([_columns(product, depth), lookup.indices])
+
+
 def share_tied_tables(graph: Graph) -> Graph:
-    tables = {
-        place(x.x.data.T)
-        for x in graph.values
-        if isinstance(x, ops.Gather) and isinstance(x.x, ops.Constant)
-    }
-    views: dict[Any, Value] = {}
-    for product in graph.values:
-        if (
-            isinstance(product, TiledMatMul)
-            and product.panels.rank == 3
-            and product.panels.dtype == "float32"
-        ):
-            # Packing only pads, splits and transposes the matrix, which is the first value here.
-            matrix, *packing = walk([product.panels])
-            moves = [
-                x.op for x in packing if not isinstance(x, ops.Reshape | ops.Constant | ops.Pad)
-            ]
-            if isinstance(matrix, ops.Constant) and moves == ["Transpose", "Store"]:
-                (count, depth, width), columns = product.panels.shape, product.columns
-                if place(matrix.data) in tables and matrix.shape == (depth, columns):
-                    rows = ops.Reshape(ops.swap_last_axes(product.panels), (count * width, depth))
-                    views[place(matrix.data)] = ops.Slice(rows, 0, 0, columns)
+    if not any(isinstance(x, ops.Gather) and x.x.follows_from_constants for x in graph.values):
+        return graph
+    products = (x for x in graph.values if isinstance(x, TiledMatMul) and x.panels.rank == 3)
+    found = ((x, _matrix_of(x)) for x in products if x.panels.follows_from_constants)
+    matrices = {product: matrix for product, matrix in found if matrix is not None}
 
     def change(_: Value, value: Value) -> Value:
-        match value:
-            case ops.Gather(ops.Constant(data), indices) if place(data.T) in views:
-                return value.rebuilt([views[place(data.T)], indices])
-        return value
+        if not isinstance(value, ops.Gather):
+            return value
+        tied = (_tied_lookup(value, *each) for each in matrices.items())
+        return next(filter(None, tied), value)
 
-    return graph.map(change) if views else graph
+    return graph.map(change)

@@ -11,7 +11,7 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.ops import Constant
 from nncomp.ir.ops.quantized import QuantizedMatMul
-from nncomp.ir.types import INT8S
+from nncomp.ir.types import INT8S, replaced
 from nncomp.ir.value import Value
 from nncomp.passes.engine import has_one_user, rule
 from nncomp.passes.select import has_schedule
@@ -96,10 +96,16 @@ def keep_table_quantized(node: ops.Gather) -> Value | None:
     table = narrowest(node.x)
     if not isinstance(table, ops.Dequantize) or not dims.at_most(FEWEST_WEIGHTS, table.type.size):
         return None
-    if table.block or not all(isinstance(x, Constant) for x in table.operands):
+    if not all(isinstance(x, Constant) for x in table.operands):
         return None
-    taken = [
-        node.rebuilt([ops.broadcast(x, table.shape), node.indices]) if x.rank else x
-        for x in table.operands
-    ]
-    return ops.cast(table.rebuilt(taken), node.dtype)
+    if table.block and table.axis <= node.axis:
+        return None
+
+    def rows_of(x: Value) -> Value:
+        x = ops.reshape(x, (1,) * (table.rank - x.rank) + x.shape)
+        whole = ops.broadcast(x, replaced(x.shape, node.axis, table.shape[node.axis]))
+        return node.rebuilt([whole, node.indices])
+
+    taken = [rows_of(x) if x.rank else x for x in table.operands]
+    axis = table.axis + node.indices.rank - 1 if table.block else 0
+    return ops.cast(ops.Dequantize(*taken, axis, table.block, table.bits), node.dtype)

@@ -31,7 +31,8 @@ def pipeline_of(passes: Passes) -> Pipeline:
 
 def default_tolerance(graph: Graph, precision: str = "float32") -> float:
     """Looser where a difference in the last bit can become a visible step."""
-    coarse = any(x.dtype in HALVES or isinstance(x, ops.Quantize) for x in graph.values)
+    rounding = ops.Quantize, ops.RoundToInt8
+    coarse = any(x.dtype in HALVES or isinstance(x, rounding) for x in graph.values)
     return 3e-2 if coarse or precision != "float32" else 1e-4
 
 

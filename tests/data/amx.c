@@ -48,7 +48,7 @@ static float widened(uint16_t half) {
     return both.number;
 }
 
-static void multiply(int sum, int left, int right, int pack) {
+static void multiply(int sum, int left, int right, int pack, int signed_left) {
     require(tiles[sum].rows && sum != left && sum != right && left != right);
     require(tiles[sum].rows == tiles[left].rows && tiles[sum].bytes == tiles[right].bytes);
     require(tiles[left].bytes == 4 * tiles[right].rows);
@@ -59,10 +59,15 @@ static void multiply(int sum, int left, int right, int pack) {
                 row *b = tiles[right].data + k / pack;
                 int at = c * pack + k % pack;
                 if (pack == 2) total->floats[c] += widened(a->halves[k]) * widened(b->halves[at]);
+                else if (signed_left) total->sums[c] += (int8_t)a->bytes[k] * b->bytes[at];
                 else total->sums[c] += (uint32_t)(a->bytes[k] * (int8_t)b->bytes[at]);
             }
 }
 
-void emulated_amx_bf16(uint8_t sum, uint8_t left, uint8_t right) { multiply(sum, left, right, 2); }
+void emulated_amx_bf16(uint8_t sum, uint8_t left, uint8_t right) { multiply(sum, left, right, 2, 0); }
 
-void emulated_amx_int8(uint8_t sum, uint8_t left, uint8_t right) { multiply(sum, left, right, 4); }
+void emulated_amx_int8(uint8_t sum, uint8_t left, uint8_t right) { multiply(sum, left, right, 4, 0); }
+
+void emulated_amx_int8_signed(uint8_t sum, uint8_t left, uint8_t right) {
+    multiply(sum, left, right, 4, 1);
+}

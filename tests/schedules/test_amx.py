@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import hosts
 import numpy as np
@@ -54,7 +55,7 @@ def emulate(patch, folder):
         pytest.skip("the code around emulated AMX needs AVX-512 with bfloat16 and VNNI")
     hosts.run(folder, "cc", "-c", "-O2", "-fPIC", "-fwrapv", hosts.DATA / "amx.c")
     for name in amx.INSTRUCTIONS:
-        patch.setitem(amx.INSTRUCTIONS, name, f"emulated_{name.replace('-', '_')}")
+        patch.setitem(amx.INSTRUCTIONS, name, "emulated_" + re.sub(r"\W", "_", name))
     extra, features = str(folder / "amx.o"), executable.host_features
     patch.setattr(link, "link", lambda cc, code: link._shared_object(cc, "m.o", code, extra, "-lm"))
     patch.setattr(executable, "host_features", lambda support: features(support) | LACKING)

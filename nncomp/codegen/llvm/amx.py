@@ -9,6 +9,7 @@ from nncomp.codegen.llvm.arithmetic import memory_type
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.statements import MatrixInstruction
+from nncomp.ir.target import SIGNED_BY_UNSIGNED
 from nncomp.ir.types import bits
 from nncomp.runtime.features import ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 
@@ -21,6 +22,7 @@ INSTRUCTIONS = {
     "store": "llvm.x86.tilestored64",
     "amx-bf16": "llvm.x86.tdpbf16ps",
     "amx-int8": "llvm.x86.tdpbusd",
+    SIGNED_BY_UNSIGNED: "llvm.x86.tdpbsud",
 }
 REFUSAL = (
     "Linux does not let this process use AMX, as when a thread has a small signal stack. "

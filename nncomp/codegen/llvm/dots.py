@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from nncomp.codegen.llvm.abi import BYTE, INT32, call, lanes_of, splat
 from nncomp.ir.kernel.kernel import Kernel
-from nncomp.ir.target import DOT_EXTENSIONS, MATRIX_EXTENSIONS, Target
+from nncomp.ir.target import DOT_EXTENSIONS, MATRIX_EXTENSIONS, SIGNED_BY_UNSIGNED, Target
 
 _INT16 = ir.IntType(16)
 
@@ -41,10 +41,12 @@ _PAIR_SUMS = {
 
 def extensions_used(kernels: Collection[Kernel], target: Target) -> tuple[str, ...]:
     primitives = {name: name for name in MATRIX_EXTENSIONS.values()}
+    primitives[SIGNED_BY_UNSIGNED] = MATRIX_EXTENSIONS["uint8"]
     for dtype in DOT_EXTENSIONS:
         if extension := target.dot_extension(dtype):
             primitives[f"dot.{dtype}"] = extension
-    return tuple(x for name, x in primitives.items() if any(k.mentions(name) for k in kernels))
+    used = (x for name, x in primitives.items() if any(k.mentions(name) for k in kernels))
+    return tuple(dict.fromkeys(used))
 
 
 def dot(

@@ -11,8 +11,8 @@ _WINDOW = "auto_pad dilations kernel_shape pads strides"
 _PRODUCT = "alpha transA transB"
 _QUANTIZING = "axis block_size output_dtype"
 
-# Each op, with its most inputs and its attributes. `accuracy_level` only allows less precision,
-# and ONNX Runtime itself reads neither `mask_index_type` nor RotaryEmbedding's `scale`.
+# Each op, with its most inputs and its attributes. ONNX Runtime itself reads neither
+# `mask_index_type` nor RotaryEmbedding's `scale`.
 SCHEMAS: dict[str, tuple[int | None, str]] = {
     "Attention": (7, f"{_SELF} qkv_hidden_sizes rotary_embedding_dim"),
     "BiasGelu": (2, ""),

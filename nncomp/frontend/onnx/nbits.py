@@ -10,6 +10,8 @@ from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
+_INT8_ACCURACY = 4  # the other levels allow 16-bit floats, which are no faster than float32
+
 
 def _bits(node: Node) -> int:
     if (bits := node.get("bits", 4)) not in (2, 4, 8):
@@ -36,7 +38,7 @@ def matmul(node: Node, x: Value, weights: Value, scales: Value, *optional: Value
     zeros, block_of_row, bias = (*optional, None, None, None)[:3]
     node.refuse("weight_prepacked")
     depth, columns, block = (node.attributes[name] for name in ("K", "N", "block_size"))
-    bits, blocks = _bits(node), dims.ceildiv(depth, block)
+    bits, blocks, stated = _bits(node), dims.ceildiv(depth, block), block
     if weights.shape not in [
         (columns, blocks, block * bits // 8),
         (columns, blocks * block * bits // 8),
@@ -61,7 +63,10 @@ def matmul(node: Node, x: Value, weights: Value, scales: Value, *optional: Value
         if block_of_row:
             scales, zeros, block = spread(scales), spread(zeros), 0
         real = ops.Dequantize(numbers, scales, zeros, 0, block, bits)
-    y = reductions.matmul(node, x, real)
+    rounds = node.get("accuracy_level") == _INT8_ACCURACY
+    y = reductions.any_rank(
+        x, real, lambda rows, matrix: (ops.RoundToInt8(rows, stated) if rounds else rows) @ matrix
+    )
     return y + bias if bias else y
 
 

@@ -14,6 +14,7 @@ from nncomp.frontend.torch import (  # noqa: F401
     linear_algebra,
     losses,
     ordering,
+    quantized,
     random,
     sampling,
     scattering,

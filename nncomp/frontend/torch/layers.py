@@ -9,6 +9,7 @@ import numpy as np
 
 from nncomp.frontend.common.norms import affine, statistics
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
+from nncomp.frontend.torch.quantized import as_dequantized
 from nncomp.ir import dims, ops
 from nncomp.ir.ops.compositions import positions_of_maxima
 from nncomp.ir.value import Value
@@ -18,6 +19,7 @@ from nncomp.runtime.errors import ModelError
 @converts("mm", "bmm", "matmul")
 def matmul(call: Call, left: Value, right: Value) -> Value:
     left = ops.reshape(left, (1, *left.shape)) if left.rank == 1 else left
+    right = as_dequantized(right)
     return left @ (ops.reshape(right, (*right.shape, 1)) if right.rank == 1 else right)
 
 

@@ -113,6 +113,7 @@ class MatrixInstruction:
     clear, load, store: one register.
     stream: load it, past the first-level cache.
     the name of a matrix extension: add the product of the last two registers to the first.
+    `SIGNED_BY_UNSIGNED`: likewise.
     """
 
     what: str

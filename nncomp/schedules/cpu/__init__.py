@@ -25,7 +25,11 @@ from nncomp.schedules.cpu.loops import emit_formula, emit_reduction
 
 SCHEDULES: dict[type[Value], list[Schedule]] = {
     ops.MatMul: [amx.matrix_matmul, packing.packing_matmul, thin.thin_matmul, matmul.tiled_matmul],
-    QuantizedMatMul: [int8_matmul.dot_matmul, quantized_matmul.unpacking_matmul],
+    QuantizedMatMul: [
+        amx.matrix_dot_matmul,
+        int8_matmul.dot_matmul,
+        quantized_matmul.unpacking_matmul,
+    ],
     ops.Conv: [
         depthwise.depthwise_conv,
         bands.in_bands,

@@ -28,6 +28,7 @@ from nncomp.schedules.cpu import matmul
 from nncomp.schedules.cpu.int8_rows import Int8Rows
 from nncomp.schedules.cpu.microkernels import MicroKernel, saturates
 from nncomp.schedules.cpu.tiles import LINE_BITS, Partition
+from nncomp.schedules.products import Patches
 
 _LINE = LINE_BITS // 8
 _TASK_STEPS = 512  # of the depth, over all the tiles of a task
@@ -132,12 +133,8 @@ class DotMatMul(matmul.TiledMatMul):
         """Rows from `first + start` of the result go to those from `start` of `tile.staged`."""
         lanes, steps = kernel.target.lanes, self.block // 4
         vectors, unroll = range(self.width // lanes), min(_UNROLL, steps)
-        places = [
-            [(start + row) * self.width + vector * lanes + lane(lanes) for vector in vectors]
-            for row in range(rows)
-        ]
-        for place in (place for row in places for place in row):
-            kernel.write(tile.staged, place, literal(0.0))
+        for row in range(rows):
+            self._clear(kernel, tile, start + row)
         prefetch = self._prefetcher(kernel, tile, rows, unroll)
         with kernel.loops(self.blocks) as at:
             block, rows_at = flatten(at, self.blocks), [first + start + n for n in range(rows)]
@@ -155,12 +152,33 @@ class DotMatMul(matmul.TiledMatMul):
             for step in kernel.unrolled(steps, unroll):
                 self.micro.step(kernel, sums, left, right, step)
             scales = self._scales(kernel, tile.panel, block)
-            for row, totals, own in zip(rows_at, sums, places):
-                row_scale = self._row_scale(kernel, row, at)
-                for total, place, scale in zip(totals, own, scales):
-                    factor = row_scale if scale is None else row_scale * scale
-                    earlier = kernel.read(tile.staged, place)
-                    kernel.write(tile.staged, place, fma(self._as_float(total), factor, earlier))
+            for row, totals in enumerate(sums):
+                self._add_scaled(kernel, tile, first, start + row, at, totals, scales)
+
+    def _places(self, kernel: KernelBuilder, row: Dim) -> list[Dim]:
+        lanes = kernel.target.lanes
+        return [row * self.width + at + lane(lanes) for at in range(0, self.width, lanes)]
+
+    def _clear(self, kernel: KernelBuilder, tile: matmul.Tile, row: Dim) -> None:
+        for place in self._places(kernel, row):
+            kernel.write(tile.staged, place, literal(0.0))
+
+    def _add_scaled(
+        self,
+        kernel: KernelBuilder,
+        tile: matmul.Tile,
+        first: Dim,
+        row: Dim,
+        at: Shape,
+        totals: Sequence[Expr],
+        scales: Sequence[Expr | None],
+    ) -> None:
+        """Add one block's sums to a row of the tile."""
+        row_scale = self._row_scale(kernel, first + row, at)
+        for total, place, scale in zip(totals, self._places(kernel, row), scales):
+            factor = row_scale if scale is None else row_scale * scale
+            earlier = kernel.read(tile.staged, place)
+            kernel.write(tile.staged, place, fma(self._as_float(total), factor, earlier))
 
     def _as_float(self, total: Expr) -> Expr:
         if self.dot_kind == "pairs":
@@ -241,7 +259,26 @@ def _dot_kind(target: Target) -> str:
     return "int8" if target.dot_extension("int8") else "uint8"
 
 
-def dot_matmul(node: QuantizedMatMul, target: Target, choices: Choices) -> Value | None:
+def _rounded_rows(left: Value, block: int, rounded: Callable[[Value], Value]) -> Value:
+    """Where the rows are a convolution's patches, each pixel is rounded once and not for each tap."""
+    match left:
+        case ops.Reshape(Patches(image, groups=1) as patches) if (
+            patches.shape[-1] % block == 0 and patches.shape[1] == left.shape[0]
+        ):
+            pixels = ops.Transpose(image, (0, *range(2, image.rank), 1))
+            words = rounded(ops.Reshape(pixels, (dims.product(pixels.shape[:-1]), image.shape[1])))
+            words = ops.Reshape(words, (*pixels.shape[:-1], words.shape[1]))
+            image = ops.Transpose(words, (0, image.rank - 1, *range(1, image.rank - 1)))
+            return ops.Reshape(taps := patches.rebuilt([image]), taps.shape[1:])
+    return rounded(left)
+
+
+def dot_matmul(
+    node: QuantizedMatMul,
+    target: Target,
+    choices: Choices,
+    make: Callable[[DotMatMul], Value] = lambda product: product,
+) -> Value | None:
     """The panels do not depend on the number of rows, so functions share them."""
     constants = [x.data for x in node.operands[1:] if isinstance(x, ops.Constant)]
     if not node.rounding or len(constants) < 3:
@@ -280,7 +317,9 @@ def dot_matmul(node: QuantizedMatMul, target: Target, choices: Choices) -> Value
 
     by_column = (scales == scales[:1]).all()
     product = DotMatMul(
-        Int8Rows(node.left, block, offset, kind == "pairs", norm),
+        _rounded_rows(
+            node.left, block, lambda x: Int8Rows(x, block, offset, kind == "pairs", norm)
+        ),
         panels,
         columns,
         tile_rows,
@@ -292,4 +331,4 @@ def dot_matmul(node: QuantizedMatMul, target: Target, choices: Choices) -> Value
         block,
         offset,
     )
-    return product * ops.constant(scales[0, 0], "float32") if by_column else product
+    return make(product) * ops.constant(scales[0, 0], "float32") if by_column else make(product)

@@ -68,6 +68,7 @@ def multiply(
     *,
     adds: bool = False,
     loads: tuple[str, str] = ("load", "load"),
+    instruction: str | None = None,
 ) -> None:
     """For `counts` of one or two registers each way, the sum over `depth` of
     `left(row, step) @ right(step, column)` replaces `result(row, column)`, or `adds` to it."""
@@ -75,7 +76,7 @@ def multiply(
     def emit(what: str, *registers: int, rows: Rows | None = None) -> None:
         kernel.append(MatrixInstruction(what, registers, rows))
 
-    extension = kernel.target.matrix_extension(dtype)
+    extension = instruction or kernel.target.matrix_extension(dtype)
     assert extension
     sums = {(r, c): 2 * r + c for r, c in itertools.product(*map(range, counts))}
     for place, total in sums.items():
