@@ -1,7 +1,8 @@
 """Rounds the operands of large products, and embedding tables, to a 16-bit type.
 
-Sums, norms and softmax stay float32. A rounded operand is written `Cast(Cast(x, narrow), "float32")`,
-so the evaluator shows the effect. Schedules look through the outer cast.
+Sums, norms and softmax stay float32. A rounded operand is written
+`Cast(Cast(x, narrow), "float32")`, so the evaluator shows the effect. Schedules look through the
+outer cast.
 """
 
 from collections.abc import Iterator

@@ -34,10 +34,17 @@ def move_integers(node: ops.View | ops.Pool) -> Value | None:
         return None
     if _is_uniform(source):
         return Dequantize(node.rebuilt([source.x]), source.scale, source.zero)
-    if isinstance(node, ops.Transpose) and not source.block:
+    if isinstance(node, ops.Transpose):
         full = (ops.reshape(x, (1,) * (node.rank - x.rank) + x.shape) for x in source.operands)
         x, scale, zero = (_transposed(node, x) for x in full)
-        return Dequantize(x, scale, zero)
+        if not source.block:
+            return Dequantize(x, scale, zero, bits=source.bits)
+        scale, zero = (
+            new if old.rank else old for new, old in zip((scale, zero), source.operands[1:])
+        )
+        return Dequantize(
+            x, scale, zero, node.permutation.index(source.axis), source.block, source.bits
+        )
     return None
 
 

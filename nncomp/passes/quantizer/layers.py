@@ -1,5 +1,6 @@
 """Finds the layers to quantise, and gives each its format."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
@@ -9,16 +10,20 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.ops.quantized import LONGEST_WEIGHTS, RoundToInt8
 from nncomp.ir.types import HALVES
 from nncomp.ir.value import Value
+from nncomp.passes.engine import rewrite, rule
 from nncomp.passes.quantizer.rounding import Format, Rounded, round_weights
 from nncomp.passes.settings import Quantization, current_settings, current_target
 from nncomp.passes.tied_weights import place
 from nncomp.passes.weight_only_quantization import FEWEST_WEIGHTS
+from nncomp.passes.weights import computed
 from nncomp.runtime.errors import unknown_name
+from nncomp.schedules import products
 from nncomp.schedules.cpu.microkernels import saturates
 from nncomp.schedules.products import narrowest
 
 # Smaller layers cost little, and are often a classifier or a router, which need their digits.
 _SMALLEST, _LEAST_DEPTH, _FEWEST_COLUMNS = 1 << 12, 32, 16
+_SAMPLED_ROWS = 256
 _INT4 = Format(4, block=32)
 
 
@@ -41,13 +46,41 @@ def matrix_of(layer: Value) -> np.ndarray | None:
     matrix = weights.data.T if isinstance(layer, ops.Gather) else weights.data
     depth, columns = matrix.shape
     large = matrix.size >= _SMALLEST and depth >= _LEAST_DEPTH and columns >= _FEWEST_COLUMNS
-    return matrix if large and np.isfinite(matrix).all() else None
+    if not (large and np.isfinite(matrix).all()):
+        return None
+    return matrix if isinstance(layer, ops.MatMul) or _is_embedding(matrix) else None
+
+
+def _is_embedding(matrix: np.ndarray) -> bool:
+    """Not if most of its numbers would vanish beside their row's largest, as beside a mask's."""
+    sizes = np.abs(matrix[:, :: dims.ceildiv(matrix.shape[1], _SAMPLED_ROWS)].astype(np.float32))
+    kept = np.count_nonzero(sizes > sizes.max(0) / 254)
+    return bool(2 * kept >= np.count_nonzero(sizes))
+
+
+@rule(ops.Conv)
+def convolve_patches(node: ops.Conv) -> Value | None:
+    """A dense convolution as a product of its patches (implicit im2col), to be quantised as one."""
+    options, weights = current_settings().quantization, narrowest(node.weights)
+    if not (options and isinstance(weights, ops.Constant)) or options.keeps(node.name):
+        return None
+    if node.groups > 1 or weights.data.shape[1] < _LEAST_DEPTH or node.dtype == "float64":
+        return None
+    padded = ops.pad(node.x, node.before, node.after)
+    padded, filters = products.with_whole_channels(padded, weights, 1, _LEAST_DEPTH)
+    patches, matrix = products.conv_as_product(node, padded, filters)
+    matrix = ops.cast(computed(ops.Reshape(matrix, matrix.shape[1:])), node.dtype)
+    product = ops.Reshape(patches, (patches.shape[1], matrix.shape[0])) @ matrix
+    if matrix_of(product) is None:
+        return None
+    return products.as_image(node, ops.Reshape(product, (1, *product.shape)))
 
 
 def quantize(graph: Graph) -> Graph:
     """Round the weights and activations of large layers, if the compile has `quantize=`."""
     if not (options := current_settings().quantization):
         return graph
+    graph = rewrite(graph, [convolve_patches])
     found = ((x, matrix_of(x)) for x in graph.values if not options.keeps(x.name))
     matrices = {layer: matrix for layer, matrix in found if matrix is not None}
     formats = _formats(matrices, options)
@@ -77,15 +110,18 @@ def with_weights(layer: Value, weights: Rounded) -> Value:
     if isinstance(layer, ops.Gather):
         result: Value = layer.rebuilt([weights.as_value(transposed=True), layer.indices])
     else:
-        block = weights.form.block or _activation_block(len(weights.integers), weights.form)
+        block = weights.form.block or _activation_block(layer.operands[0], weights.form)
         rows = RoundToInt8(ops.widened(layer.operands[0]), block)
         result = layer.rebuilt([rows, weights.as_value()])
     return ops.cast(result, layer.dtype)
 
 
-def _activation_block(depth: int, form: Format) -> int:
+def _activation_block(rows: Value, form: Format) -> int:
     """A longer block is faster, and a shorter one confines an outlier to fewer neighbours."""
-    return 64 if form.norm or -depth % 128 >= 64 else 128
+    longest = 64 if form.norm else 128
+    if isinstance(rows, ops.Reshape) and isinstance(rows.x, products.Patches):
+        return math.gcd(longest, dims.typical(rows.x.shape[-1]))  # so that no block spans pixels
+    return 64 if -dims.typical(rows.shape[-1]) % longest >= 64 else longest
 
 
 def check_layer_names(graphs: Iterable[Graph], options: Quantization) -> None:

@@ -1,8 +1,8 @@
 """The product of rows in int8 blocks and weights of 2, 4 or 8 bits, on the dot instructions.
 
 The register tile adds up one block of the depth in integers, which is exact. Then it scales those
-sums and adds them to floats in the first-level cache. Weights of few bits are unpacked in registers,
-so one row or a thousand read each weight from memory once for each block of rows.
+sums and adds them to floats in the first-level cache. Weights of few bits are unpacked in
+registers, and all the tiles of a block of rows take one panel in turn, so memory is read once.
 
 Without VNNI, x86 keeps a block's sums in 16 bits, which takes two instructions for 32 products
 rather than three. `LONGEST_WEIGHTS` tells why those sums fit.
@@ -260,7 +260,7 @@ def _dot_kind(target: Target) -> str:
 
 
 def _rounded_rows(left: Value, block: int, rounded: Callable[[Value], Value]) -> Value:
-    """Where the rows are a convolution's patches, each pixel is rounded once and not for each tap."""
+    """Where the rows are a convolution's patches, each pixel is rounded once for all its taps."""
     match left:
         case ops.Reshape(Patches(image, groups=1) as patches) if (
             patches.shape[-1] % block == 0 and patches.shape[1] == left.shape[0]
