@@ -10,7 +10,7 @@ rather than three. `LONGEST_WEIGHTS` tells why those sums fit.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -120,6 +120,7 @@ class DotMatMul(matmul.TiledMatMul):
             first_row, height = row_tiles.locate(tile.number)
             corner = kernel.bind(first_row, rows), tile.panel
             self._prefetch_results(kernel, corner, height)
+            tile = replace(tile, staged=kernel.allocate(2 * self._zeros))
             self._add_blocks(kernel, tile, corner[0], height)
             self._store(kernel, corner, height, tile.staged)
 
@@ -155,13 +156,19 @@ class DotMatMul(matmul.TiledMatMul):
             for row, totals in enumerate(sums):
                 self._add_scaled(kernel, tile, first, start + row, at, totals, scales)
 
+    @property
+    def _zeros(self) -> int:
+        """Where a tile of zeros lies, to which the first block is added. If every block read one
+        place, LLVM would move the floats to registers, and then spill them."""
+        return self.tile_rows * self.width
+
     def _places(self, kernel: KernelBuilder, row: Dim) -> list[Dim]:
         lanes = kernel.target.lanes
         return [row * self.width + at + lane(lanes) for at in range(0, self.width, lanes)]
 
     def _clear(self, kernel: KernelBuilder, tile: matmul.Tile, row: Dim) -> None:
         for place in self._places(kernel, row):
-            kernel.write(tile.staged, place, literal(0.0))
+            kernel.write(tile.staged, self._zeros + place, literal(0.0))
 
     def _add_scaled(
         self,
@@ -175,9 +182,10 @@ class DotMatMul(matmul.TiledMatMul):
     ) -> None:
         """Add one block's sums to a row of the tile."""
         row_scale = self._row_scale(kernel, first + row, at)
+        later = dims.minimum(flatten(at, self.blocks), 1)
         for total, place, scale in zip(totals, self._places(kernel, row), scales):
             factor = row_scale if scale is None else row_scale * scale
-            earlier = kernel.read(tile.staged, place)
+            earlier = kernel.read(tile.staged, place + (1 - later) * self._zeros)
             kernel.write(tile.staged, place, fma(self._as_float(total), factor, earlier))
 
     def _as_float(self, total: Expr) -> Expr:
