@@ -1,6 +1,7 @@
 """C programs that run compiled models, on this CPU or under an emulator."""
 
 import platform
+import re
 import shutil
 import subprocess
 import zipfile
@@ -9,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from nncomp.codegen import link
+from nncomp.codegen.llvm import amx
 from nncomp.runtime.loading import read_manifest
 
 DATA = Path(__file__).with_name("data")
@@ -55,6 +58,15 @@ def run(folder, *command):
     if result.returncode:
         raise ChildProcessError(f"status {result.returncode}: {result.stderr.decode()}")
     return result.stdout
+
+
+def emulate_amx(patch, folder):
+    """Artifacts then call C functions in place of AMX's instructions."""
+    run(folder, "cc", "-c", "-O2", "-fPIC", "-fwrapv", DATA / "amx.c")
+    for name in amx.INSTRUCTIONS:
+        patch.setitem(amx.INSTRUCTIONS, name, "emulated_" + re.sub(r"\W", "_", name))
+    extra = str(folder / "amx.o")
+    patch.setattr(link, "link", lambda cc, code: link._shared_object(cc, "m.o", code, extra, "-lm"))
 
 
 def run_c(folder, headers, body, *libraries, options=()):

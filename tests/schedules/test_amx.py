@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 
 import hosts
 import numpy as np
@@ -28,8 +27,6 @@ from support import (
 
 import nncomp
 from nncomp import runtime
-from nncomp.codegen import link
-from nncomp.codegen.llvm import amx
 from nncomp.codegen.llvm.build import emit_module
 from nncomp.codegen.llvm.objects import Objects
 from nncomp.examples import small_cnn, small_transformer
@@ -53,11 +50,8 @@ left_types = st.sampled_from(["bfloat16", "uint8"])
 def emulate(patch, folder):
     if LACKING - {"amx-bf16", "amx-int8"}:
         pytest.skip("the code around emulated AMX needs AVX-512 with bfloat16 and VNNI")
-    hosts.run(folder, "cc", "-c", "-O2", "-fPIC", "-fwrapv", hosts.DATA / "amx.c")
-    for name in amx.INSTRUCTIONS:
-        patch.setitem(amx.INSTRUCTIONS, name, "emulated_" + re.sub(r"\W", "_", name))
-    extra, features = str(folder / "amx.o"), executable.host_features
-    patch.setattr(link, "link", lambda cc, code: link._shared_object(cc, "m.o", code, extra, "-lm"))
+    hosts.emulate_amx(patch, folder)
+    features = executable.host_features
     patch.setattr(executable, "host_features", lambda support: features(support) | LACKING)
 
 

@@ -219,3 +219,14 @@ def test_text_of_a_dequantize_without_blocks_parses():
     assert ", 0, 0, 4)" in text
     parsed = parse_graph(text.replace(", 0, 0, 4)", ")"))
     assert_close(evaluate(parsed, {})["y0"], evaluate(graph, {})["y0"])
+
+
+@pytest.mark.parametrize(("level", "op"), [(4, "DotMatMul"), (1, "UnpackingMatMul")])
+def test_the_accuracy_level_chooses_the_arithmetic(level, op):
+    inputs = [(3, 500), random_bytes(200, 16, 16), (200, 16), random_bytes(200, 8)]
+    attributes = {"K": 500, "N": 200, "block_size": 32, "accuracy_level": level}
+    model, feeds = contrib_model("MatMulNBits", inputs, **attributes)
+    graph, variable = with_constants(model, feeds, "x0")
+    assert op in ops_in(program_of(graph))
+    actual = nncomp.compile(graph).load().run(variable)["y0"]
+    assert_close(actual, onnxruntime_outputs(model, feeds)["y0"], 1e-2 if level == 4 else 1e-5)

@@ -52,10 +52,10 @@ def matrix_of(layer: Value) -> np.ndarray | None:
 
 
 def _is_embedding(matrix: np.ndarray) -> bool:
-    """Not if most of its numbers would vanish beside their row's largest, as beside a mask's."""
+    """Not if many of its numbers would vanish beside their row's largest, as beside a mask's."""
     sizes = np.abs(matrix[:, :: dims.ceildiv(matrix.shape[1], _SAMPLED_ROWS)].astype(np.float32))
     kept = np.count_nonzero(sizes > sizes.max(0) / 254)
-    return bool(2 * kept >= np.count_nonzero(sizes))
+    return bool(kept >= 0.6 * np.count_nonzero(sizes))
 
 
 @rule(ops.Conv)
