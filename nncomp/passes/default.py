@@ -10,6 +10,7 @@ from nncomp.passes.precision import lower_precision
 from nncomp.passes.projections import merge_projections
 from nncomp.passes.quantization import find_integer_products
 from nncomp.passes.quantizer import quantize
+from nncomp.passes.quantizer.balancing import balance_features
 from nncomp.passes.recognize import recognize
 from nncomp.passes.select import match_signs, select_schedules
 from nncomp.passes.simplify import simplify
@@ -32,6 +33,7 @@ def default_pipeline() -> Pipeline:
             merge_duplicates,
             recognize,
             fold_scales,
+            balance_features,
             # These fit the graph to the target.
             quantize,
             Pass("find_quantized_products", find_integer_products),

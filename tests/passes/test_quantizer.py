@@ -154,3 +154,11 @@ def test_the_flags(command, tmp_path):
     actual, expected = nncomp.load_module(tmp_path / "m.nnc").run(inputs), evaluate(graph, inputs)
     y, z = (relative_error(np.asarray(actual[name]), expected[name]) for name in "yz")
     assert y < 1e-6 and 1e-3 < z < 0.02
+
+
+def test_features_of_very_different_sizes():
+    sizes = np.where(np.arange(256) % 9, 1, 10 ** RANDOM.uniform(-4, 4, 256)).astype(np.float32)
+    x, matrix = normal(3, 256) * sizes, normal(256, 64) / sizes[:, None]
+    given = ops.Input("x", "float32", x.shape)
+    module = nncomp.compile(Graph([given], {"y": given @ ops.Constant(matrix)}), quantize="int8")
+    assert 1e-3 < relative_error(module.load()(x).numpy(), x @ matrix) < 0.04

@@ -64,7 +64,11 @@ def convolve_patches(node: ops.Conv) -> Value | None:
     options, weights = current_settings().quantization, narrowest(node.weights)
     if not (options and isinstance(weights, ops.Constant)) or options.keeps(node.name):
         return None
-    if node.groups > 1 or weights.data.shape[1] < _LEAST_DEPTH or node.dtype == "float64":
+    if (
+        node.groups > 1
+        or weights.data.shape[1] < _LEAST_DEPTH
+        or node.dtype in ("float64", "int32")
+    ):
         return None
     padded = ops.pad(node.x, node.before, node.after)
     padded, filters = products.with_whole_channels(padded, weights, 1, _LEAST_DEPTH)

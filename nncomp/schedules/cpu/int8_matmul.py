@@ -281,6 +281,25 @@ def _rounded_rows(left: Value, block: int, rounded: Callable[[Value], Value]) ->
     return rounded(left)
 
 
+def _with_one_offset(
+    numbers: np.ndarray, zeros: np.ndarray, bits: int, kind: str
+) -> tuple[np.ndarray, np.ndarray, int] | None:
+    """Numbers to store, lifts and an offset, such that number + lift - offset is each weight."""
+    middle = 1 << bits - 1
+    if not zeros.ndim and int(numbers.max()) - middle < int(zeros) <= int(numbers.min()) + middle:
+        offset = 0 if (kind, bits) == ("int8", 8) else middle
+        return numbers - zeros + np.uint8(offset), np.zeros((), np.uint8), offset
+    if bits < 8 and zeros.max() <= (offset := 2 * middle - 1):
+        return numbers, np.atleast_3d(offset - zeros), offset
+    return None
+
+
+def _panels(numbers: np.ndarray, bits: int, width: int) -> Value:
+    fields = numbers.reshape(-1, 8 // bits, 4, numbers.shape[-1]).swapaxes(0, 1)
+    packed = np.bitwise_or.reduce([x << place * bits for place, x in enumerate(fields)])
+    return matmul.pack_panels(ops.Constant(packed.reshape(-1, numbers.shape[-1])), 4, width)
+
+
 def dot_matmul(
     node: QuantizedMatMul,
     target: Target,
@@ -292,42 +311,30 @@ def dot_matmul(
     if not node.rounding or len(constants) < 3:
         return None
     (numbers, scales, zeros), columns, bits = constants, node.shape[1], node.bits
-    numbers, kind, middle = numbers.reshape(-1, columns), _dot_kind(target), 1 << bits - 1
-    lifts: np.ndarray = np.zeros((), np.uint8)
-    if not zeros.ndim and int(zeros) - int(numbers.min()) <= middle > int(numbers.max()) - int(
-        zeros
-    ):
-        offset = 0 if (kind, bits) == ("int8", 8) else middle
-        numbers = numbers - zeros + np.uint8(offset)
-    elif bits < 8 and zeros.max() < 2 * middle:
-        offset = 2 * middle - 1
-        lifts = np.broadcast_to(offset - zeros, scales.shape)
-    else:
+    kind, block, norm = _dot_kind(target), node.rounding, 0
+    if not (found := _with_one_offset(numbers.reshape(-1, columns), zeros, bits, kind)):
         return None
-    block, norm = node.rounding, 0
-    if kind == "pairs":
-        block, norm = (
-            (min(block, 64), (1 << 15) // LONGEST_WEIGHTS) if bits == 8 else (min(block, 32), 0)
-        )
-        if norm and half_norms((numbers ^ 128).view(np.int8), block).max() > LONGEST_WEIGHTS:
+    numbers, lifts, offset = found
+    if (halved := kind == "pairs") and bits < 8:
+        block = min(block, 32)  # 16 products of 15 and 127 fit in 16 bits
+    elif halved:
+        block, norm = min(block, 64), (1 << 15) // LONGEST_WEIGHTS
+        if half_norms((numbers ^ 128).view(np.int8), block).max() > LONGEST_WEIGHTS:
             return None
 
-    micro = _MICRO_KERNELS[kind]
-    vectors = 4 if target.vector_registers > 16 and kind != "pairs" else 2
-    vectors = min(vectors, dims.ceildiv(columns, target.lanes))
-    tile_rows, width = micro.tallest(target, vectors), vectors * target.lanes
-    fields = numbers.reshape(-1, 8 // bits, 4, columns).swapaxes(0, 1)
-    packed = np.bitwise_or.reduce([x << place * bits for place, x in enumerate(fields)])
-    panels = matmul.pack_panels(ops.Constant(packed.reshape(-1, columns)), 4, width)
+    vectors = min(target.vector_registers // 8, dims.ceildiv(columns, target.lanes))
+    vectors = min(vectors, 2) if halved else vectors  # its products pass through a register
+    tile_rows, width = _MICRO_KERNELS[kind].tallest(target, vectors), vectors * target.lanes
+    panels = _panels(numbers, bits, width)
 
     def by_panel(x: np.ndarray) -> Value:
-        return matmul.pack_panels(ops.Constant(x[:, 0]), 1, width) if x.ndim else ops.Constant(x)
+        if not x.ndim:
+            return ops.Constant(x)
+        return matmul.pack_panels(ops.Constant(np.broadcast_to(x, scales.shape)[:, 0]), 1, width)
 
     by_column = (scales == scales[:1]).all()
     product = DotMatMul(
-        _rounded_rows(
-            node.left, block, lambda x: Int8Rows(x, block, offset, kind == "pairs", norm)
-        ),
+        _rounded_rows(node.left, block, lambda x: Int8Rows(x, block, offset, halved, norm)),
         panels,
         columns,
         tile_rows,
