@@ -106,6 +106,6 @@ def keep_table_quantized(node: ops.Gather) -> Value | None:
         whole = ops.broadcast(x, replaced(x.shape, node.axis, table.shape[node.axis]))
         return node.rebuilt([whole, node.indices])
 
-    taken = [rows_of(x) if x.rank else x for x in table.operands]
+    x, scale, zero = (rows_of(x) if x.rank else x for x in table.operands)
     axis = table.axis + node.indices.rank - 1 if table.block else 0
-    return ops.cast(ops.Dequantize(*taken, axis, table.block, table.bits), node.dtype)
+    return ops.cast(ops.Dequantize(x, scale, zero, axis, table.block, table.bits), node.dtype)

@@ -20,7 +20,7 @@ def dequantize(
     if x.dtype == zero.dtype and x.dtype in INT8S and len(partial) <= 1:
         axis, block = next(((at, blocks[at]) for at in partial), (0, 0))
         bits = 0 if None in (least, most) else (most - least).bit_length()
-        return ops.Dequantize(x, scale, zero, axis, *dims.static([block]), bits)
+        return ops.Dequantize(x, scale, zero, axis, dims.static([block])[0], bits)
     split = [size for pair in zip(counts, blocks) for size in pair]
     each = [size for count in counts for size in (count, 1)]
     centered = call.value(ops.reshape(x, split)) - call.value(

@@ -44,9 +44,9 @@ def round_weights(matrix: np.ndarray, form: Format) -> Rounded:
     integers, scales = np.empty((depth, columns), np.int8), np.empty((count, columns), np.float32)
     for start in range(0, columns, _COLUMNS_AT_ONCE):
         part = np.s_[:, start : start + _COLUMNS_AT_ONCE]
-        blocks = np.zeros((count * block, matrix[part].shape[1]), np.float32)
-        blocks[:depth] = matrix[part]
-        blocks = blocks.reshape(count, block, -1)
+        padded = np.zeros((count * block, matrix[part].shape[1]), np.float32)
+        padded[:depth] = matrix[part]
+        blocks = padded.reshape(count, block, -1)
         scales[part] = choose_scales(blocks, form)
         levels = nearest_levels(blocks, scales[part][:, None], form)
         integers[part] = levels.reshape(count * block, -1)[:depth]
@@ -79,7 +79,7 @@ def _least_squares_scales(blocks: np.ndarray, peaks: np.ndarray, form: Format) -
     relative = blocks / -peaks[:, None]  # so that no square overflows
     best, most = np.full_like(peaks, 1 / 8), np.zeros_like(peaks)
     for level in _PEAK_LEVELS:
-        levels = nearest_levels(relative, np.float32(1 / level), form)
+        levels = nearest_levels(relative, np.array(1 / level, np.float32), form)
         overlap = np.einsum("bkn,bkn->bn", levels, relative)
         fitted = overlap / np.maximum(np.einsum("bkn,bkn->bn", levels, levels), 1)
         explained = fitted * overlap

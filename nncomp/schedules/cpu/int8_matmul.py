@@ -236,18 +236,19 @@ class DotMatMul(matmul.TiledMatMul):
         """What to prefetch at each step. A short tile asks for its own panel a little ahead, and
         tall ones each ask for a share of the next panel."""
         per_pass = unroll * self.width * self.bits // 2  # bytes
-        lines, panel, start = dims.ceildiv(per_pass, _LINE), tile.panel, _BYTES_AHEAD
+        lines, panel = dims.ceildiv(per_pass, _LINE), tile.panel
+        start: Dim = _BYTES_AHEAD
         share: Dim = per_pass
         if rows > _FEW_ROWS:
-            known = isinstance(count := dims.ceildiv(self.shape[0], self.tile_rows), int)
-            tiles = min(dims.typical(count), self.block_tiles) if known else _TILES_IF_SYMBOLIC
+            count = dims.ceildiv(self.shape[0], self.tile_rows)
+            tiles = min(count, self.block_tiles) if isinstance(count, int) else _TILES_IF_SYMBOLIC
             lines = dims.ceildiv(lines, max(tiles, 1))
             share = dims.minimum(dims.ceildiv(per_pass, tile.block_size), lines * _LINE)
             share = kernel.bind(share, lines * _LINE + 1)
             panel, start = panel + 1, tile.in_block * (self.depth // 4 // unroll) * share
 
         def prefetch(step: Dim) -> None:
-            for line in range(*dims.static([step % unroll]), lines, unroll):
+            for line in range(dims.static([step % unroll])[0], lines, unroll):
                 kernel.prefetch(
                     self.panels, (panel, 0, start + step // unroll * share + line * _LINE)
                 )
@@ -310,7 +311,7 @@ def dot_matmul(
     constants = [x.data for x in node.operands[1:] if isinstance(x, ops.Constant)]
     if not node.rounding or len(constants) < 3:
         return None
-    (numbers, scales, zeros), columns, bits = constants, node.shape[1], node.bits
+    (numbers, scales, zeros), (columns,), bits = constants, dims.static(node.shape[1:]), node.bits
     kind, block, norm = _dot_kind(target), node.rounding, 0
     if not (found := _with_one_offset(numbers.reshape(-1, columns), zeros, bits, kind)):
         return None

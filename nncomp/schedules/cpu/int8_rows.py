@@ -8,6 +8,7 @@ Weights are stored plus an `offset`, since x86 multiplies unsigned bytes by sign
 sum starts at `-offset * sum(integers)`, which takes that off again.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 
@@ -69,7 +70,7 @@ class Int8Rows(ops.Scheduled):
         halves = -self.offset * integers.reshape(*x.shape[:2], self.block // 4, 2, 2).sum((2, 4))
         firsts = halves.astype(np.int16) if self.halved else halves.sum(-1).astype(np.int32)
         parts = (
-            np.ascontiguousarray(y).reshape(len(x), dims.product(y.shape[1:])).view(np.int32)
+            np.ascontiguousarray(y).reshape(len(x), math.prod(y.shape[1:])).view(np.int32)
             for y in (integers, scales, firsts)
         )
         words = np.concatenate(list(parts), 1)
