@@ -47,7 +47,7 @@ def quantization_of(
     mode: str | None, calibration: Any = None, keep_float: Any = ()
 ) -> Quantization | None:
     several = isinstance(keep_float, Iterable) and not isinstance(keep_float, str)
-    names = tuple(keep_float) if several else (keep_float,)
+    names = tuple(keep_float) if several else () if keep_float is None else (keep_float,)
     if mode is None and (names or calibration is not None):
         raise InputError(f"{'keep_float' if names else 'calibration'} needs quantize as well")
     return None if mode is None else Quantization(mode, calibration, names)
