@@ -10,6 +10,8 @@ from nncomp.passes.pipeline import Pass, Pipeline
 from nncomp.passes.precision import lower_precision
 from nncomp.passes.projections import merge_projections
 from nncomp.passes.quantization import find_integer_products
+from nncomp.passes.quantizer import quantize
+from nncomp.passes.quantizer.balancing import balance_features
 from nncomp.passes.recognize import recognize
 from nncomp.passes.select import match_signs, select_schedules
 from nncomp.passes.simplify import simplify
@@ -36,6 +38,9 @@ def default_pipeline() -> Pipeline:
             push_slices,
             # These fit the graph to the target.
             skip_padding,
+            balance_features,
+            quantize,
+            Pass("find_quantized_products", find_integer_products),
             merge_projections,
             match_signs,
             lower_precision,

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from nncomp.codegen.llvm.abi import BYTE, INT32, call, lanes_of, splat
 from nncomp.ir.kernel.kernel import Kernel
-from nncomp.ir.target import DOT_EXTENSIONS, MATRIX_EXTENSIONS, Target
+from nncomp.ir.target import DOT_EXTENSIONS, MATRIX_EXTENSIONS, SIGNED_BY_UNSIGNED, Target
 
 _INT16 = ir.IntType(16)
 
@@ -41,10 +41,12 @@ _PAIR_SUMS = {
 
 def extensions_used(kernels: Collection[Kernel], target: Target) -> tuple[str, ...]:
     primitives = {name: name for name in MATRIX_EXTENSIONS.values()}
+    primitives[SIGNED_BY_UNSIGNED] = MATRIX_EXTENSIONS["uint8"]
     for dtype in DOT_EXTENSIONS:
         if extension := target.dot_extension(dtype):
             primitives[f"dot.{dtype}"] = extension
-    return tuple(x for name, x in primitives.items() if any(k.mentions(name) for k in kernels))
+    used = (x for name, x in primitives.items() if any(k.mentions(name) for k in kernels))
+    return tuple(dict.fromkeys(used))
 
 
 def dot(
@@ -58,10 +60,12 @@ def dot(
     """With no extension for the type, uint8 on the left works anywhere, and int16 on x86."""
     lanes = lanes_of(total)
     words = [splat(builder, word, lanes) for word in (left, right)]
-    if kind == "pmaddubsw":
+    if kind in ("pmaddubsw", "pairs"):
         pairs, ones = ir.VectorType(_INT16, 2 * lanes), splat(builder, _INT16(1), 2 * lanes)
         operands = [builder.bitcast(word, ir.VectorType(BYTE, 4 * lanes)) for word in words]
         sums = call(builder, _BYTE_PAIR_SUMS[lanes], pairs, operands)
+        if kind == "pairs":
+            return builder.bitcast(builder.add(builder.bitcast(total, pairs), sums), total.type)
         return builder.add(total, call(builder, _PAIR_SUMS[lanes], total.type, [sums, ones]))
     if kind == "int16":
         operands = [builder.bitcast(word, ir.VectorType(_INT16, 2 * lanes)) for word in words]

@@ -13,6 +13,7 @@ from nncomp.schedules.cpu import (
     conv,
     depthwise,
     few_filters,
+    int8_matmul,
     loops,
     matmul,
     packed_attention,
@@ -35,7 +36,11 @@ SCHEDULES: dict[type[Value], list[Schedule]] = {
         paired.paired_matmul,
         matmul.tiled_matmul,
     ],
-    QuantizedMatMul: [quantized_matmul.unpacking_matmul],
+    QuantizedMatMul: [
+        amx.matrix_dot_matmul,
+        int8_matmul.dot_matmul,
+        quantized_matmul.unpacking_matmul,
+    ],
     ops.Conv: [
         depthwise.depthwise_conv,
         bands.in_bands,
