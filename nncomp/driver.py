@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from nncomp.calibration import calibrate
 from nncomp.codegen import link
 from nncomp.codegen.artifact import Artifact, Listing, merge
 from nncomp.codegen.attachments import checked_metadata, read_attachments
@@ -144,6 +145,7 @@ def compile(
     quantize: str | None = None,
     calibration: Iterable[Mapping[str, Any]] | None = None,
     keep_float: Sequence[str] = (),
+    max_error: float | None = None,
     backend: str = "llvm",
     tune: bool | str | os.PathLike[str] = False,
     passes: Iterable[Any] | None = None,
@@ -171,6 +173,7 @@ def compile(
     quantize: "int8" or "int4" rounds the weights of large layers, which then multiply integers.
     calibration: typical inputs, each a mapping from names to arrays, which guide that rounding.
     keep_float: layers that it leaves alone, by their names or their modules'. `*` is any text.
+    max_error: keep more layers in float, until the outputs on `calibration` are this close.
     tune: time many schedules for each product. A path names the cache of results.
     backend: "numba" emits CPU kernels as plain numba loops, which are slow but independent.
     passes: in place of `nncomp.passes.default_pipeline()`.
@@ -183,7 +186,7 @@ def compile(
         raise InputError("target is a name, or a list of one or more")
     report, hooks = progress or (lambda *_: None), list(hooks)
     pipeline = default_pipeline() if passes is None else Pipeline(passes)
-    quantization = quantization_of(quantize, calibration, keep_float)
+    quantization = quantization_of(quantize, calibration, keep_float, max_error)
     plans = [
         _plan(compile_settings(x, precision, backend, quantization), pipeline, tune, report)
         for x in names
@@ -212,6 +215,8 @@ def compile(
     graphs, own_texts = _load_functions(model, options, {} if state is None else state)
     if quantization:
         check_layer_names(graphs.values(), quantization)
+        quantization = calibrate(graphs, pipeline, quantization, [x for x, _ in plans], report)
+        plans = [(dataclasses.replace(x, quantization=quantization), own) for x, own in plans]
     artifacts = []
     for name, (settings, own), end in zip(names, plans, back_ends):
         subfolder = folder_of(name) if len(names) > 1 else ""
@@ -225,6 +230,8 @@ def compile(
                 folder.add_program(program)
             next_stage()
             notes = precision_notes(precision, settings.target)
+            if quantization and quantization.keep_float and max_error:
+                notes.append(f"Kept in float: {', '.join(map(repr, quantization.keep_float))}.")
             listing = folder.add_listing if folder else None
             artifacts.append(end.build(program, settings.target, notes, listing))
     return merge(artifacts, own_texts | texts, attached)

@@ -15,13 +15,13 @@ from nncomp.frontend.common.files import (
     LFS_ADVICE,
     LFS_POINTER,
     file_beside,
-    fingerprint,
     read_text,
 )
 from nncomp.ir import Graph, parse_graph
 from nncomp.ir.kernel.text import format_kernel
 from nncomp.ir.program import Program
 from nncomp.ir.text import format_keeping
+from nncomp.ir.types import fingerprint
 from nncomp.passes import PassRun
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import ModelError

@@ -11,7 +11,8 @@ import nncomp
 from nncomp import files
 from nncomp.cli import display, options, tensors
 from nncomp.cli.pipelines import PassNames, Plugins, Without, choose_pipeline
-from nncomp.runtime.errors import NncompError, unknown_name
+from nncomp.cli.quantizing import verify_quantized
+from nncomp.runtime.errors import InputError, NncompError, unknown_name
 from nncomp.tools.samples import relative_error
 
 
@@ -34,6 +35,7 @@ def compile_model(
     quantize: options.Quantize = None,
     calibration: options.Calibration = None,
     keep_float: options.KeepFloat = None,
+    max_error: options.MaxError = None,
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="TENSOR", help="Give only this output or inner tensor; repeatable."),
@@ -70,7 +72,8 @@ def compile_model(
     first = next(iter(models.values()))
     output = output or options.default_artifact(first.parent / f"{first.stem}.nnc")
     pipeline = choose_pipeline(plugin, passes, without)
-    options.check_output(output, *models.values(), *attach or (), *calibration or ())
+    samples = tensors.sample_files(calibration)
+    options.check_output(output, *models.values(), *attach or (), *samples)
     start = time.perf_counter()
     with display.compile_progress() as progress:
         artifact = nncomp.compile(
@@ -83,8 +86,9 @@ def compile_model(
             outputs=keep or None,
             precision=precision,
             quantize=quantize,
-            calibration=(tensors.read_arrays(x, ()) for x in calibration) if calibration else None,
+            calibration=tensors.read_samples(samples),
             keep_float=keep_float or (),
+            max_error=max_error,
             tune=tuning_cache or tune,
             backend=backend,
             passes=pipeline,
@@ -97,7 +101,7 @@ def compile_model(
     seconds = time.perf_counter() - start
     print(f"Wrote {output} ({display.size(output.stat().st_size)}) in {seconds:.1f} s")
     for note in artifact.notes:
-        print(note)
+        print(display.printable(note))
 
 
 def _pinned(models: dict[str, Path], shapes: dict[str, Any]) -> dict[str, Any]:
@@ -119,6 +123,10 @@ def verify(
     shape: options.ShapeTexts = None,
     target: options.TargetName = "cpu",
     precision: options.Precision = "float32",
+    quantize: options.Quantize = None,
+    calibration: options.Calibration = None,
+    keep_float: options.KeepFloat = None,
+    max_error: options.MaxError = None,
     tolerance: Annotated[
         float | None,
         typer.Option(min=0, help="The relative L2 error that passes: 1e-4, or 3e-2 below 32 bits."),
@@ -131,12 +139,24 @@ def verify(
         bool, typer.Option("--bisect", help="Name the first pass and firing that change a result.")
     ] = False,
 ) -> None:
-    """Compile a model and compare its outputs with the NumPy reference evaluator's."""
+    """Compile a model and compare its outputs with the NumPy reference evaluator's.
+
+    With --quantize, compare it with the float model, and list the layers that lose most.
+    """
     from nncomp import workbench
     from nncomp.ir import evaluate
     from nncomp.workbench.trial import default_tolerance
 
     pipeline = choose_pipeline(plugin, passes, without)
+    if quantize is not None:
+        if bisect or backend != "llvm":
+            raise InputError("--quantize goes with neither --bisect nor --backend")
+        given = {"quantize": quantize, "keep_float": keep_float or (), "max_error": max_error}
+        given |= {"target": target, "precision": precision, "passes": pipeline}
+        verify_quantized(model, shape, inputs, calibration, tolerance, given)
+        return
+    if calibration or keep_float or max_error is not None:
+        raise InputError("--calibration, --keep-float and --max-error need --quantize as well")
     graph, arrays = tensors.graph_and_inputs(model, shape, inputs)
     tolerance = default_tolerance(graph, precision) if tolerance is None else tolerance
     settings: dict[str, Any] = {"target": target, "precision": precision, "backend": backend}

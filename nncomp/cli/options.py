@@ -45,7 +45,14 @@ Quantize = Annotated[
 ]
 Calibration = Annotated[
     list[Path] | None,
-    typer.Option(metavar="IN.npz", help="One sample of inputs that guides --quantize; repeatable."),
+    typer.Option(
+        metavar="IN.npz",
+        help="Inputs that guide --quantize, or a folder of such files; repeatable.",
+    ),
+]
+MaxError = Annotated[
+    float | None,
+    typer.Option(help="Keep layers in float until --quantize has at most this relative error."),
 ]
 KeepFloat = Annotated[
     list[str] | None,

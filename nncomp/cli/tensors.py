@@ -1,7 +1,7 @@
 """Where the command line gets its inputs and puts its outputs."""
 
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,23 @@ def read_arrays(path: Path, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray
         ):
             arrays[spec.name] = arrays[spec.name].view(spec.dtype)
     return arrays
+
+
+def sample_files(paths: Sequence[Path] | None) -> list[Path]:
+    """A folder stands for its .npz files, in the order of their names."""
+    found = []
+    for path in paths or ():
+        inside = sorted(path.glob("[!.]*.[nN][pP][zZ]")) if path.is_dir() else [path]
+        if not inside:
+            raise InputError(f"the folder {path} has no .npz files")
+        found += inside
+    return found
+
+
+def read_samples(paths: Sequence[Path]) -> Iterator[dict[str, np.ndarray]] | None:
+    from nncomp.calibration.samples import Titled
+
+    return (Titled(read_arrays(x, ()), str(x)) for x in paths) if paths else None
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -1,8 +1,11 @@
 """The type of a tensor: element type, shape, and order in memory."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Polynomial, Shape
@@ -107,3 +110,10 @@ def replaced(items: Sequence[Dim], axis: int, item: Dim) -> Shape:
     result = list(items)
     result[axis] = item
     return tuple(result)
+
+
+def fingerprint(data: np.ndarray) -> str:
+    """This names a tensor by its content, so that it cannot be taken for another model's."""
+    digest = hashlib.sha256(f"{data.dtype.name}{data.shape}".encode())
+    digest.update(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:32]

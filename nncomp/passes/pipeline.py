@@ -16,7 +16,7 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.verifier import verify_change
 from nncomp.passes.engine import Firing, Rule, recording, rewrite
 from nncomp.passes.extensions import Extension
-from nncomp.passes.settings import ACTIVE, Settings, quantization_of
+from nncomp.passes.settings import Settings, active, quantization_of
 from nncomp.runtime.errors import InputError, ModelError, NncompError, unknown_name
 from nncomp.targets import resolve_target
 
@@ -144,9 +144,9 @@ def run_passes(
 
 
 def _run_pass(each: Pass, graph: Graph, settings: Settings, most: float = math.inf) -> PassRun:
-    token, start = ACTIVE.set(settings), time.perf_counter()
+    start = time.perf_counter()
     try:
-        with recording(most) as firings, dims.guessing(settings.guesses):
+        with active(settings), recording(most) as firings, dims.guessing(settings.guesses):
             result = each(graph)
         seconds = time.perf_counter() - start
         verify_change(graph, result)
@@ -154,8 +154,6 @@ def _run_pass(each: Pass, graph: Graph, settings: Settings, most: float = math.i
         raise
     except Exception as error:
         raise _blamed(each, error) from error
-    finally:
-        ACTIVE.reset(token)
     rerun = functools.partial(_run_pass, each, graph, settings)
     return PassRun(each.name, graph, result, seconds, tuple(firings), rerun)
 

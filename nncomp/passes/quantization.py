@@ -7,6 +7,7 @@ from nncomp.ir.types import INT8S
 from nncomp.ir.value import Value
 from nncomp.passes.cleanup import fold_constants
 from nncomp.passes.engine import has_one_user, rewrite, rule
+from nncomp.passes.settings import current_target
 from nncomp.passes.weight_only_quantization import keep_table_quantized, keep_weights_quantized
 
 _DEEPEST_PRODUCT = 1 << 15  # 255 * 255 times this still fits in int32
@@ -88,8 +89,11 @@ def multiply_integers(node: MatMul | Conv) -> Value | None:
         free = set(range(left.rank - 1)), set(range(right.rank)) - {right.rank - 2}
     elif node.weights.shape[1] != 1 or node.groups == 1:
         free = set(), {0}
-    else:  # depthwise has no depth to pack, and is faster in floats
-        return None
+    else:  # depthwise has no depth to pack, so it only reads bytes
+        if not _is_uniform(left) or node.dtype != "float32" or current_target().is_gpu:
+            return None
+        centered = ops.cast(left.x, node.dtype) - ops.cast(left.zero, node.dtype)
+        return node.rebuilt([centered, right * left.scale])
     if not all(map(_varies_only_along, (left, right), free)):
         return None
     scale = ops.widened(left.scale) * ops.widened(right.scale)

@@ -1,9 +1,11 @@
 """What a pass may ask about the compile that it is part of. So one pipeline serves every target."""
 
+import contextlib
 import contextvars
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 from nncomp.ir.graph import Graph
@@ -25,6 +27,10 @@ class Quantization:
     mode: str
     calibration: Iterable[Mapping[str, Any]] | None = None
     keep_float: tuple[str, ...] = ()
+    max_error: float | None = None
+    # Calibration's findings: Ranges of images by `value_keys`, and Rounded weights by fingerprint.
+    ranges: Mapping[str, Any] = field(default_factory=dict)
+    weights: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.mode not in QUANTIZE_MODES:
@@ -32,6 +38,8 @@ class Quantization:
             raise InputError(f"quantize={self.mode!r:.60} is not available; there are {known}")
         if not all(isinstance(name, str) and name for name in self.keep_float):
             raise InputError(f"keep_float is a list of layers' names, got {self.keep_float!r:.60}")
+        if (most := self.max_error) is not None and not (isinstance(most, Real) and most > 0):
+            raise InputError(f"max_error is a relative error above 0, got {most!r:.60}")
 
     @staticmethod
     def matches(pattern: str, name: str) -> bool:
@@ -44,13 +52,15 @@ class Quantization:
 
 
 def quantization_of(
-    mode: str | None, calibration: Any = None, keep_float: Any = ()
+    mode: str | None, calibration: Any = None, keep_float: Any = (), max_error: Any = None
 ) -> Quantization | None:
     several = isinstance(keep_float, Iterable) and not isinstance(keep_float, str)
     names = tuple(keep_float) if several else (keep_float,)
     if mode is None and (names or calibration is not None):
         raise InputError(f"{'keep_float' if names else 'calibration'} needs quantize as well")
-    return None if mode is None else Quantization(mode, calibration, names)
+    if max_error is not None and calibration is None:
+        raise InputError("max_error needs quantize, and calibration to measure the error on")
+    return None if mode is None else Quantization(mode, calibration, names, max_error)
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,15 @@ class Settings:
 
 
 ACTIVE: contextvars.ContextVar[Settings] = contextvars.ContextVar("settings")
+
+
+@contextlib.contextmanager
+def active(settings: Settings) -> Iterator[None]:
+    token = ACTIVE.set(settings)
+    try:
+        yield
+    finally:
+        ACTIVE.reset(token)
 
 
 def current_settings() -> Settings:

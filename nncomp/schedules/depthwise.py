@@ -47,11 +47,14 @@ class ScheduledDepthwise(ops.Scheduled, ops.Conv):
                     for offset in sorted(uses):
                         inside = None if interior else within([start + offset], self.x.shape[-1:])
                         index = (image, source, *row, start + offset)
-                        element = kernel.load(self.x, index, both(mask, inside)).cast(self.dtype)
+                        element = self._input(kernel, index, both(mask, inside))
                         seen = kernel.let(self._spread(masked(inside, element, 0), member))
                         for output, last in uses[offset]:
                             kernel.assign(sums[output], fma(seen, weights[last], sums[output]))
         return sums
+
+    def _input(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        return kernel.load(self.x, index, mask).cast(self.dtype)
 
     def _spread(self, vector: Expr, member: int) -> Expr:
         if (members := members_of(self)) == 1 or vector.lanes == 1:

@@ -8,9 +8,9 @@ from importlib import metadata
 from typing import Any
 
 from nncomp import driver, files
-from nncomp.frontend.common.files import fingerprint
 from nncomp.ir import Graph
 from nncomp.ir.text import format_keeping
+from nncomp.ir.types import fingerprint
 from nncomp.runtime import ArtifactError, Device, Module, load_module
 from nncomp.targets import resolve_target
 from nncomp.tools import cache_folder

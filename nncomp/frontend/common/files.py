@@ -1,11 +1,8 @@
 """Reads the files of a model, and names what is wrong with one."""
 
-import hashlib
 import os
 import re
 from pathlib import Path
-
-import numpy as np
 
 from nncomp.files import note_input
 from nncomp.runtime.errors import ModelError
@@ -13,13 +10,6 @@ from nncomp.runtime.errors import ModelError
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 LFS_ADVICE = "is a Git LFS pointer, not the data; fetch it with `git lfs pull`"
 _MOST_LINKS = 40  # in a chain, as on Linux
-
-
-def fingerprint(data: np.ndarray) -> str:
-    """Text names a stored tensor by its content, so it cannot take another model's."""
-    digest = hashlib.sha256(f"{data.dtype.name}{data.shape}".encode())
-    digest.update(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()[:32]
 
 
 def file_beside(model: Path, name: str) -> Path:

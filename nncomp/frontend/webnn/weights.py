@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from nncomp.frontend.common.files import file_beside, fingerprint, read_bytes, read_text
+from nncomp.frontend.common.files import file_beside, read_bytes, read_text
 from nncomp.frontend.webnn.arguments import FOUR_BIT_RANGES, require, stored_as
+from nncomp.ir.types import fingerprint
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import ModelError
 

@@ -9,13 +9,13 @@ import numpy as np
 import safetensors.numpy
 
 from nncomp import files
-from nncomp.frontend.common.files import fingerprint
 from nncomp.frontend.webnn.arguments import require, value_of
 from nncomp.frontend.webnn.network import MLOperand, Network, Operation, descriptor
 from nncomp.frontend.webnn.operators import spec_name
 from nncomp.frontend.webnn.reader import NAME
 from nncomp.frontend.webnn.weights import OWN_KEY, SHORT_TYPES, packed
 from nncomp.ir import ops
+from nncomp.ir.types import fingerprint
 
 _HEADING = 'webnn_graph "graph" v1'
 

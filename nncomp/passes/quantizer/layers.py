@@ -8,10 +8,11 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.ops.quantized import LONGEST_WEIGHTS, RoundToInt8
-from nncomp.ir.types import HALVES
+from nncomp.ir.types import HALVES, fingerprint
 from nncomp.ir.value import Value
 from nncomp.passes.engine import rewrite, rule
 from nncomp.passes.quantizer.rounding import Format, Rounded, round_weights
+from nncomp.passes.quantizer.static import with_static_scales
 from nncomp.passes.settings import Quantization, current_settings, current_target
 from nncomp.passes.tied_weights import place
 from nncomp.passes.weight_only_quantization import FEWEST_WEIGHTS
@@ -25,6 +26,8 @@ from nncomp.schedules.products import narrowest
 _SMALLEST, _LEAST_DEPTH, _FEWEST_COLUMNS = 1 << 12, 32, 16
 _SAMPLED_ROWS = 256
 _INT4 = Format(4, block=32)
+
+Layers = dict[Value, tuple[np.ndarray, Format]]  # with their matrices
 
 
 def matrix_of(layer: Value) -> np.ndarray | None:
@@ -64,7 +67,11 @@ def convolve_patches(node: ops.Conv) -> Value | None:
     options, weights = current_settings().quantization, narrowest(node.weights)
     if not (options and isinstance(weights, ops.Constant)) or options.keeps(node.name):
         return None
-    if node.groups > 1 or weights.data.shape[1] < _LEAST_DEPTH or node.dtype == "float64":
+    if (
+        node.groups > 1
+        or weights.data.shape[1] < _LEAST_DEPTH
+        or node.dtype in ("float64", "int32")
+    ):
         return None
     padded = ops.pad(node.x, node.before, node.after)
     padded, filters = products.with_whole_channels(padded, weights, 1, _LEAST_DEPTH)
@@ -80,20 +87,28 @@ def quantize(graph: Graph) -> Graph:
     """Round the weights and activations of large layers, if the compile has `quantize=`."""
     if not (options := current_settings().quantization):
         return graph
+    graph, layers = choose_layers(with_static_scales(graph, options), options)
+    rounded: dict[Hashable, Rounded] = {}
+
+    def change(old: Value, layer: Value) -> Value:
+        if old not in layers:
+            return layer
+        matrix, form = layers[old]
+        if (key := place(matrix)) not in rounded:
+            fitted = options.weights.get(fingerprint(matrix)) if options.weights else None
+            rounded[key] = fitted if fitted and fitted.form == form else round_weights(matrix, form)
+        return with_weights(layer, rounded[key])
+
+    return graph.map(change)
+
+
+def choose_layers(graph: Graph, options: Quantization) -> tuple[Graph, Layers]:
+    """The graph with its dense convolutions as products, and the layers to round in that."""
     graph = rewrite(graph, [convolve_patches])
     found = ((x, matrix_of(x)) for x in graph.values if not options.keeps(x.name))
     matrices = {layer: matrix for layer, matrix in found if matrix is not None}
     formats = _formats(matrices, options)
-    rounded: dict[Hashable, Rounded] = {}
-
-    def change(old: Value, layer: Value) -> Value:
-        if old not in matrices:
-            return layer
-        if (key := place(matrices[old])) not in rounded:
-            rounded[key] = round_weights(matrices[old], formats[key])
-        return with_weights(layer, rounded[key])
-
-    return graph.map(change)
+    return graph, {layer: (x, formats[place(x)]) for layer, x in matrices.items()}
 
 
 def _formats(matrices: dict[Value, np.ndarray], options: Quantization) -> dict[Hashable, Format]:

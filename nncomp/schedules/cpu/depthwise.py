@@ -5,12 +5,15 @@ It also takes groups of a few channels: each member in turn is spread over its g
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim
+from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import below
+from nncomp.ir.kernel.expressions import Expr, Mask, below
 from nncomp.ir.ops.indexing import within
 from nncomp.ir.target import Target
+from nncomp.ir.types import INT8S, TensorType
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
@@ -81,6 +84,24 @@ class DepthwiseConv(ScheduledDepthwise):
                     yield number * run, run, False
 
 
+class ByteDepthwiseConv(DepthwiseConv):
+    """It reads bytes, less `zero`, and widens them in registers. A sum of so few taps has no depth
+    for a dot instruction, and FMAs let the weights keep their digits."""
+
+    zero: float = 0.0
+
+    def infer(self) -> TensorType:
+        _, *others = self.arguments().values()
+        return ops.Conv(ops.Cast(self.x, "float32"), *others[:-1]).type
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return super().evaluate(operands[0] - np.float32(self.zero), operands[1])
+
+    def _input(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        element = super()._input(kernel, index, mask)
+        return element - self.zero if self.zero else element
+
+
 def _has_narrow_groups(node: ops.Conv, target: Target) -> bool:
     channels = (members := members_of(node)) * node.groups
     fits = members <= _MOST_MEMBERS and target.lanes % members == 0 and channels > target.lanes
@@ -92,4 +113,9 @@ def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | 
     suits = is_depthwise(node) or _has_narrow_groups(node, target)
     if not suits or members_of(node) * node.window.taps[-1] > _MOST_TAPS:
         return None
+    x, zero = node.x, 0.0
+    if isinstance(x, ops.Sub) and x.shape == x.left.shape and (number := ops.scalar(x.right)):
+        x, zero = x.left, number
+    if isinstance(x, ops.Cast) and x.x.dtype in INT8S:
+        return ByteDepthwiseConv(**node.arguments() | {"x": x.x}, zero=zero)
     return DepthwiseConv(**node.arguments())

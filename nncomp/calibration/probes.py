@@ -1,0 +1,62 @@
+"""Compiles variants of a model for this machine, and runs the samples through them."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from nncomp.calibration.samples import Arrays, Samples
+from nncomp.codegen.llvm.build import build_artifact
+from nncomp.ir import Graph
+from nncomp.ir.states import states_of, with_state_guards
+from nncomp.ir.value import Value
+from nncomp.lowering.program import make_program
+from nncomp.passes import Pipeline
+from nncomp.passes.cleanup import unify_symbols
+from nncomp.passes.pipeline import run_passes
+from nncomp.passes.settings import Settings
+from nncomp.runtime.errors import InputError
+from nncomp.targets import resolve_target
+
+Run = Callable[[str, Arrays], Arrays]  # a sample's title and inputs, to the outputs
+
+
+class Probes:
+    """`graphs` are the functions that have samples, as the pass `quantize` would meet them."""
+
+    def __init__(
+        self, graphs: Mapping[str, Graph], samples: Samples, passes: Pipeline, settings: Settings
+    ) -> None:
+        self.samples, self.graphs, self._passes = samples, {}, passes["quantize":]
+        for name in samples.counts:
+            graph = graphs[name]
+            graph = unify_symbols(with_state_guards(graph)) if states_of(graph) else graph
+            self.graphs[name] = run_passes(passes[:"quantize"], graph, settings.for_graph(graph))
+
+    def quantized(self, graph: Graph, settings: Settings) -> Graph:
+        """The graph as rounded for the target of `settings`, which this machine need not run."""
+        return run_passes(self._passes[:1], graph, settings.for_graph(graph))
+
+    def build(self, graph: Graph, outputs: Mapping[str, Value], precision: str = "float32") -> Run:
+        """Every sample meets the states' first values, so nothing needs to replace those."""
+        unwritten: dict[Value, Value] = {
+            x: dataclasses.replace(x, output="") for x in states_of(graph)
+        }
+        graph = graph.with_outputs(outputs).substitute({}, unwritten)
+        self.samples.report("compile for the samples", 0, 1)
+        host = resolve_target("cpu")
+        program = make_program({"main": graph}, self._passes[1:], Settings(host, precision))
+        module = build_artifact(program, host).load(seed=0)
+
+        def run(title: str, inputs: Arrays) -> Arrays:
+            try:
+                results = module.standalone().run(inputs)
+            except InputError as error:
+                raise InputError(f"{title}: {error}") from None
+            return {name: np.asarray(x) for name, x in results.items()}
+
+        return run
+
+    def results(self, function: str, run: Run, stage: str) -> Iterator[tuple[str, Arrays]]:
+        for title, inputs in self.samples.each(function, stage):
+            yield title, run(title, inputs)
