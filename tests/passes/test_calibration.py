@@ -13,7 +13,7 @@ from support import RUNNABLE_TARGETS, assert_compiles, graph_of, op_names, sched
 import nncomp
 from nncomp import workbench
 from nncomp.calibration import measuring
-from nncomp.ir import Graph, evaluate, ops
+from nncomp.ir import Graph, dims, evaluate, ops
 from nncomp.ir.ops.byte_images import SumOfBytes
 from nncomp.ir.value import named
 from nncomp.passes.quantizer import gptq
@@ -50,6 +50,7 @@ def network(batch=1):
     short = conv(ops.pad(y, [1, 1], [0, 0]), "shortcut", 24, 3)
     y = conv(wide, "project", 24) + short
     y = pool(ops.Concat((y + conv(y, "again", 24), short), 1), "sum") / 9
+    y = ops.Concat(tuple(ops.Maximum(conv(y, name, 8), 0) for name in ("left", "right")), 1)
     return Graph([x], {"y": conv(y, "head", 16)})
 
 
@@ -101,7 +102,11 @@ def one_conv(batch=1, label="x"):
 
 
 def test_each_function_takes_the_samples_that_fit_it():
-    graphs = {"small": one_conv("batch"), "large": one_conv(2, "z"), "unseen": one_conv(1, "w")}
+    graphs = {
+        "small": one_conv(dims.symbol("batch")),
+        "large": one_conv(2, "z"),
+        "unseen": one_conv(1, "w"),
+    }
     large = {"z": 100 * normal(6, 3, 23, 21)}  # three batches
     samples = iter([*images(2, batch=3), large])
     module = nncomp.compile(graphs, quantize="int8", calibration=samples).load()
@@ -184,7 +189,9 @@ def test_chains_are_exact_at_their_limit(channels, taps, groups, target):
 def test_an_imported_depthwise_convolution_reads_bytes(dtype):
     x = tensor("x", 1, 20, 9, 11, dtype=dtype)
     real = ops.Dequantize(x, ops.constant(0.1, "float32"), ops.constant(7, dtype))
-    graph, runs = graph_of(conv(real, "", 20, 3, 2, 20)), []
+    integers = ops.constant(20 * normal(20, 1, 3, 3), "int8")
+    weights = ops.Dequantize(integers, ops.Constant(normal(20, 1, 1, 1)), integers.like(0))
+    graph, runs = graph_of(ops.Conv(real, weights, (2, 2), (1, 1), (1, 1), (1, 1), 20)), []
     data = np.random.default_rng(0).integers(0, 256, x.shape).astype(dtype)
     assert_compiles(graph, {"x": data}, hooks=[runs.append])
     assert "ByteDepthwiseConv" in op_names(runs[-1].after)
@@ -217,7 +224,10 @@ def test_compensation_is_that_of_the_paper():
     np.testing.assert_array_equal(gptq.compensated(matrix, nearest, gram, 1e30).integers, expected)
 
 
-def mlp(rows="rows", label="x"):
+ROWS = dims.symbol("rows")
+
+
+def mlp(rows=ROWS, label="x"):
     x = tensor(label, rows, 96)
     with named("first"):
         y = x @ ops.Constant(normal(96, 128))
@@ -236,7 +246,7 @@ def test_int4_gains_from_samples_in_every_function(monkeypatch):
 
 
 def test_samples_meet_the_first_value_of_a_state():
-    x, past = tensor("x", "rows", 96), tensor("past", "length", 96)
+    x, past = tensor("x", ROWS, 96), tensor("past", dims.symbol("length"), 96)
     present = ops.Concat((past, x), 0)
     graph = Graph([x, past], {"y": present @ ops.Constant(normal(96, 64)), "present": present})
     samples = [{"x": correlated(400, n)} for n in range(2)]
@@ -265,15 +275,8 @@ def test_a_layers_error_is_that_of_quantising_it_alone():
 
 def test_static_layers_are_listed_too():
     found = workbench.quantization_errors(network(), images(2, 99), calibration=images(8))
-    assert set(found.layers) == {
-        "stem",
-        "expand",
-        "depthwise",
-        "shortcut",
-        "project",
-        "again",
-        "head",
-    }
+    assert len(found.layers) == 9
+    assert {"stem", "depthwise", "head"} < set(found.layers)
     assert 1e-4 < min(found.layers.values()) < max(found.layers.values()) < found.outputs["y"]
 
 

@@ -66,7 +66,8 @@ class Images:
         """The operands that go to memory for this value's sake."""
         if isinstance(value, ops.Add) and value.left.shape == value.right.shape:
             first, last = sorted(value.operands, key=lambda x: self.derived.get(x, -1))
-            return [first] if self.derived.get(first) != self.derived.get(last) else []
+            apart = self.derived.get(first) != self.derived.get(last)
+            return [first] if apart and len(graph.users[last]) == 1 else []
         if isinstance(value, ops.Mean):
             return value.operands if len(graph.users[value.x]) > 1 else []
         if isinstance(value, ops.Pool | ops.Concat):

@@ -7,7 +7,7 @@ Each channel of an image has its own scale, which the weights that read it absor
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,7 +21,6 @@ from nncomp.passes.quantizer.images import Images, has_narrow_groups, selects
 from nncomp.passes.quantizer.keys import value_keys
 from nncomp.passes.settings import Quantization, current_target
 from nncomp.schedules.cpu import chained
-from nncomp.schedules.cpu.microkernels import saturates
 
 _FINEST = 1 / 16  # of a channel's step, against the widest channel's
 
@@ -85,7 +84,7 @@ class _Rewriter:
         graph: Graph,
         convs: Collection[Value],
         ranges: Mapping[Value, Ranges],
-        shared: Collection[Value],
+        shared: Set[Value],
     ) -> None:
         self.graph, self.convs, self.ranges, self.shared = graph, convs, ranges, shared
         self.outputs = set(graph.outputs.values())
@@ -97,11 +96,9 @@ class _Rewriter:
         }
 
     def change(self, old: Value, value: Value) -> Value:
-        if selects(old) and old.operands[0] in self.shared:
-            source = self.bytes[old.operands[0]]
-            fill = [source.x.like(source.zero)] if isinstance(old, ops.Pad) else []
-            self.bytes[old] = replace(source, x=old.rebuilt([source.x, *fill]))
-            return self.bytes[old].as_affine().as_floats()
+        if moved := self._moved(old):
+            self.bytes[old] = moved
+            return moved.as_affine().as_floats()
         if not isinstance(old, ops.Conv):  # one that is kept in float reads floats
             operands = zip(old.operands, value.operands)
             value = value.rebuilt([self._floats(x, new) for x, new in operands])
@@ -109,8 +106,24 @@ class _Rewriter:
             self.affines[old], value = affine, affine.as_floats()
         if old in self.ranges:
             scales, zero = self.ranges[old].scales_and_zero()
-            self.bytes[old] = (affine or Affine.of(value)).as_bytes(scales, zero)
+            made = (affine or Affine.of(value)).as_bytes(scales, zero)
+            # For a lone reader that is no epilogue, fusion would widen them before the store.
+            lone = [x.op for x in self.graph.users[old]] == ["Concat"]
+            self.bytes[old] = replace(made, x=ops.Store(made.x)) if lone else made
         return value
+
+    def _moved(self, old: Value) -> Bytes | None:
+        """What only moves elements moves the bytes, and rounds nothing again."""
+        if selects(old) and old.operands[0] in self.shared:
+            source = self.bytes[old.operands[0]]
+            fill = [source.x.like(source.zero)] if isinstance(old, ops.Pad) else []
+            return replace(source, x=old.rebuilt([source.x, *fill]))
+        if isinstance(old, ops.Concat) and old.axis == 1 and set(old.pieces) <= self.shared:
+            pieces = [self.bytes[x] for x in old.pieces]
+            if len({x.zero for x in pieces}) == 1:
+                scales = np.concatenate([x.scales for x in pieces])
+                return Bytes(old.rebuilt([x.x for x in pieces]), scales, pieces[0].zero)
+        return None
 
     def _floats(self, old: Value, new: Value) -> Value:
         return self.bytes[old].as_affine().as_floats() if old in self.shared else new
@@ -173,7 +186,7 @@ def _convolved(conv: ops.Conv, x: Bytes, mean: np.ndarray) -> Affine:
         return Affine.of(
             conv.rebuilt([centered - x.zero if x.zero else centered, ops.Constant(weights)])
         )
-    if saturates("uint8", current_target()):  # rounding moves each weight by up to a half
+    if chained.wants_chains(conv, current_target()):  # rounding moves each weight by up to a half
         room = chained.LARGEST_REACH - chained.CHAIN_WEIGHTS / 2
         scales = chained.reaches(conv, x.x, ops.Constant(weights)) / room
     else:

@@ -27,7 +27,9 @@ from nncomp.schedules.cpu.tiles import Product
 _STEPS = 4
 CHAIN_WEIGHTS = 2 * _STEPS  # that meet in one 16-bit sum
 LARGEST_REACH = 128  # 255 times this fits in 16 bits
-_PAIRS = MicroKernel("chained", "uint8", "pairs", temporaries=2, unroll=_STEPS)
+_POSITIONS_PER_CHANNEL, _FEWEST_CHANNELS = 4, 32  # from which Winograd is better
+# With more rows, LLVM spills the totals in bursts, which is a tenth slower.
+_PAIRS = MicroKernel("chained", "uint8", "pairs", temporaries=4, unroll=_STEPS)
 
 
 class _Chains(Product):
@@ -74,6 +76,15 @@ class ChainedMatMul(matmul.TiledMatMul):
         return _Chains(**vars(super()._product(*arguments)))
 
 
+def wants_chains(node: ops.Conv, target: Target) -> bool:
+    """On a large image Winograd is faster still, and worth weights that are eight times as large."""
+    channels = dims.typical(node.weights.shape[1])
+    positions = dims.typical(node.type.size) // dims.typical(node.shape[1])
+    square = (node.window.taps, node.strides, node.dilations) == ((3, 3), (1, 1), (1, 1))
+    large = _FEWEST_CHANNELS <= channels <= positions // _POSITIONS_PER_CHANNEL
+    return saturates("uint8", target) and not (square and large)
+
+
 def reaches(node: ops.Conv, x: Value, weights: Value) -> np.ndarray:
     """For each filter, the largest sum of the weights of one sign that meet in a chain."""
     patches, right = as_product(node, x, weights, lambda _: 4)
@@ -87,7 +98,8 @@ def reaches(node: ops.Conv, x: Value, weights: Value) -> np.ndarray:
 
 
 def chained_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
-    if not (saturates(node.x.dtype, target) and isinstance(node.weights, ops.Constant)):
+    fixed = node.x.dtype == "uint8" and isinstance(node.weights, ops.Constant)
+    if not (fixed and wants_chains(node, target)):
         return None
     if reaches(node, node.x, node.weights).max() > LARGEST_REACH:
         return None
