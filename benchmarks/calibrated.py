@@ -6,6 +6,9 @@ Both quantisers see the same crops of scikit-image's photographs. "error" is the
 distance from float32, on crops of other photographs; the peer's is that of its exact kernels, which
 do not saturate on AVX2. Both peers run the quantiser's QDQ file, with weights by channel, and the
 engines take turns. The exit status is 1 if a figure misses its aim.
+
+The name `distilgpt2` measures int4 with and without error compensation instead: the KL divergence
+from float32, on other sentences of Python's manual than those that it was calibrated on.
 """
 
 import argparse
@@ -21,6 +24,7 @@ import quantized
 import race
 import skimage
 import zoo
+from scipy.special import log_softmax
 
 SEEN = "astronaut", "coffee", "immunohistochemistry", "stereo_motorcycle"
 UNSEEN = "chelsea", "rocket", "hubble_deep_field", "retina"
@@ -99,6 +103,26 @@ def measure(name: str, args: argparse.Namespace) -> bool:
     return all(figures.values())
 
 
+def measure_compensation(name: str, args: argparse.Namespace) -> bool:
+    import tokenizers
+
+    model = zoo.build(name) / "model.onnx"
+    tokenizer = tokenizers.Tokenizer.from_pretrained(quantized.TOKENIZERS[name])
+    ids = np.array(tokenizer.encode(" ".join(dict.fromkeys(quantized.SENTENCES))).ids)
+    rows = ids[: 72 * 64].reshape(-1, 1, 64)
+    samples = [{"input_ids": x, "attention_mask": np.ones_like(x)} for x in rows]
+    seen, unseen = samples[:64], samples[64:]
+    expected = log_softmax(quantized.outputs_of(model, unseen), -1)
+    plain, fitted = (
+        np.sum(np.exp(expected) * (expected - log_softmax(list(map(run, unseen)), -1)), -1).mean()
+        for run, _ in (
+            quantized.compiled(model, args, quantize="int4", calibration=x) for x in (None, seen)
+        )
+    )
+    print(f"{name}: KL divergence {fitted:.3f} with calibration, {plain:.3f} without")
+    return fitted < plain
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=["resnet50", "mobilenet-v2"])
@@ -107,7 +131,8 @@ def main() -> int:
     parser.add_argument("--calls", type=int, default=25, help="in one turn")
     parser.set_defaults(dynamic=False, precision="float32")  # for the peers in race.py
     args = parser.parse_args()
-    return int(sum(not measure(name, args) for name in args.names) > 0)
+    met = [(measure_compensation if x == "distilgpt2" else measure)(x, args) for x in args.names]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

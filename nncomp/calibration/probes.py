@@ -1,6 +1,5 @@
 """Compiles variants of a model for this machine, and runs the samples through them."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -38,11 +37,10 @@ class Probes:
         return run_passes(self._passes[:1], graph, settings.for_graph(graph))
 
     def build(self, graph: Graph, outputs: Mapping[str, Value], precision: str = "float32") -> Run:
-        """Every sample meets the states' first values, so nothing needs to replace those."""
-        unwritten: dict[Value, Value] = {
-            x: dataclasses.replace(x, output="") for x in states_of(graph)
-        }
-        graph = graph.with_outputs(outputs).substitute({}, unwritten)
+        """Each sample has a session of its own, whose states it may give as if they were inputs."""
+        written = {x.output: graph.outputs[x.output] for x in states_of(graph) if x.output}
+        graph = graph.with_outputs({f"<{name}>": x for name, x in outputs.items()} | written)
+        states = {x.label for x in states_of(graph)}
         self.samples.report("compile for the samples", 0, 1)
         host = resolve_target("cpu")
         program = make_program({"main": graph}, self._passes[1:], Settings(host, precision))
@@ -50,10 +48,12 @@ class Probes:
 
         def run(title: str, inputs: Arrays) -> Arrays:
             try:
-                results = module.standalone().run(inputs)
+                session = module.session()
+                session.state.update({name: x for name, x in inputs.items() if name in states})
+                results = session.run({name: x for name, x in inputs.items() if name not in states})
             except InputError as error:
                 raise InputError(f"{title}: {error}") from None
-            return {name: np.asarray(x) for name, x in results.items()}
+            return {name: np.asarray(results[f"<{name}>"]) for name in outputs}
 
         return run
 

@@ -4,13 +4,14 @@ import os
 import pickle
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from nncomp.ir import Graph, ops
+from nncomp.ir import Graph
 from nncomp.ir.evaluator import input_specs
+from nncomp.ir.states import states_of
 from nncomp.runtime.errors import InputError
 from nncomp.runtime.signature import TensorSpec, check_names, readable
 
@@ -39,24 +40,23 @@ class Samples:
         if isinstance(given, str | bytes | os.PathLike) or not isinstance(given, Iterable):
             wanted = "an iterable of mappings from input names to arrays"
             raise InputError(f"{kind} is {wanted}, got {given!r:.60}")
-        specs = {name: _specs(graph) for name, graph in graphs.items()}
         self.report, self.counts = report, Counter[str]()
         self._file, self._records = tempfile.TemporaryFile(), 0  # noqa: SIM115
         try:
             for number, sample in enumerate(given, 1):
                 report(f"read {kind} sample {number}", 0, 1)
                 title = sample.title if isinstance(sample, Titled) else f"{kind} sample {number}"
-                self._add(title, sample, specs)
+                self._add(title, sample, graphs)
             if not self._records:
                 raise InputError(f"{kind} has no samples; a generator can be read only once")
         except BaseException:
             self.close()
             raise
 
-    def _add(self, title: str, sample: Any, specs: Mapping[str, Sequence[TensorSpec]]) -> None:
+    def _add(self, title: str, sample: Any, graphs: Mapping[str, Graph]) -> None:
         """A sample is for each function that it fits. If none, the likeliest tells why."""
         names = set(sample) if isinstance(sample, Mapping) else set()
-        problems = []
+        specs, problems = {name: _specs(graph, names) for name, graph in graphs.items()}, []
         for name in sorted(specs, key=lambda name: len(names ^ {x.name for x in specs[name]})):
             try:
                 batches = _batches(sample, specs[name])
@@ -86,8 +86,10 @@ class Samples:
         self._file.close()
 
 
-def _specs(graph: Graph) -> list[TensorSpec]:
-    return [x for x, y in zip(input_specs(graph), graph.inputs) if not isinstance(y, ops.State)]
+def _specs(graph: Graph, given: Collection[str]) -> list[TensorSpec]:
+    """A state may be left out, and then has its first value."""
+    optional = {x.label for x in states_of(graph)}
+    return [x for x in input_specs(graph) if x.name in given or x.name not in optional]
 
 
 def _batches(sample: Any, specs: Sequence[TensorSpec]) -> list[Arrays]:

@@ -245,11 +245,11 @@ def test_int4_gains_from_samples_in_every_function(monkeypatch):
     assert error_of(fitted["step"], graphs["step"], {"z": unseen}) < plain / 2
 
 
-def test_samples_meet_the_first_value_of_a_state():
+def test_a_sample_may_give_a_state_or_leave_it_out():
     x, past = tensor("x", ROWS, 96), tensor("past", dims.symbol("length"), 96)
     present = ops.Concat((past, x), 0)
     graph = Graph([x, past], {"y": present @ ops.Constant(normal(96, 64)), "present": present})
-    samples = [{"x": correlated(400, n)} for n in range(2)]
+    samples = [{"x": correlated(1, 0)}, {"x": correlated(1, 1), "past": correlated(800, 2)}]
     options = {"state": {"past": "present"}, "quantize": "int4", "calibration": samples}
     actual = nncomp.compile(graph, **options).load().session()(unseen := correlated(9, 99))
     assert relative_error(actual.numpy(), unseen @ normal(96, 64)) < 0.035

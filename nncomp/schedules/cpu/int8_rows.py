@@ -16,7 +16,16 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, across_lanes, apply, fma, lane, literal, maximum, pick
+from nncomp.ir.kernel.expressions import (
+    Expr,
+    across_lanes,
+    apply,
+    fma,
+    lane,
+    literal,
+    maximum,
+    pick,
+)
 from nncomp.ir.ops.quantized import half_norms
 from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
@@ -109,7 +118,9 @@ class Int8Rows(ops.Scheduled):
         with kernel.loop(count) as block:
             rounded, at = kernel.let(fma(*scaled(block), _ROUNDER).bitcast("int32")), first + block
             kernel.store((row, at * words + lane(words)), rounded.cast("int8").bitcast("int32"))
-            kernel.store((row, self.blocks * words + at), kernel.read(scales, block).bitcast("int32"))
+            kernel.store(
+                (row, self.blocks * words + at), kernel.read(scales, block).bitcast("int32")
+            )
             kernel.store((row, self.blocks * (words + 1) + at), self._first_sum(kernel, rounded))
 
     def _peak(self, kernel: KernelBuilder, x: Expr) -> Expr:
