@@ -55,7 +55,7 @@ def _ranges(probes: Probes, options: Quantization) -> dict[str, Ranges]:
                     continue
                 parts = [results[f"{kind}{number}"].ravel() for kind in ("min", "max", "sum")]
                 _check_finite(title, x, stacked := np.array(parts, np.float64))
-                ranges = Ranges(stacked[0], stacked[1], stacked[2] / count, count)
+                ranges = Ranges.of_sample(stacked[0], stacked[1], stacked[2], count)
                 found[keys[x]] = found[keys[x]].joined(ranges) if keys[x] in found else ranges
     return found
 

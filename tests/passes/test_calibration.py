@@ -116,9 +116,10 @@ def test_each_function_takes_the_samples_that_fit_it():
     assert error_of(module["unseen"], graphs["unseen"], {"w": 1e4 * small["x"]}) < 0.03
 
 
-def test_samples_of_zeros_fix_no_scale():
-    zeros = {"x": np.zeros((1, 3, 23, 21), np.float32)}
-    module = nncomp.compile(one_conv(), quantize="int8", calibration=zeros).load()
+@pytest.mark.parametrize("sizes", [[0], [1, 1, 1000, 1]])
+def test_samples_that_no_one_scale_suits_fix_none(sizes):
+    samples = [{"x": size * normal(1, 3, 23, 21)} for size in sizes]
+    module = nncomp.compile(one_conv(), quantize="int8", calibration=samples).load()
     assert error_of(module, one_conv(), *images(1)) < 0.03
 
 

@@ -7,6 +7,7 @@ Each channel of an image has its own scale, which the weights that read it absor
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, replace
 
@@ -23,6 +24,8 @@ from nncomp.passes.settings import Quantization, current_target
 from nncomp.schedules.cpu import chained
 
 _FINEST = 1 / 16  # of a channel's step, against the widest channel's
+_MOST_SPREAD = 8  # the largest sample over the usual one, which then keeps five bits
+_NEXT_TO_NOTHING = 1e-20
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,25 @@ class Ranges:
     highest: np.ndarray
     mean: np.ndarray
     count: int  # of elements in one channel
+    samples: int  # in which the image was not all but 0
+    log_peaks: float  # the sum over those of the logarithm of the largest magnitude
+
+    @staticmethod
+    def of_sample(lowest: np.ndarray, highest: np.ndarray, total: np.ndarray, count: int) -> Ranges:
+        peak = max(highest.max(), -lowest.min())
+        peaks = (1, math.log(peak)) if peak > _NEXT_TO_NOTHING else (0, 0.0)
+        return Ranges(lowest, highest, total / count, count, *peaks)
 
     def joined(self, other: Ranges) -> Ranges:
         count = self.count + other.count
-        mean = self.mean + (other.mean - self.mean) * (other.count / count)
-        lowest = np.minimum(self.lowest, other.lowest)
-        return Ranges(lowest, np.maximum(self.highest, other.highest), mean, count)
+        return Ranges(
+            np.minimum(self.lowest, other.lowest),
+            np.maximum(self.highest, other.highest),
+            self.mean + (other.mean - self.mean) * (other.count / count),
+            count,
+            self.samples + other.samples,
+            self.log_peaks + other.log_peaks,
+        )
 
     def scales_and_zero(self) -> tuple[np.ndarray, int]:
         """A quiet channel's scale is midway to the widest one's, since other data may excite it."""
@@ -50,8 +66,9 @@ class Ranges:
 
     @property
     def is_usable(self) -> bool:
-        """An image that was always 0, or next to it, tells nothing of its range."""
-        return bool(max(self.highest.max(), -self.lowest.min()) > 1e-20)
+        """Not if the image was always 0, nor if a few samples dwarf the usual one."""
+        peak = max(self.highest.max(), -self.lowest.min())
+        return bool(self.samples and peak <= _MOST_SPREAD * math.exp(self.log_peaks / self.samples))
 
 
 def calibrated_images(graph: Graph, options: Quantization) -> tuple[Images, dict[Value, Ranges]]:
