@@ -41,7 +41,7 @@ def _ranges(probes: Probes, options: Quantization) -> dict[str, Ranges]:
     for function, graph in probes.graphs.items():
         if not (images := Images(graph, lambda conv: not options.keeps(conv.name)).narrow):
             continue
-        keys, outputs = value_keys(graph), {}
+        keys, outputs = value_keys(graph), dict[str, Value]()
         for number, x in enumerate(images):
             axes = [0, *range(2, x.rank)]
             outputs |= {

@@ -151,8 +151,8 @@ def verify(
     if quantize is not None:
         if bisect or backend != "llvm":
             raise InputError("--quantize goes with neither --bisect nor --backend")
-        given = {"quantize": quantize, "keep_float": keep_float or (), "max_error": max_error}
-        given |= {"target": target, "precision": precision, "passes": pipeline}
+        given: dict[str, Any] = {"target": target, "precision": precision, "passes": pipeline}
+        given |= {"quantize": quantize, "keep_float": keep_float or (), "max_error": max_error}
         verify_quantized(model, shape, inputs, calibration, tolerance, given)
         return
     if calibration or keep_float or max_error is not None:

@@ -157,7 +157,16 @@ class _Rewriter:
                 return _convolved(old, self.bytes[x], self.ranges[x].mean)
             case ops.Pool(x, "sum") if x in self.shared:
                 source = self.bytes[x]
-                sums = SumOfBytes(**old.arguments() | {"x": source.x}, zero=source.zero)
+                sums = SumOfBytes(
+                    source.x,
+                    "sum",
+                    old.taps,
+                    old.strides,
+                    old.dilations,
+                    old.before,
+                    old.after,
+                    source.zero,
+                )
                 return Affine.of(sums, source.scales)
             case ops.Mean(x, axes) if x in self.shared and 1 not in axes:
                 source = self.bytes[x]

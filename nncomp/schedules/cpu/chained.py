@@ -58,7 +58,7 @@ class _Chains(Product):
                     total = dot("int16", half, literal(0x00010001, "int32"), earlier)
                     kernel.write(results.buffer, place, total)
 
-        whole, rest = divmod(*dims.static(self.depth[-1:]), _STEPS)
+        whole, rest = divmod(dims.static(self.depth[-1:])[0], _STEPS)
         with kernel.loops(self.depth[:-1]) as outer:
             if whole:
                 with kernel.loop(whole) as number:

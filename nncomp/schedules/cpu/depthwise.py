@@ -4,6 +4,7 @@ It also takes groups of a few channels: each member in turn is spread over its g
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -117,5 +118,6 @@ def depthwise_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | 
     if isinstance(x, ops.Sub) and x.shape == x.left.shape and (number := ops.scalar(x.right)):
         x, zero = x.left, number
     if isinstance(x, ops.Cast) and x.x.dtype in INT8S:
-        return ByteDepthwiseConv(**node.arguments() | {"x": x.x}, zero=zero)
+        arguments: dict[str, Any] = {**node.arguments(), "x": x.x, "zero": zero}
+        return ByteDepthwiseConv(**arguments)
     return DepthwiseConv(**node.arguments())
