@@ -33,6 +33,7 @@ from nncomp.ir.states import states_of, with_states
 from nncomp.ir.target import Cpu, Target
 from nncomp.lowering.program import make_program
 from nncomp.passes import Pass, PassRun, Pipeline, default_pipeline
+from nncomp.passes.padding import padding_notes, with_zeros_at_padding
 from nncomp.passes.pipeline import Hook
 from nncomp.passes.precision import precision_notes
 from nncomp.passes.quantizer import check_layer_names
@@ -139,6 +140,7 @@ def compile(
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
     state: Mapping[str, str] | None = None,
+    padding: str | None = None,
     metadata: Mapping[str, str] | None = None,
     attachments: Mapping[str, Any] | Sequence[Any] = (),
     precision: str = "float32",
@@ -167,6 +169,7 @@ def compile(
     example_inputs, dynamic_shapes: for a PyTorch module, as torch.export takes them.
     state: for an input, the output that replaces it after each call of a session. A `*` in both
         names stands for the same text.
+    padding: the input that is 0 at padded positions. Outputs are 0 there, which then cost nothing.
     metadata: text to store, beside the model's own.
     attachments: files to store, as paths, or as a mapping of names to paths or bytes.
     precision: "bfloat16" or "float16" rounds the operands of large products to that type.
@@ -213,6 +216,9 @@ def compile(
     options = {"shapes": shapes, "outputs": outputs, "constants": constants}
     options |= {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
     graphs, own_texts = _load_functions(model, options, {} if state is None else state)
+    if padding is not None:
+        graphs = with_zeros_at_padding(graphs, padding)
+        plans = [(dataclasses.replace(x, names_padding=True), own) for x, own in plans]
     if quantization:
         check_layer_names(graphs.values(), quantization)
         quantization = calibrate(graphs, pipeline, quantization, [x for x, _ in plans], report)
@@ -232,6 +238,7 @@ def compile(
             notes = precision_notes(precision, settings.target)
             if quantization and quantization.keep_float and max_error:
                 notes.append(f"Kept in float: {', '.join(map(repr, quantization.keep_float))}.")
+            notes += [] if padding is None else padding_notes(program)
             listing = folder.add_listing if folder else None
             artifacts.append(end.build(program, settings.target, notes, listing))
     return merge(artifacts, own_texts | texts, attached)

@@ -5,14 +5,17 @@ from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbol
 from nncomp.passes.fuse import fuse
 from nncomp.passes.layout import assign_layouts
 from nncomp.passes.loops import settle_loops
+from nncomp.passes.padding import skip_padding
 from nncomp.passes.pipeline import Pass, Pipeline
 from nncomp.passes.precision import lower_precision
 from nncomp.passes.projections import merge_projections
 from nncomp.passes.quantization import find_integer_products
 from nncomp.passes.quantizer import quantize
+from nncomp.passes.quantizer.balancing import balance_features
 from nncomp.passes.recognize import recognize
 from nncomp.passes.select import match_signs, select_schedules
 from nncomp.passes.simplify import simplify
+from nncomp.passes.slices import push_slices
 from nncomp.passes.tied_weights import share_tied_tables
 from nncomp.passes.unroll import unroll_loops
 from nncomp.passes.weights import fold_scales, pack_weights
@@ -32,7 +35,10 @@ def default_pipeline() -> Pipeline:
             merge_duplicates,
             recognize,
             fold_scales,
+            push_slices,
             # These fit the graph to the target.
+            skip_padding,
+            balance_features,
             quantize,
             Pass("find_quantized_products", find_integer_products),
             merge_projections,

@@ -88,20 +88,24 @@ def test_any_number_of_rows(name):
     assert_exact(graph, module, FORMATS[name][1])
 
 
-def generic_dot(builder, target, kind, left, right, total):
-    """VPDPBUSD, as its manual defines it."""
+def generic_dot(caller, target, kind, left, right, total):
+    """VPDPBUSD, as its manual defines it. It is a call, since LLVM is slow to inline so many."""
     assert kind == "uint8"
-    lanes = abi.lanes_of(total)
-    left, right = (
-        builder.bitcast(abi.splat(builder, x, lanes), ir.VectorType(abi.BYTE, 4 * lanes))
-        for x in (left, right)
-    )
-    wide = ir.VectorType(abi.INT32, 4 * lanes)
-    products = builder.mul(builder.zext(left, wide), builder.sext(right, wide))
-    for byte in range(4):
-        terms = abi.shuffle(builder, products, products, range(byte, 4 * lanes, 4))
-        total = builder.add(total, terms)
-    return total
+    lanes, words = abi.lanes_of(total), total.type
+    if not (function := caller.module.globals.get("generic_dot")):
+        function = ir.Function(caller.module, ir.FunctionType(words, [words] * 3), "generic_dot")
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        builder, (unsigned, signed, result) = (
+            ir.IRBuilder(function.append_basic_block()),
+            function.args,
+        )
+        for byte in range(4):
+            up, down = (abi.splat(builder, abi.INT32(n), lanes) for n in (8 * byte, 24))
+            a, b = builder.shl(unsigned, up), builder.shl(signed, up)
+            result = builder.add(result, builder.mul(builder.lshr(a, down), builder.ashr(b, down)))
+        builder.ret(result)
+    return caller.call(function, [abi.splat(caller, x, lanes) for x in (left, right, total)])
 
 
 def load_emulated(graph, name, patch, folder, **options):

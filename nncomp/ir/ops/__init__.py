@@ -1,6 +1,7 @@
 """The ops. A class makes one node; a function in lower case composes several, or none."""
 
 from nncomp.ir.ops.assigning import Trimmed, UpdateSlice
+from nncomp.ir.ops.borders import PadByBorder
 from nncomp.ir.ops.checks import Check, Fail, check
 from nncomp.ir.ops.compositions import (
     adaptive_pool,
@@ -77,6 +78,7 @@ from nncomp.ir.ops.kinds import (
 )
 from nncomp.ir.ops.layers import Attention, LogSoftmax, Normalize, Softmax
 from nncomp.ir.ops.memory import Bind, MultiResult, Result, Store
+from nncomp.ir.ops.packed import PackedAttention, Visibility
 from nncomp.ir.ops.quantized import Dequantize, Quantize, RoundToInt8, integer_product, with_sign
 from nncomp.ir.ops.random import random_key, random_normal, random_uniform, spread
 from nncomp.ir.ops.reductions import MatMul, Mean, Reduce, position_of_extreme, reduce
