@@ -39,10 +39,8 @@ class Comparison:
         probes, errors = self._probes, defaultdict[tuple[str, str], float](float)
         for function, graph in probes.graphs.items():
             for settings in self._targets:
-                rounded = probes.quantized(
-                    graph, dataclasses.replace(settings, quantization=options)
-                )
-                run = probes.build(rounded, rounded.outputs, settings.precision)
+                own = dataclasses.replace(settings, quantization=options)
+                run = probes.build_function(function, own)
                 totals = np.zeros(len(graph.outputs))
                 for title, inputs in probes.samples.each(function, "compare"):
                     expected = self._floats[function](title, inputs)
@@ -61,8 +59,7 @@ class Comparison:
             if not names:
                 continue
             twins = dataclasses.replace(options, ranges={}, keep_float=(_REFERENCE,))
-            rounded = probes.quantized(switched, dataclasses.replace(settings, quantization=twins))
-            run = probes.build(rounded, rounded.outputs)
+            run = probes.build_rounded(switched, dataclasses.replace(settings, quantization=twins))
             totals = np.zeros((len(names), len(graph.outputs)))
             for title, inputs in probes.samples.each(function, "compare layers"):
                 expected = run(title, inputs | {_SWITCHES: np.zeros(len(names), bool)})

@@ -8,7 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import targets
-from support import RUNNABLE_TARGETS, assert_compiles, graph_of, op_names, scheduled, tensor
+from support import (
+    RUNNABLE_TARGETS,
+    assert_compiles,
+    graph_of,
+    onnx_model,
+    op_names,
+    scheduled,
+    tensor,
+)
 
 import nncomp
 from nncomp import workbench
@@ -274,6 +282,30 @@ def test_a_layers_error_is_that_of_quantising_it_alone():
         assert error == pytest.approx(error_of(module, graph, inputs), rel=1e-3)
 
 
+def test_the_error_of_a_loops_body_counts():
+    model = onnx_model("""g (float[3, 2, 96] x) => (float[3, 2, 64] y) {
+        y = Scan <num_scan_inputs = 1, body = b (float[2, 96] a) => (float[2, 64] c) {
+            c = MatMul(a, w) }> (x) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(96, 64), "w"))
+    inputs = {"x": normal(3, 2, 96)}
+    expected = error_of(nncomp.compile(model, quantize="int4").load(), nncomp.load(model), inputs)
+    assert expected > 0.01
+    found = workbench.quantization_errors(model, inputs, "int4")
+    assert found.outputs["y"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_signals_of_any_length():
+    x = y = tensor("x", dims.symbol("batch"), 16, dims.symbol("length", 1))
+    for groups in (1, 16, 4, 1):
+        weights = ops.Constant(normal(16, 16 // groups, 5) / 4)
+        y = ops.Tanh(ops.Conv(y, weights, (1,), (2,), (4,), (4,), groups) / 3)
+    samples = ({"x": normal(n, 16, 100 * n)} for n in (1, 2, 3))
+    module = nncomp.compile(
+        graph := Graph([x], {"y": y}), quantize="int8", calibration=samples
+    ).load()
+    assert 1e-3 < error_of(module, graph, {"x": normal(2, 16, 37)}) < 0.05
+
+
 def test_static_layers_are_listed_too():
     found = workbench.quantization_errors(network(), images(2, 99), calibration=images(8))
     assert len(found.layers) == 9
@@ -303,10 +335,7 @@ def test_an_impossible_max_error_is_refused(options, message):
 
 
 def test_the_command_line_takes_a_folder(command, tmp_path):
-    model = onnx.parser.parse_model(
-        '<ir_version: 10, opset_import: ["": 18]>'
-        "g (float[n, 96] x) => (float[n, 64] y) { [dense] y = MatMul(x, w) }"
-    )
+    model = onnx_model("g (float[n, 96] x) => (float[n, 64] y) { [dense] y = MatMul(x, w) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(normal(96, 64), "w"))
     onnx.save(model, "model.onnx")
     (tmp_path / "data").mkdir()
