@@ -43,9 +43,8 @@ def page():
             section(
                 "ONNX ops that are refused",
                 "So are strings, and types narrower than 8 bits, but for integer initializers of 2 "
-                "or 4 bits that are only dequantised. A sequence may not be an input or an output, "
-                "or be read at a position that depends on data. A loop may not read one, and may "
-                "append one tensor to it in each step, all of one shape.",
+                "or 4 bits that are only dequantised. Sequences have "
+                "[limits](control-flow.md#sequences).",
                 {x.name for x in others} - bodies,
             ),
             section(

@@ -13,7 +13,7 @@ import onnx
 import onnxruntime
 
 import nncomp
-from nncomp.ir import Graph, evaluate, format_graph, ops, verify
+from nncomp.ir import Graph, evaluate, format_graph, ops, parse_graph, verify
 from nncomp.lowering.program import make_program
 from nncomp.passes import default_pipeline
 from nncomp.passes.cleanup import merge_duplicates
@@ -153,6 +153,18 @@ def onnxruntime_outputs(model, inputs):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return dict(zip((x.name for x in session.get_outputs()), session.run(None, inputs)))
+
+
+def assert_like_onnxruntime(model, *feeds, **options):
+    """One artifact, and the graph read back from its text, give ONNX Runtime's results."""
+    graph = parse_graph(format_graph(nncomp.load(model, **options)))
+    module = nncomp.compile(graph).load()
+    for inputs in feeds:
+        compiled, evaluated = module.run(inputs), evaluate(graph, inputs)
+        for name, expected in onnxruntime_outputs(model, inputs).items():
+            assert_close(compiled[name], expected)
+            assert_close(evaluated[name], expected)
+    return module
 
 
 def run_python(source, *arguments, **variables):

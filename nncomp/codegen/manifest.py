@@ -39,9 +39,10 @@ def _tensors(listed: Mapping[str, TensorType]) -> list[dict[str, Any]]:
 
 
 def _signature(function: Function) -> dict[str, Any]:
+    inputs = _tensors(function.inputs)[: -1 if function.is_random else None]
     return {
         "random": function.is_random,
-        "inputs": _tensors(function.inputs)[: -1 if function.is_random else None],
+        "inputs": [x | {"optional": True} if x["name"] in function.optional else x for x in inputs],
         "outputs": _tensors(function.outputs),
         "uses": [use.label for use in function.states],
     }

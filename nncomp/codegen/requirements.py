@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Symbol
+from nncomp.ir.guards import Guard
 from nncomp.ir.program import Function, Message
 
 
@@ -66,5 +67,8 @@ def guards_on(
     for guard in function.guards:
         used = dims.symbols(guard.left, guard.right)
         if set(used) <= set(known) and (newest is None or newest in used):
-            text = f"{guard.reason}: {guard}, got "
-            yield Requirement(guard.left, guard.relation, guard.right, (text, 0, " and ", 1))
+            yield Requirement(guard.left, guard.relation, guard.right, guard_message(guard))
+
+
+def guard_message(guard: Guard) -> Message:
+    return f"{guard.reason}: {guard}, got ", 0, " and ", 1

@@ -22,7 +22,9 @@ def evaluate_node(value: Value, operands: Sequence[Any]) -> Any:
     if isinstance(value, MultiResult):
         return value.evaluate_results(*operands)
     if isinstance(value, Result):
-        return operands[0][value.number]
+        if (whole := operands[0][value.number]).size != value.type.size:
+            raise InputError(f"{value.describe()}: {whole.size} elements are not {value.type}")
+        return whole.reshape(value.shape)
     widened = [x.astype(np.float32) if x.dtype.name in HALVES else x for x in operands]
     with np.errstate(all="ignore"):
         result = np.asarray(value.evaluate(*widened)).astype(numpy_dtype(value.dtype), copy=False)

@@ -47,7 +47,7 @@ def substituted(
             try:
                 new[value] = value.rebuilt([new[operand] for operand in value.operands], sizes)
             except ModelError as error:
-                raise ModelError(f"{value.describe()}: {error}") from None
+                raise type(error)(f"{value.describe()}: {error}") from None
     return new
 
 
@@ -112,6 +112,7 @@ class Graph:
             for argument in value.arguments().values():
                 if isinstance(argument, Graph):
                     inner = {bind.size for bind in argument.binds}
+                    inner.update(size for x in argument.inputs for size in x.shape)
                     sizes += (
                         x for x in map(dims.of, argument.mentioned_symbols()) if x not in inner
                     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Call, Dim, Symbol
-from nncomp.runtime.errors import ModelError
+from nncomp.ir.errors import MisfitError
 
 _MOST_TRIED = 1024  # values, in the search for a symbol's least
 _BY_ZERO = "divides a size by zero"
@@ -26,7 +26,7 @@ class Guard:
         if self.left == self.right or all(dims.at_most(low, high) for low, high in pairs):
             return True
         if any(dims.at_most(high + 1, low) for low, high in pairs):
-            raise ModelError(f"{self.reason}: {self}")
+            raise MisfitError(f"{self.reason}: {self}")
         return False
 
     def substitute(self, values: Mapping[Symbol, Dim]) -> "Guard":

@@ -22,7 +22,11 @@ Message = tuple[str | int, ...]  # text, and the positions of the error record's
 @dataclass(frozen=True)
 class Place:
     """Where a tensor lives: which "input", "output" or "slot" of the arena, or which "state" or
-    its "next" buffer. For a "weight", the number is its offset in the pool."""
+    its "next" buffer. For a "weight", the number is its offset in the pool.
+
+    An "open" tensor lies where the Driver that makes it says, in the "address" of that number.
+    The flag that is "given" says whether the caller gave that input.
+    """
 
     space: str
     number: int
@@ -75,6 +79,7 @@ class Function:
     states: tuple[StateUse, ...] = ()
     # If the call fails at the numbered step or later, these put back what it overwrote, in order.
     undoing: tuple[tuple[int, Step], ...] = ()
+    optional: frozenset[str] = frozenset()  # the inputs whose address may be null
 
     @functools.cached_property
     def given(self) -> list[tuple[str, TensorType]]:
@@ -101,14 +106,25 @@ class Function:
         return list(dict.fromkeys(step.kernel for step in self.all_steps))
 
 
+@dataclass(frozen=True)
+class Argument:
+    """This is an operand or a result of a Driver."""
+
+    buffer: int
+    type: TensorType
+    is_open: bool = False  # then the buffer takes the tensor's address
+    record: int | None = None  # if it is also an output, where that starts among the "records"
+
+
 @dataclass(eq=False, kw_only=True)
 class Driver(Kernel):
-    """This kernel has no phases: it runs a Loop, by calling the function that is its body."""
+    """This kernel has no phases: it runs a Loop or an If, by calling its bodies."""
 
     bodies: list[Function]
-    operands: list[tuple[int, TensorType]]  # each with the number of its buffer
-    results: list[tuple[int, TensorType]]
-    states: int
+    guards: list[list[Guard]]  # that it checks before it calls each
+    operands: list[Argument]
+    results: list[Argument]
+    states: int  # which only a Loop has
 
     @property
     def digest(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Polynomial, Shape
+from nncomp.ir.errors import MisfitError
 from nncomp.ir.limits import MAX_ELEMENTS, MAX_RANK
 from nncomp.runtime.dtypes import DTYPE_NAMES
 from nncomp.runtime.errors import ModelError
@@ -46,7 +47,7 @@ class TensorType:
         if len(self.shape) > MAX_RANK:
             raise ModelError(f"a tensor has rank {len(self.shape)}; the limit is {MAX_RANK}")
         if not all(isinstance(d, Polynomial) or (type(d) is int and d >= 0) for d in self.shape):
-            raise ModelError(f"{list(self.shape)} is not a valid shape")
+            raise MisfitError(f"{list(self.shape)} is not a valid shape")
         if math.prod(d for d in self.shape if isinstance(d, int) and d) > MAX_ELEMENTS:
             raise ModelError(f"no memory can hold a tensor of shape {list(self.shape)}")
         if self.layout and sorted(self.layout) != list(range(len(self.shape))):

@@ -17,6 +17,7 @@ import numpy as np
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Polynomial, Shape, Symbol
+from nncomp.ir.errors import MisfitError
 from nncomp.ir.guards import Guard
 from nncomp.ir.types import TensorType
 from nncomp.runtime.dtypes import numpy_dtype
@@ -135,14 +136,19 @@ class Value(_Node):
                 return tuple(map(update, item))
             if isinstance(item, Polynomial):
                 return dims.substitute(item, sizes or {})
-            if sizes and hasattr(item, "substitute"):  # a graph
-                return item.substitute(
-                    {s: sizes[s] for s in item.mentioned_symbols() if s in sizes}
-                )
-            return next(remaining) if isinstance(item, Value) else item
+            if isinstance(item, Value):
+                return next(remaining)
+            return self._with_sizes(item, sizes) if sizes else item
 
         changes = {name: update(argument) for name, argument in self.arguments().items()}
         return dataclasses.replace(self, **changes)
+
+    def _with_sizes(self, attribute: Any, sizes: Mapping[Symbol, Dim]) -> Any:
+        if not hasattr(attribute, "substitute"):  # as a graph has
+            return attribute
+        return attribute.substitute(
+            {s: sizes[s] for s in attribute.mentioned_symbols() if s in sizes}
+        )
 
     def signature(self, operand_key: Callable[[Value], Any] = id) -> tuple[Any, ...]:
         """A hashable key, equal for values that apply the same op to the same operands."""
@@ -160,7 +166,7 @@ class Value(_Node):
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:
-            raise ModelError(f"{self._call()}: {problem}")
+            raise MisfitError(f"{self._call()}: {problem}")
 
     def require_equal(self, left: Dim, right: Dim, problem: str) -> Dim:
         """Guard that two sizes are equal, and give the simpler one."""

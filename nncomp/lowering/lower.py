@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from nncomp.ir import dims, ops
-from nncomp.ir.control import Loop
+from nncomp.ir.control import Control
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph
 from nncomp.ir.kernel.kernel import Kernel
@@ -15,7 +15,7 @@ from nncomp.ir.value import Value
 from nncomp.lowering.fused import builder_for
 from nncomp.lowering.in_place import update_in_place
 from nncomp.lowering.memory import plan_memory
-from nncomp.lowering.regions import LowerBody, driver_of
+from nncomp.lowering.regions import LowerBody, driver_of, driver_places, open_places
 from nncomp.lowering.sharing import kernel_groups, needs_buffer
 from nncomp.lowering.weights import WeightPool
 from nncomp.lowering.writes import Write
@@ -40,6 +40,9 @@ def lower(
         label = max((x.label for x in graph.inputs), key=len, default="") + " random state"
         state = ops.Input(label, ops.RandomState.element_type, ops.RandomState.sizes)
         graph = graph.with_random_state(state, state)
+    asked = [x for x in graph.values if isinstance(x, ops.IsGiven) and not target.is_gpu]
+    flags = {ops.Input(x.x.label, "bool", ()): x for x in asked if isinstance(x.x, ops.Input)}
+    graph = graph.substitute({}, {x: flag for flag, x in flags.items()}) if flags else graph
     ordered = update_in_place(graph, states)
     graph, builder_type = ordered.graph, builder_for(target)
     limits, uses = builder_type.limits(graph), [_use(x, graph, states) for x in states_of(graph)]
@@ -48,22 +51,25 @@ def lower(
     outputs = {name: x for name, x in graph.outputs.items() if name not in replacing}
     fixed: dict[Value, Place] = {x: Place("input", n) for n, x in enumerate(inputs)}
     fixed |= {x: Place("output", n) for n, x in enumerate(outputs.values())}
+    fixed |= {x: Place("given", [y.label for y in inputs].index(x.label)) for x in flags}
     for x, use in zip(states_of(graph), uses):
         fixed[x] = Place("state", use.number)
         if use.after and not use.in_place:
             fixed[graph.outputs[x.output]] = Place("next", use.number)
     undone = [x for x in reversed(ordered.stores) if x in ordered.undoing]
     groups = kernel_groups([*ordered.stores, *(ordered.undoing[x] for x in undone)])
+    fixed |= open_places(graph, groups.values())
     memory = plan_memory(fixed, [(group.reads, group.results) for group in groups.values()], pool)
     built: dict[Hashable, _Built] = {}
     steps: dict[Value, Step] = {}
     for root, group in groups.items():
         values = group.values
-        if all(0 in x.shape for x in group.results):
+        if all(0 in x.shape for x in group.results) and not isinstance(root.x, Control):
             continue
-        key = group.structure()
-        if isinstance(root.x, Loop):
-            built[key] = _Built(driver_of(root.x, group, lower_body), [])
+        key, places = group.structure(), tuple(memory.places[value] for value in group.tensors)
+        if isinstance(root.x, Control):
+            built[key] = _Built(driver_of(root.x, group, memory.places, outputs, lower_body), [])
+            places = driver_places(group, memory.places)
         elif key not in built:
             builder = builder_type(target, group)
             kernel = builder.build(builder_type.launch_symbols(graph))
@@ -72,7 +78,7 @@ def lower(
         anchor = next(filter(is_anchor, values), root)
         steps[root] = Step(
             built[key].kernel,
-            tuple(memory.places[value] for value in group.tensors),
+            places,
             tuple((f"{values[at].describe()}: ", *parts) for at, parts in built[key].checks),
             anchor.name or root.x.name,
             tuple(x.op for x in values if not is_in_memory(x) and not isinstance(x, ops.View)),
@@ -93,6 +99,7 @@ def lower(
         is_random,
         tuple(uses),
         tuple(undoing),
+        frozenset(flag.label for flag in flags),
     )
 
 
@@ -122,6 +129,8 @@ def _flops(anchor: Value) -> Dim:
 def _bytes_moved(root: ops.Store, values: list[Value]) -> Dim:
     """Each tensor once. Of one that is looked up or sliced, only those parts."""
     parts: dict[Value, Dim] = {}
+    if isinstance(root.x, Control):  # what it moves depends on data
+        return 0
     written = root.type.bytes
     if isinstance(root.x, Write):
         written, parts[root.x.memory] = root.x.operands[-1].type.bytes, 0

@@ -4,7 +4,9 @@ After the default passes there is nothing left for it to do.
 """
 
 from nncomp.ir import ops
+from nncomp.ir.control import If
 from nncomp.ir.graph import Graph
+from nncomp.ir.states import states_of
 from nncomp.ir.value import Value
 from nncomp.passes.engine import rewrite
 from nncomp.passes.fuse import is_in_memory, with_kernels
@@ -15,15 +17,30 @@ def legalize(graph: Graph) -> Graph:
     """Decompose the composites that have no schedule, and give every value a kernel."""
     graph = rewrite(graph, [compute_in_float32, decompose])
     if any(isinstance(value, ops.MultiResult) for value in graph.values):
-        return with_kernels(_with_each_result_once(graph)).map(in_plain_arrays)
+        graph = with_kernels(_with_each_result_once(graph)).map(in_plain_arrays)
+        return _with_open_outputs_copied(graph)
     return with_kernels(graph)
 
 
 def _with_each_result_once(graph: Graph) -> Graph:
     seen: dict[tuple[Value, int], Value] = {}
-    return graph.map(
-        lambda _, x: seen.setdefault((x.x, x.number), x) if isinstance(x, ops.Result) else x
-    )
+
+    def first(_: Value, x: Value) -> Value:
+        if not isinstance(x, ops.Result):
+            return x
+        return ops.reshape(seen.setdefault((x.x, x.number), x), x.shape)
+
+    return graph.map(first)
+
+
+def _with_open_outputs_copied(graph: Graph) -> Graph:
+    """Only a branch can allocate an output for its caller, and no state."""
+    replacing = {state.output for state in states_of(graph)}
+    outputs = dict(graph.outputs)
+    for name, x in graph.outputs.items():
+        if isinstance(x, ops.Result) and x.sizes is not None:
+            outputs[name] = x if isinstance(x.x, If) and name not in replacing else ops.Store(x)
+    return graph.with_outputs(outputs)
 
 
 def in_plain_arrays(_: Value, value: Value) -> Value:

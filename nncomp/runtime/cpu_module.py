@@ -119,6 +119,8 @@ class CpuFunction(Function):
 
     def _record_inputs(self, inputs: Mapping[str, Any], records: list[int]) -> list[np.ndarray]:
         """Append each input's address and sizes. The arrays given back must outlive the call."""
+        if self._optional and isinstance(inputs, Mapping):
+            inputs = {**dict.fromkeys(self._optional), **inputs}
         if type(inputs) is not dict or len(inputs) != len(self.inputs):
             self._check_inputs(inputs)
         arrays = []
@@ -133,8 +135,12 @@ class CpuFunction(Function):
             except (AttributeError, TypeError, ValueError):
                 address = 0
             if not address or address % data.itemsize:
-                data = readable(data, spec)
-                address = address_of(data)
+                if data is None and spec.name in self._optional:  # its address is null
+                    sizes = [size if isinstance(size, int) else 0 for size in spec.shape]
+                    data = np.broadcast_to(False, sizes)
+                else:
+                    data = readable(data, spec)
+                    address = address_of(data) or ALIGNMENT  # an empty tensor may have none
             arrays.append(data)
             records.append(address)
             records += data.shape

@@ -68,6 +68,7 @@ class Function(Runner):
     ) -> None:
         self.name, self.variant = name, variant
         self.inputs, self.outputs = specs_of(described["inputs"]), specs_of(described["outputs"])
+        self._optional = [x["name"] for x in described["inputs"] if x.get("optional")]
         self.state_names: tuple[str, ...] = tuple(described.get("uses", ()))
         self._random = random if described.get("random") else None
         self._states: Any = None

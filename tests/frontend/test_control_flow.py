@@ -9,6 +9,7 @@ from strategies import awkward_values, targets
 from support import (
     assert_close,
     assert_compiles,
+    assert_like_onnxruntime,
     graph_of,
     onnx_model,
     onnxruntime_outputs,
@@ -20,7 +21,7 @@ from support import (
 )
 
 import nncomp
-from nncomp.ir import Graph, dims, evaluate, format_graph, ops, parse_graph, symbol
+from nncomp.ir import Graph, dims, ops, symbol
 from nncomp.ir.control import Loop, body_graph, body_inputs
 from nncomp.ir.ops.kinds import COMBINERS
 from nncomp.ir.types import NUMBERS
@@ -112,12 +113,7 @@ MASKED = """g (float[a, b] x) => (float[k] picked, int64[k] order, float[one, k]
     ],
 )
 def test_against_onnxruntime(text, feeds):
-    graph = parse_graph(format_graph(nncomp.load(model := onnx_model(text))))
-    module = nncomp.compile(graph).load()
-    for inputs in feeds:
-        for name, expected in onnxruntime_outputs(model, inputs).items():
-            assert_close(module.run(inputs)[name], expected)
-            assert_close(evaluate(graph, inputs)[name], expected)
+    assert_like_onnxruntime(onnx_model(text), *feeds)
 
 
 tensor_types = st.tuples(
@@ -198,13 +194,6 @@ def test_weights_that_loops_pass_on_are_packed_once():
         graph = loop.body
 
 
-def test_a_branch_that_cannot_compile_says_how_to_leave_it_out():
-    model = onnx_model(BRANCH.replace("keepdims = 0", "keepdims = 1"))
-    with pytest.raises(nncomp.NncompError, match=r"must agree\. To compile one branch alone"):
-        nncomp.load(model)
-    assert nncomp.load(model, shapes={"x": (3,)}, constants={"at": np.array(5)}).outputs["y"].rank
-
-
 def test_an_error_inside_a_body_stops_the_run():
     module = nncomp.compile(onnx_model(BRANCH)).load()
     with pytest.raises(nncomp.NncompError, match="index -9 is out of range"):
@@ -224,14 +213,6 @@ def test_an_error_inside_a_body_stops_the_run():
 def test_a_loop_may_only_append_to_a_sequence(nodes):
     with pytest.raises(nncomp.NncompError, match="may append one tensor"):
         nncomp.load(onnx_model(APPENDING.replace("t2 = SequenceInsert(t, row)", nodes)))
-
-
-def test_a_state_that_grows_is_refused():
-    with pytest.raises(nncomp.NncompError, match="must keep its type"):
-        nncomp.load(
-            onnx_model(WHILE.replace("Mul(v, half)", "Concat <axis = 0> (v, v)")),
-            shapes={"x": (3,)},
-        )
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_a_branch_asserts_only_if_it_is_taken_and_names_its_line(is_read):
 
     (message,) = rejections(function, [[1, 1], [0, 0], [1, 0]], compiled=True)
     line = module_of(function).forward.__code__.co_firstlineno + 1
-    assert message.endswith(f"a count is not positive, at test_torch.py:{line}")
+    assert message.endswith(f"a count is not positive, at torch_models.py:{line}")
 
 
 def test_a_check_needs_no_size_that_depends_on_data():

@@ -67,6 +67,15 @@ class _Entry(Frame):
             Place(space, number) for space, count in counts.items() for number in range(count)
         ]
         places += (Place(x, use.number) for use in function.states for x in ("state", "next"))
+        used = dict.fromkeys(place for step in function.steps for place in step.places)
+        addresses = [place for place in used if place.space == "address"]
+        flags = [place for place in used if place.space == "given"]
+        places += [
+            *flags,
+            *addresses,
+            *(Place("open", x.number) for x in addresses),
+            Place("records", 0),
+        ]
         self._base_numbers = {place: number for number, place in enumerate(places, 1)}  # 0: weights
         most_buffers = max((len(step.places) for step in function.all_steps), default=0)
         self._bases, self._symbols, self._closure = (
@@ -74,6 +83,10 @@ class _Entry(Frame):
             for size in (len(places) + 1, len(function.symbols), Closure.BUFFERS + most_buffers)
         )
         builder.store(weights, self._bases)
+        self._set_base(Place("records", 0), self._outputs)
+        for place in addresses:
+            number = self._base_numbers[Place("open", place.number)]
+            self._set_base(place, word(builder, self._bases, number))
         builder.store(self.context, word(builder, self._closure, Closure.CONTEXT))
         builder.store(weights, word(builder, self._closure, Closure.WEIGHTS))
         builder.store(self._symbols, word(builder, self._closure, Closure.SYMBOLS))
@@ -86,7 +99,13 @@ class _Entry(Frame):
     def check_inputs(self) -> None:
         given, position = {}, 0
         for number, declared in enumerate(self._function.inputs.values()):
-            self._set_base(Place("input", number), self.read(self._inputs, position, POINTER))
+            self._set_base(
+                Place("input", number), start := self.read(self._inputs, position, POINTER)
+            )
+            if (place := Place("given", number)) in self._base_numbers:
+                is_given = self.builder.icmp_unsigned("!=", start, POINTER(None))
+                self._set_base(place, flag := self.builder.alloca(BYTE))
+                self.builder.store(self.builder.zext(is_given, BYTE), flag)
             for axis in range(len(declared.shape)):
                 given[Axis(number, axis)] = self.read(self._inputs, position + 1 + axis)
             position += 1 + len(declared.shape)

@@ -7,6 +7,7 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.errors import MisfitError
 from nncomp.ir.guards import nonzero_divisor
 from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.value import Value
@@ -37,7 +38,7 @@ class SizeReader:
         match value:
             case ops.Concat(pieces, 0):
                 return [entry for piece in pieces for entry in self.entries(piece)]
-            case ops.Reshape(x):
+            case ops.Reshape(x) if isinstance(x.type.size, int):
                 return self.entries(x)
             case ops.View() if _is_short(value) and _is_short(value.x):  # as pads are reordered
                 found = self.entries(value.x)
@@ -87,7 +88,7 @@ class SizeReader:
     def axes(self, value: Any, rank: int) -> list[int]:
         axes = [checked_axis(axis, rank) for axis in dims.static(self.sizes(value, "axes"))]
         if len(set(axes)) < len(axes):
-            raise ModelError(f"the axes {axes} name one axis twice")
+            raise MisfitError(f"the axes {axes} name one axis twice")
         return axes
 
 
@@ -97,5 +98,5 @@ def _is_short(x: Value) -> bool:
 
 def checked_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise ModelError(f"axis {axis} is out of range for rank {rank}")
+        raise MisfitError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank

@@ -1,5 +1,6 @@
 """What an importer knows of a model's sizes while it translates the nodes one by one."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 from nncomp.frontend.common.ratios import SizeFolder
 from nncomp.frontend.common.sizes import SizeReader
 from nncomp.ir import dims, ops
-from nncomp.ir.control import body_inputs, with_fresh_numbers
+from nncomp.ir.control import body_inputs
 from nncomp.ir.dims import Dim
 from nncomp.ir.graph import Graph, walk
 from nncomp.ir.value import Value
@@ -49,9 +50,11 @@ class Translation(SizeReader):
     def bind(self, value: Value, lower: int) -> Dim:
         """A symbol for a computed scalar. Equal computations give one, so that sizes agree."""
         if (key := (self._number_of(value), lower)) not in self.binds:
-            size = dims.symbol(f"{dims.FROM_DATA}{next(self._sizes)}", lower)
-            self.binds[key] = ops.Bind(value, size=size)
+            self.binds[key] = ops.Bind(value, size=self.new_size(lower))
         return self.binds[key].size
+
+    def new_size(self, lower: int = 0) -> Dim:
+        return dims.symbol(f"{dims.FROM_DATA}{next(self._sizes)}", lower)
 
     def check(self, flags: Value, message: str) -> None:
         """The run fails with `message` if a flag is true; in a region, only if that runs."""
@@ -66,23 +69,28 @@ class Translation(SizeReader):
         return self._numbers[value]
 
     def region(
-        self, inputs: Sequence[ops.Input], own: Sequence[Value], subgraph: Subgraph
+        self, inputs: Sequence[ops.Input], subgraph: Subgraph, outer: Sequence[Value]
     ) -> tuple[Graph, tuple[Value, ...]]:
-        """Gives a body, and the tensors that it captures after its `inputs`.
+        """Gives a body, and those of `outer` that it captures after its `inputs`.
 
         Its guards and sizes stay inside it, since it may never run.
         """
-        visible: list[Value] = []
-        captured: dict[Value, ops.Input] = {}
-        for x in subgraph.outer:
-            if not isinstance(known := self._folded(x), ops.Constant | ops.Sizes):
-                known = captured.setdefault(x, *body_inputs([x], len(inputs) + len(captured)))
-            visible.append(known)
+        visible: dict[Value, Value] = {}
+        captured: list[Value] = []
+        for x in dict.fromkeys(outer):
+            if isinstance(known := self._folded(x), ops.Constant | ops.Sizes):
+                visible[x] = dataclasses.replace(known)  # a copy, as converters add guards to it
+                visible[x].guards.extend(known.guards)
+            else:
+                (visible[x],) = body_inputs([x], len(inputs) + len(captured))
+                captured.append(x)
         enclosing, self.made, self.binds = (self.made, self.binds), [], {}
-        results = {str(n): value for n, value in enumerate(subgraph.translate(own, visible))}
-        body = self.graph([*inputs, *captured.values()], results)
-        self.made, self.binds = enclosing
-        return with_fresh_numbers(body, list(captured))
+        try:
+            results = subgraph.translate(inputs, [visible[x] for x in subgraph.outer])
+            outputs = {str(number): value for number, value in enumerate(results)}
+            return self.graph([*inputs, *visible.values()], outputs), tuple(captured)
+        finally:
+            self.made, self.binds = enclosing
 
     def graph(self, inputs: Iterable[Value], outputs: Mapping[str, Value]) -> Graph:
         # A size may rest on the guards of a tensor whose elements nobody reads.

@@ -9,6 +9,7 @@ from nncomp.frontend.onnx import (  # noqa: F401
     indexing,
     layers,
     nbits,
+    optionals,
     ordering,
     quantized,
     random,

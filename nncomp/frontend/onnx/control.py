@@ -1,84 +1,79 @@
 """Converters for If, Loop and Scan."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from nncomp.frontend.common.branches import branch
+from nncomp.frontend.common import branches, loops
 from nncomp.frontend.common.sizes import checked_axis
+from nncomp.frontend.common.translation import Subgraph
 from nncomp.frontend.onnx.node import Node, converts
-from nncomp.ir import dims, ops
-from nncomp.ir.control import Loop, body_graph, body_inputs
-from nncomp.ir.dims import Dim
+from nncomp.ir import ops
 from nncomp.ir.value import Value
-from nncomp.runtime.errors import ModelError
-
-_FOREVER = (1 << 62) - 1
-
-
-def _start(states: Sequence[Value]) -> list[ops.Input]:
-    return body_inputs([ops.sizes([0]), *states])
 
 
 @converts("If")
-def either(node: Node, condition: Value) -> list[Value]:
+def branch(node: Node, condition: Value) -> list[Value]:
     then, otherwise = node.attributes["then_branch"], node.attributes["else_branch"]
-    return branch(node.translation, condition, then, otherwise)
+    return branches.branch(node.translation, condition, then, otherwise)
 
 
 @converts("Loop")
 def loop(
     node: Node, count: Value | None, condition: Value | None = None, *states: Value
 ) -> list[Value]:
-    going = ops.reshape(condition, ()) if condition else ops.constant(True)
-    inputs = _start([going, *states])
-    inner, captured = node.translation.region(inputs, inputs, node.attributes["body"])
-    still_going, *results = inner.outputs.values()
-    # Without a condition to start from, the body's own is ignored.
-    still_going = ops.reshape(still_going, ()) if condition else inputs[1]
-    body = body_graph(inner.inputs, [still_going, *results], inner)
-    limit = ops.reshape(count, ()) if count else ops.sizes([_FOREVER])
-    limit = ops.clip(limit, 0, _FOREVER)
-    capacity: Dim = 0
-    if len(results) > len(states):
-        (known,) = node.entries(limit)
-        if isinstance(known, int) and known > dims.MAX_SYMBOLIC_SIZE:
-            # Nothing bounds the stacks, so a first run only counts the iterations.
-            counting = body_graph(inner.inputs, [still_going, *results[: len(states)]], inner)
-            known = Loop(limit, (going, *states), captured, counting, 0).results()[0]
-        limit = ops.sizes([capacity := node.bound(known)])
-    whole = Loop(limit, (going, *states), captured, body, capacity)
-    done, finals, stacks = whole.results()
-    if stacks and whole.may_stop_early:
-        length = node.bound(done)
-        stacks = [ops.Slice(stack, 0, 0, length) for stack in stacks]
-    return [*finals[1:], *stacks]
+    body, split = node.attributes["body"], 1 + len(states)
+
+    def iterate(own: Sequence[Value], outer: Sequence[Value]) -> list[Value]:
+        results = body.translate(own, outer)
+        return [*results[:split], *map(loops.as_row, results[split:])]
+
+    return loops.loop(node.translation, count, condition, states, Subgraph(body.outer, iterate))
 
 
 @converts("Scan")
 def scan(node: Node, *operands: Value) -> list[Value]:
-    if node.opset < 9:
-        raise ModelError("the Scan of opset 8 is not supported; convert the model to a later opset")
+    body = node.attributes["body"]
+    if node.opset > 8:
+        return _scan(node, body, operands)
+    node.refuse(sequence_lens=operands[0])
+    if directions := node.get("directions"):
+        node.attributes["scan_input_directions"] = directions
+    batches = operands[1:]  # each item of which is scanned by itself
+    for x in batches:
+        count = x.require_equal(batches[0].shape[0], x.shape[0], "the batches differ in size")
 
+    def iterate(own: Sequence[Value], outer: Sequence[Value]) -> list[Value]:
+        items = [ops.Gather(x, own[0], 0) for x in outer[: len(batches)]]
+        results = _scan(node, replace(body, outer=outer[len(batches) :]), items)
+        return [own[1], *map(loops.as_row, results)]
+
+    subgraph = Subgraph([*batches, *body.outer], iterate)
+    return loops.loop(node.translation, ops.sizes([count]), None, [], subgraph)
+
+
+def _scan(node: Node, body: Subgraph, operands: Sequence[Value]) -> list[Value]:
     def options(kind: str, count: int) -> list[tuple[int, int]]:
         names = f"scan_{kind}_axes", f"scan_{kind}_directions"
         return list(zip(*(node.get(name, [0] * count) for name in names), strict=True))
 
     split = len(operands) - node.attributes["num_scan_inputs"]
-    states, sequences = (ops.constant(True), *operands[:split]), []
+    sequences = []
     for x, (axis, backwards) in zip(operands[split:], options("input", len(operands) - split)):
         x = ops.move_axis(x, checked_axis(axis, x.rank), 0)
         sequences.append(ops.flip(x, 0) if backwards else x)
         length = x.require_equal(
             sequences[0].shape[0], x.shape[0], "the sequences differ in length"
         )
-    inputs = _start([*states, *sequences])
-    rows = [ops.Gather(x, inputs[0], 0) for x in inputs[1 + len(states) :]]
-    own = [*inputs[2 : 1 + len(states)], *rows]
-    inner, captured = node.translation.region(inputs, own, node.attributes["body"])
-    body = body_graph(inner.inputs, [inputs[1], *inner.outputs.values()], inner)
-    _, finals, stacks = Loop(
-        ops.sizes([length]), states, (*sequences, *captured), body, length
-    ).results()
-    return finals[1:] + [
+
+    def iterate(own: Sequence[Value], outer: Sequence[Value]) -> list[Value]:
+        iteration, going, *states = own
+        rows = [ops.Gather(x, iteration, 0) for x in outer[: len(sequences)]]
+        results = body.translate([*states, *rows], outer[len(sequences) :])
+        return [going, *results[:split], *map(loops.as_row, results[split:])]
+
+    subgraph = Subgraph([*sequences, *body.outer], iterate)
+    results = loops.loop(node.translation, ops.sizes([length]), None, operands[:split], subgraph)
+    return results[:split] + [
         ops.move_axis(ops.flip(x, 0) if backwards else x, 0, checked_axis(axis, x.rank))
-        for x, (axis, backwards) in zip(stacks, options("output", len(stacks)))
+        for x, (axis, backwards) in zip(results[split:], options("output", len(results) - split))
     ]

@@ -1,26 +1,30 @@
 """Walks an ONNX graph, inlining functions, and calls a converter for each node."""
 
 import functools
-from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from collections import ChainMap, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from nncomp.frontend.common.branches import RanksDifferError
 from nncomp.frontend.common.imported import Imported
 from nncomp.frontend.common.translation import Subgraph, Translation
-from nncomp.frontend.onnx import sequences, survey
+from nncomp.frontend.onnx import optionals, sequences, survey
 from nncomp.frontend.onnx.files import dtype_name, read_model, read_tensor
 from nncomp.frontend.onnx.functions import standard_body, with_attributes, without_inputs
+from nncomp.frontend.onnx.lists import List
 from nncomp.frontend.onnx.node import CONVERTERS, Node, Tensors
+from nncomp.frontend.onnx.ranks import RankMender
+from nncomp.frontend.onnx.scope import Scope
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.inputs import Shapes, specialize_inputs
 from nncomp.ir.limits import MAX_NESTING
-from nncomp.ir.value import Value, named
-from nncomp.runtime.errors import ModelError, NncompError, unknown_name
+from nncomp.ir.value import Value
+from nncomp.runtime.errors import ModelError, unknown_name
 
 
 def import_model(
@@ -37,6 +41,10 @@ def import_model(
         raise ModelError("sparse initializers are not supported")
     # An input with an initializer is a constant, unless the user gives it another value.
     stored = {tensor.name for tensor in graph.initializer} - {*constants, *shapes}
+    optional = [entry.name for entry in graph.input if entry.type.HasField("optional_type")]
+    absent = {name: optionals.EMPTY for name in optional if constants.get(name, 0) is None}
+    constants = {name: data for name, data in constants.items() if name not in absent}
+    stored |= set(absent)
     declared = [_declare(entry, shapes) for entry in graph.input if entry.name not in stored]
     inputs, _ = specialize_inputs(declared, shapes, constants)
     given = {value.label: inputs[value] for value in declared}
@@ -52,8 +60,12 @@ def import_model(
     opset = survey.standard_opset(model.opset_import, 1)
     nodes = survey.needed_nodes(graph.node, wanted, stored | set(given))
     survey.check_supported(nodes, functions, opset)
-    importer = _Importer(path, functions)
-    scope = _Scope(ChainMap(importer.read_initializers(graph) | given), opset, {}, "", 0)
+    importer = Importer(path, functions)
+    maybe = {x: optionals.Maybe(given[x], ops.IsGiven(given[x])) for x in optional if x in given}
+    tensors = ChainMap(importer.read_initializers(graph) | given | absent | maybe)
+    types = {entry.name: entry.type.tensor_type for entry in graph.output}
+    ranks = {name: len(x.shape.dim) for name, x in types.items() if x.HasField("shape")}
+    scope = Scope(tensors, opset, {}, "", 0, ranks)
     results = dict(zip(wanted, importer.translate(nodes, wanted, scope)))
     if not all(isinstance(name, str) for name in [*given, *results]):
         raise ModelError("the name of an input or output is not valid UTF-8")
@@ -64,14 +76,20 @@ def import_model(
 
 def _declare(entry: onnx.ValueInfoProto, shapes: Shapes) -> ops.Input:
     try:
-        if not entry.type.HasField("tensor_type"):
-            raise ModelError("only tensors are supported, not sequences, maps or optionals")
-        tensor = entry.type.tensor_type
+        is_optional = entry.type.HasField("optional_type")
+        kind = entry.type.optional_type.elem_type if is_optional else entry.type
+        if not kind.HasField("tensor_type"):
+            raise ModelError("only tensors are supported, not sequences or maps")
+        tensor = kind.tensor_type
         axes = list(tensor.shape.dim)
         if not tensor.HasField("shape"):
             if entry.name not in shapes:
                 raise ModelError("its rank is not declared; give it with shapes=")
             axes = [onnx.TensorShapeProto.Dimension() for _ in shapes[entry.name]]
+        if is_optional:  # it may be left out, so it shares no size with another input
+            axes = [
+                x if x.HasField("dim_value") else onnx.TensorShapeProto.Dimension() for x in axes
+            ]
         shape = tuple(
             axis.dim_value
             if axis.HasField("dim_value") and axis.dim_value >= 0
@@ -83,37 +101,11 @@ def _declare(entry: onnx.ValueInfoProto, shapes: Shapes) -> ops.Input:
         raise ModelError(f"input {entry.name!r}: {error}") from None
 
 
-@dataclass(frozen=True)
-class _Scope:
-    """A graph or one call of a function."""
-
-    tensors: MutableMapping[str, Value | Tensors]
-    opset: int
-    attributes: Mapping[str, onnx.AttributeProto]  # of the calling node
-    prefix: str
-    depth: int
-
-    def look_up(self, name: str) -> Value:
-        if name not in self.tensors:
-            raise ModelError(
-                f"tensor {name!r} is never defined, or is an output that is not supported"
-            )
-        if isinstance(found := self.tensors[name], Tensors):
-            raise ModelError(
-                f"{name!r} is a sequence, which only the sequence ops of its own graph may read"
-            )
-        return found
-
-    def sequence(self, name: str) -> Tensors:
-        if not isinstance(found := self.tensors.get(name), Tensors):
-            raise ModelError(f"{name!r} is not a sequence")
-        return found
-
-
-class _Importer(Translation):
+class Importer(Translation):
     def __init__(self, path: Path | None, functions: survey.Functions) -> None:
         super().__init__()
         self._path, self._functions = path, functions
+        self._rank_mender = RankMender(self)
 
     def read_initializers(self, graph: onnx.GraphProto) -> dict[str, Value | Tensors]:
         typed = survey.names_whose_type_matters(graph)
@@ -123,38 +115,50 @@ class _Importer(Translation):
         }
 
     def translate(
-        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: _Scope
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope
     ) -> list[Value]:
-        if scope.depth > MAX_NESTING:
-            raise ModelError(f"functions nest more than {MAX_NESTING} deep")
-        for node in nodes:
-            name = f"{scope.prefix}{survey.label(node)}"
-            try:
-                with named(name):
-                    resolved = with_attributes(node, scope.attributes)
-                    results = self._translate_node(resolved, name, scope)
-            except (NncompError, onnx.checker.ValidationError) as error:
-                cause = str(error).split("\n\n==>")[0]
-                raise ModelError(f"node {name!r} ({node.op_type}): {cause}") from None
-            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                problem = f"its inputs or attributes are not valid ({error})"
-                raise ModelError(f"node {name!r} ({node.op_type}): {problem}") from error
-            scope.tensors.update((out, value) for out, value in zip(node.output, results) if value)
-            self.made += (value for value in results if isinstance(value, Value))
+        self.define_all(nodes, outputs, scope)
         return [scope.look_up(name) for name in outputs]
 
+    def define_all(
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope
+    ) -> None:
+        if scope.depth > MAX_NESTING:
+            raise ModelError(f"functions nest more than {MAX_NESTING} deep")
+        pending = deque(nodes)
+        while pending:
+            node = pending.popleft()
+            try:
+                with scope.blaming(node) as name:
+                    node = with_attributes(node, scope.attributes)
+                    self.define(node.output, self._translate_node(node, name, scope), scope)
+            except RanksDifferError:
+                if node.op_type != "If":
+                    raise
+                pending = deque(self._rank_mender.mend(node, pending, outputs, scope))
+
+    def define(
+        self, names: Sequence[str], results: Sequence[Value | Tensors | None], scope: Scope
+    ) -> None:
+        scope.tensors.update((name, value) for name, value in zip(names, results) if value)
+        self.made += (value for value in results if isinstance(value, Value))
+
     def _translate_node(
-        self, node: onnx.NodeProto, name: str, scope: _Scope
+        self, node: onnx.NodeProto, name: str, scope: Scope
     ) -> Sequence[Value | Tensors | None]:
         op = survey.qualified_name(node)
-        for state, given in enumerate(node.input[2:] if op == "Loop" else []):
-            if isinstance(sequence := scope.tensors.get(given), Tensors):
-                *others, rows = self._translate_node(sequences.stacking(node, state), name, scope)
-                assert isinstance(rows, Value)
-                return [*others[:state], sequences.extended(sequence, rows), *others[state:]]
-        read = [scope.sequence(node.input[0])] if op in sequences.READERS else []
+        states = enumerate(map(scope.tensors.get, node.input[2:] if op == "Loop" else []))
+        lists = {state: x for state, x in states if isinstance(x, List)}
+        node = functools.reduce(sequences.stacking, reversed(lists), node)
+        if op == "Identity" and isinstance(same := scope.tensors.get(node.input[0]), Tensors):
+            return [same]
+        read: list[Value | Tensors | None] = []
+        if op in sequences.READERS:
+            read = [scope.sequence(node.input[0])]
+        elif op in optionals.READERS:
+            read = [scope.tensors[x] if x else None for x in node.input]
         inputs = [scope.look_up(x) if x else None for x in node.input[len(read) :]]
-        inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
+        inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1, ranks={})
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, node, inputs, inner)
         # Before the checker, which would look for any file that a tensor among them names.
@@ -164,6 +168,8 @@ class _Importer(Translation):
         if standard and op != "Constant" and not survey.subgraphs(node):
             onnx.checker.check_node(node, _checker_context(scope.opset))
         view = Node(node.op_type, scope.opset, inputs, attributes, len(node.output), name, self)
+        if lists:
+            return sequences.appending(view, lists)
         if op not in CONVERTERS:
             return self._call(standard_body(node, inputs, scope.opset), node, inputs, inner)
         results = CONVERTERS[op](view, *read, *inputs)
@@ -174,7 +180,7 @@ class _Importer(Translation):
         function: onnx.FunctionProto,
         node: onnx.NodeProto,
         inputs: Sequence[Value | None],
-        scope: _Scope,
+        scope: Scope,
     ) -> list[Value | Tensors | None]:
         tensors: dict[str, Value | Tensors] = {
             name: value for name, value in zip(function.input, inputs) if value
@@ -190,25 +196,20 @@ class _Importer(Translation):
         )
         return [tensors.get(name) for name in function.output]
 
-    def _subgraph(self, graph: onnx.GraphProto, scope: _Scope) -> Subgraph:
-        read = (x for x in survey.names_read_by(graph) if isinstance(scope.tensors.get(x), Value))
-        outer = {name: scope.look_up(name) for name in read}
+    def subgraph(self, graph: onnx.GraphProto, scope: Scope) -> Subgraph:
         names, wanted = ([entry.name for entry in listed] for listed in (graph.input, graph.output))
 
-        def translate(own: Sequence[Value], visible: Sequence[Value]) -> list[Value]:
-            tensors = self.read_initializers(graph) | dict(zip(names, own, strict=True))
-            # Only a branch that is inlined sees the sequences around it.
-            around: Any = scope.tensors if visible is subgraph.outer else dict(zip(outer, visible))
-            nodes = survey.needed_nodes(graph.node, wanted, ())
-            return self.translate(nodes, wanted, replace(scope, tensors=ChainMap(tensors, around)))
+        def translate(own: Sequence[Value], inside: Scope) -> list[Value]:
+            inside.tensors.update(self.read_initializers(graph))
+            inside.tensors.update(zip(names, own, strict=True))
+            return self.translate(survey.needed_nodes(graph.node, wanted, ()), wanted, inside)
 
-        subgraph = Subgraph(list(outer.values()), translate)
-        return subgraph
+        return scope.subgraph(survey.names_read_by(graph), translate)
 
-    def _read_attribute(self, attribute: onnx.AttributeProto, scope: _Scope) -> Any:
+    def _read_attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
-            return self._subgraph(value, scope)
+            return self.subgraph(value, scope)
         if isinstance(value, onnx.TensorProto):
             return read_tensor(value, self._path)
         return value.decode() if isinstance(value, bytes) else value

@@ -23,6 +23,8 @@ def slice_axes(
     axes: Value | None = None,
     steps: Value | None = None,
 ) -> Value:
+    if starts and ends and axes and dims.symbols(starts.type.size, ends.type.size):
+        starts, ends = ops.reshape(starts, axes.shape), ops.reshape(ends, axes.shape)
     firsts, lasts = node.computed(starts, "starts", True), node.computed(ends, "ends", True)
     chosen = node.axes(axes, x.rank) or range(len(firsts))
     strides = dims.static(node.sizes(steps, "steps")) if steps else [1] * len(firsts)

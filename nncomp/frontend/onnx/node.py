@@ -11,13 +11,17 @@ from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
 
-@dataclass(frozen=True)
 class Tensors:
-    """A sequence. It exists only while importing, so it cannot be an output."""
+    """This is a sequence or an optional. It exists only while importing, so it is no output."""
 
-    count: Dim
-    at: Callable[[Dim], Value]
-    stack: Value | None = None  # all of them along a first axis, if a loop made them
+    @property
+    def parts(self) -> Sequence[Value]:
+        """A body that reads it captures these."""
+        return ()
+
+    def on(self, parts: Sequence[Value]) -> "Tensors":
+        """Gives it as that body sees it."""
+        return self
 
 
 @dataclass

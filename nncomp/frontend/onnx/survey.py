@@ -37,7 +37,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
     yield from filter(None, node.input)
     for graph in subgraphs(node):  # these may read the enclosing graph's tensors
         yield from names_read_by(graph)
@@ -47,7 +47,7 @@ def names_read_by(graph: onnx.GraphProto) -> Iterator[str]:
     """Those that it does not define itself."""
     own = {x.name for x in (*graph.input, *graph.initializer)}
     own.update(name for node in graph.node for name in node.output)
-    read = (name for node in graph.node for name in _names_read(node))
+    read = (name for node in graph.node for name in names_read(node))
     return (name for name in (*read, *(x.name for x in graph.output)) if name not in own)
 
 
@@ -55,7 +55,7 @@ def names_whose_type_matters(graph: onnx.GraphProto) -> set[str]:
     """An op that dequantises needs only the numbers in its integers."""
     dequantizing = "DequantizeLinear", "GatherBlockQuantized"
     nodes = (node for node in graph.node if node.op_type not in dequantizing)
-    return {*(x.name for x in graph.output), *(name for x in nodes for name in _names_read(x))}
+    return {*(x.name for x in graph.output), *(name for x in nodes for name in names_read(x))}
 
 
 def needed_nodes(
@@ -76,7 +76,7 @@ def needed_nodes(
                 if position in started:
                     raise ModelError(f"tensor {name!r} depends on itself")
                 started.add(position)
-                stack.append((position, _names_read(nodes[position])))
+                stack.append((position, names_read(nodes[position])))
                 break
         else:
             order[stack.pop()[0]] = None

@@ -7,6 +7,7 @@ from nncomp.frontend.common.norms import affine
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.errors import MisfitError
 from nncomp.ir.ops.compositions import positions_of_maxima
 from nncomp.ir.types import INTEGERS
 from nncomp.ir.value import Value
@@ -20,7 +21,7 @@ def _declared_window(node: Node, x: Value, taps: Sequence[Dim]) -> ops.Window:
         raise ModelError(f"there is no auto_pad {node.get('auto_pad')!r}")
     pads = [0] * 2 * rank if node.get("auto_pad") == "VALID" else node.get("pads", [0] * 2 * rank)
     if {len(taps), len(strides), len(dilations), len(pads) / 2} != {rank}:
-        raise ModelError(f"its window does not fit an input of {x.type}")
+        raise MisfitError(f"its window does not fit an input of {x.type}")
     if min(*strides, *dilations) < 1 or tuple(node.get("kernel_shape", taps)) != tuple(taps):
         raise ModelError("its strides, dilations or kernel_shape are not valid")
     return ops.Window(dims.static(taps), strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]))

@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nncomp.frontend.common import branches
+from nncomp.frontend.common import branches, loops
 from nncomp.frontend.common.sizes import checked_axis
 from nncomp.frontend.common.translation import Subgraph
 from nncomp.frontend.openvino.graph import read_entries, translate
 from nncomp.frontend.openvino.layer import Layer, converts
 from nncomp.ir import dims, ops
-from nncomp.ir.types import replaced
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -72,8 +71,12 @@ def loop(layer: Layer, *inputs: Value) -> list[Value]:
             iteration = ops.cast(iteration, counter.dtype("element_type"))
             parameters[at] = ops.reshape(iteration, (1,) * len(counter.words("shape")))
         if layer.type == "Loop":
-            return body.translate(parameters, [body.special["execution_condition"], *results])
-        return [going, *body.translate(parameters, results)]
+            going, *made = body.translate(
+                parameters, [body.special["execution_condition"], *results]
+            )
+        else:
+            made = body.translate(parameters, results)
+        return [going, *made[: len(back)], *map(_as_rows, stacked, made[len(back) :])]
 
     if layer.type == "Loop":
         count, condition = ops.cast(inputs[0], "int64"), inputs[1]
@@ -86,7 +89,7 @@ def loop(layer: Layer, *inputs: Value) -> list[Value]:
         axis, step = _slicing(link, sliced.rank)
         count, condition = ops.sizes([sliced.shape[axis] // abs(step)]), None
     subgraph = Subgraph([sources[_inner(link)] for link in fixed], iterate)
-    made = layer.onnx.several("Loop", 0, count, condition, *map(sources.get, back), body=subgraph)
+    made = loops.loop(layer.onnx, count, condition, [sources[at] for at in back], subgraph)
     finals, stacks = dict(zip(back.values(), made)), iter(made[len(back) :])
     return [
         _joined(link, next(stacks)) if link in stacked else finals[_inner(link)]
@@ -110,11 +113,16 @@ def _piece(link: Layer, x: Value, iteration: Value) -> Value:
     return ops.Gather(x, first + ops.Iota(abs(step)), axis)
 
 
-def _joined(link: Layer, stack: Value) -> Value:
-    """Each iteration's result along an axis, or else the last one's."""
-    count, *shape = stack.shape
+def _as_rows(link: Layer, piece: Value) -> Value:
     if "axis" not in link.attributes:
-        return ops.pick(stack, 0, count - 1)
-    axis, step = _slicing(link, len(shape))
-    stack = ops.flip(stack, 0) if step < 0 else stack
-    return ops.Reshape(ops.move_axis(stack, 0, axis), replaced(shape, axis, count * shape[axis]))
+        return loops.as_row(piece)
+    axis, step = _slicing(link, piece.rank)
+    return ops.move_axis(ops.flip(piece, axis) if step < 0 else piece, axis, 0)
+
+
+def _joined(link: Layer, rows: Value) -> Value:
+    """Each iteration's result along an axis, or else the last one's."""
+    if "axis" not in link.attributes:
+        return ops.pick(rows, 0, rows.shape[0] - 1)
+    axis, step = _slicing(link, rows.rank)
+    return ops.move_axis(ops.flip(rows, 0) if step < 0 else rows, 0, axis)

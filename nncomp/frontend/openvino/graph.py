@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 from nncomp.frontend.common.op_builder import OpBuilder
 from nncomp.frontend.openvino.layer import CONVERTERS, Layer
 from nncomp.frontend.openvino.weights import has_four_bits
+from nncomp.ir.errors import MisfitError
 from nncomp.ir.ops.stretching import all_stretchable
 from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError, NncompError
@@ -128,10 +129,11 @@ def _translate(entry: Entry, inputs: Sequence[Value], own: Mapping[str, Any]) ->
         for port, value in zip(entry.outputs, results):
             _check_shape([int(size.text or "") for size in port.findall("dim")], value)
     except NncompError as error:
-        raise ModelError(f"{entry.describe()}: {error}") from None
+        kind = MisfitError if isinstance(error, MisfitError) else ModelError
+        raise kind(f"{entry.describe()}: {error}") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         problem = f"its inputs or attributes are not valid ({error})"
-        raise ModelError(f"{entry.describe()}: {problem}") from error
+        raise MisfitError(f"{entry.describe()}: {problem}") from error
     return results
 
 

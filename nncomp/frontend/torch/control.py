@@ -3,22 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nncomp.frontend.common import branches
+from nncomp.frontend.common import branches, loops
 from nncomp.frontend.common.translation import Subgraph
 from nncomp.frontend.torch.call import Call, as_tensor, converts
-from nncomp.ir.control import Loop
-from nncomp.ir.graph import walk
 from nncomp.ir.value import Value
 
 Function = Callable[[Sequence[Value]], list[Value]]  # translates an inner graph, at each call
-
-
-def _with_checks_kept(call: Call, results: list[Value]) -> list[Value]:
-    """A body that checks its data must run, even if nothing reads these results."""
-    for x in walk(results, stop=lambda x: isinstance(x, Loop)):
-        if isinstance(x, Loop) and not all(bind.gives_size for bind in x.body.binds):
-            call.onnx.check(x.results()[0] < 0, "the count of iterations is negative")
-    return results
 
 
 @converts("cond")
@@ -26,14 +16,12 @@ def branch(
     call: Call, condition: Any, then: Function, otherwise: Function, operands: Sequence[Any]
 ) -> list[Value]:
     tensors = list(map(as_tensor, operands))
-    results = branches.branch(
+    return branches.branch(
         call.onnx,
         call.value(condition, "bool"),
         Subgraph(tensors, lambda _, outer: then(outer)),
         Subgraph(tensors, lambda _, outer: otherwise(outer)),
-        sizes_vary=True,
     )
-    return _with_checks_kept(call, results)
 
 
 @converts("while_loop")
@@ -48,6 +36,4 @@ def loop(
         return [goes_on(*states, *outer), *states]
 
     start, fixed = list(map(as_tensor, carried)), list(map(as_tensor, others))
-    body = Subgraph(fixed, iterate)
-    results = call.onnx.several("Loop", 0, None, goes_on(*start, *fixed), *start, body=body)
-    return _with_checks_kept(call, results)
+    return loops.loop(call.onnx, None, goes_on(*start, *fixed), start, Subgraph(fixed, iterate))

@@ -88,6 +88,7 @@ from nncomp.ir.ops.sources import (
     Constant,
     Input,
     Iota,
+    IsGiven,
     RandomState,
     Sizes,
     State,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
+from nncomp.ir.errors import MisfitError
 from nncomp.ir.ops.assigning import scatter_as_slices
 from nncomp.ir.ops.elementwise import (
     Equal,
@@ -26,7 +27,6 @@ from nncomp.ir.ops.views import Reshape, Slice, Transpose, along, behind_views, 
 from nncomp.ir.ops.windows import Pool
 from nncomp.ir.types import any_index, replaced
 from nncomp.ir.value import Value
-from nncomp.runtime.errors import ModelError
 
 
 def move_axis(x: Value, source: int, destination: int) -> Value:
@@ -200,7 +200,7 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     if any(len(t) != x.rank for t, x in zip(terms, operands)) or not set(wanted) <= set(
         "".join(terms)
     ):
-        raise ModelError(f"the equation {equation!r} does not fit its operands")
+        raise MisfitError(f"the equation {equation!r} does not fit its operands")
     extents: dict[str, Dim] = collections.defaultdict(lambda: 1)
     for term, x in zip(terms, operands):
         for label, size in zip(term, x.shape):

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from nncomp.ir.dims import Dim
+from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.ops.kinds import Serial
 from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
@@ -46,6 +46,7 @@ class MultiResult(Serial):
     """
 
     rereads = True
+    finds_sizes: ClassVar[bool] = False  # whether its results may be open
 
     @property
     def result_types(self) -> list[TensorType]:
@@ -63,13 +64,22 @@ class MultiResult(Serial):
 
 
 class Result(Store):
-    """A Result is one of the tensors that the step of a MultiResult writes."""
+    """A Result is one of the tensors that the step of a MultiResult writes.
+
+    If the op finds the tensor's sizes only as it runs, the result is open: `sizes` has its shape,
+    in symbols that are bound from the op's other results.
+    """
 
     x: MultiResult
     layout: tuple[int, ...] = field(default=(), init=False)
     number: int = 0
+    sizes: Shape | None = None
 
     def infer(self) -> TensorType:
         self.require(isinstance(self.x, MultiResult), "its operand has only one result")
         self.require(0 <= self.number < len(self.x.result_types), "there is no such result")
-        return self.x.result_types[self.number]
+        declared = self.x.result_types[self.number]
+        if self.sizes is None:
+            return declared
+        self.require(self.x.finds_sizes, "its op knows its sizes beforehand")
+        return TensorType(declared.dtype, self.sizes)

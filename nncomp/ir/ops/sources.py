@@ -108,6 +108,22 @@ def sizes(entries: Sequence[Dim], shape: tuple[int, ...] = (), dtype: str = "int
     return Constant(np.array(entries, np.int64).astype(dtype).reshape(shape))
 
 
+class IsGiven(Formula):
+    """This says whether the caller gave an input, which it so makes optional. Nothing else may read
+    that input where this is false. Only a CPU's entry point lets an input be left out."""
+
+    x: Value
+
+    def infer(self) -> TensorType:
+        return TensorType("bool", ())
+
+    def evaluate(self, *_: np.ndarray) -> np.ndarray:
+        return np.array(True)
+
+    def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        return expressions.literal(1, "bool")
+
+
 class Iota(Formula):
     """0, 1, 2 and so on, as int64."""
 
