@@ -60,7 +60,7 @@ def takes_schedule(node: Value, target: Target) -> bool:
     if not listed or any(0 in x.shape for x in (node, *node.operands)):
         return False
     integer = isinstance(node, ops.MatMul | ops.Conv) and _has_matching_signs(node, target)
-    return node.dtype == "float32" or integer or isinstance(node, ops.Concat)
+    return node.dtype == "float32" or integer or isinstance(node, ops.Concat | ops.Fourier)
 
 
 def select_schedules(graph: Graph, *own: Extension) -> Graph:

@@ -1,11 +1,14 @@
 """Sliding windows and Fourier transforms, against NumPy."""
 
+import functools
+
 import numpy as np
 import pytest
 from support import (
     assert_close,
     assert_compiles,
     graph_of,
+    lowered,
     onnx_model,
     random_array,
     random_inputs,
@@ -14,6 +17,8 @@ from support import (
 
 import nncomp
 from nncomp.ir import evaluate, format_graph, ops, parse_graph, symbol
+from nncomp.passes import Pipeline
+from nncomp.passes.select import select_schedules
 from nncomp.passes.simplify import simplify
 
 
@@ -60,44 +65,75 @@ def test_frames_on_a_gpu(any_gpu):
     assert_compiles(*frames_of_any_signal()[:3], target="cuda")
 
 
-def fourier(shape, length, inverse=0, onesided=0):
+def fourier(shape, length=None, inverse=0, onesided=0, dtype="float"):
+    sizes, given = ", ".join(map(str, shape)), ", length" if length else ""
     model = onnx_model(
-        f"""dft (float{list(shape)} x) => (y) <int64 length = {{{length}}}> {{
-            y = DFT <axis = 1, inverse = {inverse}, onesided = {onesided}> (x, length) }}"""
+        f"""dft ({dtype}[{sizes}] x) => (y) <int64 length = {{{length or 0}}}> {{
+            y = DFT <axis = 1, inverse = {inverse}, onesided = {onesided}> (x{given}) }}"""
     )
     return nncomp.load(model)
 
 
-@pytest.mark.parametrize(
-    ("points", "length"),
-    [
-        (256, 256),
-        (400, 400),
-        (225, 225),
-        (211, 211),
-        (330, 330),
-        (90, 420),
-        (999, 512),
-        (9, 1 << 16),
-    ],
-)
-@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
-def test_long_transforms_match_numpy(name, points, length):
-    x = random_array((2, points, 1 if name == "rfft" else 2))
-    graph = fourier(x.shape, length, int(name[0] == "i"), int("r" in name))
-    (y,) = evaluate(graph, {"x": x}).values()
-    expected = getattr(np.fft, name)(x[..., 0] if name == "rfft" else x @ [1, 1j], length)
+def assert_transforms(run, name, x, length=None, tolerance=3e-6):
+    y = np.asarray(run({"x": x})["y"])
+    signal = x[..., 0].astype(float) if x.shape[-1] == 1 else x @ [1, 1j]
+    expected = getattr(np.fft, name)(signal, length)
     actual = y[..., 0] if name == "irfft" else y @ [1, 1j]
-    np.testing.assert_allclose(actual, expected, 0, 3e-6 * abs(expected).max())
+    np.testing.assert_allclose(actual, expected, 0, tolerance * abs(expected).max())
     if name == "rfft":  # the phase of a real term is 0 or pi, and never -pi
-        real_terms = y[:, [0] if length % 2 else [0, -1], 1]
+        real_terms = y[:, [0] if (length or x.shape[1]) % 2 else [0, -1], 1]
         assert real_terms.tobytes() == bytes(real_terms.nbytes)
 
 
-def test_a_long_transform_needs_no_square_matrix():
-    graph = fourier((1, 48_000, 1), 48_000, onesided=1)
-    assert max(x.type.size for x in graph.values) < 4 * 48_000
-    assert_compiles(graph)
+@pytest.mark.parametrize(
+    ("name", "shape", "length"),
+    [
+        ("rfft", (11, 400, 1), 400),
+        ("rfft", (5, 2, 1), 2),
+        ("rfft", (9, 225, 1), 225),
+        ("rfft", (2, 9, 1), 1 << 16),
+        ("fft", (3, 1, 2), 1),
+        ("fft", (9, 90, 1), 420),
+        ("fft", (2, 211, 2), 211),
+        ("ifft", (17, 999, 2), 2 * 3 * 11 * 13),
+        ("ifft", (1, 2 * 223, 2), 2 * 223),
+        ("irfft", (4, 201, 2), 400),
+        ("irfft", (4, 30, 2), 17),
+    ],
+)
+def test_transforms_match_numpy(name, shape, length):
+    graph, x = fourier(shape, length, int(name[0] == "i"), int("r" in name)), random_array(shape)
+    assert_transforms(functools.partial(evaluate, graph), name, x, length)
+    assert_transforms(nncomp.compile(graph).load().run, name, x, length)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("rfft", "float32"), ("ifft", "float64"), ("irfft", "float32")]
+)
+def test_one_artifact_takes_any_length(name, dtype):
+    parts, declared = 1 if name == "rfft" else 2, "double" if dtype == "float64" else "float"
+    graph = fourier(("batch", "n", parts), None, int(name[0] == "i"), int("r" in name), declared)
+    scheduled, run = Pipeline([select_schedules]).run(graph), nncomp.compile(graph).load().run
+    for length in (2, 3, 8, 9, 16, 17, 18, 33, 100, 257, 4096, 100_003)[::-1]:
+        x = random_array((3, length, parts), dtype)
+        assert_transforms(run, name, x, tolerance=1e-13 if dtype == "float64" else 3e-6)
+    assert_transforms(
+        functools.partial(evaluate, scheduled), name, random_array((2, 70, parts), dtype)
+    )
+
+
+@pytest.mark.parametrize("length", [48_000, 48_017])
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
+def test_a_long_transform_needs_no_square_matrix(length, target):
+    program = lowered(fourier((1, length, 1), onesided=1), target)
+    slots = sum(map(max, program.main.slots))
+    assert slots + sum(x.nbytes for x in program.weights) < 200 * length
+
+
+def test_transforms_without_a_schedule():
+    for length in (12, 211, 240):
+        run = nncomp.compile(fourier((2, length, 2)), backend="numba").load().run
+        assert_transforms(run, "fft", random_array((2, length, 2)))
 
 
 def test_a_loud_signal_does_not_overflow_between_the_stages(any_gpu):

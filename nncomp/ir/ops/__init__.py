@@ -64,6 +64,7 @@ from nncomp.ir.ops.elementwise import (
     floor_divide,
     widened,
 )
+from nncomp.ir.ops.fourier import Fourier
 from nncomp.ir.ops.indexing import Concat, Gather, GatherElements, GatherND, Lookup, Pad, pad
 from nncomp.ir.ops.kinds import (
     Composite,
