@@ -10,7 +10,7 @@ from nncomp.ir.ops.compositions import flip, move_axis
 from nncomp.ir.ops.elementwise import LibraryFunction, Mod, cast
 from nncomp.ir.ops.indexing import Concat, Gather
 from nncomp.ir.ops.kinds import Composite, common_dtype
-from nncomp.ir.ops.sources import Iota, constant, sizes
+from nncomp.ir.ops.sources import Constant, Iota, constant, sizes
 from nncomp.ir.ops.views import Reshape, Slice, along
 from nncomp.ir.ops.windows import crop_or_pad
 from nncomp.ir.types import TensorType
@@ -107,5 +107,8 @@ def complex_product(x: Value, y: Value) -> Value:
     """`x` may be real, with a last axis of 1."""
     if x.shape[-1] == 1:
         return x * y
+    flipped = flip(x, x.rank - 1)
+    if isinstance(y, Constant):  # each factor is then read in whole vectors
+        return x * y.like(y.data[..., [0, 0]]) + flipped * y.like(y.data[..., 1:] * [-1, 1])
     real, imaginary = (Slice(y, y.rank - 1, part, 1) for part in range(2))
-    return x * real + flip(x, x.rank - 1) * (imaginary * x.like([-1, 1]))
+    return x * real + flipped * imaginary * x.like([-1, 1])

@@ -201,7 +201,7 @@ def mixed_radix(node: ops.Fourier, target: Target, choices: Choices) -> Value | 
         return None
     kept = node.kept if isinstance(node.kept, int) else length
     longest = _LOCAL_BYTES * 8 // (target.lanes * bits(node.dtype))
-    is_alone = dims.typical(dims.product(batch)) < target.lanes // 2
+    is_alone = dims.at_most(dims.product(batch), target.lanes // 4)
     if length > (_LONGEST_ALONE if is_alone else longest // parts):
         return node.in_two_stages()
     rows, twiddles = ops.Reshape(node.x, (*batch, length * parts)), node.twiddles(np.arange(length))
