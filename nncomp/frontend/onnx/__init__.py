@@ -4,6 +4,7 @@
 from nncomp.frontend.onnx import (  # noqa: F401
     arithmetic,
     branches,
+    classical,
     contrib,
     control,
     gqa,
@@ -11,6 +12,7 @@ from nncomp.frontend.onnx import (  # noqa: F401
     layers,
     nbits,
     ordering,
+    packed,
     quantized,
     random,
     recurrent,
@@ -21,6 +23,7 @@ from nncomp.frontend.onnx import (  # noqa: F401
     shapes,
     signals,
     windows,
+    withdrawn,
 )
 from nncomp.frontend.onnx.importer import import_model
 

@@ -57,6 +57,9 @@ SCHEMAS: dict[str, tuple[int | None, str]] = {
     "RotaryEmbedding": (4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale"),
     "SkipLayerNormalization": (5, "epsilon"),
     "SkipSimplifiedLayerNormalization": (4, "epsilon"),
+    "Crop": (1, "border scale"),
+    "ImageScaler": (1, "bias scale"),
+    **dict.fromkeys(("Affine", "ScaledTanh"), (1, "alpha beta")),
     **dict.fromkeys(
         ("LayerNormalization", "SimplifiedLayerNormalization"), (3, "axis epsilon stash_type")
     ),

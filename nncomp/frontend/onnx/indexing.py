@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from nncomp.frontend.onnx import computed_axes
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
@@ -24,6 +25,8 @@ def slice_axes(
     axes: Value | None = None,
     steps: Value | None = None,
 ) -> Value:
+    if starts and ends and any(computed_axes.are_computed(node, y) for y in (axes, steps)):
+        return _slice_as_computed(node, x, starts, ends, axes, steps)
     firsts, lasts = node.computed(starts, "starts", True), node.computed(ends, "ends", True)
     chosen = node.axes(axes, x.rank) or range(len(firsts))
     strides = dims.static(node.sizes(steps, "steps")) if steps else [1] * len(firsts)
@@ -37,6 +40,27 @@ def slice_axes(
             distance = first - last
         step = max(-dims.MAX_SYMBOLIC_SIZE, min(step, dims.MAX_SYMBOLIC_SIZE))
         x = ops.Slice(x, axis, first, dims.ceildiv(dims.maximum(distance, 0), abs(step)), step)
+    return x
+
+
+def _slice_as_computed(
+    node: Node, x: Value, starts: Value, ends: Value, axes: Value | None, steps: Value | None
+) -> Value:
+    """The axes or the steps are known only at run time, so each axis is looked up."""
+    axes, sizes = axes or ops.Iota(starts.type.size), ops.sizes(x.shape, (x.rank,))
+    zero, one, far = ops.sizes([0]), ops.sizes([1]), dims.MAX_SYMBOLIC_SIZE + 1
+    first, last, step = (
+        ops.clip(computed_axes.by_axis(axes, ops.cast(y, "int64"), default, x.rank), -far, far)
+        for y, default in ((starts, zero), (ends, sizes), (steps or one, one))
+    )
+    first, last = (ops.Where(y < 0, y + sizes, y) for y in (first, last))
+    back = ops.cast(step < 0, "int64")
+    first, last = ops.clip(first, zero, sizes - back), ops.clip(last, -back, sizes - back)
+    counts = ops.Maximum(-ops.floor_divide(first - last, step), zero)
+    moved = range(x.rank) if computed_axes.are_computed(node, axes) else node.axes(axes, x.rank)
+    for axis in moved:
+        start, by, count = (ops.pick(y, 0, axis) for y in (first, step, counts))
+        x = ops.Gather(x, start + ops.Iota(node.size(count)) * by, axis)
     return x
 
 
@@ -69,6 +93,11 @@ def pad(
     fill: Value | None = None,
     axes: Value | None = None,
 ) -> Value:
+    if amounts and axes and computed_axes.are_computed(node, axes):
+        count, zero = axes.type.size, ops.sizes([0])
+        sides = (ops.Slice(amounts, 0, start, count) for start in (0, count))
+        spread = tuple(computed_axes.by_axis(axes, side, zero, x.rank) for side in sides)
+        amounts, axes = ops.Concat(spread, 0), None
     chosen = node.axes(axes, x.rank) or range(x.rank)
     given, mode = node.computed(amounts, "pads", True), node.get("mode", "constant")
     before: list[Dim] = [0] * x.rank
@@ -128,8 +157,7 @@ def gather_points(node: Node, x: Value, indices: Value) -> Value:
 
 @converts("OneHot")
 def one_hot(node: Node, indices: Value, depth: Value, values: Value) -> Value:
-    (count,) = node.known(depth, "depth")
-    count = int(count) if isinstance(count, float) else count
+    count = node.size(ops.cast(depth, "int64"))
     axis, shape = node.axis(indices.rank + 1, -1), indices.shape
     indices = ops.reshape(ops.cast(indices, "int64"), (*shape[:axis], 1, *shape[axis:]))
     if node.opset >= 11:

@@ -1,6 +1,6 @@
 """Converters for softmax and the normalisations."""
 
-from nncomp.frontend.common.norms import statistics
+from nncomp.frontend.common.norms import affine, statistics
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.value import Value
@@ -54,8 +54,10 @@ def instance_norm(node: Node, x: Value, scale: Value, bias: Value) -> Value:
 def group_norm(node: Node, x: Value, scale: Value, bias: Value) -> Value:
     (batch, channels, *sizes), groups = x.shape, node.attributes["num_groups"]
     grouped = ops.Reshape(x, (batch, groups, channels // groups, *sizes))
-    y = ops.Reshape(ops.Normalize(grouped, 2, _epsilon(node)), x.shape)
-    return y * _per_channel(x, scale) + _per_channel(x, bias)
+    y = ops.Normalize(grouped, 2, _epsilon(node))
+    if node.opset < 21 and scale.shape == (groups,):  # the standard then had one for each group
+        return ops.Reshape(affine(y, scale, bias, 1), x.shape)
+    return affine(ops.Reshape(y, x.shape), scale, bias, 1)
 
 
 @converts("BatchNormalization")

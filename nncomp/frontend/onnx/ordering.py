@@ -1,26 +1,41 @@
 """Converters that sort, accumulate, scatter, or keep a number of elements that depends on data."""
 
 import math
+from collections.abc import Callable
 
 from nncomp.frontend.common.sizes import checked_axis
+from nncomp.frontend.onnx import computed_axes
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
+from nncomp.ir.types import FLOATS
 from nncomp.ir.value import Value
-from nncomp.runtime.errors import ModelError
 
 _KINDS = {"none": "replace", "add": "sum", "mul": "product", "max": "max", "min": "min"}
 
 
-def _kind(node: Node) -> str:
-    if (name := node.get("reduction", "none")) not in _KINDS:
-        raise ModelError(f"the reduction {name!r} is not supported")
-    return _KINDS[name]
+def _scatter(node: Node, x: Value, updates: Value, scatter: Callable[..., Value]) -> Value:
+    """`scatter` takes a tensor, its updates, and the way to combine them."""
+    if (name := node.get("reduction", "none")) != "mean":
+        return scatter(x, updates, _KINDS[name])
+    wide = "float64" if x.dtype in FLOATS else "uint64" if x.dtype == "uint64" else "int64"
+    x, updates, dtype = ops.cast(x, wide), ops.cast(updates, wide), x.dtype
+    counts = scatter(ops.broadcast(x.like(1), x.shape), x.like(1), "sum")
+    if dtype in FLOATS:
+        return ops.cast(scatter(x, updates, "sum") / counts, dtype)
+    # The sums of the high and of the low 32 bits do not overflow.
+    high = scatter(*(ops.floor_divide(y, x.like(1 << 32)) for y in (x, updates)), "sum")
+    low = scatter(x & 0xFFFFFFFF, updates & 0xFFFFFFFF, "sum") + ops.Mod(high, counts) * (1 << 32)
+    return ops.cast(ops.floor_divide(high, counts) * (1 << 32) + low / counts, dtype)
 
 
 @converts("CumSum", "CumProd")
 def cumulate(node: Node, x: Value, axis: Value) -> Value:
-    kind, chosen = "sum" if node.op_type == "CumSum" else "product", node.axes(axis, x.rank)
-    return ops.cumulate(x, kind, chosen[0], bool(node.get("exclusive")), bool(node.get("reverse")))
+    kind = "sum" if node.op_type == "CumSum" else "product"
+    options = bool(node.get("exclusive")), bool(node.get("reverse"))
+    if computed_axes.are_computed(node, axis):
+        lines = computed_axes.around(node, x, axis, x.rank)
+        return ops.Reshape(ops.cumulate(lines, kind, 1, *options), x.shape)
+    return ops.cumulate(x, kind, node.axes(axis, x.rank)[0], *options)
 
 
 @converts("TopK")
@@ -31,13 +46,16 @@ def top(node: Node, x: Value, count: Value | None = None) -> tuple[Value, Value]
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(node: Node, x: Value, indices: Value, updates: Value) -> Value:
-    return ops.scatter_elements(x, indices, updates, node.axis(x.rank), _kind(node))
+    def scatter(y: Value, given: Value, kind: str) -> Value:
+        return ops.scatter_elements(y, indices, given, node.axis(x.rank), kind)
+
+    return _scatter(node, x, updates, scatter)
 
 
 @converts("ScatterND")
 def scatter_points(node: Node, x: Value, indices: Value, updates: Value) -> Value:
     points = [ops.pick(indices, -1, axis) for axis in range(*dims.static(indices.shape[-1:]))]
-    return ops.scatter_points(x, points, updates, _kind(node))
+    return _scatter(node, x, updates, lambda y, *rest: ops.scatter_points(y, points, *rest))
 
 
 @converts("TensorScatter")

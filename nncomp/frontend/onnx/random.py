@@ -1,6 +1,7 @@
 """Converters for random numbers."""
 
 import numpy as np
+import onnx
 
 from nncomp.frontend.onnx.files import dtype_name
 from nncomp.frontend.onnx.node import Node, converts
@@ -38,3 +39,14 @@ def bernoulli(node: Node, chance: Value) -> Value:
     wide = ops.widened(chance)
     drawn = ops.random_uniform(chance.shape, _key(node), wide.dtype) < wide
     return ops.cast(drawn, _result_type(node, chance))
+
+
+@converts("Multinomial")
+def multinomial(node: Node, logits: Value) -> Value:
+    """As in ONNX Runtime, a class whose logit is not finite is never drawn."""
+    wide = ops.cast(logits, "float64")
+    wide = ops.Where(ops.Abs(wide) < np.inf, wide, wide.like(-np.inf))
+    totals = ops.cumulate(ops.Exp(wide - ops.reduce(wide, "max", [1])), "sum", 1)
+    uniform = ops.random_uniform((wide.shape[0], node.get("sample_size", 1)), _key(node), "float64")
+    drawn = ops.place_among(totals, uniform * ops.reduce(totals, "max", [1]), True)
+    return ops.cast(drawn, dtype_name(node.get("dtype", onnx.TensorProto.INT32)))

@@ -1,5 +1,6 @@
 """The converter for RNN, GRU and LSTM."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -21,16 +22,7 @@ def _activations(node: Node) -> Iterator[Activation]:
     for name in names or map(str.capitalize, DEFAULT_ACTIVATIONS[node.op_type]):
         found = {key: next(values[key], None) for key in _PARAMETERS.get(name, ())}
         given = {key: value for key, value in found.items() if value is not None}
-        yield _activation(replace(node, op_type=name, attributes=given))
-
-
-def _activation(node: Node) -> Activation:
-    alpha, beta = node.get("alpha", 1.0), node.get("beta", 0.0)
-    special: dict[str, Activation] = {
-        "Affine": lambda x: x * alpha + beta,
-        "ScaledTanh": lambda x: ops.Tanh(x * beta) * alpha,
-    }
-    return special.get(node.op_type) or (lambda x: convert(node, x))
+        yield functools.partial(convert, replace(node, op_type=name, attributes=given))
 
 
 @converts("RNN", "GRU", "LSTM")

@@ -4,9 +4,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from nncomp.frontend.onnx import computed_axes
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import ops
 from nncomp.ir.ops.elementwise import in_floats
+from nncomp.ir.ops.factoring import FactorLU, signed_pivots
 from nncomp.ir.ops.stretching import all_stretchable, stretchable
 from nncomp.ir.value import Value
 
@@ -38,6 +40,10 @@ def _drop_axes(node: Node, x: Value, axes: Sequence[int]) -> Value:
 
 @converts(*_REDUCTIONS)
 def reduce(node: Node, x: Value, axes: Value | None = None) -> Value:
+    if axes and computed_axes.are_computed(node, axes):
+        y = _REDUCTIONS[node.op_type](*computed_axes.split_for_reducing(node, x, axes))
+        y = ops.cast(ops.Reshape(y, y.shape[::2]), x.dtype)
+        return y if node.get("keepdims", 1) else computed_axes.squeezed(node, y, axes)
     chosen = node.axes(axes, x.rank) or ([] if node.get("noop_with_empty_axes") else range(x.rank))
     return _drop_axes(node, ops.cast(_REDUCTIONS[node.op_type](x, chosen), x.dtype), chosen)
 
@@ -80,3 +86,10 @@ def gemm(node: Node, left: Value, right: Value, bias: Value | None = None) -> Va
 @converts("Einsum")
 def einsum(node: Node, *operands: Value) -> Value:
     return ops.einsum(node.attributes["equation"], operands)
+
+
+@converts("Det")
+def determinant(node: Node, x: Value) -> Value:
+    factors = FactorLU(ops.widened(x))
+    factors.require_equal(x.shape[-2], x.shape[-1], "the matrices must be square")
+    return ops.cast(ops.pick(ops.reduce(signed_pivots(factors), "product", [-1]), -1, 0), x.dtype)

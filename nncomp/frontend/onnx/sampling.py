@@ -4,8 +4,11 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
+from nncomp.frontend.common.convolutions import multiply_patches
+from nncomp.frontend.common.norms import affine
 from nncomp.frontend.common.resizing import clamped, cubic_weight, real
 from nncomp.frontend.onnx.node import Node, converts
+from nncomp.frontend.onnx.windows import declared_window
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.ops.elementwise import in_floats
@@ -28,6 +31,12 @@ def _weighted_corners(x: Value, image: Value, taps: Sequence[Sequence[Tap]]) -> 
         yield ops.Where(ops.Equal(weight, x.like(0)), weight, ops.Gather(rows, row, 0) * weight)
 
 
+def _inside(tap: Value, weight: Value, size: Dim) -> Tap:
+    """A tap that lies outside the image has no weight."""
+    exists = (tap >= 0) & (tap <= real(size - 1, tap.dtype))
+    return clamped(tap, size), ops.Where(exists, weight, tap.like(0))
+
+
 def _grid_taps(node: Node, coordinate: Value, size: Dim) -> list[Tap]:
     mode, padding = node.get("mode", "linear").removeprefix("bi"), node.get("padding_mode", "zeros")
     last, margin = real(size - 1, coordinate.dtype), 0 if node.get("align_corners") else 0.5
@@ -47,8 +56,7 @@ def _grid_taps(node: Node, coordinate: Value, size: Dim) -> list[Tap]:
         distance = ops.Abs(tap - position)
         weight = cubic_weight(distance, -0.75) if mode == "cubic" else 1 - distance
         weight, tap = tap.like(1) if mode == "nearest" else weight, bordered(tap)
-        inside = (tap >= 0) & (tap <= last)
-        taps.append((clamped(tap, size), ops.Where(inside, weight, tap.like(0))))
+        taps.append(_inside(tap, weight, size))
     return taps
 
 
@@ -59,6 +67,44 @@ def grid_sample(node: Node, x: Value, grid: Value) -> Value:
     wide = in_floats(x)
     corners = _weighted_corners(wide, ops.along(ops.Iota(x.shape[0]), 0, x.rank - 1), taps)
     return ops.cast(ops.move_axis(functools.reduce(ops.Add, corners), -1, 1), x.dtype)
+
+
+@converts("DeformConv")
+def deformable_conv(
+    node: Node,
+    x: Value,
+    w: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+) -> Value:
+    """Positions have the axes [batch, results..., taps..., offset group]."""
+    window, (batch, channels, *sizes) = declared_window(node, x, w.shape[2:]), x.shape
+    groups, rank, counts = node.get("offset_group", 1), len(sizes), offsets.shape[2:]
+
+    def arranged(y: Value, *last: int) -> Value:
+        y = ops.Reshape(ops.widened(y), (batch, groups, *window.taps, *last, *counts))
+        results, rest = range(y.rank - rank, y.rank), range(2 + rank, y.rank - rank)
+        return ops.Transpose(y, (0, *results, *range(2, 2 + rank), 1, *rest))
+
+    shifts, taps = arranged(offsets, rank), []
+    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True)):
+        room = window.before[axis] + size + window.after[axis] - window.spans[axis]
+        shifts.require_equal(count, room // window.strides[axis] + 1, "the offsets do not fit")
+        shift = ops.pick(shifts, -1, axis)
+        start = ops.positions(shift, 1 + axis) * window.strides[axis] - window.before[axis]
+        regular = start + ops.positions(shift, 1 + rank + axis) * window.dilations[axis]
+        position = ops.cast(regular, shift.dtype) + shift
+        low = ops.Floor(position)
+        pairs = (low, 1 + low - position), (low + 1, position - low)
+        taps.append([_inside(tap, weight, size) for tap, weight in pairs])
+    planes = ops.Reshape(ops.widened(x), (batch * groups, channels // groups, *sizes))
+    images = ops.positions(shift, 0) * groups + ops.Iota(groups)
+    y: Value = functools.reduce(ops.Add, _weighted_corners(planes, images, taps))
+    y = y * arranged(mask, 1) if mask else y
+    patches = ops.Reshape(y, (*y.shape[:-2], channels))
+    y = multiply_patches(patches, ops.widened(w), node.get("group", 1))
+    return ops.cast(affine(y, None, bias, 1), x.dtype)
 
 
 @converts("AffineGrid")

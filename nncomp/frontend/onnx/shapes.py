@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nncomp.frontend.common.sizes import checked_axis
+from nncomp.frontend.onnx import computed_axes
 from nncomp.frontend.onnx.files import dtype_name
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
@@ -131,6 +132,8 @@ def flatten(node: Node, x: Value) -> Value:
 
 @converts("Squeeze")
 def squeeze(node: Node, x: Value, axes: Value | None = None) -> Value:
+    if axes and computed_axes.are_computed(node, axes):
+        return computed_axes.squeezed(node, x, axes)
     chosen = node.axes(axes, x.rank)
     result = ops.Reshape(x, tuple(
         size for axis, size in enumerate(x.shape) if (axis not in chosen if chosen else size != 1)
@@ -145,6 +148,8 @@ def squeeze(node: Node, x: Value, axes: Value | None = None) -> Value:
 
 @converts("Unsqueeze")
 def unsqueeze(node: Node, x: Value, axes: Value | None = None) -> Value:
+    if axes and computed_axes.are_computed(node, axes):
+        return computed_axes.unsqueezed(node, x, axes)
     sizes = list(x.shape)
     for axis in sorted(node.axes(axes, x.rank + len(node.sizes(axes, "axes")))):
         sizes.insert(axis, 1)

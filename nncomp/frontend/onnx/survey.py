@@ -11,7 +11,8 @@ from nncomp.runtime.errors import ModelError
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 # ONNX Runtime's optimisers write these into the standard's domain, whatever the opset.
-OF_ANY_OPSET = ("LayerNormalization", "SimplifiedLayerNormalization")
+FUSED = "LayerNormalization", "SimplifiedLayerNormalization"
+WITHDRAWN = "Affine", "Crop", "ImageScaler", "ScaledTanh"
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
 
@@ -85,7 +86,7 @@ def needed_nodes(
 
 def _obstacle(node: onnx.NodeProto, opset: int) -> str | None:
     """The name under which to report a node that cannot be translated."""
-    if (name := qualified_name(node)) != node.op_type or name in OF_ANY_OPSET:
+    if (name := qualified_name(node)) != node.op_type or name in FUSED + WITHDRAWN:
         if name not in CONVERTERS:
             return name
         return (unknown := unknown_part(node)) and f"{name} with {unknown}"

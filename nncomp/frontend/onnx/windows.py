@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nncomp.frontend.common.convolutions import convolve, convolve_transposed
 from nncomp.frontend.common.norms import affine
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
@@ -13,17 +14,27 @@ from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
 
-def _declared_window(node: Node, x: Value, taps: Sequence[Dim]) -> ops.Window:
+def declared_window(node: Node, x: Value, taps: Sequence[Dim]) -> ops.Window:
     rank = x.rank - 2
     strides, dilations = (tuple(node.get(name, [1] * rank)) for name in ("strides", "dilations"))
     if node.get("auto_pad", "NOTSET") not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ModelError(f"there is no auto_pad {node.get('auto_pad')!r}")
     pads = [0] * 2 * rank if node.get("auto_pad") == "VALID" else node.get("pads", [0] * 2 * rank)
-    if {len(taps), len(strides), len(dilations), len(pads) / 2} != {rank}:
+    declared = node.get("kernel_shape", taps)
+    if {len(taps), len(declared), len(strides), len(dilations), len(pads) / 2} != {rank}:
         raise ModelError(f"its window does not fit an input of {x.type}")
-    if min(*strides, *dilations) < 1 or tuple(node.get("kernel_shape", taps)) != tuple(taps):
+    fits = all(a == b or dims.symbols(b) for a, b in zip(declared, taps))
+    if min(*strides, *dilations) < 1 or not fits:
         raise ModelError("its strides, dilations or kernel_shape are not valid")
-    return ops.Window(dims.static(taps), strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]))
+    return ops.Window(tuple(declared), strides, dilations, tuple(pads[:rank]), tuple(pads[rank:]))
+
+
+def _filters(weights: Value, window: ops.Window) -> Value:
+    """A `kernel_shape` pins the weights' symbolic sizes."""
+    y = ops.reshape(weights, (*weights.shape[:2], *window.taps))
+    for given, declared in zip(weights.shape[2:], window.taps):
+        y.require_equal(given, declared, "the weights do not fit kernel_shape")
+    return y
 
 
 def _split_padding(node: Node, window: ops.Window, totals: Sequence[Dim]) -> ops.Window:
@@ -34,7 +45,7 @@ def _split_padding(node: Node, window: ops.Window, totals: Sequence[Dim]) -> ops
 
 
 def _window(node: Node, x: Value, taps: Sequence[Dim]) -> ops.Window:
-    window = _declared_window(node, x, taps)
+    window = declared_window(node, x, taps)
     if not node.get("auto_pad", "").startswith("SAME"):
         return window
     totals = [
@@ -47,13 +58,13 @@ def _window(node: Node, x: Value, taps: Sequence[Dim]) -> ops.Window:
 @converts("Conv")
 def conv(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     w = _window(node, x, weights.shape[2:])
-    y = ops.Conv(x, weights, w.strides, w.dilations, w.before, w.after, node.get("group", 1))
+    y = convolve(x, _filters(weights, w), w, node.get("group", 1))
     return affine(y, None, bias, 1)
 
 
 @converts("ConvTranspose")
 def conv_transpose(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    window, sizes = _declared_window(node, x, weights.shape[2:]), x.shape[2:]
+    window, sizes = declared_window(node, x, weights.shape[2:]), x.shape[2:]
     extras = node.get("output_padding", [0] * len(sizes))
     wanted = node.get("output_shape", [])[-len(sizes) :]
     if not wanted and node.get("auto_pad", "").startswith("SAME"):
@@ -66,7 +77,8 @@ def conv_transpose(node: Node, x: Value, weights: Value, bias: Value | None = No
         window = _split_padding(node, window, totals)
         extras = [e + dims.maximum(want - have, 0) for e, have, want in zip(extras, full, wanted)]
     after = tuple(amount - extra for amount, extra in zip(window.after, extras, strict=True))
-    y = ops.conv_transpose(x, weights, replace(window, after=after), node.get("group", 1))
+    window, groups = replace(window, after=after), node.get("group", 1)
+    y = convolve_transposed(x, _filters(weights, window), window, groups)
     return affine(y, None, bias, 1)
 
 
@@ -83,10 +95,15 @@ def _pool(node: Node, x: Value, kind: str, window: ops.Window) -> ops.Pool:
 def max_pool(node: Node, x: Value) -> Value | list[Value]:
     """The second result counts through the whole tensor."""
     y = _pool(node, x, "max", _window(node, x, node.attributes["kernel_shape"]))
-    if node.output_count == 1 or node.get("storage_order"):
+    if node.output_count == 1:
         return y
     image = ops.positions(x, 0) * ops.sizes([x.shape[1]]) + ops.positions(x, 1)
-    return [y, image * ops.sizes([dims.product(x.shape[2:])]) + positions_of_maxima(y)]
+    places, sizes = positions_of_maxima(y), x.shape[2:]
+    if node.get("storage_order"):  # the first axis then counts fastest
+        points, places = ops.coordinates(places, sizes), ops.sizes([0])
+        for point, size in zip(reversed(points), reversed(sizes)):
+            places = places * ops.sizes([size]) + point
+    return [y, image * ops.sizes([dims.product(sizes)]) + places]
 
 
 @converts("AveragePool")

@@ -11,7 +11,13 @@ import numpy as np
 from nncomp.frontend.torch.call import Call, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
-from nncomp.ir.ops.factoring import FactorCholesky, FactorLU, Orthogonalize, SolveLower
+from nncomp.ir.ops.factoring import (
+    FactorCholesky,
+    FactorLU,
+    Orthogonalize,
+    SolveLower,
+    signed_pivots,
+)
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -138,21 +144,14 @@ def invert(call: Call, x: Value, checks: bool) -> list[Value]:
     return [solve_by_factors(call, factors, swaps, identity, True, False), info]
 
 
-def _signed_pivots(x: Value) -> Value:
-    """Their product is the determinant, since each that a swap brought in is negated."""
-    factors, swaps, _ = _lu(x)
-    pivots = _diagonal(factors)
-    return ops.Where(ops.cast(swaps, "int64") > ops.Iota(x.shape[-1]) + 1, -pivots, pivots)
-
-
 @converts("_linalg_det")
 def determinant(call: Call, x: Value) -> list[Value]:
-    return [ops.reduce(_signed_pivots(x), "product", [-1])]
+    return [ops.reduce(signed_pivots(FactorLU(_small(x))), "product", [-1])]
 
 
 @converts("_linalg_slogdet")
 def log_determinant(call: Call, x: Value) -> list[Value]:
-    pivots = _signed_pivots(x)
+    pivots = signed_pivots(FactorLU(_small(x)))
     signs = call.value(pivots > 0) - call.value(pivots < 0)
     return [ops.reduce(signs, "product", [-1]), ops.reduce(ops.Log(ops.Abs(pivots)), "sum", [-1])]
 

@@ -6,7 +6,10 @@ from nncomp.ir.dims import Dim, Shape, minimum
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import apply, select
+from nncomp.ir.ops.elementwise import Equal, Where, cast
 from nncomp.ir.ops.kinds import Serial, broadcast_index, broadcast_shapes, common_dtype
+from nncomp.ir.ops.sources import Iota
+from nncomp.ir.ops.views import Reshape, Slice, SlidingWindows
 from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
 
@@ -72,6 +75,15 @@ class FactorLU(Serial):
                         column = k + 1 + beside
                         rest = get(row, column) - factor * get(k, column)
                         kernel.store((*batch, row, column), rest)
+
+
+def signed_pivots(packed: FactorLU) -> Value:
+    """Gives the factors of a square matrix's determinant."""
+    *outer, size, _ = packed.shape
+    flat = Reshape(packed, (*outer, size * (size + 1)))
+    pivots = SlidingWindows(flat, len(outer), 0, (size,), (size + 2,))
+    swaps = Reshape(Slice(packed, packed.rank - 1, size, 1), pivots.shape)
+    return Where(Equal(cast(swaps, "int64"), Iota(size)), pivots, -pivots)
 
 
 class FactorCholesky(Serial):
