@@ -67,4 +67,5 @@ def guards_on(
         used = dims.symbols(guard.left, guard.right)
         if set(used) <= set(known) and (newest is None or newest in used):
             text = f"{guard.reason}: {guard}, got "
+            guard = guard.as_comparison()
             yield Requirement(guard.left, guard.relation, guard.right, (text, 0, " and ", 1))

@@ -238,6 +238,10 @@ def is_negative(dim: Dim) -> Dim:
     return minimum(maximum(-dim, 0), 1)
 
 
+def is_not_one(size: Dim) -> Dim:
+    return minimum(absolute(size - 1), 1)
+
+
 def floordiv(dividend: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, Polynomial):
         return _divide_by_polynomial(dividend, divisor)
@@ -429,6 +433,12 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
         return _apply(atom, substitute(atom.left, values), substitute(atom.right, values))
 
     return sum(product(map(replace, monomial)) * c for monomial, c in terms(dim))
+
+
+def as_declared(dim: Dim) -> Dim:
+    """Drops from each symbol the "@..." that tells it from others that a model names alike."""
+    marked = (x for x in symbols(dim) if "@" in x.name)
+    return substitute(dim, {x: symbol(x.name.partition("@")[0], x.lower, x.upper) for x in marked})
 
 
 def typical(dim: Dim) -> int:

@@ -7,13 +7,15 @@ from nncomp.ir import dims
 from nncomp.ir.dims import Call, Dim, Symbol
 from nncomp.runtime.errors import ModelError
 
+FITS = "1 or =="  # the relation of a size to the one that it is stretched to
+BROADCAST_FAILS = "the shapes do not broadcast"
 _MOST_TRIED = 1024  # values, in the search for a symbol's least
 _BY_ZERO = "divides a size by zero"
 
 
 @dataclass(frozen=True)
 class Guard:
-    """`left == right` or `left <= right`. `reason` says who needs it, in the user's terms."""
+    """`relation` is "==", "<=" or FITS. `reason` says who needs it, in the user's terms."""
 
     left: Dim
     relation: str
@@ -22,6 +24,9 @@ class Guard:
 
     def is_proved(self) -> bool:
         """Whether it always holds. One that never can is an error."""
+        if self.relation == FITS:
+            may_be_one = not (dims.at_most(2, self.left) or self.left == 0)
+            return self.left in (1, self.right) if may_be_one else self.as_comparison().is_proved()
         pairs = [(self.left, self.right), (self.right, self.left)][: 1 + (self.relation == "==")]
         if self.left == self.right or all(dims.at_most(low, high) for low, high in pairs):
             return True
@@ -29,12 +34,20 @@ class Guard:
             raise ModelError(f"{self.reason}: {self}")
         return False
 
+    def as_comparison(self) -> "Guard":
+        if self.relation != FITS:
+            return self
+        return Guard(
+            self.left, "==", 1 + (self.right - 1) * dims.is_not_one(self.left), self.reason
+        )
+
     def substitute(self, values: Mapping[Symbol, Dim]) -> "Guard":
         left, right = dims.substitute(self.left, values), dims.substitute(self.right, values)
         return Guard(left, self.relation, right, self.reason)
 
     def __str__(self) -> str:
-        return f"{self.left} must {'equal' if self.relation == '==' else 'be at most'} {self.right}"
+        words = {"==": "equal", "<=": "be at most", FITS: "be 1 or equal"}[self.relation]
+        return f"{self.left} must {words} {self.right}"
 
 
 def nonzero_divisor(divisor: Dim, node: str) -> list[Guard]:
@@ -66,6 +79,9 @@ def solve(guards: Iterable[Guard], declared: Sequence[Symbol], late: int = 0) ->
 
 
 def _solve_one(guard: Guard, rank: Mapping[str, int], first_late: int) -> dict[Symbol, Dim]:
+    if guard.relation == FITS:
+        is_plain = dims.at_most(2, guard.left) or guard.left == 0 or guard.right == 1
+        return _solve_one(guard.as_comparison(), rank, first_late) if is_plain else {}
     if guard.relation == "<=":
         return _tighten(guard.right - guard.left)
     for call, other in ((guard.left, guard.right), (guard.right, guard.left)):

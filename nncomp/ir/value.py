@@ -17,7 +17,7 @@ import numpy as np
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim, Polynomial, Shape, Symbol
-from nncomp.ir.guards import Guard
+from nncomp.ir.guards import BROADCAST_FAILS, FITS, Guard
 from nncomp.ir.types import TensorType
 from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import ModelError
@@ -172,6 +172,10 @@ class Value(_Node):
     def require_at_most(self, left: Dim, right: Dim, problem: str) -> None:
         if not dims.at_most(left, right):
             self._guard(left, "<=", right, problem)
+
+    def require_fit(self, size: Dim, common: Dim) -> None:
+        if size != common:
+            self._guard(size, FITS, common, BROADCAST_FAILS)
 
     def _guard(self, left: Dim, relation: str, right: Dim, problem: str) -> None:
         if not Guard(left, relation, right, f"{self._call()}: {problem}").is_proved():

@@ -2,21 +2,18 @@
 
 from typing import Any
 
-from nncomp.ir import dims, guards, ops
+from nncomp.ir import ops
+from nncomp.ir.broadcasts import solved, with_equal_sizes
 from nncomp.ir.dims import Dim
 from nncomp.ir.folding import ConstantFolder
 from nncomp.ir.graph import Graph
 from nncomp.ir.value import Value
-
-
-def _late_symbols(graph: Graph) -> int:
-    return len(graph.symbols) - len(dims.symbols(*(size for x in graph.inputs for size in x.shape)))
+from nncomp.passes.settings import current_target
 
 
 def unify_symbols(graph: Graph) -> Graph:
     """Give one name to sizes that guards make equal, and simplify with the bounds that they set."""
-    while sizes := guards.solve(graph.guards, graph.symbols, _late_symbols(graph)):
-        graph = graph.substitute(sizes)
+    graph = solved(graph if current_target().has_loops else with_equal_sizes(graph))
     return _without_respellings(graph)
 
 
@@ -28,7 +25,7 @@ def _without_respellings(graph: Graph) -> Graph:
         equals |= dict.fromkeys(joined, joined)
 
     def without(_: Value, value: Value) -> Value:
-        if not isinstance(value, ops.Reshape) or value.rank != value.x.rank:
+        if not isinstance(value, ops.Reshape | ops.Stretch) or value.rank != value.x.rank:
             return value
         same = all(old in equals.get(new, {new}) for old, new in zip(value.x.shape, value.shape))
         return value.x if same else value

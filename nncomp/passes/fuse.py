@@ -202,7 +202,9 @@ def _is_outer_product(root: Value) -> bool:
     pending = [root]
     for _ in range(_DEEPEST // 4):
         value = pending.pop()
-        if not (isinstance(value, ops.Elementwise | ops.Broadcast) or keeps_axes(value)):
+        if not (
+            isinstance(value, ops.Elementwise | ops.Broadcast | ops.Stretch) or keeps_axes(value)
+        ):
             return False
         if not (pending := pending + [x for x in value.operands if not is_line(x)]):
             return not is_line(root)

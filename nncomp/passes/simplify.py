@@ -11,6 +11,7 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.ops import Add, Broadcast, Constant, Div, Mul, Reshape, Sub, Transpose, scalar
 from nncomp.ir.ops.formulas import element_formula, is_within
+from nncomp.ir.ops.stretching import stretched
 from nncomp.ir.ops.views import SlidingWindows
 from nncomp.ir.types import FLOATS, HALVES, probes_of
 from nncomp.ir.value import Value
@@ -88,6 +89,15 @@ def delay_broadcast(node: Value) -> Value | None:
         return None
     small = [x.x if isinstance(x, Broadcast) else x for x in node.operands]
     return ops.broadcast(ConstantFolder(()).fold(node.rebuilt(small)), node.shape)
+
+
+@rule(ops.Stretch)
+def stretch_early(node: ops.Stretch) -> Value | None:
+    """An axis that a Broadcast makes, or that is a literal 1, needs no step at run time."""
+    x = node.x.x if isinstance(node.x, Broadcast) else node.x
+    small = stretched(x, node.shape)
+    is_same = isinstance(small, ops.Stretch) and (small.x, small.shape) == (node.x, node.shape)
+    return None if is_same else ops.broadcast(small, node.shape)
 
 
 @rule(Add, Mul)
@@ -211,6 +221,7 @@ RULES = (
     slice_one_piece,
     drop_widening,
     delay_broadcast,
+    stretch_early,
     constant_to_the_right,
     drop_neutral_operand,
     expand_small_power,

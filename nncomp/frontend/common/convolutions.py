@@ -36,7 +36,7 @@ def multiply_patches(patches: Value, weights: Value, groups: int) -> Value:
 
 
 def convolve_transposed(x: Value, weights: Value, window: ops.Window, groups: int) -> Value:
-    """With symbolic taps, the flipped filters slide over the input with zeros between its pixels."""
+    """With symbolic taps, flipped filters slide over the input with zeros between its pixels."""
     if not dims.symbols(*window.taps):
         return ops.conv_transpose(x, weights, window, groups)
     channels, each, *taps = weights.shape

@@ -16,24 +16,36 @@ from nncomp.ir.types import FLOATS, integer_range
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
-_MOST_TAPS = 256  # along one axis, which antialiasing reaches when it shrinks 64 times
+_MOST_UNROLLED = 256  # taps, beyond which they become an axis to sum over
+_RADII = {"linear": 1, "bilinear": 1, "cubic": 2}
 _SLACK = 1e-6  # ONNX Runtime allows it in a tie, and OpenVINO adds it to a scale for a size
 _NEGLIGIBLE = 2.0**-60  # a weight that changes no sum, and unlike 0 leaves an infinity as it is
+
+
+Number = float | Value  # a scalar that is computed at run time
 
 
 def real(size: Dim, dtype: str = "float64") -> Value:
     return ops.cast(ops.sizes([size]), dtype)
 
 
-def scaled_length(size: Dim, scale: float, like_openvino: bool = False) -> Value:
+def scaled_length(size: Dim, scale: Number, like_openvino: bool = False) -> Value:
+    if isinstance(scale, Value):
+        factor = ops.cast(scale, "float32") + (_SLACK if like_openvino else 0)
+        length = ops.cast(real(size, "float32") * factor, "int64")
+        return ops.Where(scale > 0, length, length.like(-1))  # which fails the run
     if not 0 < scale < math.inf:
         raise ModelError(f"the scale {scale} is not positive")
     if scale == 1:
         return ops.sizes([size])
-    factor = np.float32(scale) + np.float32(_SLACK if like_openvino else 0)
-    if isinstance(size, Polynomial) and (formula := scaled_size(size, scale, float(factor))):
+    near = np.float32(scale) + np.float32(_SLACK if like_openvino else 0)
+    if isinstance(size, Polynomial) and (formula := scaled_size(size, scale, float(near))):
         return formula
-    return ops.cast(real(size, "float32") * factor, "int64")
+    return ops.cast(real(size, "float32") * near, "int64")
+
+
+def _scalar(number: Number, like: Value) -> Value:
+    return ops.cast(like.like(number), like.dtype)
 
 
 def in_resizing_order(steps: Iterable[Any], old: Iterable[Dim], new: Iterable[Dim]) -> list[Any]:
@@ -80,8 +92,8 @@ class Resizing:
         x: Value,
         axes: Sequence[int],
         sizes: Sequence[Dim],
-        scales: Sequence[float] | None = None,
-        crops: Sequence[tuple[float, float]] | None = None,
+        scales: Sequence[Number] | None = None,
+        crops: Sequence[tuple[Number, Number]] | None = None,
     ) -> Value:
         old, nothing = [x.shape[axis] for axis in axes], [None] * len(axes)
         blends, outside = self.mode != "nearest", []
@@ -111,7 +123,7 @@ class Resizing:
         return ops.Where(functools.reduce(ops.Or, outside), fill, y) if outside else y
 
     def _source_positions(
-        self, index: Value, size: Dim, factor: float | None, crop: tuple[float, float]
+        self, index: Value, size: Dim, factor: Number | None, crop: tuple[Number, Number]
     ) -> Value:
         """Gives the place in the source of each position of the result.
 
@@ -119,7 +131,7 @@ class Resizing:
         float32's 1/3 is above a third, yet 1 divided by it is 3.
         """
         old, new = real(size, index.dtype), real(index.shape[0], index.dtype)
-        scale = index.like(factor) if factor else new / old
+        scale = _scalar(factor, index) if factor else new / old
         last, gaps = old - 1, ops.clip(new - 1, 1, None)
         match self.coordinates:
             case "asymmetric":
@@ -137,13 +149,13 @@ class Resizing:
                 at, offset, scale = (ops.cast(y, "float64") for y in (index, offset, scale))
                 return ops.cast(offset + (at + 0.5) / scale - 0.5, index.dtype)
             case "tf_crop_and_resize":
-                start, end = map(index.like, crop)
+                start, end = (_scalar(x, index) for x in crop)
                 spanned = start * last + index * (end - start) * last / gaps
                 return ops.Where(new > 1, spanned, (start + end) * 0.5 * last)
             case other:
                 raise ModelError(f"there is no coordinate transformation {other!r}")
 
-    def _nearest(self, positions: Value, scale: float | None) -> Value:
+    def _nearest(self, positions: Value, scale: Number | None) -> Value:
         low, slack = ops.Floor(positions), 0 if self.like_openvino else _SLACK
         past_half = positions - low - 0.5
         return {
@@ -151,44 +163,62 @@ class Resizing:
             "round_prefer_ceil": ops.Where(past_half < -slack, low, low + 1),
             "floor": low,
             "ceil": ops.Ceil(positions),
-            "simple": ops.Ceil(positions) if (scale or 1) < 1 else low,
+            "simple": ops.Where(_scalar(scale or 1, low) < 1, ops.Ceil(positions), low),
         }[self.rounding]
 
-    def interpolate(self, x: Value, axis: int, positions: Value, scale: float | None) -> Value:
-        size, mode = x.shape[axis], self.mode
-        if mode == "nearest":
+    def _filter(self, old: Dim, positions: Value, scale: Number | None) -> tuple[Dim, Number]:
+        """Gives the taps on each side, and the factor by which antialiasing shrinks distances."""
+        radius, (new,) = _RADII[self.mode], positions.shape
+        if not self.antialias:
+            return radius, 1.0
+        if not scale and isinstance(old, int) and isinstance(new, int):
+            scale = new / old if new and old else 1
+        if isinstance(scale, int | float):
+            return math.ceil(radius / min(scale, 1)), min(scale, 1)
+        ratio = (
+            _scalar(scale, positions)
+            if scale
+            else real(new, positions.dtype) / real(old, positions.dtype)
+        )
+        # A size that was rounded up is at most a half too large.
+        reach = dims.ceildiv(2 * radius * old, dims.maximum(2 * new - 1, 1))
+        return dims.maximum(reach, radius), ops.clip(ratio, None, 1)
+
+    def interpolate(self, x: Value, axis: int, positions: Value, scale: Number | None) -> Value:
+        size = x.shape[axis]
+        if self.mode == "nearest":
             return ops.Gather(x, clamped(self._nearest(positions, scale), size), axis)
-        radius, squeeze = {"linear": 1, "bilinear": 1, "cubic": 2}[mode], 1.0
-        last = real(size - 1, positions.dtype)
-        if self.antialias:
-            new, old = (scale, 1) if scale else dims.static((positions.shape[0], size))
-            squeeze = min(new / old, 1) if new and old else 1
-        elif radius == 1:
+        radius, (reach, squeeze) = _RADII[self.mode], self._filter(size, positions, scale)
+        last, copied = real(size - 1, positions.dtype), _same([size], positions.shape)
+        if radius == 1 and not self.antialias:
             positions = ops.clip(positions, 0, last)
-        reach = math.ceil(radius / squeeze)
-        if 2 * reach > _MOST_TAPS:
-            raise ModelError(f"it would average more than {_MOST_TAPS} elements along one axis")
-        weights: list[Value] = []
-        taps, copied = [], _same([size], positions.shape)
         trimmed = radius == 1 or self.antialias  # plain cubic filters read past the border
-        for offset in range(1 - reach, reach + 1):
-            tap = ops.Floor(positions) + offset
-            distance = ops.Abs(tap - positions) * squeeze
+
+        def tap_at(offset: Value, centers: Value) -> tuple[Value, Value]:
+            tap = ops.Floor(centers) + offset
+            distance = ops.Abs(tap - centers) * squeeze
             weight: Value = ops.Maximum(1 - distance, tap.like(0))
-            if mode == "cubic":
+            if self.mode == "cubic":
                 weight = cubic_weight(distance, self.cubic_coefficient)
             outside = (tap < 0) | (tap > last)
             if self.exclude_outside:
                 weight = ops.Where(outside, tap.like(0), weight)
             # 0 times a NaN is NaN, so a tap that no engine reads moves to the nearest pixel.
-            unread = distance >= radius if offset < 1 else distance > radius
+            if (known := ops.scalar(offset)) is None:
+                unread: Value = ops.Where(offset < 1, distance >= radius, distance > radius)
+            else:
+                unread = distance >= radius if known < 1 else distance > radius
             unread |= ops.Equal(weight, tap.like(0)) & (outside | copied if trimmed else copied)
-            taps.append(ops.Where(unread, ops.Round(positions), tap))
-            weights.append(ops.Where(unread, tap.like(_NEGLIGIBLE), weight))
-        total = functools.reduce(ops.Add, weights)
-        terms = (
-            ops.Gather(x, clamped(tap, size), axis)
-            * ops.along(ops.cast(w / total, x.dtype), axis, x.rank)
-            for tap, w in zip(taps, weights)
-        )
-        return functools.reduce(ops.Add, terms)
+            place = clamped(ops.Where(unread, ops.Round(centers), tap), size)
+            return ops.Gather(x, place, axis), ops.Where(unread, tap.like(_NEGLIGIBLE), weight)
+
+        if isinstance(reach, int) and 2 * reach <= _MOST_UNROLLED:
+            taps = [tap_at(positions.like(n), positions) for n in range(1 - reach, reach + 1)]
+            total = functools.reduce(ops.Add, (weight for _, weight in taps))
+            terms = (y * ops.along(ops.cast(w / total, x.dtype), axis, x.rank) for y, w in taps)
+            return functools.reduce(ops.Add, terms)
+        offsets = ops.cast(ops.Iota(2 * reach) + ops.sizes([1 - reach]), positions.dtype)
+        y, weights = tap_at(offsets, ops.along(positions, 0, 2))
+        weights = ops.cast(weights / ops.reduce(weights, "sum", [1]), x.dtype)
+        y *= ops.reshape(weights, weights.shape + (1,) * (x.rank - 1 - axis))
+        return ops.pick(ops.reduce(y, "sum", [axis + 1]), axis + 1, 0)

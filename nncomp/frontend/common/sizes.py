@@ -48,6 +48,14 @@ class SizeReader:
             raise ModelError(f"it takes {count} sizes from one tensor")
         return [ops.pick(ops.flat(value), 0, at) if value.rank else value for at in range(count)]
 
+    def numbers(self, value: Value) -> list[Any]:
+        """Gives the elements of a small tensor of floats: numbers, or computed scalars."""
+        found = self.entries(value)
+        return [
+            ops.cast(ops.sizes([x]), value.dtype) if isinstance(x, dims.Polynomial) else x
+            for x in found
+        ]
+
     def bound(self, entry: Any, signed: bool = False) -> Dim:
         """Makes an entry a size. A signed one is a position, where anything huge means the end."""
         if not isinstance(entry, Value):

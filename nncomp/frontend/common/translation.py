@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nncomp.frontend.common.broadcasting import Broadcasting
 from nncomp.frontend.common.ratios import SizeFolder
 from nncomp.frontend.common.sizes import SizeReader
 from nncomp.ir import dims, ops
@@ -33,6 +34,8 @@ class Translation(SizeReader):
     def __init__(self) -> None:
         self.made: list[Value] = []
         self.binds: dict[Any, ops.Bind] = {}
+        self.broadcasting = Broadcasting(self)
+        self.narrow_types: dict[Any, tuple[str, Value]] = {}  # of tensors that are held wider
         self._numbers: dict[Value, int] = {}
         self._computations: dict[Any, int] = {}
         self._sizes = itertools.count(1)

@@ -5,11 +5,11 @@ import math
 import operator
 from collections.abc import Callable
 
-from nncomp.frontend.onnx.files import dtype_name
+from nncomp.frontend.onnx import narrow
+from nncomp.frontend.onnx.files import any_dtype_name, dtype_name
 from nncomp.frontend.onnx.node import CONVERTERS, Node, converts
 from nncomp.ir import ops
 from nncomp.ir.ops.elementwise import in_floats
-from nncomp.ir.ops.stretching import all_stretchable
 from nncomp.ir.types import FLOATS, HALVES, INTEGERS
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
@@ -42,7 +42,7 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Value]] = {
     "Sign": lambda x: ops.Where(x > 0, x.like(1), ops.Where(x < 0, -x.like(1), x)),
 }
 for _name, _make in _WITHOUT_ATTRIBUTES.items():
-    CONVERTERS[_name] = lambda node, *inputs, make=_make: make(*all_stretchable(inputs))
+    CONVERTERS[_name] = lambda node, *inputs, make=_make: make(*node.together(*inputs))
 
 
 def _softplus(x: Value) -> Value:
@@ -52,7 +52,7 @@ def _softplus(x: Value) -> Value:
 
 @converts("Mean")
 def mean(node: Node, *xs: Value) -> Value:
-    total = functools.reduce(ops.Add, map(ops.widened, all_stretchable(xs)))
+    total = functools.reduce(ops.Add, map(ops.widened, node.together(*xs)))
     return ops.cast(total / len(xs), xs[0].dtype)
 
 
@@ -121,12 +121,12 @@ def gelu(node: Node, x: Value) -> Value:
 
 @converts("Cast")
 def cast(node: Node, x: Value) -> Value:
-    return ops.cast(x, dtype_name(node.attributes["to"]))
+    return narrow.cast(node, x, any_dtype_name(node.attributes["to"]))
 
 
 @converts("CastLike")
 def cast_like(node: Node, x: Value, other: Value) -> Value:
-    return ops.cast(x, other.dtype)
+    return narrow.cast(node, x, narrow.type_of(node.translation, other) or other.dtype)
 
 
 @converts("BitCast")
@@ -147,19 +147,19 @@ def power(node: Node, base: Value, exponent: Value) -> Value:
         dtype = "int64"
     else:
         dtype = "float32" if types.issubset((*HALVES, "float32")) else "float64"
-    base, exponent = all_stretchable([base, exponent])
+    base, exponent = node.together(base, exponent)
     return ops.cast(ops.Pow(ops.cast(base, dtype), ops.cast(exponent, dtype)), base.dtype)
 
 
 @converts("Mod")
 def modulo(node: Node, x: Value, divisor: Value) -> Value:
-    return (ops.Fmod if node.get("fmod") else ops.Mod)(*all_stretchable([x, divisor]))
+    return (ops.Fmod if node.get("fmod") else ops.Mod)(*node.together(x, divisor))
 
 
 @converts("BitShift")
 def bit_shift(node: Node, x: Value, count: Value) -> Value:
     shift = {"LEFT": ops.ShiftLeft, "RIGHT": ops.ShiftRight}[node.get("direction")]
-    return shift(*all_stretchable([x, count]))
+    return shift(*node.together(x, count))
 
 
 @converts("IsInf")

@@ -13,7 +13,13 @@ from nncomp.runtime.dtypes import DTYPE_NAMES, numpy_dtype
 from nncomp.runtime.errors import ModelError
 
 _LARGEST_PROTOBUF = 1 << 31
-_FEW_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2, "UINT2": 2}
+_LARGEST_SPARSE = 1 << 31  # elements, which are all stored
+# Each has ml_dtypes' name, and its bits.
+NARROW_TYPES = {
+    **{f"float8_{name}": 8 for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    **{f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4)},
+    "float4_e2m1fn": 4,
+}
 
 
 def read_model(source: Path | bytes) -> onnx.ModelProto:
@@ -40,28 +46,47 @@ def dtype_name(code: int) -> str:
     return name
 
 
+def any_dtype_name(code: int) -> str:
+    """This also names the narrow types."""
+    is_known = code in onnx.helper.get_all_tensor_dtypes()
+    name = onnx.helper.tensor_dtype_to_np_dtype(code).name if is_known else ""
+    return name if name in NARROW_TYPES else dtype_name(code)
+
+
 def read_tensor(
-    tensor: onnx.TensorProto, model_path: Path | None, may_widen: bool = False
+    tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None
 ) -> np.ndarray:
-    """With `may_widen`, integers of 2 or 4 bits become int8. Otherwise they are refused."""
+    name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
     try:
         if any(size < 0 for size in tensor.dims):
             raise ModelError(f"the shape {list(tensor.dims)} is not valid")
-        count, external = math.prod(tensor.dims), tensor.data_location == onnx.TensorProto.EXTERNAL
-        if may_widen and (bits := _FEW_BITS.get(onnx.TensorProto.DataType.Name(tensor.data_type))):
-            if external:
-                packed = _read_external(tensor, (count * bits + 7) // 8, model_path).tobytes()
-                tensor = onnx.TensorProto(
-                    dims=tensor.dims, data_type=tensor.data_type, raw_data=packed
-                )
-            return onnx.numpy_helper.to_array(tensor).astype(np.int8)
-        dtype = numpy_dtype(dtype_name(tensor.data_type))
-        if not external:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return _read_sparse(tensor, model_path)
+        count, dtype = math.prod(tensor.dims), any_dtype_name(tensor.data_type)
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
             return onnx.numpy_helper.to_array(tensor)
-        data = _read_external(tensor, count * dtype.itemsize, model_path)
-        return data.view(dtype).reshape(tuple(tensor.dims))
+        if bits := NARROW_TYPES.get(dtype):
+            packed = _read_external(tensor, (count * bits + 7) // 8, model_path).tobytes()
+            tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=packed)
+            return onnx.numpy_helper.to_array(tensor)
+        data = _read_external(tensor, count * numpy_dtype(dtype).itemsize, model_path)
+        return data.view(numpy_dtype(dtype)).reshape(tuple(tensor.dims))
     except ValueError as error:  # ModelError is one too
-        raise ModelError(f"tensor {tensor.name!r}: {error}") from None
+        raise ModelError(f"tensor {name!r}: {error}") from None
+
+
+def _read_sparse(tensor: onnx.SparseTensorProto, model_path: Path | None) -> np.ndarray:
+    """Its indices are rows of coordinates, or count through the flattened tensor."""
+    if (count := math.prod(tensor.dims)) > _LARGEST_SPARSE:
+        raise ModelError(f"it has {count:,} elements; a sparse one may have {_LARGEST_SPARSE:,}")
+    values, indices = (read_tensor(x, model_path) for x in (tensor.values, tensor.indices))
+    if indices.dtype.kind != "i" or indices.shape[:1] != values.shape:
+        raise ModelError("it needs an integer index for each value")
+    dense = np.zeros(count, values.dtype)
+    points, shape = (indices.T, tensor.dims) if indices.ndim > 1 else ([indices], [count])
+    if values.size:
+        dense[np.ravel_multi_index(tuple(points), tuple(shape))] = values
+    return dense.reshape(tuple(tensor.dims))
 
 
 def _read_external(tensor: onnx.TensorProto, length: int, model_path: Path | None) -> np.ndarray:

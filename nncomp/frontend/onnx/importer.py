@@ -9,9 +9,10 @@ from typing import Any
 
 import onnx
 
+from nncomp.frontend.common.broadcasting import with_own_symbols
 from nncomp.frontend.common.imported import Imported
 from nncomp.frontend.common.translation import Subgraph, Translation
-from nncomp.frontend.onnx import sequences, survey
+from nncomp.frontend.onnx import narrow, sequences, survey
 from nncomp.frontend.onnx.files import dtype_name, read_model, read_tensor
 from nncomp.frontend.onnx.functions import standard_body, with_attributes, without_inputs
 from nncomp.frontend.onnx.node import CONVERTERS, Node, Tensors
@@ -31,12 +32,25 @@ def import_model(
 ) -> Graph:
     path = source if isinstance(source, Path) else None
     model = source if isinstance(source, onnx.ModelProto) else read_model(source)
+    try:
+        return _import(model, path, shapes, outputs, constants, is_strict=False)
+    except ModelError:  # a rank or a static size may rest on axes being equal
+        return _import(model, path, shapes, outputs, constants, is_strict=True)
+
+
+def _import(
+    model: onnx.ModelProto,
+    path: Path | None,
+    shapes: Shapes,
+    outputs: Sequence[str] | None,
+    constants: Mapping[str, Any],
+    is_strict: bool,
+) -> Graph:
+    """If it `is_strict`, axes that have one name or that meet must be equal."""
     graph = model.graph
     survey.check_node_count(len(graph.node))
-    if graph.sparse_initializer:
-        raise ModelError("sparse initializers are not supported")
     # An input with an initializer is a constant, unless the user gives it another value.
-    stored = {tensor.name for tensor in graph.initializer} - {*constants, *shapes}
+    stored = survey.stored_tensors(graph).keys() - {*constants, *shapes}
     declared = [_declare(entry, shapes) for entry in graph.input if entry.name not in stored]
     inputs, _ = specialize_inputs(declared, shapes, constants)
     given = {value.label: inputs[value] for value in declared}
@@ -53,13 +67,17 @@ def import_model(
     nodes = survey.needed_nodes(graph.node, wanted, stored | set(given))
     survey.check_supported(nodes, functions, opset)
     importer = _Importer(path, functions)
+    if not is_strict:
+        given = with_own_symbols(given, {size for shape in shapes.values() for size in shape})
+        importer.broadcasting.start(given.values())
     scope = _Scope(ChainMap(importer.read_initializers(graph) | given), opset, {}, "", 0)
     results = dict(zip(wanted, importer.translate(nodes, wanted, scope)))
     if not all(isinstance(name, str) for name in [*given, *results]):
         raise ModelError("the name of an input or output is not valid UTF-8")
+    narrow.refuse_outputs(importer, results)
     pairs = ((entry.key, entry.value) for entry in model.metadata_props)
     metadata = {key: text for key, text in pairs if isinstance(key, str) and isinstance(text, str)}
-    return Imported(importer.graph(given.values(), results), metadata)
+    return Imported(importer.broadcasting.finish(importer.graph(given.values(), results)), metadata)
 
 
 def _declare(entry: onnx.ValueInfoProto, shapes: Shapes) -> ops.Input:
@@ -116,11 +134,8 @@ class _Importer(Translation):
         self._path, self._functions = path, functions
 
     def read_initializers(self, graph: onnx.GraphProto) -> dict[str, Value | Tensors]:
-        typed = survey.names_whose_type_matters(graph)
-        return {
-            tensor.name: ops.Constant(read_tensor(tensor, self._path, tensor.name not in typed))
-            for tensor in graph.initializer
-        }
+        stored = survey.stored_tensors(graph).items()
+        return {name: narrow.constant(self, read_tensor(x, self._path)) for name, x in stored}
 
     def translate(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: _Scope
@@ -161,13 +176,14 @@ class _Importer(Translation):
         attributes = {entry.name: self._read_attribute(entry, inner) for entry in node.attribute}
         # The checker knows only the standard's ops, and needs the graph around some of those.
         standard = op == node.op_type and onnx.defs.has(op, scope.opset)
-        if standard and op != "Constant" and not survey.subgraphs(node):
+        if standard and op not in ("Constant", "GroupNormalization") and not survey.subgraphs(node):
             onnx.checker.check_node(node, _checker_context(scope.opset))
         view = Node(node.op_type, scope.opset, inputs, attributes, len(node.output), name, self)
         if op not in CONVERTERS:
             return self._call(standard_body(node, inputs, scope.opset), node, inputs, inner)
-        results = CONVERTERS[op](view, *read, *inputs)
-        return [results] if isinstance(results, Value | Tensors) else results
+        made = CONVERTERS[op](view, *read, *inputs)
+        results = narrow.passed_on(view, [made] if isinstance(made, Value | Tensors) else made)
+        return [self.broadcasting.reviewed(x) if isinstance(x, Value) else x for x in results]
 
     def _call(
         self,
@@ -209,7 +225,7 @@ class _Importer(Translation):
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
             return self._subgraph(value, scope)
-        if isinstance(value, onnx.TensorProto):
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return read_tensor(value, self._path)
         return value.decode() if isinstance(value, bytes) else value
 

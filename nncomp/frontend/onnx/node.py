@@ -56,6 +56,9 @@ class Node(SizeReader):
         """Newer opsets take these integers as an input, and older ones as an attribute."""
         return super().sizes(value, role) if value else list(self.get(role, []))
 
+    def together(self, *tensors: Value, kept: int = 0) -> list[Value]:
+        return self.translation.broadcasting.together(tensors, kept)
+
     def axis(self, rank: int, default: int = 0) -> int:
         return checked_axis(self.get("axis", default), rank)
 

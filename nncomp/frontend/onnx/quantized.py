@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nncomp.frontend.onnx import contrib, recurrent, reductions, windows
-from nncomp.frontend.onnx.files import dtype_name
+from nncomp.frontend.onnx import contrib, narrow, recurrent, reductions, windows
+from nncomp.frontend.onnx.files import NARROW_TYPES, any_dtype_name, dtype_name
 from nncomp.frontend.onnx.node import Node, convert, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.value import Value
@@ -28,16 +28,24 @@ def _parameters(node: Node, x: Value, *parameters: Value) -> list[Value]:
 
 @converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    zero = zero or ops.constant(0, dtype_name(node.get("output_dtype") or 2))
+    name = any_dtype_name(node.get("output_dtype") or 2)
+    name = narrow.type_of(node.translation, zero) or zero.dtype if zero else name
     dtype = dtype_name(node.get("precision")) if node.get("precision") else scale.dtype
     dtype = dtype if "float" in dtype else "float64"
-    return ops.Quantize(ops.cast(x, dtype), *_parameters(node, x, ops.cast(scale, dtype), zero))
+    zero = zero or ops.constant(0, "int8" if name in NARROW_TYPES else name)
+    x, (scale, zero) = ops.cast(x, dtype), _parameters(node, x, ops.cast(scale, dtype), zero)
+    if "float" in name and name in NARROW_TYPES:
+        return narrow.cast(node, x / scale + ops.cast(zero, dtype), name)
+    y = ops.Quantize(x, scale, zero)
+    return narrow.saturated(node, y, name) if name in NARROW_TYPES else y
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = dtype_name(node.get("output_dtype")) if node.get("output_dtype") else scale.dtype
     scale, zero = _parameters(node, x, ops.cast(scale, dtype), zero or x.like(0))
+    if "float" in x.dtype:
+        return ops.cast((x - zero) * ops.cast(scale, x.dtype), dtype)
     return ops.Dequantize(x, scale, zero)
 
 
@@ -55,7 +63,7 @@ def integer_matmul(
     node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     zeros = _spread(a_zero or a.like(0), a, -2), _spread(b_zero or b.like(0), b, -1)
-    return reductions.any_rank(a, b, lambda *xs: ops.integer_product(ops.MatMul(*xs), *zeros))
+    return reductions.any_rank(node, a, b, lambda *xs: ops.integer_product(ops.MatMul(*xs), *zeros))
 
 
 @converts("com.microsoft.MatMulIntegerToFloat")

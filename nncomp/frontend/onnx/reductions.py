@@ -9,7 +9,7 @@ from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import ops
 from nncomp.ir.ops.elementwise import in_floats
 from nncomp.ir.ops.factoring import FactorLU, signed_pivots
-from nncomp.ir.ops.stretching import all_stretchable, stretchable
+from nncomp.ir.ops.stretching import stretchable, stretched
 from nncomp.ir.value import Value
 
 
@@ -56,12 +56,14 @@ def position_of_extreme(node: Node, x: Value) -> Value:
 
 @converts("MatMul")
 def matmul(node: Node, left: Value, right: Value) -> Value:
-    return any_rank(left, right, ops.MatMul)
+    return any_rank(node, left, right, ops.MatMul)
 
 
-def any_rank(left: Value, right: Value, multiply: Callable[[Value, Value], Value]) -> Value:
+def any_rank(
+    node: Node, left: Value, right: Value, multiply: Callable[[Value, Value], Value]
+) -> Value:
     """A vector counts as one row on the left, and as one column on the right."""
-    left, right = all_stretchable([left, right], kept=2)
+    left, right = node.together(left, right, kept=2)
     product = multiply(
         ops.reshape(left, (1, *left.shape)) if left.rank == 1 else left,
         ops.reshape(right, (*right.shape, 1)) if right.rank == 1 else right,
@@ -76,7 +78,7 @@ def gemm(node: Node, left: Value, right: Value, bias: Value | None = None) -> Va
     right = ops.Transpose(right, (1, 0) if node.get("transB") else (0, 1))
     terms = [(product := matmul(node, left, right), node.get("alpha", 1))]
     if bias and (beta := node.get("beta", 1)):
-        terms.append((stretchable(bias, product.shape), beta))
+        terms.append((stretched(stretchable(bias, product.shape), product.shape), beta))
     if any(factor != 1 for _, factor in terms):  # an integer is cut short only once, at the end
         terms = [(in_floats(x), factor) for x, factor in terms]
     scaled = (x if factor == 1 else x * factor for x, factor in terms)
@@ -85,7 +87,7 @@ def gemm(node: Node, left: Value, right: Value, bias: Value | None = None) -> Va
 
 @converts("Einsum")
 def einsum(node: Node, *operands: Value) -> Value:
-    return ops.einsum(node.attributes["equation"], operands)
+    return ops.einsum(node.attributes["equation"], operands, node.translation.broadcasting.meet)
 
 
 @converts("Det")

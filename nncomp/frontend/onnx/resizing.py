@@ -1,24 +1,22 @@
 """The converter for Resize."""
 
-import math
 from collections.abc import Sequence
-
-import numpy as np
 
 from nncomp.frontend.common.resizing import Resizing, scaled_length
 from nncomp.frontend.onnx.node import Node, converts
-from nncomp.ir import dims, ops
+from nncomp.ir import ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
 
-def _kept_aspect(policy: str, old: Sequence[Dim], most: Sequence[Dim]) -> tuple[list[Dim], list]:
+def _kept_aspect(node: Node, old: Sequence[Dim], most: Sequence[Dim]) -> tuple[list[Dim], list]:
     """Gives the sizes and scales that fit inside `most`, or cover it."""
-    sizes = np.array(dims.static(old), np.float32)
-    ratios = np.array(dims.static(most), np.float32) / np.maximum(sizes, 1)
-    scale = {"not_larger": min, "not_smaller": max}[policy](ratios)
-    return [math.floor(float(size) + 0.5) for size in sizes * scale], [float(scale)] * len(old)
+    sizes, wanted = (ops.cast(ops.sizes(x, (len(x),)), "float32") for x in (old, most))
+    kind = {"not_larger": "min", "not_smaller": "max"}[node.get("keep_aspect_ratio_policy")]
+    scale = ops.reduce(wanted / ops.clip(sizes, 1, None), kind, [0])
+    rounded = ops.cast(ops.cast(sizes * scale, "float64") + 0.5, "int64")
+    return node.computed(rounded, "sizes"), node.numbers(scale) * len(old)
 
 
 @converts("Resize", "Upsample")
@@ -40,15 +38,15 @@ def resize(node: Node, x: Value, *inputs: Value | None) -> Value:
     axes = node.axes(None, x.rank) or list(range(x.rank))
     old, crops, scales = [x.shape[axis] for axis in axes], None, None
     if region and resizing.coordinates == "tf_crop_and_resize":
-        ends = node.known(region, "roi")
+        ends = node.numbers(region)
         crops = list(zip(ends[: len(axes)], ends[len(axes) :], strict=True))
     if factors and not wanted:
-        scales = node.known(factors, "scale")
+        scales = node.numbers(factors)
         sizes = [node.size(scaled_length(*pair)) for pair in zip(old, scales, strict=True)]
     elif wanted and not factors:
         sizes = node.computed(wanted, "sizes")
-        if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
-            sizes, scales = _kept_aspect(policy, old, sizes)
+        if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+            sizes, scales = _kept_aspect(node, old, sizes)
     else:
         raise ModelError("it needs either scales or sizes")
     return resizing.apply(x, axes, sizes, scales, crops)

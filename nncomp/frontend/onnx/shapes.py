@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from nncomp.frontend.common.sizes import checked_axis
-from nncomp.frontend.onnx import computed_axes
+from nncomp.frontend.onnx import computed_axes, narrow
 from nncomp.frontend.onnx.files import dtype_name
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
-from nncomp.ir.ops.stretching import expanded
+from nncomp.ir.ops.stretching import expanded, stretchable, stretched
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
 
@@ -21,8 +21,8 @@ from nncomp.runtime.errors import ModelError
 @converts("Constant")
 def constant(node: Node) -> Value:
     ((kind, value),) = node.attributes.items()
-    if kind == "value":
-        return ops.Constant(value)
+    if kind in ("value", "sparse_value"):
+        return narrow.constant(node.translation, value)
     if not kind.startswith(("value_int", "value_float")):
         raise ModelError(f"a constant given as {kind} is not supported")
     return ops.constant(value, "int64" if "int" in kind else "float32")
@@ -164,12 +164,20 @@ def transpose(node: Node, x: Value) -> Value:
 
 @converts("Expand")
 def expand(node: Node, x: Value, wanted: Value) -> Value:
-    sizes = node.entries(wanted)
+    sizes, asked = node.entries(wanted), []
     for axis in range(-min(len(sizes), x.rank), 0):
-        if isinstance(sizes[axis], Value) and x.shape[axis] != 1:  # it may be 1, and stretch
-            given, own = sizes[axis], ops.sizes([x.shape[axis]])
-            sizes[axis] = ops.Where(ops.Equal(given, given.like(1)), own, given)
-    return expanded(x, list(map(node.bound, sizes)))
+        given, own = sizes[axis], x.shape[axis]
+        if isinstance(given, Value) and own != 1:  # it may be 1, and stretch
+            sizes[axis] = ops.Where(ops.Equal(given, given.like(1)), ops.sizes([own]), given)
+        elif own != 1 and not dims.at_most(given, 1) and not dims.at_most(own, 1):
+            sizes[axis] = node.translation.broadcasting.meet(own, given)
+            asked.append((given, sizes[axis]))
+    shape = list(map(node.bound, sizes))
+    kept = [own if dims.at_most(n, 1) else n for own, n in zip(x.shape[::-1], shape[::-1])]
+    y = expanded(stretched(stretchable(x, shape), kept[::-1]), shape)
+    for given, size in asked:
+        y.require_fit(given, size)
+    return y
 
 
 @converts("Tile")

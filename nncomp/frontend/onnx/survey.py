@@ -46,17 +46,15 @@ def _names_read(node: onnx.NodeProto) -> Iterator[str]:
 
 def names_read_by(graph: onnx.GraphProto) -> Iterator[str]:
     """Those that it does not define itself."""
-    own = {x.name for x in (*graph.input, *graph.initializer)}
+    own = {*(x.name for x in graph.input), *stored_tensors(graph)}
     own.update(name for node in graph.node for name in node.output)
     read = (name for node in graph.node for name in _names_read(node))
     return (name for name in (*read, *(x.name for x in graph.output)) if name not in own)
 
 
-def names_whose_type_matters(graph: onnx.GraphProto) -> set[str]:
-    """An op that dequantises needs only the numbers in its integers."""
-    dequantizing = "DequantizeLinear", "GatherBlockQuantized"
-    nodes = (node for node in graph.node if node.op_type not in dequantizing)
-    return {*(x.name for x in graph.output), *(name for x in nodes for name in _names_read(x))}
+def stored_tensors(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    sparse = {x.values.name: x for x in graph.sparse_initializer}
+    return {**{x.name: x for x in graph.initializer}, **sparse}
 
 
 def needed_nodes(

@@ -20,7 +20,7 @@ def interpolate(layer: Layer, x: Value, *inputs: Value) -> Value:
     if by_sizes:
         sizes, scales = layer.onnx.computed(target, "sizes"), None
     else:
-        scales = layer.onnx.known(target, "scale")
+        scales = layer.onnx.numbers(target)
         pairs = zip((x.shape[axis] for axis in chosen), scales, strict=True)
         sizes = [layer.onnx.size(scaled_length(*pair, like_openvino=True)) for pair in pairs]
     if mode := _PILLOW.get(layer.word("mode")):

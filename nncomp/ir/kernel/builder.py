@@ -37,6 +37,7 @@ class KernelBuilder:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.is_planning = False  # whether the statements only serve to choose a plan
         self.phases: list[Phase] = []
         self._block: list[Statement] = []
         self._immutable: set[Expr] = set()
@@ -171,8 +172,10 @@ class KernelBuilder:
     def accesses_of(self, emit: Callable[[], object]) -> list[Load | Write]:
         """The loads and writes that `emit` would add, without adding them."""
         block: list[Statement] = []
+        outer, self.is_planning = self.is_planning, True
         with self.inside(block):
             emit()
+        self.is_planning = outer
         return list(statements.memory_accesses(block))
 
     @contextlib.contextmanager

@@ -94,6 +94,7 @@ from nncomp.ir.ops.sources import (
     scalar,
     sizes,
 )
+from nncomp.ir.ops.stretching import Stretch
 from nncomp.ir.ops.transposed_conv import conv_transpose
 from nncomp.ir.ops.views import (
     Broadcast,

@@ -1,7 +1,7 @@
 """Ops that several front ends need, written in terms of others."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
@@ -21,7 +21,7 @@ from nncomp.ir.ops.reductions import reduce
 from nncomp.ir.ops.serial import Cumulate, ScatterRows
 from nncomp.ir.ops.sorting import TopPositions
 from nncomp.ir.ops.sources import Iota, sizes
-from nncomp.ir.ops.stretching import stretchable
+from nncomp.ir.ops.stretching import stretchable, stretched
 from nncomp.ir.ops.views import Reshape, Slice, Transpose, along, behind_views, broadcast, reshape
 from nncomp.ir.ops.windows import Pool
 from nncomp.ir.types import any_index, replaced
@@ -183,8 +183,13 @@ def coordinates(flat: Value, shape: dims.Shape) -> list[Value]:
     ]
 
 
-def einsum(equation: str, operands: Sequence[Value]) -> Value:
-    """From left to right, as one matrix product for each pair."""
+def einsum(
+    equation: str, operands: Sequence[Value], meet: Callable[[Dim, Dim], Dim] | None = None
+) -> Value:
+    """From left to right, as one matrix product for each pair.
+
+    With `meet`, which gives the size that two broadcast to, the axes of the result may stretch.
+    """
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = [term.replace("...", ".") for term in left.split(",")]
     hidden = max(
@@ -204,13 +209,22 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     extents: dict[str, Dim] = collections.defaultdict(lambda: 1)
     for term, x in zip(terms, operands):
         for label, size in zip(term, x.shape):
-            if extents[label] == 1 or not dims.at_most(size, 1):
+            if (
+                meet
+                and label in wanted
+                and not dims.at_most(size, 1)
+                and not dims.at_most(extents[label], 1)
+            ):
+                extents[label] = meet(extents[label], size)
+            elif extents[label] == 1 or not dims.at_most(size, 1):
                 extents[label] = size
 
     def arranged(x: Value, labels: str, *groups: str) -> Value:
         """With one axis for each group of labels, and summed over any other label."""
         shape = [extents[label] for label in labels]
-        x = broadcast(stretchable(x, shape), shape)
+        x = stretchable(x, shape)
+        free = [n if meet and c in wanted else own for c, n, own in zip(labels, shape, x.shape)]
+        x = broadcast(stretched(x, free), shape)
         while repeated := next((label for label in labels if labels.count(label) > 1), None):
             first, second, size = labels.index(repeated), labels.rindex(repeated), extents[repeated]
             x = move_axis(move_axis(x, second, -1), first, -1)
