@@ -33,11 +33,7 @@ def formula(dim: dims.Dim) -> Any:
 def _tensors(listed: Mapping[str, TensorType]) -> list[dict[str, Any]]:
     return [
         {"name": name, "dtype": x.dtype}
-        | {
-            "shape": [
-                size if isinstance(size, int) else str(dims.as_declared(size)) for size in x.shape
-            ]
-        }
+        | {"shape": [size if isinstance(size, int) else dims.as_declared(size) for size in x.shape]}
         for name, x in listed.items()
     ]
 

@@ -77,7 +77,7 @@ def with_equal_sizes(graph: Graph, by_name: bool = False) -> Graph:
     for bind in (x for x in graph.binds if isinstance(x, CommonSize)):
         reason = f"node {bind.name!r}: {BROADCAST_FAILS}"
         equal += (Guard(bind.size, "==", size, reason) for size in bind.members if size != 1)
-    first: dict[Dim, Dim] = {}
+    first: dict[str, Dim] = {}
     for size in (size for x in graph.inputs for size in x.shape if by_name):
         if first.setdefault(dims.as_declared(size), size) != size:
             equal.append(Guard(size, "==", first[dims.as_declared(size)], "they have one name"))

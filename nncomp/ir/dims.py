@@ -35,6 +35,11 @@ class Symbol:
     upper: Dim = MAX_SYMBOLIC_SIZE
     lanes: int = 1
 
+    @property
+    def declared_name(self) -> str:
+        """What follows an "@" only tells apart the axes that a model names alike."""
+        return self.name.partition("@")[0]
+
     @functools.cached_property
     def key(self) -> str:
         return f"{self.name!r}{self.lower}:{_key(self.upper)}:{self.lanes}"
@@ -435,17 +440,16 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     return sum(product(map(replace, monomial)) * c for monomial, c in terms(dim))
 
 
-def as_declared(dim: Dim) -> Dim:
-    """Drops from each symbol the "@..." that tells it from others that a model names alike."""
-    marked = (x for x in symbols(dim) if "@" in x.name)
-    return substitute(dim, {x: symbol(x.name.partition("@")[0], x.lower, x.upper) for x in marked})
+def as_declared(dim: Dim) -> str:
+    """Gives the formula in the model's own names."""
+    return format_dim(dim, {x: x.declared_name for x in symbols(dim)})
 
 
 def typical(dim: Dim) -> int:
     """A likely value, for choices that affect only speed."""
     guesses = _GUESSES.get({})
     values: dict[Symbol, Dim] = {
-        x: max(x.lower, min(guesses.get(x.name, USUAL_SIZE), bounds(of(x))[1]))
+        x: max(x.lower, min(guesses.get(x.declared_name, USUAL_SIZE), bounds(of(x))[1]))
         for x in symbols(dim)
     }
     return bounds(substitute(dim, values))[0]

@@ -35,7 +35,7 @@ def input_specs(graph: Graph) -> list[TensorSpec]:
         TensorSpec(
             x.label,
             numpy_dtype(x.dtype),
-            tuple(n if isinstance(n, int) else str(dims.as_declared(n)) for n in x.shape),
+            tuple(n if isinstance(n, int) else dims.as_declared(n) for n in x.shape),
         )
         for x in graph.inputs
     ]

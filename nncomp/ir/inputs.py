@@ -33,10 +33,10 @@ def specialize_inputs(
         for old, new in zip(by_label[label].shape, shape):
             if isinstance(symbol := dims.as_atom(old), Symbol):
                 sizes.setdefault(symbol, new)
-    named = {dims.as_declared(dims.of(symbol)): size for symbol, size in reversed(sizes.items())}
+    named = {symbol.declared_name: size for symbol, size in reversed(sizes.items())}
     for symbol in dims.symbols(*(size for value in declared for size in value.shape)):
-        if (name := dims.as_declared(dims.of(symbol))) in named:
-            sizes.setdefault(symbol, named[name])
+        if symbol.declared_name in named:
+            sizes.setdefault(symbol, named[symbol.declared_name])
     values: dict[Value, Value] = {}
     for label, value in by_label.items():
         if label in data:

@@ -12,6 +12,7 @@ from nncomp.passes.quantization import find_integer_products
 from nncomp.passes.recognize import recognize
 from nncomp.passes.select import match_signs, select_schedules
 from nncomp.passes.simplify import simplify
+from nncomp.passes.stretches import hoist_stretches
 from nncomp.passes.tied_weights import share_tied_tables
 from nncomp.passes.unroll import unroll_loops
 from nncomp.passes.weights import fold_scales, pack_weights
@@ -23,6 +24,7 @@ def default_pipeline() -> Pipeline:
             # These simplify. Only unroll_loops and find_integer_products ask for the target.
             unify_symbols,
             fold_constants,
+            hoist_stretches,
             unroll_loops,
             find_integer_products,
             settle_loops,

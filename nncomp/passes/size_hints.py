@@ -19,9 +19,9 @@ def guess_sizes(graph: Graph) -> dict[str, int]:
         sides = [side for side in sides if dims.symbols(side)]
         for symbol in dims.symbols(*sides):
             guess = _SIDES.get(len(sides)) or dims.USUAL_SIZE * _stride(sides[0], symbol)
-            guesses[symbol.name] = max(guess, guesses.get(symbol.name, 0))
+            guesses[symbol.declared_name] = max(guess, guesses.get(symbol.declared_name, 0))
         if len(sides) > 1:
-            guesses = {symbol.name: 1 for symbol in dims.symbols(batch)} | guesses
+            guesses = {symbol.declared_name: 1 for symbol in dims.symbols(batch)} | guesses
     return guesses
 
 

@@ -138,7 +138,7 @@ class Broadcasting:
             size = dims.substitute(dims.of(symbol), self._ties)
             if self._holds_here(region) and {*self._covered_by(size)} - {size} == {*members}:
                 return size
-        hints = list(dict.fromkeys(str(dims.as_declared(size)) for size in members))
+        hints = list(dict.fromkeys(dims.as_declared(size) for size in members))
         hint = hints[0] if len(hints) == 1 else f"max({', '.join(hints)})"
         lowers, uppers = zip(*map(dims.bounds, members))
         limits = max(min(lowers), 0), min(max(uppers), dims.MAX_SYMBOLIC_SIZE)
@@ -174,7 +174,7 @@ class Broadcasting:
 
     def _are_alike(self, a: Symbol, b: Symbol) -> bool:
         """Whether they have one name, or have met outside any branch."""
-        if dims.as_declared(dims.of(a)) == dims.as_declared(dims.of(b)):
+        if a.declared_name == b.declared_name:
             return True
         return any(
             {dims.of(a), dims.of(b)} <= {dims.of(common), *self._covered_by(dims.of(common))}
@@ -197,8 +197,9 @@ class Broadcasting:
         self._ties[symbol] = size
         if symbol in self._owners:
             reason = f"node {self._outermost.pop(symbol).name!r}: {BROADCAST_FAILS}"
+            is_implied = {*self._covered_by(size)} <= {*members}
             self._covers.append((self._owners[symbol], size, members))
-            for guard in exactly(size, members, reason):
+            for guard in () if is_implied else exactly(size, members, reason):
                 self._require(guard)
         for common in self._owners:
             if common not in self._ties and len(left := self._covered_by(dims.of(common))) == 1:
@@ -211,7 +212,12 @@ class Broadcasting:
         if not self._ties and not self._members:
             return graph
         late = (guard for value in self._translation.made for guard in value.guards)
-        binds = self._outermost.values()
+        inputs = {*(self._inputs or ())}
+        # Those that follow from the inputs' sizes come before any data is read.
+        binds = sorted(
+            self._outermost.values(),
+            key=lambda x: not (isinstance(x, CommonSize) and self._roots(x.size) <= inputs),
+        )
         graph = Graph(graph.inputs, graph.outputs, [*graph.guards, *late], binds)
         return settled(graph.substitute(self._ties) if self._ties else graph)
 
