@@ -7,8 +7,10 @@ import onnx
 
 from nncomp.frontend import onnx as onnx_front_end  # noqa: F401
 from nncomp.frontend import openvino
+from nncomp.frontend.onnx.files import NARROW_TYPES
 from nncomp.frontend.onnx.node import CONVERTERS
-from nncomp.frontend.onnx.survey import NEWEST_OPSET, OF_ANY_OPSET
+from nncomp.frontend.onnx.packed import FORMATS
+from nncomp.frontend.onnx.survey import FUSED, NEWEST_OPSET, WITHDRAWN
 from nncomp.frontend.torch import call, complex_numbers
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -26,6 +28,8 @@ def page():
     ]
     others = [schema for schema in schemas if schema.name not in CONVERTERS]
     bodies = {x.name for x in others if x.has_function or x.has_context_dependent_function}
+    ml = {x.name for x in onnx.defs.get_all_schemas() if x.domain == "ai.onnx.ml"}
+    supported = {name for name in ml if f"ai.onnx.ml.{name}" in CONVERTERS}
     return "\n".join(
         [
             "# Operators\n\nThis page is written by `operators.py`, from the code.\n",
@@ -42,16 +46,41 @@ def page():
             ),
             section(
                 "ONNX ops that are refused",
-                "So are strings, and types narrower than 8 bits, but for integer initializers of 2 "
-                "or 4 bits that are only dequantised. A sequence may not be an input or an output, "
+                "So are strings. A sequence may not be an input or an output, "
                 "or be read at a position that depends on data. A loop may not read one, and may "
                 "append one tensor to it in each step, all of one shape.",
                 {x.name for x in others} - bodies,
             ),
             section(
+                "ONNX's narrow types",
+                "QuantizeLinear, DequantizeLinear, Cast and the ops that only move elements take "
+                "these, but a model's inputs and outputs may not have them. The floats are held as "
+                "float32, so they save no memory. Nothing may be cast to float8_e8m0fnu, nor a "
+                "float to a narrow integer.",
+                NARROW_TYPES,
+            ),
+            section(
+                "DequantizePacked",
+                "It reads these formats of GGUF. Those with a large codebook, iq1 to iq3, are "
+                "refused.",
+                FORMATS,
+            ),
+            section(
+                "ONNX ops that were withdrawn",
+                "Models that were converted from Core ML have these. They compile in any opset.",
+                WITHDRAWN,
+            ),
+            section(
+                "ai.onnx.ml",
+                "These surround a neural network. ZipMap leaves the scores as a tensor, with a "
+                "column for each label. Labels that are strings are refused, and so are PROBIT and "
+                f"any transform of a single score. So are {', '.join(sorted(ml - supported))}.",
+                supported,
+            ),
+            section(
                 "com.microsoft",
                 "ONNX Runtime's optimisers, quantisers and model builder leave these, and also "
-                f"{' and '.join(OF_ANY_OPSET)}, which compile in any opset. GroupQueryAttention "
+                f"{' and '.join(FUSED)}, which compile in any opset. GroupQueryAttention "
                 "takes neither a quantised cache nor `query_seqlens`. An attribute or input that "
                 "nncomp does not know is refused.",
                 (name.rpartition(".")[2] for name in CONVERTERS if "com.microsoft" in name),

@@ -202,7 +202,8 @@ def static(shape: Iterable[Dim]) -> tuple[int, ...]:
     if found := symbols(*sizes):
         if any(x.name.startswith(FROM_DATA) for x in found):
             raise ModelError("a size that depends on data must be static here")
-        raise ModelError(f"the size {found[0].name} must be static here; pin it with shapes=")
+        name = found[0].declared_name
+        raise ModelError(f"the size {name} must be static here; pin it with shapes=")
     return tuple(size for size in sizes if isinstance(size, int))
 
 

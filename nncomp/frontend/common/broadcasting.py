@@ -201,9 +201,12 @@ class Broadcasting:
             self._covers.append((self._owners[symbol], size, members))
             for guard in () if is_implied else exactly(size, members, reason):
                 self._require(guard)
-        for common in self._owners:
-            if common not in self._ties and len(left := self._covered_by(dims.of(common))) == 1:
-                self._tie(common, *left)
+        for common, region in self._owners.items():
+            if common not in self._ties:
+                left = self._covered_by(dims.of(common))
+                is_covered = size in left and {*left} <= {*self._covered_by(size)}
+                if len(left) == 1 or (is_covered and region is self._translation.binds):
+                    self._tie(common, size if is_covered else left[0])
 
     def finish(self, graph: Graph) -> Graph:
         """Gives the outermost graph with its ties made."""

@@ -1,4 +1,4 @@
-"""Convolutions whose filters may have a symbolic size, as when a tracker slides its template."""
+"""Convolutions whose filters may have a symbolic shape, as when a tracker slides its template."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from nncomp.ir.value import Value
 
 
 def convolve(x: Value, weights: Value, window: ops.Window, groups: int) -> Value:
-    if not dims.symbols(*window.taps):
+    if not dims.symbols(*weights.shape):
         steps = window.strides, window.dilations
         return ops.Conv(x, weights, *steps, window.before, window.after, groups)
     y, rank = ops.pad(x, (0, 0, *window.before), (0, 0, *window.after)), x.rank - 2
@@ -36,8 +36,8 @@ def multiply_patches(patches: Value, weights: Value, groups: int) -> Value:
 
 
 def convolve_transposed(x: Value, weights: Value, window: ops.Window, groups: int) -> Value:
-    """With symbolic taps, flipped filters slide over the input with zeros between its pixels."""
-    if not dims.symbols(*window.taps):
+    """With symbolic sizes, flipped filters slide over the input with zeros between its pixels."""
+    if not dims.symbols(*weights.shape):
         return ops.conv_transpose(x, weights, window, groups)
     channels, each, *taps = weights.shape
     grouped = ops.move_axis(ops.Reshape(weights, (groups, channels // groups, each, *taps)), 1, 2)

@@ -7,6 +7,7 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
+from nncomp.ir.graph import walk
 from nncomp.ir.guards import nonzero_divisor
 from nncomp.ir.limits import MAX_RANK
 from nncomp.ir.value import Value
@@ -24,10 +25,14 @@ class SizeReader:
                 return list(entries)
             case ops.Constant(data):
                 return (data.astype(float) if "float" in value.dtype else data).ravel().tolist()
-        raise ModelError(
-            f"its {role} depends on the values in an input, and must be known at compile time; "
-            "give that input with constants="
-        )
+        inputs = [x.label for x in walk([self.fold(value)]) if isinstance(x, ops.Input)]
+        if not inputs:
+            advice = "it follows from sizes, so pin those with shapes="
+        elif all(label.startswith("operand") for label in inputs):  # of a body
+            advice = "give the inputs that decide it with constants="
+        else:
+            advice = f"give {', '.join(map(repr, inputs))} with constants="
+        raise ModelError(f"its {role} must be known at compile time; {advice}")
 
     def entries(self, value: Value) -> list[Any]:
         """Gives the elements of a small tensor: numbers, symbolic sizes, or computed scalars."""

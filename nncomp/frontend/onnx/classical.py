@@ -72,7 +72,7 @@ def regress(node: Node, x: Value) -> Value:
 
 @converts("ai.onnx.ml.LinearClassifier")
 def classify(node: Node, x: Value) -> list[Value | None]:
-    """Labels that are strings give no tensor."""
+    node.omission = "has strings, which are not supported"
     names = node.get("classlabels_strings")
     labels = names or node.attributes["classlabels_ints"]
     count = len(node.get("intercepts") or labels)

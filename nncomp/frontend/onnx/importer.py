@@ -1,9 +1,10 @@
 """Walks an ONNX graph, inlining functions, and calls a converter for each node."""
 
 import functools
+import itertools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -110,12 +111,11 @@ class _Scope:
     attributes: Mapping[str, onnx.AttributeProto]  # of the calling node
     prefix: str
     depth: int
+    omitted: dict[str, str] = field(default_factory=dict)  # outputs of nodes, each with why
 
     def look_up(self, name: str) -> Value:
         if name not in self.tensors:
-            raise ModelError(
-                f"tensor {name!r} is never defined, or is an output that is not supported"
-            )
+            raise ModelError(self.omitted.get(name) or f"tensor {name!r} is never defined")
         if isinstance(found := self.tensors[name], Tensors):
             raise ModelError(
                 f"{name!r} is a sequence, which only the sequence ops of its own graph may read"
@@ -183,6 +183,9 @@ class _Importer(Translation):
             return self._call(standard_body(node, inputs, scope.opset), node, inputs, inner)
         made = CONVERTERS[op](view, *read, *inputs)
         results = narrow.passed_on(view, [made] if isinstance(made, Value | Tensors) else made)
+        for output in (x for x, y in itertools.zip_longest(node.output, results) if not y):
+            problem = f"node {name!r} ({node.op_type}): its output {output!r} {view.omission}"
+            scope.omitted[output] = f"{problem}; ask for outputs= that do not need it"
         return [self.broadcasting.reviewed(x) if isinstance(x, Value) else x for x in results]
 
     def _call(

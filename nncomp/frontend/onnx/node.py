@@ -29,6 +29,7 @@ class Node(SizeReader):
     output_count: int
     name: str
     translation: Translation
+    omission: str = "is not supported"  # says of an output that the converter does not give
 
     def __post_init__(self) -> None:
         self.fold, self.bind = self.translation.fold, self.translation.bind

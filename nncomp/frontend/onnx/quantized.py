@@ -86,7 +86,7 @@ def dynamic_matmul(node: Node, x: Value, b: Value, b_scale: Value, *rest: Value)
 def integer_conv(
     node: Node, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
 ) -> Value:
-    product = windows.conv(node, x, w)
+    product = windows.conv(node, x, ops.reshape(w, dims.static(w.shape)))
     assert isinstance(product, ops.Conv)
     return ops.integer_product(product, x_zero or x.like(0), _spread(w_zero or w.like(0), w, 0))
 

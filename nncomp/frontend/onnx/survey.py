@@ -125,7 +125,9 @@ def check_supported(nodes: Iterable[onnx.NodeProto], functions: Functions, opset
             + (f" and {len(names) - 10} more" if len(names) > 10 else "")
             for op, names in sorted(unsupported.items())
         ]
-        raise ModelError("\n".join(["the model has unsupported ops, at these nodes:", *lines]))
+        advice = "Compile the part before them with outputs=, or define them with nncomp.custom_op."
+        heading = "the model has unsupported ops, at these nodes:"
+        raise ModelError("\n".join([heading, *lines, advice]))
 
 
 def check_node_count(count: int) -> None:
