@@ -229,7 +229,8 @@ def static(shape: Iterable[Dim]) -> tuple[int, ...]:
     sizes = tuple(shape)
     if found := symbols(*sizes):
         if any(x.name.startswith(FROM_DATA) for x in found):
-            raise ModelError("a size that depends on data must be static here")
+            advice = "give the inputs that decide it with constants="
+            raise ModelError(f"a size that depends on data must be static here; {advice}")
         name = found[0].declared_name
         raise ModelError(f"the size {name} must be static here; pin it with shapes=")
     return tuple(size for size in sizes if isinstance(size, int))

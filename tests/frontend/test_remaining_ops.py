@@ -66,7 +66,8 @@ AT_RUN_TIME = {
         [(X, [1, 2], [-1], 1), (X, [2, -1], [1], -1)],
     ),
     "transform": (
-        """(float[a, 3, c, 1] x, int64 n, int64 axis) => (y) { y = DFT <onesided = 1> (x, n, axis) }""",
+        """(float[a, 3, c, 1] x, int64 n, int64 axis) => (y) {
+        y = DFT <onesided = 1> (x, n, axis) }""",
         [((2, 3, 6, 1), 8, -2), ((2, 3, 6, 1), 3, 1)],
     ),
     "frames": (
@@ -89,11 +90,13 @@ AT_RUN_TIME = {
     ),
     "transposed filters": (
         """(float[n, 4, h] x, float[4, m, a] k) => (y) {
-        y = ConvTranspose <group = 2, strides = [3], pads = [1, 2], output_padding = [1]> (x, k) }""",
+        y = ConvTranspose <group = 2, strides = [3], pads = [1, 2], output_padding = [1]>
+        (x, k) }""",
         [((2, 4, 5), (4, 3, 4)), ((1, 4, 3), (4, 1, 1))],
     ),
     "recurrent weights": (
-        "(float[t, b, d] x, float[1, g, d] w, float[1, g, h] r) => (y) { y = GRU <hidden_size = 2> (x, w, r) }",
+        """(float[t, b, d] x, float[1, g, d] w, float[1, g, h] r) => (y) {
+        y = GRU <hidden_size = 2> (x, w, r) }""",
         [((3, 2, 4), (1, 6, 4), (1, 6, 2))],
     ),
     "determinant": ("(float[b, n, n] x) => (y) { y = Det(x) }", [((2, 5, 5),), ((1, 1, 1),)]),
@@ -103,8 +106,8 @@ AT_RUN_TIME = {
         [((1, 2, 6, 7), [0, 0, 0.1, -0.2, 1, 1, 0.7, 0.9], [1, 2, 4, 5])],
     ),
     "aspect": (
-        """(float[1, 2, h, w] x, int64[2] sizes) => (y) { y = Resize <mode = "linear", axes = [2, 3],
-        keep_aspect_ratio_policy = "not_larger"> (x, , , sizes) }""",
+        """(float[1, 2, h, w] x, int64[2] sizes) => (y) { y = Resize <mode = "linear",
+        axes = [2, 3], keep_aspect_ratio_policy = "not_larger"> (x, , , sizes) }""",
         [((1, 2, 6, 9), [4, 4]), ((1, 2, 5, 3), [11, 20])],
     ),
     "size of another tensor": (
@@ -139,7 +142,7 @@ def test_options_and_sizes_at_run_time(text, runs):
 def test_a_bad_option_fails_the_run(name, feeds):
     graph = nncomp.load(model_of(AT_RUN_TIME[name][0]))
     given = random_array(feeds[0]), np.array(feeds[1], graph.inputs[1].dtype)
-    with pytest.raises(nncomp.NncompError, match="node '[yz]'"):
+    with pytest.raises(nncomp.NncompError, match=r"node '[yz]'"):
         nncomp.compile(graph).load()(*given)
 
 
@@ -155,7 +158,7 @@ def linear(kind, rows, options):
     [
         "y = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]>",
         *(f'y = ai.onnx.ml.Normalizer <norm = "{norm}">' for norm in ("MAX", "L1", "L2")),
-        "y = ai.onnx.ml.Imputer <imputed_value_floats = [5.0, 6.0, 7.0], replaced_value_float = 0.0>",
+        "y = ai.onnx.ml.Imputer <imputed_value_floats = [5.0, 6.0, 7.0]>",
         "y = ai.onnx.ml.Binarizer <threshold = 0.5>",
         "y = " + linear("Regressor", 1, "targets = 1"),
         "y = " + linear("Regressor", 2, 'targets = 2, post_transform = "SOFTMAX_ZERO"'),
@@ -232,7 +235,7 @@ def test_packed_weights(name):
     size = FORMATS[name][0]
     width = 256 if size > 50 else 128 if name == "q1_0" else 64 if name in ("q2_0", "nvfp4") else 32
     x = np.random.default_rng(0).integers(0, 256, 6 * size).astype("uint8")
-    node = f'y = DequantizePacked <format = "gguf:{name}", shape = [3, {2 * width}], output_dtype = 1> (x)'
+    node = f'y = DequantizePacked <format = "gguf:{name}", shape = [3, {2 * width}]> (x)'
     given = model_of(f"(uint8[{x.size}] x) => (float[3, w] y) {{ {node} }}", 29)
     with np.errstate(all="ignore"):
         wanted = reference_outputs(given, {"x": x})["y"]

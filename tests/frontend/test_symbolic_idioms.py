@@ -165,7 +165,7 @@ def test_an_empty_axis_is_refused_where_it_matters(nodes, message):
         ("s = SplitToSequence(x) y = ConcatFromSequence <axis = 0> (s)", "b must be static"),
         (
             "z = NonZero(x) s = SplitToSequence <axis=1> (z) y = ConcatFromSequence <axis=0> (s)",
-            "depends on data must be static here$",
+            "depends on data must be static here; .* constants=",
         ),
     ],
 )

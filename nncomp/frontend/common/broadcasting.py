@@ -24,7 +24,7 @@ from nncomp.runtime.errors import ModelError
 _CACHE = 8  # inputs of one type, from which they are taken for a cache, whose layers share kernels
 
 
-def with_own_symbols(inputs: Mapping[str, Value], promised: Collection[str]) -> dict[str, Value]:
+def with_own_symbols(inputs: Mapping[str, Value], promised: Collection[object]) -> dict[str, Value]:
     """Gives each axis its own symbol, but for the names that the user gave."""
     counts = Counter(x.type for x in inputs.values())
     taken, shapes, results = set[str](), dict[Any, Shape](), dict(inputs)

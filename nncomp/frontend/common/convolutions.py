@@ -45,8 +45,8 @@ def convolve_transposed(x: Value, weights: Value, window: ops.Window, groups: in
     parts = zip(window.strides, window.spans, window.before, window.after)
     for axis, (stride, span, before, after) in enumerate(parts, 2):
         weights, size = ops.flip(weights, axis), x.shape[axis]
-        spaced = ops.Reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :]))
-        spaced = ops.crop_or_pad(spaced, axis + 1, 0, stride)
+        split = ops.Reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :]))
+        spaced = ops.crop_or_pad(split, axis + 1, 0, stride)
         x = ops.Reshape(spaced, replaced(x.shape, axis, size * stride))
         length = (size - 1) * stride + 2 * span - 1 - before - after
         x = ops.crop_or_pad(x, axis, before + 1 - span, length)

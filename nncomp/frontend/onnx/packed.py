@@ -171,4 +171,4 @@ def dequantize_packed(node: Node, x: Value) -> Value:
     y: Value = ops.Dequantize(integers, scales, zero, len(outer), block)
     if found.offsets:
         y += ops.Gather(shaped(found.offsets, width // block), ops.Iota(width) / block, len(outer))
-    return ops.cast(y, dtype_name(node.attributes["output_dtype"]))
+    return ops.cast(y, dtype_name(node.get("output_dtype", 1)))

@@ -125,7 +125,9 @@ def check_supported(nodes: Iterable[onnx.NodeProto], functions: Functions, opset
             + (f" and {len(names) - 10} more" if len(names) > 10 else "")
             for op, names in sorted(unsupported.items())
         ]
-        advice = "Compile the part before them with outputs=, or define them with nncomp.custom_op."
+        advice = "To compile the part before them, name its tensors in outputs=."
+        if any("." in op.split()[0] for op in unsupported):
+            advice += " nncomp.custom_op defines an op of another domain."
         heading = "the model has unsupported ops, at these nodes:"
         raise ModelError("\n".join([heading, *lines, advice]))
 

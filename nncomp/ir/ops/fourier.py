@@ -95,7 +95,7 @@ class Fourier(Composite):
             for name in ("cos", "sin")
         )
         rows = Concat((cosine, sine), 3), Concat((-sine, cosine), 3)
-        matrix = Reshape(Concat(rows[:parts], 1), (length * parts, self.kept * 2))
+        matrix = Reshape(Concat(rows[:1] if parts == 1 else rows, 1), (length * parts, self.kept * 2))
         return Reshape(Reshape(self.x, (*batch, 1, length * parts)) @ matrix, self.shape)
 
 

@@ -123,7 +123,7 @@ def any_length(node: ops.Fourier, target: Target, choices: Choices) -> Value | N
     chirp = ops.swap_last_axes(_on_circle(angles, node.dtype))
     # The filter is the chirp's conjugate, on both sides of a circle of `size`.
     distances = ops.Minimum(ops.Iota(room), ops.Abs(size - ops.Iota(room)))
-    taps = ops.Gather(chirp, ops.Minimum(distances, whole - 1), 0)
+    taps: Value = ops.Gather(chirp, ops.Minimum(distances, whole - 1), 0)
     taps = ops.Reshape(taps * (taps.like([1, -1]) / ops.cast(size, node.dtype)), (1, room, 2))
     x = complex_product(ops.Reshape(node.x, (signals, *node.x.shape[-2:])), chirp)
     spectra = (in_blocks(butterflies(y, False), False) for y in (padded(x), taps))

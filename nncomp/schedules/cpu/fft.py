@@ -202,7 +202,7 @@ def mixed_radix(node: ops.Fourier, target: Target, choices: Choices) -> Value | 
     kept = node.kept if isinstance(node.kept, int) else length
     longest = _LOCAL_BYTES * 8 // (target.lanes * bits(node.dtype))
     is_alone = dims.at_most(dims.product(batch), target.lanes // 4)
-    if length > (_LONGEST_ALONE if is_alone else longest // parts):
+    if length > (_LONGEST_ALONE if is_alone else longest if parts == 1 else longest // 2):
         return node.in_two_stages()
     rows, twiddles = ops.Reshape(node.x, (*batch, length * parts)), node.twiddles(np.arange(length))
     terms = ops.Reshape(StockhamFourier(rows, twiddles, kept, node.inverse), (*batch, kept, 2))
