@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import onnx
 import pytest
 from support import (
     assert_close,
@@ -139,3 +140,15 @@ def test_transforms_without_a_schedule():
 def test_a_loud_signal_does_not_overflow_between_the_stages(any_gpu):
     graph, x = fourier((1, 256, 1), 256, onesided=1), np.full((1, 256, 1), 32_000, "float32")
     assert_compiles(graph, {"x": x}, target="cuda", precision="float16", tolerance=2e-3)
+
+
+def test_no_term_of_a_short_frame_cancels_to_zero():
+    """Kokoro's source signal stands still where speech is unvoiced."""
+    model = onnx_model("g (float[1, n, 1] x) => (y) <int64 hop = {5}> { y = STFT(x, hop, w) }")
+    window = np.float32(np.sin(np.pi * np.arange(20) / 20) ** 2)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(window, "w"))
+    x = np.repeat(random_array((1, 300, 1)), 20, 1)
+    frames = np.lib.stride_tricks.sliding_window_view(x[..., 0].astype(float), 20, 1)[:, ::5]
+    expected, y = np.fft.rfft(frames * window), nncomp.compile(model).load()(x).numpy() @ [1, 1j]
+    np.testing.assert_allclose(y, expected, 1e-6, 1e-14)
+    assert y[abs(expected) > 1e-14].all()

@@ -5,6 +5,10 @@ from nncomp.ir.dims import Dim
 from nncomp.ir.ops.views import SlidingWindows
 from nncomp.ir.value import Value
 
+# In float32, a frame this short often has a term that cancels to exactly 0. Vocoders take its phase
+# as atan(imaginary / real), which would be NaN.
+_SHORT_FRAME = 64
+
 
 def fourier(x: Value, axis: int, length: Dim | None, inverse: bool, onesided: bool) -> Value:
     """Transforms one axis of [..., 1 or 2]. With `onesided`, the signal is real."""
@@ -36,6 +40,7 @@ def short_time_fourier(
 ) -> Value:
     """Transforms each frame of [batch, samples, 1 or 2]."""
     count = dims.maximum((x.shape[1] - size) // hop + 1, 0)
-    frames: Value = SlidingWindows(x, 1, 0, (count, size), (hop, 1))
-    frames = frames * ops.along(window, 0, 2) if window else frames
-    return fourier(frames, 2, size, False, onesided)
+    dtype = "float64" if dims.at_most(size, _SHORT_FRAME) else ops.widened(x).dtype
+    frames = ops.cast(SlidingWindows(x, 1, 0, (count, size), (hop, 1)), dtype)
+    frames = frames * ops.along(ops.cast(window, dtype), 0, 2) if window else frames
+    return ops.cast(fourier(frames, 2, size, False, onesided), x.dtype)
