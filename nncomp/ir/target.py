@@ -24,6 +24,7 @@ class Target:
     is_gpu: bool  # which schedules and back end it takes
     uses_schedules = True
     has_loops = True  # whose number of iterations is known only at run time
+    has_computed_sizes = True  # which a step defines, after the call has begun
     has_costly_launches = False  # so that one more kernel costs more than some repeated work
     has_fast_float64 = True
     has_exact_libm = True  # whose powers and logarithms are exact where the result can be
@@ -89,4 +90,4 @@ class Gpu(Target):
 
     architecture, vector_bits = "cuda", 128
     is_gpu = has_costly_launches = True
-    has_loops = has_fast_float64 = has_exact_libm = False
+    has_loops = has_computed_sizes = has_fast_float64 = has_exact_libm = False
