@@ -67,20 +67,29 @@ def settled(graph: Graph) -> Graph:
     return graph.map(lambda _, x: x.operands[0] if is_idle(x) else x)
 
 
-def with_equal_sizes(graph: Graph, by_name: bool = False) -> Graph:
-    """Requires sizes that meet to be equal; `by_name`, also those that were declared alike."""
-    equal = [
-        Guard(x.left, "==", x.right, x.reason)
-        for x in graph.guards
-        if x.relation == guards.FITS and x.left != 1
+def with_equal_sizes(graph: Graph) -> Graph:
+    """Requires all sizes that meet to be equal, so that no step has to find a common one."""
+    members = [
+        Guard(bind.size, "==", size, f"node {bind.name!r}: {BROADCAST_FAILS}")
+        for bind in graph.binds
+        if isinstance(bind, CommonSize)
+        for size in bind.members
+        if size != 1
     ]
-    for bind in (x for x in graph.binds if isinstance(x, CommonSize)):
-        reason = f"node {bind.name!r}: {BROADCAST_FAILS}"
-        equal += (Guard(bind.size, "==", size, reason) for size in bind.members if size != 1)
+    return _requiring(graph, members)
+
+
+def with_promised_names(graph: Graph) -> Graph:
+    """Requires sizes that have one name to be equal, and those that meet outside any body."""
     first: dict[str, Dim] = {}
-    for size in (size for x in graph.inputs for size in x.shape if by_name):
-        if first.setdefault(dims.as_declared(size), size) != size:
-            equal.append(Guard(size, "==", first[dims.as_declared(size)], "they have one name"))
+    sizes = (size for x in graph.inputs for size in x.shape)
+    pairs = [(size, first.setdefault(dims.as_declared(size), size)) for size in sizes]
+    return _requiring(graph, [Guard(a, "==", b, "they have one name") for a, b in pairs if a != b])
+
+
+def _requiring(graph: Graph, equal: list[Guard]) -> Graph:
+    stretches = (x for x in graph.guards if x.relation == guards.FITS and x.left != 1)
+    equal = [*equal, *(Guard(x.left, "==", x.right, x.reason) for x in stretches)]
     if not equal:
         return graph
     return solved(Graph(graph.inputs, graph.outputs, [*equal, *graph.guards], graph.binds))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from nncomp.ir import ops
-from nncomp.ir.broadcasts import with_equal_sizes
+from nncomp.ir.broadcasts import with_promised_names
 from nncomp.ir.graph import Graph
 from nncomp.ir.guards import Guard
 from nncomp.ir.program import State
@@ -55,7 +55,7 @@ def _matches(label: str, name: str, inputs: Collection[str]) -> list[tuple[str, 
 
 
 def _declared(graph: Graph, pairs: Mapping[str, str]) -> Graph:
-    graph = with_equal_sizes(graph, by_name=True)  # a state takes its sizes from the inputs
+    graph = with_promised_names(graph)  # a state takes its sizes from the inputs
     inputs = {x.label: x for x in graph.inputs}
     read, written = {}, []
     for label, name in pairs.items():

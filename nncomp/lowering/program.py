@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 
 from nncomp.ir import dims
+from nncomp.ir.broadcasts import with_equal_sizes
 from nncomp.ir.graph import Graph
 from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.program import Function, Program, State
@@ -27,6 +28,8 @@ def make_program(
 ) -> Program:
     """It empties `graphs`, so that each one's weights can die as they are packed. `on_kernel` is
     given each kernel as soon as it is built."""
+    if not settings.target.has_computed_sizes:  # even if the passes lack unify_symbols
+        graphs.update((name, with_equal_sizes(graphs[name])) for name in list(graphs))
     for name in [name for name in graphs if states_of(graphs[name])]:
         graphs[name] = unify_symbols(with_state_guards(graphs[name]))
     if len(graphs) > 1:

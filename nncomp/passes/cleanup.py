@@ -13,6 +13,7 @@ from nncomp.passes.settings import current_target
 
 def unify_symbols(graph: Graph) -> Graph:
     """Give one name to sizes that guards make equal, and simplify with the bounds that they set."""
+    graph = graph if current_target().has_computed_sizes else with_equal_sizes(graph)
     return _without_respellings(solved(graph))
 
 

@@ -39,6 +39,10 @@ MODELS = {
     "in a loop": """(float[A1, 2] x, float[A2, 2] z) => (y) <int64 n = {2}, bool go = {1}> {
         y = Loop(n, go) <body = b (int64 i, bool c) => (bool d, v) {
             d = Identity(c) v = Add(x, z) }> }""",
+    "a layer before they meet": """(float[A1, 2, 3] x, float[A2, 2, 3] z, float[A3, 1, 1] m,
+        float[3, 3] w) => (y) { a = Add(x, z) p = MatMul(a, w) s = Softmax(p) y = Mul(s, m) }""",
+    "a sum over the batch before they meet": """(float[A1, 3] x, float[A2, 3] z, float[3, 3] w)
+        => (y) { p = MatMul(x, w) s = Softmax <axis = 0> (p) y = Mul(s, z) }""",
     "attention over a memory": """(float[A1, B1, 4] q, float[A2, B2, 4] k, float[A3, 1, B3] m)
         => (y) { t = Transpose <perm = [0, 2, 1]> (k) s = MatMul(q, t) h = Add(s, m)
         p = Softmax(h) y = MatMul(p, k) }""",

@@ -107,12 +107,17 @@ def layered_graph():
     return graph_of(image, tensor("bytes", 2, 8, dtype="int8") @ ops.constant([[1]] * 8, "int8"))
 
 
+BROADCASTING = """g (float[a, 4] x, float[b, 4] z) => (y) {
+    t = Transpose(x) p = MatMul(t, x) q = MatMul(x, p) y = Add(q, z) }"""
+
+
 def test_each_pass_matters_alone_and_text_reads_back_after_it():
     changed, passes = set(), default_pipeline().after(NAMES[-1], legalize)
     for graph, target, precision in [
         (mixed_graph(), "cpu", "float32"),
         (layered_graph(), "cpu:x86-64-v3", "bfloat16"),
         (layered_graph(), "cuda:sm_80", "float32"),
+        (nncomp.load(onnx_model(BROADCASTING)), "cpu", "float32"),
     ]:
         runs, inputs = [], random_inputs(graph, a=3, b=3)
         passes.run(graph, target, precision=precision, hooks=[runs.append])

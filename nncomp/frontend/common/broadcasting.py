@@ -138,6 +138,11 @@ class Broadcasting:
             size = dims.substitute(dims.of(symbol), self._ties)
             if self._holds_here(region) and {*self._covered_by(size)} - {size} == {*members}:
                 return size
+            if symbol not in self._ties and {*self._members[symbol]} == {*members}:
+                self._owners[symbol] = (
+                    self._outermost
+                )  # two regions share it, so neither may tie it
+                return size
         hints = list(dict.fromkeys(dims.as_declared(size) for size in members))
         hint = hints[0] if len(hints) == 1 else f"max({', '.join(hints)})"
         lowers, uppers = zip(*map(dims.bounds, members))

@@ -94,8 +94,9 @@ class Fourier(Composite):
             Gather(cast(LibraryFunction(angles, name), self.dtype), exponents, 0)
             for name in ("cos", "sin")
         )
-        rows = Concat((cosine, sine), 3), Concat((-sine, cosine), 3)
-        matrix = Reshape(Concat(rows[:1] if parts == 1 else rows, 1), (length * parts, self.kept * 2))
+        rows: Value = Concat((cosine, sine), 3)
+        rows = rows if parts == 1 else Concat((rows, Concat((-sine, cosine), 3)), 1)
+        matrix = Reshape(rows, (length * parts, self.kept * 2))
         return Reshape(Reshape(self.x, (*batch, 1, length * parts)) @ matrix, self.shape)
 
 
