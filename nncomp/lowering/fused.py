@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from nncomp import schedules
 from nncomp.ir import dims, ops
@@ -36,17 +37,38 @@ class FusedKernel(KernelBuilder):
         self._access = list(map(group.access, tensors))
         self._anchor = next(filter(is_anchor, values), None)
         self._epilogue = epilogue_of(self._anchor, values) if self._anchor else []
+        self._equal: dict[Dim, Dim] = {}  # sizes that the version being built takes to be equal
         self._current: dict[Value, Expr] = {}  # the epilogue's elements so far
         self._loaded: dict[Hashable, Expr] | None = None  # within one outermost load or store
 
     def build(self, symbols: Sequence[Symbol]) -> Kernel:
+        stretches = (x for x in self.values if isinstance(x, ops.Stretch))
+        pairs = (pair for x in stretches for pair in zip(x.x.shape, x.shape))
+        sizes = {own: size for own, size in pairs if own not in (1, size)}
+        if sizes and not (isinstance(self._anchor, ops.Scheduled) or self.target.is_gpu):
+            self._emit_in_two_versions(sizes)
+        else:
+            self._emit()
+        return Kernel(list(self.buffers.values()), self._access, self.phases, tuple(symbols))
+
+    def _emit(self) -> None:
         if isinstance(self._anchor, ops.Scheduled):
             self._anchor.emit(self)
         elif isinstance(self._anchor, ops.Reduction):
             schedules.for_target(self.target).emit_reduction(self, self._anchor)
         else:
             schedules.for_target(self.target).emit_formula(self, self.values[-1])
-        return Kernel(list(self.buffers.values()), self._access, self.phases, tuple(symbols))
+
+    def _emit_in_two_versions(self, sizes: dict[Dim, Dim]) -> None:
+        """If nothing stretches, as is usual, loops can merge axes. One version gets no tasks."""
+        excess = sum(dims.absolute(own - size) for own, size in sizes.items())
+        stretches = dims.minimum(excess, 1)
+        for equal, enabled in ((sizes, 1 - stretches), ({}, stretches)):
+            self._equal, first = equal, len(self.phases)
+            self._emit()
+            for phase in self.phases[first:]:
+                phase.tasks.extent *= enabled
+                phase.cycles *= enabled
 
     def load(self, value: Value, index: Sequence[Dim], mask: Mask = None) -> Expr:
         if value in self._current:
@@ -56,14 +78,24 @@ class FusedKernel(KernelBuilder):
         outer, key = self._loaded, (value, tuple(index), mask)
         loaded = self._loaded = {} if outer is None else outer
         if key not in loaded:
-            if isinstance(value, ops.Formula):
+            if isinstance(value, ops.Stretch) and self._is_idle(value):
+                loaded[key] = self.load(value.x, index, mask)
+            elif isinstance(value, ops.Formula):
                 loaded[key] = self.let(value.element(self, tuple(index), mask))
             else:
-                loaded[key] = self.let(
-                    self.read(self.buffers[value], value.type.offset(index), mask)
-                )
+                offset = self._offset(value, index)
+                loaded[key] = self.let(self.read(self.buffers[value], offset, mask))
         self._loaded = outer
         return loaded[key]
+
+    def _is_idle(self, x: ops.Stretch) -> bool:
+        return all(size in (own, self._equal.get(own)) for own, size in zip(x.x.shape, x.shape))
+
+    def _offset(self, value: Value, index: Sequence[Dim]) -> Dim:
+        shape = tuple(self._equal.get(size, size) for size in value.shape)
+        return (value.type if shape == value.shape else replace(value.type, shape=shape)).offset(
+            index
+        )
 
     def store(self, index: Sequence[Dim], element: Expr, mask: Mask = None) -> None:
         index, element = tuple(index), self.let(element)

@@ -9,7 +9,7 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Expr, Mask
-from nncomp.ir.ops.kinds import View, broadcast_index
+from nncomp.ir.ops.kinds import View
 from nncomp.ir.ops.memory import Bind
 from nncomp.ir.ops.views import broadcast
 from nncomp.ir.ops.windows import crop_or_pad
@@ -46,8 +46,6 @@ class Stretch(View):
 
     def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
         """A step across the lanes would make a gather, so the usual case has a branch."""
-        if kernel.is_planning:
-            return kernel.load(self.x, broadcast_index(self.x.shape, index), mask)
         axes = [
             n
             for n, step in enumerate(self._steps)
@@ -55,8 +53,8 @@ class Stretch(View):
         ]
         source = self.source_index(index)
         usual = [index[n] if n in axes else at for n, at in enumerate(source)]
-        if not axes:
-            return kernel.load(self.x, source, mask)
+        if not axes or kernel.is_planning:
+            return kernel.load(self.x, usual, mask)
         pairs = (map(expressions.index, (self.x.shape[n], self.sizes[n])) for n in axes)
         is_usual = expressions.both(*(own.equals(size) for own, size in pairs))
         assert is_usual is not None
