@@ -83,7 +83,7 @@ class Broadcasting:
             return self._equal(a, b)
         covers = {size: self._covered_by(size) for size in (a, b)}
         for size, other in ((a, b), (b, a)):
-            if {*covers[other]} <= {*covers[size]}:
+            if {*covers[other]} <= {*covers[size]} or _is_longer(size, other):
                 return size
         for size, other in sorted(((a, b), (b, a)), key=lambda pair: -len(covers[pair[0]])):
             # Formulas of the same symbols, as in a skip connection, are meant to be equal.
@@ -228,6 +228,16 @@ class Broadcasting:
         )
         graph = Graph(graph.inputs, graph.outputs, [*graph.guards, *late], binds)
         return settled(graph.substitute(self._ties) if self._ties else graph)
+
+
+def _is_longer(size: Dim, other: Dim) -> bool:
+    """Whether it is the other plus something, as `past + new` is. No rounding explains that."""
+    is_plain = all(isinstance(x, Symbol) for x in dims.atoms(size - other))
+    return (
+        is_plain
+        and bool({*dims.symbols(size)} & {*dims.symbols(other)})
+        and dims.at_most(other, size)
+    )
 
 
 def _proves(ties: Mapping[Symbol, Dim], guard: Guard) -> bool:
