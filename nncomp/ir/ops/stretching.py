@@ -53,7 +53,7 @@ class Stretch(View):
         ]
         source = self.source_index(index)
         usual = [index[n] if n in axes else at for n, at in enumerate(source)]
-        if not axes or kernel.is_planning:
+        if not axes or kernel.is_trial:
             return kernel.load(self.x, usual, mask)
         pairs = (map(expressions.index, (self.x.shape[n], self.sizes[n])) for n in axes)
         is_usual = expressions.both(*(own.equals(size) for own, size in pairs))
