@@ -102,6 +102,16 @@ def stretch_early(node: ops.Stretch) -> Value | None:
     return None if is_same else ops.broadcast(small, node.shape)
 
 
+@rule(ops.Stretch)
+def stretch_indices(node: ops.Stretch) -> Value | None:
+    """An embedding's lookup then has the shape of the tokens that follow it."""
+    match node.x:
+        case ops.Gather(Constant() as table, indices, 0) if has_one_user(node.x):
+            wider = stretched(indices, node.shape[: indices.rank])
+            return ops.broadcast(ops.Gather(table, wider, 0), node.shape)
+    return None
+
+
 @rule(Add, Mul)
 def constant_to_the_right(node: Add | Mul) -> Value | None:
     if isinstance(node.left, Constant) and not isinstance(node.right, Constant):
@@ -224,6 +234,7 @@ RULES = (
     drop_widening,
     delay_broadcast,
     stretch_early,
+    stretch_indices,
     constant_to_the_right,
     drop_neutral_operand,
     expand_small_power,

@@ -4,6 +4,7 @@ import itertools
 import re
 
 import numpy as np
+import onnx
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from support import (
@@ -130,3 +131,23 @@ def test_a_state_takes_its_size_from_an_input_that_it_meets():
     for _ in range(2):
         session.run({"x": np.ones(3, "float32")})
     assert_close(session.state["z"], np.full(3, 2, "float32"))
+
+
+def test_padding_is_still_skipped():
+    model = onnx_model(
+        """g (int64[b, n] ids, int64[b, n] types, float[b, n] mask) => (y) <int64[1] one = {1},
+            int64[1] two = {2}, float far = {1e30}, float unit = {1}> {
+        e = Gather(table, ids) t = Gather(table, types) x = Add(e, t) q = MatMul(x, w)
+        k = Transpose <perm = [0, 2, 1]> (x) s = MatMul(q, k) m = Unsqueeze(mask, one)
+        d = Sub(m, unit) bias = Mul(d, far) h = Add(s, bias) p = Softmax(h) a = MatMul(p, x)
+        c = Unsqueeze(mask, two) kept = Mul(a, c) y = ReduceSum(kept, one) }"""
+    )
+    for name, shape in (("table", (5, 16)), ("w", (16, 16))):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(random_array(shape) / 4, name))
+    runs = []
+    module = nncomp.compile(model, hooks=[runs.append]).load()
+    assert any(isinstance(x, ops.PackedAttention) for x in runs[-1].after.values)
+    ids, mask = np.arange(18).reshape(3, 6) % 5, np.float32(np.arange(6) < [[2], [6], [4]])
+    for given in ((ids, ids, mask), (ids, ids[:1, :1], mask[:1]), (ids[:1], ids[1:2], mask)):
+        feeds = dict(zip(("ids", "types", "mask"), given))
+        assert_close(module.run(feeds)["y"], onnxruntime_outputs(model, feeds)["y"])

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 
 from nncomp.ir import ops
+from nncomp.ir.broadcasts import with_promised_names
 from nncomp.ir.dims import Shape
 from nncomp.ir.graph import Graph
 from nncomp.ir.ops.kinds import broadcast_index
@@ -27,7 +28,7 @@ def with_zeros_at_padding(graphs: Mapping[str, Graph], label: str) -> dict[str, 
 
 def _zeroed(graph: Graph, label: str) -> Graph:
     """Outputs that have no axis of positions stay as they are, and so does a state's next value."""
-    graph = unify_symbols(graph)
+    graph = unify_symbols(with_promised_names(graph))
     (mask,) = (x for x in graph.inputs if x.label == label)
     if mask.rank != 2:
         raise InputError(f"padding names a mask of [batch, length], and {label!r} is {mask.type}")

@@ -32,7 +32,10 @@ def skip_padding(graph: Graph) -> Graph:
         return graph
     limit = _HIDDEN_IF_NAMED if settings.names_padding else _HIDDEN
     sources, length = _mask_inputs(first), first.keys.shape[-2]
-    for batch in dict.fromkeys(x.shape[0] for x in sources if x.rank and length != 1):
+    stretched = (x for x in walk([first.bias, first.visible]) if isinstance(x, ops.Stretch))
+    for batch in dict.fromkeys(
+        x.shape[0] for x in (*stretched, *sources) if x.rank and length != 1
+    ):
         for leading in (("b", "n"), ("n", "b")):
             packer = _Packer(Grid(batch, length), leading, sources)
             if result := packer.rewritten(graph, limit):
