@@ -6,6 +6,7 @@ import re
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from support import (
     assert_close,
@@ -150,4 +151,4 @@ def test_padding_is_still_skipped():
     ids, mask = np.arange(18).reshape(3, 6) % 5, np.float32(np.arange(6) < [[2], [6], [4]])
     for given in ((ids, ids, mask), (ids, ids[:1, :1], mask[:1]), (ids[:1], ids[1:2], mask)):
         feeds = dict(zip(("ids", "types", "mask"), given))
-        assert_close(module.run(feeds)["y"], onnxruntime_outputs(model, feeds)["y"])
+        assert_close(module.run(feeds)["y"], *ReferenceEvaluator(model).run(None, feeds))
