@@ -67,7 +67,8 @@ def guards_on(
     for guard in function.guards:
         used = dims.symbols(guard.left, guard.right)
         if set(used) <= set(known) and (newest is None or newest in used):
-            yield Requirement(guard.left, guard.relation, guard.right, guard_message(guard))
+            test = guard.as_comparison()
+            yield Requirement(test.left, test.relation, test.right, guard_message(guard))
 
 
 def guard_message(guard: Guard) -> Message:

@@ -141,8 +141,9 @@ class _Caller(Frame):
         for taken, body, guards in zip((flag, self.builder.not_(flag)), bodies, driver.guards):
             with self.indices.when(taken):
                 for guard in guards:
-                    left, right = map(self.indices.value, (guard.left, guard.right))
-                    self.require(left, guard.relation, right, *guard_message(guard))
+                    test = guard.as_comparison()
+                    left, right = map(self.indices.value, (test.left, test.right))
+                    self.require(left, test.relation, right, *guard_message(guard))
                 self._call(body, inputs, outputs)
         for own, record, size in forwarded:  # even after a failure, so that the host frees it
             _copy(self.builder, record, own, size)

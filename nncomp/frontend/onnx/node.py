@@ -33,6 +33,7 @@ class Node(SizeReader):
     output_count: int
     name: str
     translation: Translation
+    omission: str = "is not supported"  # says of an output that the converter does not give
 
     def __post_init__(self) -> None:
         self.fold, self.bind = self.translation.fold, self.translation.bind
@@ -59,6 +60,9 @@ class Node(SizeReader):
     def sizes(self, value: Value | None, role: str) -> list[Dim]:
         """Newer opsets take these integers as an input, and older ones as an attribute."""
         return super().sizes(value, role) if value else list(self.get(role, []))
+
+    def together(self, *tensors: Value, kept: int = 0) -> list[Value]:
+        return self.translation.broadcasting.together(tensors, kept)
 
     def axis(self, rank: int, default: int = 0) -> int:
         return checked_axis(self.get("axis", default), rank)

@@ -4,10 +4,12 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from nncomp.frontend.onnx import computed_axes
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import ops
 from nncomp.ir.ops.elementwise import in_floats
-from nncomp.ir.ops.stretching import all_stretchable, stretchable
+from nncomp.ir.ops.factoring import FactorLU, signed_pivots
+from nncomp.ir.ops.stretching import stretchable, stretched
 from nncomp.ir.value import Value
 
 
@@ -38,6 +40,10 @@ def _drop_axes(node: Node, x: Value, axes: Sequence[int]) -> Value:
 
 @converts(*_REDUCTIONS)
 def reduce(node: Node, x: Value, axes: Value | None = None) -> Value:
+    if axes and computed_axes.are_computed(node, axes):
+        y = _REDUCTIONS[node.op_type](*computed_axes.split_for_reducing(node, x, axes))
+        y = ops.cast(ops.Reshape(y, y.shape[::2]), x.dtype)
+        return y if node.get("keepdims", 1) else computed_axes.squeezed(node, y, axes)
     chosen = node.axes(axes, x.rank) or ([] if node.get("noop_with_empty_axes") else range(x.rank))
     return _drop_axes(node, ops.cast(_REDUCTIONS[node.op_type](x, chosen), x.dtype), chosen)
 
@@ -50,12 +56,14 @@ def position_of_extreme(node: Node, x: Value) -> Value:
 
 @converts("MatMul")
 def matmul(node: Node, left: Value, right: Value) -> Value:
-    return any_rank(left, right, ops.MatMul)
+    return any_rank(node, left, right, ops.MatMul)
 
 
-def any_rank(left: Value, right: Value, multiply: Callable[[Value, Value], Value]) -> Value:
+def any_rank(
+    node: Node, left: Value, right: Value, multiply: Callable[[Value, Value], Value]
+) -> Value:
     """A vector counts as one row on the left, and as one column on the right."""
-    left, right = all_stretchable([left, right], kept=2)
+    left, right = node.together(left, right, kept=2)
     product = multiply(
         ops.reshape(left, (1, *left.shape)) if left.rank == 1 else left,
         ops.reshape(right, (*right.shape, 1)) if right.rank == 1 else right,
@@ -70,7 +78,7 @@ def gemm(node: Node, left: Value, right: Value, bias: Value | None = None) -> Va
     right = ops.Transpose(right, (1, 0) if node.get("transB") else (0, 1))
     terms = [(product := matmul(node, left, right), node.get("alpha", 1))]
     if bias and (beta := node.get("beta", 1)):
-        terms.append((stretchable(bias, product.shape), beta))
+        terms.append((stretched(stretchable(bias, product.shape), product.shape), beta))
     if any(factor != 1 for _, factor in terms):  # an integer is cut short only once, at the end
         terms = [(in_floats(x), factor) for x, factor in terms]
     scaled = (x if factor == 1 else x * factor for x, factor in terms)
@@ -79,4 +87,11 @@ def gemm(node: Node, left: Value, right: Value, bias: Value | None = None) -> Va
 
 @converts("Einsum")
 def einsum(node: Node, *operands: Value) -> Value:
-    return ops.einsum(node.attributes["equation"], operands)
+    return ops.einsum(node.attributes["equation"], operands, node.translation.broadcasting.meet)
+
+
+@converts("Det")
+def determinant(node: Node, x: Value) -> Value:
+    factors = FactorLU(ops.widened(x))
+    factors.require_equal(x.shape[-2], x.shape[-1], "the matrices must be square")
+    return ops.cast(ops.pick(ops.reduce(signed_pivots(factors), "product", [-1]), -1, 0), x.dtype)

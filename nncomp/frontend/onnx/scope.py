@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import onnx
 
@@ -26,12 +26,11 @@ class Scope:
     prefix: str
     depth: int
     ranks: Mapping[str, int]  # that the model declares for its outputs, if this scope has those
+    omitted: dict[str, str] = field(default_factory=dict)  # outputs of nodes, each with why
 
     def look_up(self, name: str) -> Value:
         if name not in self.tensors:
-            raise ModelError(
-                f"tensor {name!r} is never defined, or is an output that is not supported"
-            )
+            raise ModelError(self.omitted.get(name) or f"tensor {name!r} is never defined")
         if isinstance(found := self.tensors[name], Tensors):
             raise ModelError(f"{name!r} is a sequence or an optional, and a tensor is needed here")
         return found

@@ -11,7 +11,8 @@ from nncomp.runtime.errors import ModelError
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 # ONNX Runtime's optimisers write these into the standard's domain, whatever the opset.
-OF_ANY_OPSET = ("LayerNormalization", "SimplifiedLayerNormalization")
+FUSED = "LayerNormalization", "SimplifiedLayerNormalization"
+WITHDRAWN = "Affine", "Crop", "ImageScaler", "ScaledTanh"
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
 
@@ -45,17 +46,15 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
 
 def names_read_by(graph: onnx.GraphProto) -> Iterator[str]:
     """Those that it does not define itself."""
-    own = {x.name for x in (*graph.input, *graph.initializer)}
+    own = {*(x.name for x in graph.input), *stored_tensors(graph)}
     own.update(name for node in graph.node for name in node.output)
     read = (name for node in graph.node for name in names_read(node))
     return (name for name in (*read, *(x.name for x in graph.output)) if name not in own)
 
 
-def names_whose_type_matters(graph: onnx.GraphProto) -> set[str]:
-    """An op that dequantises needs only the numbers in its integers."""
-    dequantizing = "DequantizeLinear", "GatherBlockQuantized"
-    nodes = (node for node in graph.node if node.op_type not in dequantizing)
-    return {*(x.name for x in graph.output), *(name for x in nodes for name in names_read(x))}
+def stored_tensors(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    sparse = {x.values.name: x for x in graph.sparse_initializer}
+    return {**{x.name: x for x in graph.initializer}, **sparse}
 
 
 def needed_nodes(
@@ -85,7 +84,7 @@ def needed_nodes(
 
 def _obstacle(node: onnx.NodeProto, opset: int) -> str | None:
     """The name under which to report a node that cannot be translated."""
-    if (name := qualified_name(node)) != node.op_type or name in OF_ANY_OPSET:
+    if (name := qualified_name(node)) != node.op_type or name in FUSED + WITHDRAWN:
         if name not in CONVERTERS:
             return name
         return (unknown := unknown_part(node)) and f"{name} with {unknown}"
@@ -126,7 +125,11 @@ def check_supported(nodes: Iterable[onnx.NodeProto], functions: Functions, opset
             + (f" and {len(names) - 10} more" if len(names) > 10 else "")
             for op, names in sorted(unsupported.items())
         ]
-        raise ModelError("\n".join(["the model has unsupported ops, at these nodes:", *lines]))
+        advice = "To compile the part before them, name its tensors in outputs=."
+        if any("." in op.split()[0] for op in unsupported):
+            advice += " nncomp.custom_op defines an op of another domain."
+        heading = "the model has unsupported ops, at these nodes:"
+        raise ModelError("\n".join([heading, *lines, advice]))
 
 
 def check_node_count(count: int) -> None:
