@@ -119,11 +119,24 @@ def _await_products(pending: int) -> None:
         current.products.pop(0)()
 
 
-def _group_multiplier(dtype: Any, transposed: bool) -> Callable[..., Any]:
+def _await_product(pending: int, sums: Any) -> Any:
+    _await_products(pending)
+    if not isinstance(sums, _Running):
+        return sums
+    assert sums.finish not in current.products, "the wait does not cover this product"
+    return sums.finish()
+
+
+def _group_multiplier(dtype: Any, transposed: bool, first: bool) -> Callable[..., Any]:
     def read(descriptor: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         memory, start, panel = descriptor
         places = start + rows[:, None] * 64 + columns // 64 * panel + columns % 64
         return memory[_swizzle(places)].view(dtype).astype(np.float32)
+
+    def gather_rows(words: list[Any]) -> np.ndarray:
+        """Four neighbours hold two rows between them. It gives each thread [steps, 2, 16]."""
+        pairs = np.array(words, np.int32).view(dtype).reshape(8, 4, -1, 2, 2, 2)
+        return pairs.transpose(0, 2, 4, 3, 1, 5).reshape(8, -1, 2, 16).astype("f4").repeat(4, 0)
 
     def start(lefts: Any, rights: Any, sums: Any) -> Any:
         """A thread has two rows, and of each a pair of neighbours in every eight columns."""
@@ -131,15 +144,18 @@ def _group_multiplier(dtype: Any, transposed: bool) -> Callable[..., Any]:
         thread, depth, number = current.thread % 128, np.arange(16), np.arange(earlier.count // 2)
         rows = thread // WARP * 16 + thread % WARP // 4 + np.array([0, 8])
         columns = number // 2 * 8 + thread % 4 * 2 + number % 2
+        described = isinstance(lefts[0], tuple)
+        lefts = lefts if described else exchange_in_warp(lefts, gather_rows)
 
         @functools.cache
         def finish() -> Any:
             product = sum(
-                read(left, rows, depth)
+                (read(left, rows, depth) if described else left)
                 @ (read(right, columns, depth).T if transposed else read(right, depth, columns))
                 for left, right in zip(lefts, rights)
             )
-            return tuple(np.reshape(product, (2, -1, 2)).swapaxes(0, 1).ravel() + earlier.finish())
+            product = np.reshape(product, (2, -1, 2)).swapaxes(0, 1).ravel()
+            return tuple(product if first else product + earlier.finish())
 
         current.products.append(finish)
         return _Running(earlier.count, finish)
@@ -195,7 +211,7 @@ NAMESPACE: dict[str, Any] = {
     "shared_memory": lambda start, like: current.block.shared[start:].view(like.dtype),
     "store": _store,
     "report": _report,
-    "barrier": lambda: current.block.barrier.exchange(None, list),
+    **dict.fromkeys(("barrier", "meet"), lambda: current.block.barrier.exchange(None, list)),
     "copy_async": _copy_async,
     "commit_copies": lambda: current.copies.append([]),
     **{f"await_copies{count}": functools.partial(_await_copies, count) for count in range(12)},
@@ -203,12 +219,17 @@ NAMESPACE: dict[str, Any] = {
     **dict.fromkeys(("take_turn", "publish"), lambda: None),
     **{"exp2": np.exp2, "maximum": np.maximum, "minimum": np.minimum},
     "shuffle": _shuffle,
+    "uniform": lambda value: exchange_in_warp(value, lambda given: given[:1] * WARP),
     "swizzle": _swizzle,
     "describe_matrix": lambda *descriptor: descriptor,
-    "await_product": lambda sums: sums.finish() if isinstance(sums, _Running) else sums,
+    **{f"await_product_{count}": functools.partial(_await_product, count) for count in range(2)},
     "await_products1": functools.partial(_await_products, 1),
-    **{f"wgmma_{name}": _group_multiplier(dtype, False) for name, dtype in _HALVES.items()},
-    **{f"wgmma_{n}_transposed": _group_multiplier(dtype, True) for n, dtype in _HALVES.items()},
+    **{
+        f"wgmma_{name}{order}_{mode}": _group_multiplier(dtype, bool(order), mode == "first")
+        for name, dtype in _HALVES.items()
+        for order, mode in itertools.product(("", "_transposed"), ("add", "first"))
+    },
+    "as_words": lambda halves: tuple(np.array(halves, np.uint16).view(np.int32)),
     "load_matrices": _load_matrices(transposed=False),
     "load_matrices_transposed": _load_matrices(transposed=True),
 }

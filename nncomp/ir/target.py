@@ -36,6 +36,11 @@ class Target:
         return divmod(int(self.name.removeprefix("cuda:sm_").removesuffix("a")), 10)
 
     @property
+    def block_shared_bytes(self) -> int:
+        """The most for one block. Only code with `wgmma` is sure to meet a card with over 99 kB."""
+        return self.shared_bytes if "wgmma" in self.extensions else min(self.shared_bytes, 99 << 10)
+
+    @property
     def takes_turns(self) -> bool:
         """Whether a GPU's kernel may start while the one before it runs."""
         return "griddepcontrol" in self.extensions

@@ -130,6 +130,22 @@ pairs_to_float16, pairs_to_bfloat16 = _pair_conversion("f16"), _pair_conversion(
 
 
 @intrinsic
+def as_words(_: Any, halves: Any) -> Any:
+    """Each two 16-bit lanes as one of 32 bits."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        lanes, words = lanes_of(builder, args[0]), []
+        for pair in zip(lanes[::2], lanes[1::2]):
+            both = ir.VectorType(ir.IntType(16), 2)(ir.Undefined)
+            for number, half in enumerate(pair):
+                both = builder.insert_element(both, half, INT32(number))
+            words.append(builder.bitcast(both, INT32))
+        return packed(context, builder, signature, words)
+
+    return types.UniTuple(types.int32, halves.count // 2)(halves), generate
+
+
+@intrinsic
 def from_bfloat16(_: Any, x: Any) -> Any:
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
         return builder.bitcast(builder.shl(builder.zext(args[0], INT32), INT32(16)), FLOAT)
@@ -243,25 +259,33 @@ def prefetch(_: Any, pointer: Any, offset: Any, size: Any) -> Any:
     return types.none(pointer, types.int32, types.int32), generate
 
 
+meet = statement("barrier.sync 0;")
 commit_copies = statement("cp.async.commit_group;")
 take_turn = statement("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 
 
 # Warps
 
+_BY_NUMBER, _BUTTERFLY = 0, 3  # NVVM's modes of a shuffle
+
+
+def _shuffled(builder: ir.IRBuilder, mode: int, value: ir.Value, operand: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(ir.LiteralStructType([INT32, ir.IntType(1)]), [INT32] * 5)
+    function = builder.module.declare_intrinsic("llvm.nvvm.shfl.sync", [INT32], kind)
+    word = builder.bitcast(value, INT32)
+    result = builder.call(function, [INT32(-1), INT32(mode), word, operand, INT32(31)])
+    return builder.bitcast(builder.extract_value(result, 0), value.type)
+
 
 @intrinsic
 def shuffle(_: Any, value: Any, distance: Any) -> Any:
     """The value of the thread whose number differs from this one's by the bits of `distance`."""
+    return value(value, types.int32), lambda _, b, __, args: _shuffled(b, _BUTTERFLY, *args)
 
-    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
-        kind = ir.FunctionType(ir.LiteralStructType([INT32, ir.IntType(1)]), [INT32] * 5)
-        function = builder.module.declare_intrinsic("llvm.nvvm.shfl.sync", [INT32], kind)
-        butterfly, word = INT32(3), builder.bitcast(args[0], INT32)
-        result = builder.call(function, [INT32(-1), butterfly, word, args[1], INT32(31)])
-        return builder.bitcast(builder.extract_value(result, 0), FLOAT)
 
-    return types.float32(types.float32, types.int32), generate
+@intrinsic
+def uniform(_: Any, value: Any) -> Any:
+    return value(value), lambda _, b, __, args: _shuffled(b, _BY_NUMBER, args[0], INT32(0))
 
 
 NAMESPACE: dict[str, Any] = {

@@ -202,6 +202,9 @@ class _Printer:
         if name.partition(".")[0] in _WHOLE:
             whole = (self._tuples.packed(self._value(x, x.lanes)) for x in operands)
             return self._tuples.call(f"{name.replace('.', '_')}({', '.join(whole)})", expr.lanes)
+        if name == "bitcast" and expr.lanes < operands[0].lanes:
+            halves = self._tuples.packed(self._value(operands[0], operands[0].lanes))
+            return self._tuples.call(f"as_words({halves})", expr.lanes)
         if name in ("cast", "truncate"):
             return self._tuples.converted(self._value(operands[0], expr.lanes), source, expr.dtype)
         if expr.lanes > 1 and source in FLOATS and name != "bitcast":

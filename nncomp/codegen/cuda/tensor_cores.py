@@ -1,5 +1,6 @@
 """The intrinsics that multiply matrices: `mma.sync` for a warp, and `wgmma` for four."""
 
+import itertools
 from typing import Any
 
 from llvmlite import ir
@@ -88,50 +89,61 @@ def describe_matrix(_: Any, pointer: Any, offset: Any, panel: Any) -> Any:
     return types.int64(pointer, types.int32, types.int32), generate
 
 
-def _in_place(builder: ir.IRBuilder, text: str, sums: ir.Value, *words: ir.Value) -> list[ir.Value]:
+def _in_place(
+    builder: ir.IRBuilder, text: str, sums: ir.Value, *operands: ir.Value, reads: bool = True
+) -> list[ir.Value]:
     """The sums keep their registers, which the tensor cores write behind the compiler's back."""
-    count = sums.type.count
-    constraints = ["=f"] * count + ["l"] * len(words) + [*map(str, range(count)), "~{memory}"]
-    operands = *words, *lanes_of(builder, sums)
-    return assembly(builder, text, ",".join(constraints), [FLOAT] * count, *operands)
+    count, earlier = sums.type.count, lanes_of(builder, sums) if reads else []
+    given = ["l" if x.type == INT64 else "r" for x in operands]
+    constraints = ["=f"] * count + given + [*map(str, range(len(earlier))), "~{memory}"]
+    return assembly(builder, text, ",".join(constraints), [FLOAT] * count, *operands, *earlier)
 
 
-def _group_multiplier(kind: str, transposed: bool) -> Any:
+def _registers(first: int, count: int) -> str:
+    return f"{{{', '.join(f'${first + number}' for number in range(count))}}}"
+
+
+def _group_multiplier(kind: str, transposed: bool, first: bool) -> Any:
     @intrinsic
     def multiply(_: Any, lefts: Any, rights: Any, total: Any) -> Any:
-        registers = ", ".join(f"${number}" for number in range(total.count))
-        # After the descriptors: add to the sums, negate neither operand, and transpose the right
-        # one unless its rows run along the depth, which is the instruction's own order.
-        steps = "".join(
-            f"wgmma.mma_async.sync.aligned.m64n{2 * total.count}k16.f32.{kind}.{kind} "
-            f"{{{registers}}}, ${at}, ${at + lefts.count}, 1, 1, 1, 0, {int(not transposed)};\n"
-            for at in range(total.count, total.count + lefts.count)
-        )
-        text = f"wgmma.fence.sync.aligned;\n{steps}wgmma.commit_group.sync.aligned;"
+        sums, described = total.count, lefts.dtype == types.int64
+        text = "wgmma.fence.sync.aligned;\n"
+        for step in range(rights.count):
+            left = f"${sums + step}" if described else _registers(sums + 4 * step, 4)
+            # Whether to add to the sums; negate neither operand; transpose no described left one,
+            # and the right one unless its rows run along the depth, the instruction's own order.
+            flags = [int(step > 0 or not first), 1, 1, *([0] if described else []), 1 - transposed]
+            text += (
+                f"wgmma.mma_async.sync.aligned.m64n{2 * sums}k16.f32.{kind}.{kind} "
+                f"{_registers(0, sums)}, {left}, ${sums + lefts.count + step}, "
+                f"{', '.join(map(str, flags))};\n"
+            )
+        text += "wgmma.commit_group.sync.aligned;"
 
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-            words = *lanes_of(builder, args[0]), *lanes_of(builder, args[1])
-            return packed(context, builder, signature, _in_place(builder, text, args[2], *words))
+            operands = *lanes_of(builder, args[0]), *lanes_of(builder, args[1])
+            results = _in_place(builder, text, args[2], *operands, reads=not first)
+            return packed(context, builder, signature, results)
 
         return total(lefts, rights, total), generate
 
     return multiply
 
 
-@intrinsic
-def await_product(_: Any, total: Any) -> Any:
+def _awaiter(pending: int) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        sums = _in_place(builder, "wgmma.wait_group.sync.aligned 0;", args[0])
+        sums = _in_place(builder, f"wgmma.wait_group.sync.aligned {pending};", args[0])
         return packed(context, builder, signature, sums)
 
-    return total(total), generate
+    return intrinsic(lambda _, total: (total(total), generate))
 
 
+await_product_0, await_product_1 = _awaiter(0), _awaiter(1)
 await_products1 = statement("wgmma.wait_group.sync.aligned 1;")
 publish = statement("fence.proxy.async.shared::cta;")
 
 NAMESPACE = intrinsics_in(globals()) | {
-    f"wgmma_{dtype}{'_transposed' * transposed}": _group_multiplier(kind, transposed)
+    f"wgmma_{dtype}{order}_{mode}": _group_multiplier(kind, bool(order), mode == "first")
     for dtype, kind in (("float16", "f16"), ("bfloat16", "bf16"))
-    for transposed in (False, True)
+    for order, mode in itertools.product(("", "_transposed"), ("add", "first"))
 }

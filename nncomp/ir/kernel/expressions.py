@@ -202,11 +202,19 @@ def mma(dtype: str, left: Expr, right: Expr, total: Expr) -> Expr:
     return Apply(total.dtype, total.lanes, f"mma.{dtype}", (left, right, total))
 
 
-def wgmma(dtype: str, transposed: bool, lefts: Expr, rights: Expr, total: Expr) -> Expr:
-    """On a GPU, four warps start to add the products of pairs of described matrices to a `total`
-    of 64 rows. The result may be read only through `apply("await_product", ...)`."""
-    primitive = f"wgmma.{dtype}{'.transposed' if transposed else ''}"
-    return Apply(total.dtype, total.lanes, primitive, (lefts, rights, total))
+def wgmma(
+    dtype: str, transposed: bool, first: bool, lefts: Expr, rights: Expr, total: Expr
+) -> Expr:
+    """On a GPU, four warps start to add the products of pairs of matrices to a `total` of 64 rows,
+    or to replace it if they are the `first`. The right ones are described; the left ones too, or
+    are words in registers, four to each. The result may be read only through `await_product`."""
+    primitive = ["wgmma", dtype, *(["transposed"] if transposed else []), "first" if first else "add"]
+    return Apply(total.dtype, total.lanes, ".".join(primitive), (lefts, rights, total))
+
+
+def await_product(total: Expr, pending: int) -> Expr:
+    """The sums of a `wgmma`, after which `pending` others were started."""
+    return apply(f"await_product.{pending}", total)
 
 
 def pick(sources: Sequence[tuple[Expr, int]]) -> Expr:
@@ -214,8 +222,14 @@ def pick(sources: Sequence[tuple[Expr, int]]) -> Expr:
 
 
 def shuffle(value: Expr, distance: int) -> Expr:
-    """On a GPU, the float32 of the thread whose number is this one's xor `distance`."""
+    """On a GPU, the 32 bits of the thread whose number is this one's xor `distance`."""
     return Apply(value.dtype, 1, "shuffle", (value, literal(distance, "int32")))
+
+
+def uniform(value: Expr) -> Expr:
+    """On a GPU, 32 bits on which a warp agrees. Once the assembler knows that, it computes with
+    them once for the warp, in the registers that `wgmma` takes its descriptors from."""
+    return apply("gpu.uniform", value)
 
 
 def across_lanes(primitive: str, vector: Expr) -> Expr:

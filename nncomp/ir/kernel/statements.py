@@ -52,6 +52,7 @@ class Synchronize:
     """On a GPU, one of these.
 
     barrier: of the block.
+    meet: likewise, but its warps may come to it at different places in the code.
     commit_copies: make a group of those started so far.
     await_copies: until at most `pending` of this thread's groups have not landed.
     await_products: likewise for `wgmma`, so that the earlier products' tiles may be reused.

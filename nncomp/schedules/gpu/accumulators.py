@@ -4,14 +4,13 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from nncomp.ir.dims import Dim
+from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import expressions
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import (
     DescribeMatrices,
     Expr,
     LoadMatrices,
-    apply,
     fma,
     lane,
     literal,
@@ -43,6 +42,7 @@ class Accumulator:
     ) -> None:
         """With `whole_rows`, no other threads than those `sharing` have a part of a row."""
         self._kernel, self._thread, self._transposed = kernel, thread, transposed
+        self._shape = shape
         self._cells = self._arrange(*shape, whole_rows)
         self._sums = [kernel.variable(literal(0, self.dtype), len(cells)) for cells in self._cells]
 
@@ -53,7 +53,7 @@ class Accumulator:
     def _arrange(self, rows: int, columns: int, whole_rows: bool) -> list[Cells]:
         raise NotImplementedError
 
-    def _multiply(self, left: Tile, right: Tile) -> None:
+    def _multiply(self, left: Tile | Expr, right: Tile) -> None:
         raise NotImplementedError
 
     def barrier(self) -> None:
@@ -61,29 +61,53 @@ class Accumulator:
         self._kernel.barrier()
 
     @contextlib.contextmanager
-    def adding(self, left: Tile, right: Tile, lag: int = 0) -> Iterator[None]:
-        """Add one product. The body is other work to overlap with it, such as starting copies.
-        The last `lag` products may go on reading their tiles, until `finish`."""
+    def adding(
+        self, left: Tile | Expr, right: Tile, lag: int = 0, first: bool = False
+    ) -> Iterator[None]:
+        """Add one product, whose left operand may be another one's `fragments`. The body is other
+        work to overlap with it, such as starting copies. The last `lag` products may go on reading
+        their tiles, until `finish`. `first` promises that the sums are still zero."""
         yield
         self._multiply(left, right)
 
-    def finish(self) -> None:
-        pass
+    def finish(self, pending: int = 0) -> None:
+        """Wait for the sums. `pending` products that were started later may still be running."""
 
-    def row(self, number: int) -> Expr:
-        """The sums at one of `rows`, and at `columns`."""
-        found = {
-            column: (sums, position)
-            for sums, cells in zip(self._sums, self._cells)
-            for position, (row, column) in enumerate(cells)
-            if row == number
-        }
-        return pick([found[column] for column in sorted(found)])
+    def by_row(self) -> list[Expr]:
+        """For each of `rows`, the sums at `columns`."""
+        found = sorted(
+            (cell, piece, position)
+            for piece, cells in enumerate(self._cells)
+            for position, cell in enumerate(cells)
+        )
+        rows = itertools.groupby(found, lambda item: item[0][0])
+        return [pick([(self._sums[piece], at) for _, piece, at in row]) for _, row in rows]
+
+    def replace(self, rows: Sequence[Expr]) -> None:
+        rows = list(map(self._kernel.let, rows))
+        for sums, cells in zip(self._sums, self._cells):
+            self._kernel.assign(sums, pick([(rows[row], column) for row, column in cells]))
 
     def scale(self, factors: Sequence[Expr]) -> None:
         """Multiply each of `rows` by its factor."""
         for sums, cells in zip(self._sums, self._cells):
             self._kernel.assign(sums, sums * pick([(factors[row], 0) for row, _ in cells]))
+
+    def fragments(self, dtype: str) -> Expr:
+        """The sums as a left operand. Tensor cores take 16-bit pairs in the order of their sums."""
+        lanes = [(sums, position) for sums in self._sums for position in range(sums.lanes)]
+        return pick(lanes).cast(dtype).bitcast("int32")
+
+    def store(self, corner: Shape, shape: Shape, rows: Sequence[Expr], left_edge: Dim = 0) -> None:
+        """Store what stands for the sums, from the row at `corner` on, in a result of `shape`.
+
+        It goes through shared memory, so that stores are coalesced and the epilogue is there once.
+        """
+        staged = Tile.for_results(self._kernel, *self._shape, self.dtype)
+        for row, elements in zip(self.rows, rows):
+            staged.write(row, self.columns, elements)
+        self._kernel.barrier()
+        staged.drain(self._thread, (*corner, left_edge), shape)
 
 
 class FloatAccumulator(Accumulator):
@@ -100,7 +124,8 @@ class FloatAccumulator(Accumulator):
         )
         return [[(row, column) for column in range(count)] for row in range(len(self.rows))]
 
-    def _multiply(self, left: Tile, right: Tile) -> None:
+    def _multiply(self, left: Tile | Expr, right: Tile) -> None:
+        assert isinstance(left, Tile)
         kernel = self._kernel
         with kernel.loop(left.columns) as depth:
             index = (self.columns, depth) if self._transposed else (depth, self.columns)
@@ -139,13 +164,23 @@ class WarpAccumulator(_TensorCoreAccumulator):
         squares = itertools.product(range(height // 16), range(0, width, 16))
         return [self._piece(down, first, 16) for down, first in squares]
 
-    def _multiply(self, left: Tile, right: Tile) -> None:
-        kernel, step = self._kernel, 2 * per_copy(left.buffer.dtype)
-        with kernel.loop(left.columns // step) as turn:
-            lefts = [kernel.let(self._left(left, top, turn * step)) for top in self._tops]
-            rights = [kernel.let(self._right(right, turn * step, edge)) for edge in self._edges]
-            for sums, (a, b) in zip(self._sums, itertools.product(lefts, rights)):
-                kernel.assign(sums, expressions.mma(left.buffer.dtype, a, b, sums))
+    def _multiply(self, left: Tile | Expr, right: Tile) -> None:
+        kernel, step = self._kernel, 2 * per_copy(right.buffer.dtype)
+        if isinstance(left, Tile):
+            with kernel.loop(left.columns // step) as part:
+                lefts = [kernel.let(self._left(left, top, part * step)) for top in self._tops]
+                self._multiply_squares(lefts, right, part * step, left.buffer.dtype)
+            return
+        per_top = left.lanes // len(self._tops)
+        for part in range(per_top // 4):
+            starts = range(4 * part, left.lanes, per_top)
+            lefts = [pick([(left, start + word) for word in range(4)]) for start in starts]
+            self._multiply_squares(lefts, right, part * step, right.buffer.dtype)
+
+    def _multiply_squares(self, lefts: list[Expr], right: Tile, depth: Dim, dtype: str) -> None:
+        rights = [self._kernel.let(self._right(right, depth, edge)) for edge in self._edges]
+        for sums, (a, b) in zip(self._sums, itertools.product(lefts, rights)):
+            self._kernel.assign(sums, expressions.mma(dtype, a, b, sums))
 
     # For `ldmatrix`, each eight threads give the addresses of one matrix's rows of 16 bytes.
 
@@ -163,8 +198,8 @@ class WarpAccumulator(_TensorCoreAccumulator):
         return LoadMatrices("int32", 4, tile.buffer, offset, transposed=not self._transposed)
 
 
-class ByteAccumulator(WarpAccumulator):
-    """uint8 by int8. `ldmatrix` cannot turn bytes over, so the right tile must be transposed."""
+class Int8Accumulator(WarpAccumulator):
+    """uint8 by int8. `ldmatrix` cannot transpose int8, so the right tile must be transposed."""
 
     dtype = "int32"
 
@@ -180,6 +215,8 @@ class WarpGroupAccumulator(_TensorCoreAccumulator):
 
     def _arrange(self, rows: int, columns: int, whole_rows: bool) -> list[Cells]:
         self._place([self._thread // WARP * 16], 0, columns)
+        group = expressions.uniform(expressions.index(self._thread // THREADS).cast("int32"))
+        self._top = self._kernel.bind(group.cast("int64"), rows // 64) * 64
         return [self._piece(0, 0, columns)]
 
     def barrier(self) -> None:
@@ -187,34 +224,40 @@ class WarpGroupAccumulator(_TensorCoreAccumulator):
         self._kernel.barrier()
 
     @contextlib.contextmanager
-    def adding(self, left: Tile, right: Tile, lag: int = 0) -> Iterator[None]:
-        kernel, (sums,), steps = self._kernel, self._sums, left.columns // 16
+    def adding(
+        self, left: Tile | Expr, right: Tile, lag: int = 0, first: bool = False
+    ) -> Iterator[None]:
+        self.start(left, right, first)
+        yield
+        if lag:
+            self._kernel.append(Synchronize("await_products", lag))
+        else:
+            self.finish()
+
+    def start(self, left: Tile | Expr, right: Tile, first: bool = False) -> None:
+        (sums,), steps = self._sums, (right.columns if self._transposed else right.rows) // 16
 
         def described(tile: Tile, row: Dim, column: Dim) -> Expr:
             offset = tile.offset(row, column)
             return DescribeMatrices("int64", steps, tile.buffer, offset, tile.rows * PANEL)
 
-        depth = lane(steps) * 16
-        lefts = described(left, self._thread // THREADS * 64, depth)
+        depth, dtype = lane(steps) * 16, right.buffer.dtype
+        if isinstance(left, Tile):
+            left = described(left, self._top, depth)
         rights = described(right, 0, depth) if self._transposed else described(right, depth, 0)
-        dtype = left.buffer.dtype
-        kernel.assign(sums, expressions.wgmma(dtype, self._transposed, lefts, rights, sums))
-        yield
-        if lag:
-            kernel.append(Synchronize("await_products", lag))
-        else:
-            self.finish()
+        product = expressions.wgmma(dtype, self._transposed, first, left, rights, sums)
+        self._kernel.assign(sums, product)
 
-    def finish(self) -> None:
+    def finish(self, pending: int = 0) -> None:
         (sums,) = self._sums
-        self._kernel.assign(sums, apply("await_product", sums))
+        self._kernel.assign(sums, expressions.await_product(sums, pending))
 
 
 def accumulator_for(target: Target, dtype: str, sides: Sequence[int]) -> type[Accumulator]:
     if dtype == "float32":
         return FloatAccumulator
     if dtype == "uint8":
-        return ByteAccumulator
+        return Int8Accumulator
     whole_panels = all(side % PANEL == 0 for side in sides)
     return (
         WarpGroupAccumulator if "wgmma" in target.extensions and whole_panels else WarpAccumulator

@@ -87,12 +87,7 @@ class BlockMatMul(ops.Scheduled):
             corner = (*index[:-2], down * height, across * width)
             sums = kind(kernel, thread, (height, width), self.transposed)
             self._multiply(kernel, thread, corner, sums)
-            # Through shared memory, so that stores are coalesced and the epilogue is there once.
-            staged = Tile.for_results(kernel, height, width, self.dtype)
-            for number, row in enumerate(sums.rows):
-                staged.write(row, sums.columns, sums.row(number))
-            kernel.barrier()
-            staged.drain(thread, corner, self.shape)
+            sums.store(corner[:-1], self.shape, sums.by_row(), corner[-1])
 
     def _multiply(
         self, kernel: KernelBuilder, thread: Dim, corner: Shape, sums: Accumulator

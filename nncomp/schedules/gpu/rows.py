@@ -45,7 +45,9 @@ def across_block(
     """The combination over all of a block's threads, in all of them."""
     warps = kernel.phases[-1].threads // WARP
     in_warp = across_threads(kernel, combine, kernel.let(value), WARP)
-    totals = kernel.allocate_shared(warps, "float32")
+    if warps == 1:
+        return in_warp
+    totals = kernel.allocate_shared(warps, value.dtype)
     with kernel.when(below(thread % WARP, 1)):
         kernel.write(totals, thread // WARP, in_warp)
     kernel.barrier()

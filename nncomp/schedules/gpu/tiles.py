@@ -59,8 +59,12 @@ class Tile:
         time, so rows lie 8 banks apart."""
         kernel.barrier()
         kernel.release_shared()
-        pitch = columns + 8
+        pitch = columns + _SECTOR
         return Tile(kernel, kernel.allocate_shared(rows * pitch, dtype), rows, columns, pitch)
+
+    @staticmethod
+    def results_bytes(rows: int, columns: int) -> int:
+        return rows * (columns + _SECTOR) * 4
 
     def offset(self, row: Dim, column: Dim) -> Dim:
         if self.buffer.swizzled:

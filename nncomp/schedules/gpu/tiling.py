@@ -10,7 +10,7 @@ from nncomp.ir.types import INT8S, bits
 from nncomp.ir.value import Value
 from nncomp.schedules.gpu.accumulators import (
     Accumulator,
-    ByteAccumulator,
+    Int8Accumulator,
     FloatAccumulator,
     WarpAccumulator,
     WarpGroupAccumulator,
@@ -45,7 +45,7 @@ _UNITS: dict[type[Accumulator], _Unit] = {
         {(128, 128, 32): 3, (128, 64, 64): 3, (64, 64, 64): 3, (32, 64, 64): 4, (32, 32, 128): 3},
         4000, 53, 0,
     ),
-    ByteAccumulator: _Unit(
+    Int8Accumulator: _Unit(
         {(128, 128, 64): 3, (128, 64, 128): 3, (64, 64, 128): 3, (32, 64, 128): 4},
         8000, 53, 0,
     ),
