@@ -167,6 +167,11 @@ def _shuffle(value: Any, distance: int) -> Any:
     return exchange_in_warp(value, lambda given: [given[n ^ distance] for n in range(WARP)])
 
 
+def _unpack(width: int, words: Any, zero: Any) -> Any:
+    integers = np.array(words, np.uint32).reshape(-1, 1) >> np.arange(0, 32, width) & 2**width - 1
+    return tuple(integers.ravel().astype(np.float32) - zero)
+
+
 def _each(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     return tuple(
         map(function, *(x if isinstance(x, tuple) else itertools.repeat(x) for x in operands))
@@ -229,6 +234,7 @@ NAMESPACE: dict[str, Any] = {
         for name, dtype in _HALVES.items()
         for order, mode in itertools.product(("", "_transposed"), ("add", "first"))
     },
+    **{f"unpack_{width}": functools.partial(_unpack, width) for width in (4, 8)},
     "as_words": lambda halves: tuple(np.array(halves, np.uint16).view(np.int32)),
     "load_matrices": _load_matrices(transposed=False),
     "load_matrices_transposed": _load_matrices(transposed=True),

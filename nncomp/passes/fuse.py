@@ -218,7 +218,8 @@ def _choose_stored(
             if on_gpu and isinstance(value, ops.Elementwise) and value.type.size == 1:
                 free = free or len(own) <= _MOST_READINGS
             if own == _INLINED:
-                free = free or isinstance(value, ops.Pad) or _is_outer_product(value)
+                cheap = isinstance(value, ops.Formula) and value.is_cheap
+                free = free or cheap or isinstance(value, ops.Pad) or _is_outer_product(value)
             store = value in outputs or depths[value] + depth > _DEEPEST or not (once or free)
         users = graph.users[value]
         if store or is_in_memory(value):

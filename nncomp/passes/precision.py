@@ -10,6 +10,7 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
+from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
 from nncomp.passes.settings import current_settings, current_target
@@ -77,6 +78,8 @@ def lower_precision(graph: Graph) -> Graph:
             if native:
                 return [0, 1]
             return [1] if isinstance(weights, ops.Constant) else []
+        if native and isinstance(old, QuantizedMatMul):
+            return [0]
         if native and isinstance(old, ops.Attention) and old.dtype == "float32":
             return [0, 1, 2]
         if native and isinstance(old, ops.Add):  # a shortcut shares the product's narrow copy

@@ -47,7 +47,8 @@ def _matrices(weights: Value) -> list[np.ndarray] | None:
 def keep_weights_quantized(node: ops.MatMul) -> Value | None:
     """Where the target unpacks them as it goes, and has no faster arithmetic for the precision."""
     target, (left, right) = current_target(), node.operands
-    if target.is_gpu or target.lanes == 1 or target.dot_extension(current_settings().precision):
+    faster = target.dot_extension(current_settings().precision) and not target.is_gpu
+    if target.lanes == 1 or faster:
         return None
     fits = right.rank == 2 and dims.at_most(_FEWEST_WEIGHTS, right.type.size)
     if not fits or node.dtype == "float64" or not (matrices := _matrices(right)):

@@ -53,10 +53,14 @@ class ScheduledAttention(ops.Scheduled, ops.Attention):
         return kernel.let(score)
 
     def normalized(self, kernel: KernelBuilder, weighted: Expr, total: Expr) -> Expr:
-        """The result, from a weighted sum of values and the sum of the weights."""
-        defined = ~total.equals(0.0) if self.zero_hidden else below(0, self.keys.shape[-2])
-        defined = total > 0.0 if self.zero_nan else defined
-        return masked(defined, weighted * (1.0 / total), 0)
+        return normalized(weighted, total, self.keys.shape[-2], self.zero_nan, self.zero_hidden)
+
+
+def normalized(weighted: Expr, total: Expr, keys: Dim, zero_nan: bool, zero_hidden: bool) -> Expr:
+    """The result, from a weighted sum of values and the sum of the weights."""
+    defined = ~total.equals(0.0) if zero_hidden else below(0, keys)
+    defined = total > 0.0 if zero_nan else defined
+    return masked(defined, weighted * (1.0 / total), 0)
 
 
 def scheduled(

@@ -9,6 +9,7 @@ from numba.cuda.extending import intrinsic
 
 INT32, INT64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 SHARED_SPACE = 3
+_PURE = "cvt", "ex2", "lop3", "max", "min"
 
 
 def assembly(
@@ -23,9 +24,7 @@ def assembly(
         ir.LiteralStructType(results) if results[1:] else results[0] if results else ir.VoidType()
     )
     signature = ir.FunctionType(kind, [argument.type for argument in arguments])
-    result = builder.asm(
-        signature, text, constraints, arguments, not text.startswith(("cvt", "ex2", "max", "min"))
-    )
+    result = builder.asm(signature, text, constraints, arguments, not text.startswith(_PURE))
     return (
         [builder.extract_value(result, n) for n in range(len(results))] if results[1:] else [result]
     )

@@ -1,5 +1,6 @@
 """What generated source calls, as numba intrinsics. `simulator` has the same names in NumPy."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -143,6 +144,32 @@ def as_words(_: Any, halves: Any) -> Any:
         return packed(context, builder, signature, words)
 
     return types.UniTuple(types.int32, halves.count // 2)(halves), generate
+
+
+def _unpacker(width: int) -> Any:
+    """A conversion runs at an eighth of the speed of a sum. So each integer stays where it is in
+    its half of the word, under the exponent that makes its lowest bit worth 1."""
+
+    @intrinsic
+    def unpack(_: Any, words: Any, zero: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+            floats = []
+            for word, start in itertools.product(lanes_of(builder, args[0]), range(0, 32, width)):
+                half, shift = builder.lshr(word, INT32(start // 16 * 16)), start % 16
+                operands = half, INT32(2**width - 1 << shift), INT32(127 + 23 - shift << 23)
+                text = "lop3.b32 $0, $1, $2, $3, 0xEA;"  # (a & b) | c
+                (bits,) = assembly(builder, text, "=r,r,r,r", [INT32], *operands)
+                offset = builder.fadd(args[1], FLOAT(2.0 ** (23 - shift)))
+                floats.append(builder.fsub(builder.bitcast(bits, FLOAT), offset))
+            return packed(context, builder, signature, floats)
+
+        count = words.count if isinstance(words, types.UniTuple) else 1
+        return types.UniTuple(types.float32, count * 32 // width)(words, types.float32), generate
+
+    return unpack
+
+
+unpack_4, unpack_8 = _unpacker(4), _unpacker(8)
 
 
 @intrinsic

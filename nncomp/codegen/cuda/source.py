@@ -20,7 +20,7 @@ from nncomp.ir.kernel.statements import Phase, Statement
 from nncomp.ir.ops.kinds import COMBINERS
 from nncomp.ir.types import FLOATS, INTEGERS, bits, computed_as
 
-_WHOLE = ("mma", "wgmma", "await_product", "shuffle")  # primitives that take all lanes at once
+_WHOLE = ("mma", "wgmma", "await_product", "shuffle", "unpack")  # they take all lanes at once
 _OPERATORS = {
     "add": "operator.add", "sub": "operator.sub", "mul": "operator.mul", "neg": "operator.neg",
     "div": "operator.truediv", "equal": "operator.eq", "less": "operator.lt",

@@ -214,6 +214,11 @@ def await_product(total: Expr, pending: int) -> Expr:
     return apply(f"await_product.{pending}", total)
 
 
+def unpack(width: int, words: Expr, zero: Expr) -> Expr:
+    """On a GPU, the unsigned integers of `width` bits in `words`, less a whole `zero`, as floats."""
+    return Apply("float32", words.lanes * 32 // width, f"unpack.{width}", (words, zero))
+
+
 def pick(sources: Sequence[tuple[Expr, int]]) -> Expr:
     return Pick(sources[0][0].dtype, len(sources), tuple(sources))
 

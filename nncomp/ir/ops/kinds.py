@@ -57,6 +57,7 @@ class Formula(Value):
     """Each element is a formula of a few operand elements, computed where it is read."""
 
     rereads: ClassVar[bool] = False  # whether many elements may read one element of an operand
+    is_cheap: ClassVar[bool] = False  # whether an op that inlines it may compute it many times
 
     def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
         raise NotImplementedError

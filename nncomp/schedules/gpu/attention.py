@@ -22,7 +22,7 @@ from nncomp.schedules.gpu.masks import KeySpans
 from nncomp.schedules.gpu.tiles import PANEL, Tile
 
 _LARGEST_HEAD = 256
-_FEW_KEYS = 256  # are not worth a search for hidden ones
+FEW_KEYS = 256  # are worth neither a search for hidden ones, nor splitting
 _CACHED_BYTES = 16 << 20  # of the keys and values of the heads that run together
 _BLOCKS = {"plain": flash.Block, "overlap": flash.OverlappedBlock, "stagger": flash.StaggeredBlock}
 
@@ -70,7 +70,7 @@ def with_spans(node: BlockAttention) -> BlockAttention:
     keys, masks = node.keys.shape[-2], broadcast_shapes(node, node.bias.shape, node.visible.shape)
     heads = dims.product(node.shape[:-2])
     own_bias = heads != 1 and dims.product(node.bias.shape[:-2]) == heads
-    if not node.is_masked or dims.at_most(keys, _FEW_KEYS) or own_bias or masks[-1:] != (keys,):
+    if not node.is_masked or dims.at_most(keys, FEW_KEYS) or own_bias or masks[-1:] != (keys,):
         return node
     spans = KeySpans(node.bias, node.visible, keys, node.hidden_score)
     return dataclasses.replace(node, spans=(spans,))
@@ -86,17 +86,25 @@ def shared_bytes(node: BlockAttention, target: Target) -> int:
     return max(operands, Tile.results_bytes(rows, heads[1]))
 
 
-def layouts(node: BlockAttention, target: Target) -> list[dict[str, Any]]:
+def layouts(node: BlockAttention, target: Target, short: bool) -> list[dict[str, Any]]:
     """The best first."""
     if node.arithmetic() == "float32":
         return [{"tile": (32, 32)}, {"tile": (16, 32)}]
     return [{"tile": (64, 64)}, {"tile": (64, 32)}, {"tile": (64, 16)}]
 
 
-def block_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:
-    scheduled = attention.scheduled(BlockAttention, node, target, _LARGEST_HEAD)
-    if not isinstance(scheduled, BlockAttention):
-        return None
-    candidates = (dataclasses.replace(scheduled, **x) for x in layouts(scheduled, target))
+def laid_out(node: BlockAttention, target: Target, short: bool) -> BlockAttention | None:
+    candidates = (dataclasses.replace(node, **x) for x in layouts(node, target, short))
     fitting = (x for x in candidates if shared_bytes(x, target) <= target.block_shared_bytes)
     return next(map(with_spans, fitting), None)
+
+
+def narrowed(node: ops.Attention, target: Target) -> BlockAttention | None:
+    """On its operands in the type that it multiplies in."""
+    scheduled = attention.scheduled(BlockAttention, node, target, _LARGEST_HEAD)
+    return scheduled if isinstance(scheduled, BlockAttention) else None
+
+
+def block_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:
+    whole = narrowed(node, target)
+    return whole and laid_out(whole, target, short=False)

@@ -10,12 +10,13 @@ from nncomp.ir.graph import walk
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Mask, below, both
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes, multiply_arrays
+from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.target import Target
-from nncomp.ir.types import INT8S, TensorType
+from nncomp.ir.types import HALVES, INT8S, TensorType
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.gpu import tiling
+from nncomp.schedules.gpu import gemv, quantized, tiling
 from nncomp.schedules.gpu.accumulators import Accumulator, accumulator_for
 from nncomp.schedules.gpu.tiles import Tile, per_copy
 
@@ -33,6 +34,7 @@ class BlockMatMul(ops.Scheduled):
     tile: tuple[int, int, int]  # rows, columns and depth
     splits: int
     stages: int = 3  # tiles in shared memory: one being multiplied, and the others on their way
+    by_column: bool = False  # whether `right` lies along K in memory
 
     @property
     def matrix(self) -> Value:
@@ -47,7 +49,7 @@ class BlockMatMul(ops.Scheduled):
     @property
     def transposed(self) -> bool:
         """Whether the rows of the right tiles run along the depth."""
-        return self.right.dtype in INT8S
+        return self.by_column or self.right.dtype in INT8S
 
     def infer(self) -> TensorType:
         *batch, rows, _ = self.matrix.shape
@@ -68,7 +70,7 @@ class BlockMatMul(ops.Scheduled):
         return self.left.rank - 1, self.right.rank - 1 - self.transposed
 
     def inlined_operands(self) -> Sequence[Value]:
-        return (self.left,)
+        return self.operands if _is_packed(self.right) else (self.left,)
 
     def arithmetic(self) -> str:
         return self.left.dtype
@@ -141,21 +143,43 @@ class BlockMatMul(ops.Scheduled):
         """Whether all blocks can fetch their weights while the kernel before this one runs."""
         blocks, target = dims.typical(kernel.phases[-1].tasks.extent), kernel.target
         at_once = target.takes_turns and blocks <= target.multiprocessors
-        return at_once and isinstance(self.right, ops.Constant)
+        return at_once and _is_constant(self.right)
 
 
 def _flattened(left: Value, right: Value) -> Value:
     return ops.reshape(left, (*left.shape[: right.rank - 1], right.shape[-2]))
 
 
+def _is_constant(x: Value) -> bool:
+    return all(isinstance(source, ops.Constant) for source in walk([x]) if not source.operands)
+
+
+def _is_packed(right: Value) -> bool:
+    return isinstance(ops.swap_last_axes(right), quantized.UnpackWeights)
+
+
+def _stored_by_column(right: Value, unit: int) -> Value:
+    columns = ops.swap_last_axes(right)
+    return ops.swap_last_axes(ops.Store(ops.pad(columns, [0], [-columns.shape[-1] % unit])))
+
+
 def product(left: Value, right: Value, target: Target) -> Value:
-    columns, vector = right.shape[-1], per_copy(right.dtype)
-    if all(isinstance(x, ops.Constant) for x in walk([right]) if not x.operands):
-        right = ops.Store(ops.pad(right, [0], [-columns % vector]))  # rows of whole copies
-    parts = BlockMatMul(
-        left, right, columns, *tiling.choose(_flattened(left, right), right, target)
-    )
+    (depth, columns), vector = right.shape[-2:], per_copy(right.dtype)
+    few_rows = gemv.suits(left, right) and right.dtype == left.dtype
+    if _is_constant(right) and not _is_packed(right):  # it is stored in rows of whole copies
+        if (few_rows or BY_COLUMN) and right.dtype in HALVES and depth % vector == 0:
+            right = _stored_by_column(right, vector)
+        else:
+            right = ops.Store(ops.pad(right, [0], [-columns % vector]))
+    by_column = _is_packed(right) or (right.dtype in HALVES and products.is_by_column(right))
+    if few_rows and by_column:
+        return gemv.product(left, ops.swap_last_axes(right), target)
+    chosen = tiling.choose(_flattened(left, right), right, target, by_column)
+    parts = BlockMatMul(left, right, columns, *chosen, by_column)
     return ops.reshape(_total(parts, 0, parts.splits), parts.shape[1:])
+
+
+BY_COLUMN = False
 
 
 def _total(parts: Value, first: int, count: int) -> Value:
@@ -176,3 +200,11 @@ def block_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | 
     if tiling.wastes_tiles(left, right, target):
         return None
     return ops.reshape(product(left, right, target), node.shape)
+
+
+def quantized_matmul(node: QuantizedMatMul, target: Target, choices: Choices) -> Value | None:
+    left = products.narrowest(node.left)
+    left = left if target.dot_extension(left.dtype) else node.left
+    if not (right := quantized.packed_weights(node, left.dtype, gemv.LONGEST_STEP)):
+        return None
+    return product(products.lengthened(left, 1, right.shape[0] - left.shape[1]), right, target)

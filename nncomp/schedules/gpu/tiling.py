@@ -83,10 +83,11 @@ def wastes_tiles(left: Value, right: Value, target: Target) -> bool:
     return many and depth <= _FEW_TERMS and results <= _FEW_RESULTS
 
 
-def choose(left: Value, right: Value, target: Target) -> Tiling:
+def choose(left: Value, right: Value, target: Target, by_column: bool) -> Tiling:
     *_, rows, depth = (max(dims.typical(size), 1) for size in left.shape)
     columns = max(dims.typical(right.shape[-1]), 1)
-    product = _Product(_batch(left, right), rows, columns, depth, left.dtype, target)
+    by_column |= left.dtype in INT8S
+    product = _Product(_batch(left, right), rows, columns, depth, left.dtype, by_column, target)
     tiles = _UNITS[product.kind].tiles.items()
     candidates = [Tiling(tile, splits, stages) for tile, stages in tiles for splits in _SPLITS]
     if not dims.symbols(*left.shape[:-1], *right.shape):
@@ -105,6 +106,7 @@ class _Product:
     columns: int
     depth: int
     dtype: str
+    by_column: bool
     target: Target
 
     @property
@@ -142,6 +144,6 @@ class _Product:
 
     def _stage_bytes(self, tiling: Tiling) -> int:
         down, across, deep = tiling.tile
-        sides = (across, deep) if self.dtype in INT8S else (deep, across)
+        sides = (across, deep) if self.by_column else (deep, across)
         size = sum(Tile.size(self.dtype, *x, self.kind.swizzled) for x in ((down, deep), sides))
         return size * bits(self.dtype) // 8
