@@ -16,6 +16,10 @@ class Choices:
     rows: int | None = None  # down the register tile, at most
     block_rows: int | None = None  # that stay in the cache while the panels pass
     winograd: int | None = None  # the side of a tile of outputs, or 0 for direct convolution
+    # On a GPU, a block's tile has `block_rows` too, and `splits` blocks share its K.
+    block_columns: int | None = None
+    block_k: int | None = None
+    splits: int | None = None
 
 
 # It takes a node, and gives its replacement or declines. Each op's schedules are tried in order, on

@@ -18,6 +18,7 @@ from nncomp.ir.target import MATRIX_EXTENSIONS, Target
 from nncomp.ir.types import INT8S
 from nncomp.ir.value import named
 from nncomp.lowering.program import make_program
+from nncomp.lowering.weights import WeightPool
 from nncomp.passes.default import default_pipeline
 from nncomp.passes.select import takes_schedule
 from nncomp.passes.settings import Settings
@@ -27,6 +28,7 @@ from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import SCHEDULES
 from nncomp.schedules.cpu.microkernels import FLOAT32, MOST_VECTORS
+from nncomp.tools.cache_folder import user_caches
 
 CACHE_VERSION = 1
 _LEAST_FLOPS = 1e6  # a smaller product is over in microseconds
@@ -36,7 +38,7 @@ _SECONDS_PER_BATCH = 0.5
 
 
 def default_cache() -> Path:
-    return files.user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nncomp/tuning.json"
+    return user_caches() / "tuning.json"
 
 
 class Tuner:
@@ -84,16 +86,19 @@ class Tuner:
                 outputs[number] = _channels_last(_stand_in(node))
         graph = Graph([x for x in walk(outputs.values()) if isinstance(x, ops.Input)], outputs)
         settings = Settings(self._target, choose=lambda value: batch[int(value.name)])
-        program = make_program(graph, default_pipeline()["select_schedules":], settings)
-        module = build_artifact(program, self._target).load()
+        passes = default_pipeline()["select_schedules":]
+        program = make_program({"main": graph}, passes, settings, pool=WeightPool(merges=False))
+        function = build_artifact(program, self._target).load()["main"]
         inputs = {
             x.label: np.ones(dims.static(x.shape), numpy_dtype(x.dtype)) for x in graph.inputs
         }
         runs: list[np.ndarray] = []
         deadline = time.perf_counter() + _SECONDS_PER_BATCH
         while len(runs) < 7 or time.perf_counter() < deadline:
-            runs.append(np.diff(module._time_steps(inputs)))
-        return np.bincount([int(step.name) for step in program.steps], np.median(runs[2:], axis=0))
+            runs.append(np.diff(function.time_steps(inputs)))
+        return np.bincount(
+            [int(step.name) for step in program.main.steps], np.median(runs[2:], axis=0)
+        )
 
     def _read(self) -> dict[str, dict[str, dict[str, int]]]:
         try:
@@ -153,17 +158,12 @@ def _key(node: Value, target: Target) -> str:
         if not isinstance(x, Value):
             return str(x)
         shape = list(map(dims.typical, x.shape))
-        return f"{'constant ' if _is_constant(x) else ''}{products.stored_type(x)}{shape}"
+        kind = "constant " if x.follows_from_constants else ""
+        return f"{kind}{products.stored_type(x)}{shape}"
 
     key = f"{node.op}({', '.join(map(describe, node.arguments().values()))})"
     extension = target.matrix_extension(products.stored_type(node.operands[0]))
     return f"{key} {extension}" if extension else key
-
-
-def _is_constant(x: Value) -> bool:
-    while isinstance(x, ops.Cast):
-        x = x.x
-    return isinstance(x, ops.Constant)
 
 
 def _channels_last(y: Value) -> Value:
@@ -178,7 +178,7 @@ def _stand_in(node: Value) -> Value:
         source: Value = ops.Input("", dtype, shape)
         if isinstance(x, ops.Constant) and dtype in INT8S:  # their range decides the kernel
             source = ops.Constant(x.data.copy())
-        elif _is_constant(x):
+        elif x.follows_from_constants:
             source = ops.Constant(np.ones(shape, numpy_dtype(dtype)))
         elif isinstance(node, ops.Conv) and not position and shape[1] > 4:
             source = ops.Input(f"{source.name}.x", dtype, (shape[0], *shape[2:], shape[1]))

@@ -106,43 +106,46 @@ class SharedMemory:
     read and write, and a barrier must lie between a write and any other use, even one thread's."""
 
     def __init__(self, blocks, size):
+        """`blocks` has each thread's."""
         self._size, self._stride, self._now = size, -(-size // 16) * 16, 1
-        self._bytes = np.zeros(blocks * self._stride, np.uint8)
-        self._read, self._written = np.full((2, len(self._bytes)), _NEVER, np.int16)
-        self._last = {event: np.zeros((blocks, 1), np.int16) for event in ("barrier", "fence")}
+        self._blocks, self._bytes = blocks, np.zeros((blocks[-1] + 1) * self._stride, np.uint8)
+        self._read, self._written, self._writer = np.full((3, len(self._bytes)), _NEVER, np.int16)
+        self._last = {event: np.zeros(len(blocks), np.int16) for event in ("barrier", "fence")}
 
-    def record(self, event, blocks):
-        self._last[event][blocks] = self._now
+    def record(self, event, threads):
+        self._last[event][threads] = self._now
         self._now += 1
 
-    def load(self, blocks, addresses, size, later=None):
+    def load(self, threads, addresses, size, later=None):
         """`later` is given the read to finish, if the tensor cores do it."""
-        rows = self._rows(blocks, addresses, size)
+        rows = self._rows(self._blocks[threads], addresses, size)
         written = _take(self._written, rows, size)
         if written.min(initial=0) == _NEVER:
             raise Fault("shared memory is read before anything is written")
-        if self._any_since("barrier", blocks, written):
+        if self._any_since_barrier(threads, written):
             raise Fault("a race: shared memory is read with no wait or barrier since its write")
-        if later and self._any_since("fence", blocks, written):
+        if later and (written > self._last["fence"][_take(self._writer, rows, size)]).any():
             raise Fault("wgmma reads shared memory with no proxy fence since its write")
         self._stamp(self._read, rows, size, later)
         return _take(self._bytes, rows, size)
 
-    def store(self, blocks, addresses, data, later=None):
+    def store(self, threads, addresses, data, later=None):
         """`later` is given the write to finish, if it is a copy."""
-        rows = self._rows(blocks, addresses, size := data.shape[1])
+        rows = self._rows(self._blocks[threads], addresses, size := data.shape[1])
         for times in (self._read, self._written):
-            if self._any_since("barrier", blocks, _take(times, rows, size)):
+            if self._any_since_barrier(threads, _take(times, rows, size)):
                 raise Fault("a race: shared memory is written with no wait or barrier since a use")
         self._stamp(self._written, rows, size, later)
+        writers = threads.astype(np.int16).repeat(size)
+        _in_rows(self._writer, size)[rows] = _in_rows(writers, size)
         _store(self._bytes, rows, data)
 
     def _rows(self, blocks, addresses, size):
         return _rows(addresses - SHARED_START, size, self._size) + blocks * (self._stride // size)
 
-    def _any_since(self, event, blocks, times):
-        last = self._last[event]
-        return times.max(initial=0) > last.min() and (times > last[blocks]).any()
+    def _any_since_barrier(self, threads, times):
+        last = self._last["barrier"]
+        return times.max(initial=0) > last.min() and (times > last[threads, None]).any()
 
     def _stamp(self, times, rows, size, later):
         _fill(times, rows, size, _IN_FLIGHT if later else self._now)
@@ -155,9 +158,6 @@ class Outstanding:
 
     def __init__(self, threads):
         self._committed, self._accesses = np.zeros(threads, int), []
-
-    def __bool__(self):
-        return bool(self._accesses)
 
     def by(self, owners):
         """What takes accesses that these threads start."""

@@ -28,7 +28,7 @@ def load(frame, instruction):
     threads, active = frame.threads, frame.active
     addresses, size = frame.address(place)[active], len(_listed(targets)) * dtype.itemsize
     if "shared" in instruction.modifiers:
-        data = threads.shared.load(threads.block[active], addresses, size)
+        data = threads.shared.load(np.flatnonzero(active), addresses, size)
     elif "local" in instruction.modifiers:
         data = frame.local.load(np.flatnonzero(active), addresses, size)
     else:
@@ -46,7 +46,7 @@ def store(frame, instruction):
         return
     addresses, data = frame.address(place)[active], values[active].view(np.uint8)
     if "shared" in instruction.modifiers:
-        threads.shared.store(threads.block[active], addresses, data)
+        threads.shared.store(np.flatnonzero(active), addresses, data)
     elif "local" in instruction.modifiers:
         frame.local.store(np.flatnonzero(active), addresses, data)
     else:
@@ -80,7 +80,7 @@ def copy(frame, instruction):
             assert np.isin(sizes, (0, 16)).all()
             data, real = np.zeros((len(owners), 16), np.uint8), sizes[:, -1] > 0
             data[real] = _global(frame, source[real]).load(source[real], 16)
-            threads.shared.store(threads.block[owners], target, data, threads.copies.by(owners))
+            threads.shared.store(owners, target, data, threads.copies.by(owners))
         case ["async", "bulk", "prefetch", "L2", "global"]:
             starts = frame.address(operands[0])[frame.active]
             sizes = frame.read_each(operands[1:], TYPES["u32"])[frame.active, 0]
@@ -98,13 +98,13 @@ def shuffle(frame, instruction):
 
 
 def barrier(frame, instruction):
-    assert instruction.text == "bar.sync 0"
-    frame.threads.shared.record("barrier", frame.active[:: frame.threads.per_block])
+    assert instruction.text in ("bar.sync 0", "barrier.sync 0")
+    frame.threads.shared.record("barrier", frame.active)
 
 
 def fence(frame, instruction):
     assert instruction.modifiers == ["proxy", "async", "shared::cta"]
-    frame.threads.shared.record("fence", frame.active.reshape(-1, frame.threads.per_block).all(1))
+    frame.threads.shared.record("fence", frame.active)
 
 
 def follow(frame, instruction):
@@ -119,6 +119,7 @@ INSTRUCTIONS = {
     "cp": copy,
     "shfl": shuffle,
     "bar": barrier,
+    "barrier": barrier,
     "fence": fence,
     "griddepcontrol": follow,
 }

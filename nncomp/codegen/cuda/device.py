@@ -200,20 +200,32 @@ def shared_memory(_: Any, start: Any, like: Any) -> Any:
     return types.CPointer(like)(types.int32, like), generate
 
 
+def load_if(
+    builder: ir.IRBuilder,
+    pointer: ir.Value,
+    offset: ir.Value,
+    wanted: ir.Value,
+    kind: ir.Type,
+    alignment: int,
+) -> ir.Value:
+    """Aligned neighbours as one access, or zeros without any."""
+    before = builder.block
+    with builder.if_then(wanted):
+        address = builder.bitcast(element_address(builder, pointer, offset), kind.as_pointer())
+        loaded = builder.load(address, align=alignment)
+    merged = builder.phi(kind)
+    merged.add_incoming(loaded, loaded.parent)
+    merged.add_incoming(kind(None), before)
+    return merged
+
+
 def _loader(count: int) -> Any:
     @intrinsic
     def load(_: Any, pointer: Any, offset: Any, wanted: Any) -> Any:
-        """Aligned neighbours as one access, or zeros without any."""
-
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-            element, before = args[0].type.pointee, builder.block
+            element = args[0].type.pointee
             kind = ir.VectorType(element, count) if count > 1 else element
-            with builder.if_then(args[2]):
-                address = builder.bitcast(element_address(builder, *args[:2]), kind.as_pointer())
-                loaded = builder.load(address, align=count * pointer.dtype.bitwidth // 8)
-            merged = builder.phi(kind)
-            merged.add_incoming(loaded, loaded.parent)
-            merged.add_incoming(kind(None), before)
+            merged = load_if(builder, *args, kind, count * pointer.dtype.bitwidth // 8)
             if count == 1:
                 return merged
             lanes = [builder.extract_element(merged, INT32(number)) for number in range(count)]

@@ -12,7 +12,7 @@ from cuda import pathfinder
 from numba import cuda
 from numba.cuda import types
 
-from nncomp.codegen.cuda import device, tensor_cores
+from nncomp.codegen.cuda import device, tensor_cores, turing
 from nncomp.files import scratch_folder
 from nncomp.ir.kernel.statements import Phase
 from nncomp.ir.target import Target
@@ -35,6 +35,8 @@ def compile_function(
     source: str, name: str, parameters: Mapping[str, str], phase: Phase, target: Target
 ) -> Compiled:
     namespace = device.NAMESPACE | tensor_cores.NAMESPACE | {"__name__": "nncomp_kernel"}
+    if "cp.async" not in target.extensions:
+        namespace |= turing.NAMESPACE
     exec(_in_short_blocks(source), namespace)  # no text from a model is in it
     signature = types.void(
         *(

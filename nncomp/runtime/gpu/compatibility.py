@@ -8,7 +8,8 @@ from nncomp.runtime.gpu.driver import Card
 
 Capability = tuple[int, int]
 
-TARGETS = tuple(f"cuda:sm_{x}" for x in ("80", "86", "87", "89", "90", "90a", "100", "120"))
+_NUMBERS = "75", "80", "86", "87", "89", "90", "90a", "100", "103", "110", "120", "121"
+TARGETS = tuple(f"cuda:sm_{number}" for number in _NUMBERS)
 _TEGRAS = {(8, 7), (10, 1), (11, 0)}  # Orin, and Thor under both of its numbers
 _RESERVED_SHARED_BYTES = 1024  # of each block, for the driver
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
-from nncomp.ir.graph import walk
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Mask, below, both
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes, multiply_arrays
@@ -143,15 +142,11 @@ class BlockMatMul(ops.Scheduled):
         """Whether all blocks can fetch their weights while the kernel before this one runs."""
         blocks, target = dims.typical(kernel.phases[-1].tasks.extent), kernel.target
         at_once = target.takes_turns and blocks <= target.multiprocessors
-        return at_once and _is_constant(self.right)
+        return at_once and self.right.follows_from_constants
 
 
 def _flattened(left: Value, right: Value) -> Value:
     return ops.reshape(left, (*left.shape[: right.rank - 1], right.shape[-2]))
-
-
-def _is_constant(x: Value) -> bool:
-    return all(isinstance(source, ops.Constant) for source in walk([x]) if not source.operands)
 
 
 def _is_packed(right: Value) -> bool:
@@ -163,10 +158,10 @@ def _stored_by_column(right: Value, unit: int) -> Value:
     return ops.swap_last_axes(ops.Store(ops.pad(columns, [0], [-columns.shape[-1] % unit])))
 
 
-def product(left: Value, right: Value, target: Target) -> Value:
+def product(left: Value, right: Value, target: Target, choices: Choices) -> Value:
     (depth, columns), vector = right.shape[-2:], per_copy(right.dtype)
     few_rows = gemv.suits(left, right) and right.dtype == left.dtype
-    if _is_constant(right) and not _is_packed(right):  # it is stored in rows of whole copies
+    if right.follows_from_constants and not _is_packed(right):  # it is stored in rows of whole copies
         if (few_rows or BY_COLUMN) and right.dtype in HALVES and depth % vector == 0:
             right = _stored_by_column(right, vector)
         else:
@@ -174,7 +169,7 @@ def product(left: Value, right: Value, target: Target) -> Value:
     by_column = _is_packed(right) or (right.dtype in HALVES and products.is_by_column(right))
     if few_rows and by_column:
         return gemv.product(left, ops.swap_last_axes(right), target)
-    chosen = tiling.choose(_flattened(left, right), right, target, by_column)
+    chosen = tiling.choose(_flattened(left, right), right, target, by_column, choices)
     parts = BlockMatMul(left, right, columns, *chosen, by_column)
     return ops.reshape(_total(parts, 0, parts.splits), parts.shape[1:])
 
@@ -199,7 +194,7 @@ def block_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | 
     left, right = products.with_equal_rank(*operands_of(node, target))
     if tiling.wastes_tiles(left, right, target):
         return None
-    return ops.reshape(product(left, right, target), node.shape)
+    return ops.reshape(product(left, right, target, choices), node.shape)
 
 
 def quantized_matmul(node: QuantizedMatMul, target: Target, choices: Choices) -> Value | None:
@@ -207,4 +202,5 @@ def quantized_matmul(node: QuantizedMatMul, target: Target, choices: Choices) ->
     left = left if target.dot_extension(left.dtype) else node.left
     if not (right := quantized.packed_weights(node, left.dtype, gemv.LONGEST_STEP)):
         return None
-    return product(products.lengthened(left, 1, right.shape[0] - left.shape[1]), right, target)
+    left = products.lengthened(left, 1, right.shape[0] - left.shape[1])
+    return product(left, right, target, choices)

@@ -66,7 +66,7 @@ def packed_weights(node: QuantizedMatMul, dtype: str, unit: int) -> Value | None
     _, block, columns = integers.shape
     extra = [(0, -len(integers) % max(unit // block, 1)), (0, 0), (0, 0)]
     by_column = np.ascontiguousarray(np.pad(integers, extra).reshape(-1, columns).T)
-    bits = 4 if by_column.max() < 16 else 8
+    bits = max(node.bits, 4)
     packed = by_column[:, ::2] | by_column[:, 1::2] << 4 if bits == 4 else by_column
     with np.errstate(over="ignore"):
         scales = narrow if np.array_equal(narrow := scales.astype(np.float16), scales) else scales
