@@ -34,6 +34,7 @@ from nncomp.passes.pipeline import Hook
 from nncomp.passes.precision import precision_notes
 from nncomp.passes.settings import Settings
 from nncomp.runtime.errors import InputError, NncompError, unknown_name
+from nncomp.runtime.gpu.compatibility import runs_on
 from nncomp.targets import resolve_target
 from nncomp.tools.tuning import Tuner, default_cache
 
@@ -273,10 +274,16 @@ def back_end(
 
 
 def _tuner(target: Target, tune: bool | str | os.PathLike[str]) -> Tuner:
+    host = resolve_target("cuda" if target.is_gpu else "cpu")
     if target.is_gpu:
-        raise InputError("tuning is for CPUs only")
-    host = resolve_target("cpu")
-    if not {*target.features, *target.extensions} <= {*host.features, *host.extensions}:
+        processor, runs = (
+            f"{host.name} x {host.multiprocessors}",
+            runs_on(target.name, host.capability),
+        )
+    else:
+        needed = {*target.features, *target.extensions}
+        processor, runs = host.tune_for, needed <= {*host.features, *host.extensions}
+    if not runs:
         raise InputError(f"tuning runs the code, and this machine cannot run {target.name}")
     cache = Path(tune) if isinstance(tune, str | os.PathLike) else default_cache()
-    return Tuner(target, host.tune_for, cache)
+    return Tuner(target, processor, cache, lambda *given: back_end(target)(*given, (), None))

@@ -24,23 +24,23 @@ TARGETS = (
     Cpu("cpu:x86-64-v2", "x86_64", _V2, 128, 16, 256 << 10),
     Cpu("cpu:aarch64", "aarch64", ("neon",), 128, 32, 1 << 20, ("bf16", "dotprod", "i8mm")),
 )
-_AMPERE = "cp.async", "mma.bf16"
+_AMPERE = "mma", "cp.async", "mma.bf16"
 _HOPPER = *_AMPERE, "griddepcontrol"
 GPUS = {
     target.name: target
     for target in (
-        _gpu("sm_75", 40, 63),
-        _gpu("sm_80", 108, 163, *_AMPERE),
-        _gpu("sm_86", 82, 99, *_AMPERE),
-        _gpu("sm_87", 16, 163, *_AMPERE),
-        _gpu("sm_89", 128, 99, *_AMPERE),
-        _gpu("sm_90", 132, 227, *_HOPPER),
-        _gpu("sm_90a", 132, 227, *_HOPPER, "wgmma"),
-        _gpu("sm_100", 148, 227, *_HOPPER),
-        _gpu("sm_103", 148, 227, *_HOPPER),
-        _gpu("sm_110", 20, 227, *_HOPPER),
-        _gpu("sm_120", 170, 99, *_HOPPER),
-        _gpu("sm_121", 48, 99, *_HOPPER),
+        Gpu("cuda:sm_75", 40, 63 << 10, ("mma",)),
+        Gpu("cuda:sm_80", 108, 163 << 10, _AMPERE),
+        Gpu("cuda:sm_86", 82, 99 << 10, _AMPERE),
+        Gpu("cuda:sm_87", 16, 163 << 10, _AMPERE),
+        Gpu("cuda:sm_89", 128, 99 << 10, _AMPERE),
+        Gpu("cuda:sm_90", 132, 227 << 10, _HOPPER),
+        Gpu("cuda:sm_90a", 132, 227 << 10, (*_HOPPER, "wgmma")),
+        Gpu("cuda:sm_100", 148, 227 << 10, _HOPPER),
+        Gpu("cuda:sm_103", 148, 227 << 10, _HOPPER),
+        Gpu("cuda:sm_110", 20, 227 << 10, _HOPPER),
+        Gpu("cuda:sm_120", 170, 99 << 10, _HOPPER),
+        Gpu("cuda:sm_121", 48, 99 << 10, _HOPPER),
     )
 }
 _LEVEL2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")

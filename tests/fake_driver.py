@@ -55,7 +55,7 @@ class _Simulated:
         self.parameter_count = len(self._types)
 
     def launch(self, sizes, words, card, early):
-        assert early is None or "take_turn()" in self._source, "it would not wait for its operands"
+        assert early is None or "follow_launch()" in self._source, "it would not wait"
         arguments = [
             card.bytes_at(word).view(kind[:-1]) if "*" in kind else word
             for word, kind in zip(words, self._types)
@@ -82,6 +82,7 @@ class FakeDriver:
         self.devices, self.capability, self.capacity = devices, capability, capacity
         self.memory, self.objects, self.calls, self.faults = {}, {}, [], []
         self.launches = []  # the blocks, threads and shared bytes of each
+        self._streams = {1: []}  # the work that each has yet to do
         self._written = set()  # allocations, by the kernels of one graph so far
         self._handles, self._thread = itertools.count(100), threading.local()
         for name, arguments in PROTOTYPES.items():
@@ -150,7 +151,8 @@ class FakeDriver:
         _put(result, self._thread.contexts.pop())
 
     def _CtxSynchronize(self):
-        pass
+        for stream in [*self._streams]:
+            self._StreamSynchronize(stream)
 
     def _MemAlloc(self, result, size):
         if size + sum(map(len, list(self.memory.values()))) > self.capacity:
@@ -174,14 +176,38 @@ class FakeDriver:
 
     _MemAllocHost, _MemFreeHost = _MemAlloc, _MemFree
 
-    def _StreamCreate(self, result, flags):
-        self._create(result, [])
+    def _MemsetD8(self, target, byte, count):
+        self.bytes_at(target, count)[:] = byte
 
-    def _StreamSynchronize(self, stream):
+    def _MemcpyHtoDAsync(self, target, source, count, stream):
+        data = ctypes.string_at(source, count)
+        self._streams[stream].append(lambda: self._MemcpyHtoD(target, data, count))
+
+    def new_stream(self):
+        """As another library's."""
+        self._streams[handle := next(self._handles)] = []
+        return handle
+
+    def _StreamCreate(self, result, flags):
+        self.objects[handle := self.new_stream()] = None
+        _put(result, handle)
+
+    def _StreamSynchronize(self, stream, until=None):
         """Work happens only now, so a missing wait shows as a wrong result."""
-        queue = self.objects[stream] if stream != 1 else []
-        while queue:
+        queue = self._streams[stream]
+        while queue and (until is None or until in queue):
             queue.pop(0)()
+
+    def _EventRecord(self, event, stream):
+        self._streams[stream].append(mark := lambda: None)
+        self.objects[event] = functools.partial(self._StreamSynchronize, stream, mark)
+
+    def _EventSynchronize(self, event):
+        if self.objects[event]:
+            self.objects[event]()
+
+    def _StreamWaitEvent(self, stream, event, flags):
+        self._streams[stream].append(self.objects[event])
 
     def _ModuleLoadData(self, result, image):
         self._create(result, image)
@@ -237,7 +263,7 @@ class FakeDriver:
         self._create(result, list(self.objects[graph]))
 
     def _GraphLaunch(self, graph, stream):
-        self.objects[stream] += [self._written.clear, *self.objects[graph]]
+        self._streams[stream] += [self._written.clear, *self.objects[graph]]
 
     def _EventCreate(self, result, flags):
         self._create(result)

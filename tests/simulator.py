@@ -221,7 +221,7 @@ NAMESPACE: dict[str, Any] = {
     "commit_copies": lambda: current.copies.append([]),
     **{f"await_copies{count}": functools.partial(_await_copies, count) for count in range(12)},
     "prefetch": lambda memory, at, size: memory[at + size // memory.itemsize - 1],
-    **dict.fromkeys(("take_turn", "publish"), lambda: None),
+    **dict.fromkeys(("follow_launch", "publish"), lambda: None),
     **{"exp2": np.exp2, "maximum": np.maximum, "minimum": np.minimum},
     "shuffle": _shuffle,
     "uniform": lambda value: exchange_in_warp(value, lambda given: given[:1] * WARP),

@@ -49,7 +49,7 @@ class Target:
         return self.shared_bytes if "wgmma" in self.extensions else min(self.shared_bytes, 99 << 10)
 
     @property
-    def takes_turns(self) -> bool:
+    def has_dependent_launch(self) -> bool:
         """Whether a GPU's kernel may start while the one before it runs."""
         return "griddepcontrol" in self.extensions
 
@@ -66,7 +66,9 @@ class Target:
 
     def has_matrix_unit(self, dtype: str) -> bool:
         """Whether tensor cores or AMX multiply this type."""
-        return self.dot_extension(dtype) in ("mma", "mma.bf16") or bool(self.matrix_extension(dtype))
+        return self.dot_extension(dtype) in ("mma", "mma.bf16") or bool(
+            self.matrix_extension(dtype)
+        )
 
 
 @dataclass(frozen=True)

@@ -55,8 +55,8 @@ def _before_last_size(graph: Graph) -> set[Value]:
 def _updated(value: Value) -> Value | None:
     if isinstance(value, ops.Concat):
         return value.pieces[0]
-    links = ops.Rearrangement | ops.Pad | ops.UpdateSlice | ops.Trimmed
-    if isinstance(value, links) or type(value) in (ops.Store, ops.ScatterRows):
+    links = ops.Rearrangement | ops.Pad | ops.UpdateSlice | ops.ScatterRows | ops.Trimmed
+    if isinstance(value, links) or type(value) is ops.Store:
         return value.operands[0]
     return None
 

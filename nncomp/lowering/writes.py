@@ -11,6 +11,7 @@ from nncomp.ir.kernel.expressions import Expr, Mask
 from nncomp.ir.ops.views import behind_views
 from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
+from nncomp.schedules.gpu.sorting import SortedScatter
 
 
 class Write(ops.Serial):
@@ -62,6 +63,7 @@ class WriteRows(Write):
     rows: Value
     part: Value
     kind: str
+    is_for_gpu = True
 
     def infer(self) -> TensorType:
         return TensorType(self.x.dtype, self.memory.shape)
@@ -74,4 +76,5 @@ class WriteRows(Write):
         )
 
     def emit(self, kernel: KernelBuilder) -> None:
-        ops.ScatterRows(self.x, self.rows, self.part, self.kind).emit_updates(kernel, self.place)
+        scatter = SortedScatter if kernel.target.is_gpu else ops.ScatterRows
+        scatter(self.x, self.rows, self.part, self.kind).emit_updates(kernel, self.place)

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from nncomp import files
-from nncomp.codegen.llvm.build import build_artifact
+from nncomp import files, schedules
+from nncomp.codegen.artifact import Artifact
 from nncomp.ir import Graph, Value, dims, ops
 from nncomp.ir.graph import walk
+from nncomp.ir.program import Program
 from nncomp.ir.target import MATRIX_EXTENSIONS, Target
 from nncomp.ir.types import INT8S
 from nncomp.ir.value import named
@@ -26,8 +27,8 @@ from nncomp.runtime.dtypes import numpy_dtype
 from nncomp.runtime.errors import InputError
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.cpu import SCHEDULES
 from nncomp.schedules.cpu.microkernels import FLOAT32, MOST_VECTORS
+from nncomp.schedules.gpu.matmul import BlockMatMul
 from nncomp.tools.cache_folder import user_caches
 
 CACHE_VERSION = 1
@@ -42,11 +43,19 @@ def default_cache() -> Path:
 
 
 class Tuner:
-    def __init__(self, target: Target, processor: str, cache: Path) -> None:
+    def __init__(
+        self,
+        target: Target,
+        processor: str,
+        cache: Path,
+        build: Callable[[Program, Target], Artifact],
+    ) -> None:
+        self._build = build
         self._target, self._cache = target, files.user_path(cache)
         # A matrix extension changes only some products, so it is in their keys instead.
         extensions = (x for x in target.extensions if x not in MATRIX_EXTENSIONS.values())
-        parts = (processor, target.name, *extensions, len(os.sched_getaffinity(0)))
+        cores = target.multiprocessors if target.is_gpu else len(os.sched_getaffinity(0))
+        parts = (processor, target.name, *extensions, cores)
         self._cpu = " ".join(map(str, parts))
         self._known = self._read().get(self._cpu, {})
 
@@ -88,10 +97,11 @@ class Tuner:
         settings = Settings(self._target, choose=lambda value: batch[int(value.name)])
         passes = default_pipeline()["select_schedules":]
         program = make_program({"main": graph}, passes, settings, pool=WeightPool(merges=False))
-        function = build_artifact(program, self._target).load()["main"]
+        function = self._build(program, self._target).load()["main"]
         inputs = {
             x.label: np.ones(dims.static(x.shape), numpy_dtype(x.dtype)) for x in graph.inputs
         }
+        inputs = function.resident(inputs)
         runs: list[np.ndarray] = []
         deadline = time.perf_counter() + _SECONDS_PER_BATCH
         while len(runs) < 7 or time.perf_counter() < deadline:
@@ -138,6 +148,7 @@ def _choices(entry: dict[str, int]) -> Choices:
         "rows": 64,
         "block_rows": 1 << 20,
         "winograd": 4,
+        **dict.fromkeys(("block_columns", "block_k", "splits"), 1024),
     }
     known = {name: choice for name, choice in entry.items() if name in limits}
     if not all(
@@ -199,8 +210,17 @@ def _stand_in(node: Value) -> Value:
 def _candidates(node: Value, target: Target) -> list[Choices]:
     """One for each distinct kernel, apart from the formula's."""
 
+    def kernels(choices: Choices) -> list[Value]:
+        listed = schedules.for_target(target).SCHEDULES[type(node)]
+        scheduled = next(filter(None, (s(node, target, choices) for s in listed)), node)
+        return [x for x in walk([scheduled]) if isinstance(x, ops.Scheduled)]
+
     def space() -> Iterator[Choices]:
         yield Choices()
+        if target.is_gpu:
+            tiled = (x for x in kernels(Choices()) if isinstance(x, BlockMatMul))
+            yield from (choices for x in tiled for choices in x.alternatives(target))
+            return
         for winograd, vectors in itertools.product((0, 2, 4), range(1, MOST_VECTORS + 1)):
             yield Choices(vectors, winograd=winograd)
             if vectors > 1 and not winograd:
@@ -209,7 +229,6 @@ def _candidates(node: Value, target: Target) -> list[Choices]:
 
     distinct: dict[object, Choices] = {}
     for choices in space():
-        scheduled = next(filter(None, (s(node, target, choices) for s in SCHEDULES[type(node)])))
-        kernels = (x for x in walk([scheduled]) if isinstance(x, ops.Scheduled))
-        distinct.setdefault(tuple(x.signature(lambda x: x.type) for x in kernels), choices)
+        key = tuple(x.signature(lambda x: x.type) for x in kernels(choices))
+        distinct.setdefault(key, choices)
     return list(distinct.values())[1:]

@@ -14,6 +14,7 @@ from nncomp.frontend.torch.strides import memory_order
 from nncomp.runtime.cpu_module import CpuFunction
 from nncomp.runtime.errors import InputError, ModelError
 from nncomp.runtime.function import Function
+from nncomp.runtime.gpu.module import GpuFunction
 from nncomp.tools.cache import load_compiled
 from nncomp.torch_backend.examples import example_of, python_function
 from nncomp.torch_backend.regions import Port, Translated
@@ -107,7 +108,7 @@ class CompiledRegion:
                     records[place] = x.data_ptr() or _NOWHERE
                 self._function.run_records(records)
                 return results
-            if self._function:
+            if isinstance(self._function, GpuFunction):
                 return self._run_through_dlpack(self._function, symbols, tensors, layouts)
         except InputError as error:
             refusal = str(error)
@@ -126,16 +127,26 @@ class CompiledRegion:
 
     def _run_through_dlpack(
         self,
-        module: Function,
+        module: GpuFunction,
         symbols: Sequence[int],
         tensors: Sequence[torch.Tensor],
         layouts: Sequence[Any],
     ) -> list[Any]:
         region, sizes = self._region, dict(zip(self._region.symbols, symbols))
-        inputs = [x.detach().permute(port.order) for x, port in zip(tensors, region.inputs)]
+        pairs = zip(tensors, region.inputs)  # a scalar may be on the CPU
+        inputs = [x.detach().to(region.device).permute(port.order) for x, port in pairs]
         for size in (sizes[x.node.expr] for x in region.sizes):
             if size < 0:
                 raise InputError(f"a size is {size}")
-            inputs.append(torch.empty(0, size, dtype=torch.uint8))
-        results = module.run({x.name: y for x, y in zip(module.inputs, inputs)})
-        return [torch.from_dlpack(y).as_strided(*x) for y, x in zip(results.values(), layouts)]
+            inputs.append(torch.empty(0, size, dtype=torch.uint8, device=region.device))
+        results = [
+            torch.empty_strided(*layout, dtype=dtype, device=region.device)
+            for layout, dtype in zip(layouts, self._types)
+        ]
+        outputs = [y.permute(port.order) for y, port in zip(results, region.outputs)]
+        module.dispatch(
+            {x.name: y for x, y in zip(module.inputs, inputs)},
+            {x.name: runtime.from_dlpack(y) for x, y in zip(module.outputs, outputs)},
+            stream=torch.cuda.current_stream(region.device),
+        )
+        return results

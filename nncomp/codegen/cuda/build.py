@@ -8,31 +8,37 @@ from nncomp.codegen.artifact import Artifact, Listing
 from nncomp.codegen.cuda import machine, source
 from nncomp.codegen.manifest import folder_of, formula, manifest, weights_member
 from nncomp.codegen.requirements import Axis, requirements, symbol_sources
+from nncomp.ir import dims
 from nncomp.ir.kernel.kernel import Kernel
 from nncomp.ir.kernel.verifier import verify_kernel
-from nncomp.ir.program import Function, Message, Place, Program
+from nncomp.ir.program import Function, Message, Place, Program, StateUse, Step
 from nncomp.ir.target import Target
-from nncomp.runtime.errors import ModelError
 
 
 def build_artifact(
     program: Program, target: Target, notes: Sequence[str] = (), listing: Listing | None = None
 ) -> Artifact:
-    if program.states:
-        raise ModelError(f"state {next(iter(program.states))!r}: a state needs a CPU target")
     members: dict[str, bytes] = {}
     kernels = {x.name: x for function in program.functions.values() for x in function.kernels}
-    functions = {name: _function(kernel, target, members) for name, kernel in kernels.items()}
+    growing = [_growing_symbols(function) for function in program.functions.values()]
+    functions = {
+        name: _function(kernel, target, any(growing), members) for name, kernel in kernels.items()
+    }
     for name in (x[kind] for x in functions.values() for kind in ("source", "ptx")):
         if listing:
             listing(name.rpartition("/")[2], members[name].decode())
     checks: list[Message] = []
     entries = [_entry(function, checks) for function in program.functions.values()]
+    for entry, function, symbols in zip(entries, program.functions.values(), growing):
+        if program.states:
+            entry |= {"growing": symbols, "sizes_in_memory": any(growing)}
+            entry["state_uses"] = list(map(_state_use, function.states))
+            entry["undoing"] = [_launch(function, step, checks) for _, step in function.undoing]
     variant = {
         "target": target.name,
         "kind": "cuda",
         "capability": target.capability,
-        "takes_turns": target.takes_turns,
+        "takes_turns": target.has_dependent_launch,
         "functions": functions,
         "checks": checks,
     }
@@ -42,43 +48,76 @@ def build_artifact(
 
 def _entry(function: Function, checks: list[Message]) -> dict[str, Any]:
     """Adds its messages to `checks`."""
-    conditions, launches = [], []
+    conditions = []
     for each in requirements(function):
         left = dataclasses.asdict(each.left) if isinstance(each.left, Axis) else formula(each.left)
         conditions.append([left, each.relation, formula(each.right), len(checks)])
         checks.append(each.message)
-
-    def locate(place: Place) -> tuple[str, int]:
-        if place.space in ("input", "output"):
-            return "tensor", place.number + len(function.inputs) * (place.space == "output")
-        return place.space, place.number
-
-    for step in function.steps:
-        launches.append(
-            {
-                "function": step.kernel.name,
-                "blocks": formula(step.kernel.phases[0].tasks.extent),
-                "buffers": list(map(locate, step.places)),
-                "first_check": len(checks),
-                "checks": len(step.checks),
-            }
-        )
-        checks += step.checks
     return {
         "symbols": [[s.name, at.input, at.axis] for s, at in symbol_sources(function).items()],
         "requirements": conditions,
         "output_shapes": [list(map(formula, x.shape)) for x in function.outputs.values()],
         "slots": [["max", *map(formula, tenants)] for tenants in function.slots],
-        "launches": launches,
+        "launches": [_launch(function, step, checks) for step in function.steps],
     }
 
 
-def _function(kernel: Kernel, target: Target, members: dict[str, bytes]) -> dict[str, Any]:
+def _launch(function: Function, step: Step, checks: list[Message]) -> dict[str, Any]:
+    tensors = [Place("input", number) for number in range(len(function.inputs))]
+    tensors += (Place("output", number) for number in range(len(function.outputs)))
+    for use in function.states:
+        tensors += (Place(space, use.number) for space in ("state", "next")[: 1 + _swaps(use)])
+    checks += step.checks
+    return {
+        "function": step.kernel.name,
+        "blocks": formula(step.kernel.phases[0].tasks.extent),
+        "buffers": [
+            (x.space, x.number) if x.space in ("weight", "slot") else ("tensor", tensors.index(x))
+            for x in step.places
+        ],
+        "first_check": len(checks) - len(step.checks),
+        "checks": len(step.checks),
+    }
+
+
+def _swaps(use: StateUse) -> bool:
+    return use.after is not None and not use.in_place
+
+
+def _state_use(use: StateUse) -> dict[str, Any]:
+    before, after = (x.bytes if x else 0 for x in (use.before, use.after))
+    final = use.after or use.before
+    return {
+        "number": use.number,
+        "is_read": use.before is not None,
+        "swaps": _swaps(use),
+        "shape": list(map(formula, final.shape if final else ())),
+        "bytes": formula(before if _swaps(use) else dims.maximum(before, after)),
+        "next_bytes": formula(after),
+    }
+
+
+def _growing_symbols(function: Function) -> list[str]:
+    """Those that rise with an axis of a state that each call changes, such as a cache's length."""
+    axes = (
+        before
+        for use in function.states
+        if use.before and use.after
+        for before, after in zip(use.before.shape, use.after.shape)
+        if before != after
+    )
+    rising = (x for axis in axes for x, factor in dims.terms(axis) if factor > 0)
+    return sorted({s.name for x in rising for s in dims.symbols(dims.from_term(x, 1))})
+
+
+def _function(
+    kernel: Kernel, target: Target, sizes_in_memory: bool, members: dict[str, bytes]
+) -> dict[str, Any]:
     """Adds the kernel's files to `members`."""
     verify_kernel(kernel, target)
     (phase,) = kernel.phases
-    text = source.function_source(kernel.name, kernel, phase, kernel.symbols)
-    parameters = source.parameters(kernel, kernel.symbols)
+    text = source.function_source(kernel.name, kernel, phase, kernel.symbols, sizes_in_memory)
+    parameters = source.parameters(kernel, kernel.symbols, sizes_in_memory)
     compiled = machine.compile_function(text, kernel.name, parameters, phase, target)
     entry: dict[str, Any] = {"threads": phase.threads, "shared_bytes": phase.shared_bytes}
     for kind, suffix, content in (

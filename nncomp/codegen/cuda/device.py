@@ -300,7 +300,7 @@ def prefetch(_: Any, pointer: Any, offset: Any, size: Any) -> Any:
 
 meet = statement("barrier.sync 0;")
 commit_copies = statement("cp.async.commit_group;")
-take_turn = statement("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+follow_launch = statement("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 
 
 # Warps

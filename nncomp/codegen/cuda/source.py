@@ -29,24 +29,39 @@ _OPERATORS = {
 _SWIZZLE_PERIOD = 512  # elements
 
 
-def parameters(kernel: Kernel, sizes: Sequence[Symbol]) -> dict[str, str]:
+def parameters(kernel: Kernel, sizes: Sequence[Symbol], in_memory: bool) -> dict[str, str]:
     """The type of each, with a star for a pointer. All have 64 bits."""
     return {
         "errors": "int64*",
         "first_check": "int64",
-        **{f"size{number}": "int64" for number in range(len(sizes))},
+        **dict(
+            [
+                (f"size{n}_at", "int64*") if in_memory else (f"size{n}", "int64")
+                for n in range(len(sizes))
+            ]
+        ),
         **{buffer.name: f"{storage_type(buffer.dtype)}*" for buffer in kernel.buffers},
     }
 
 
-def function_source(name: str, kernel: Kernel, phase: Phase, sizes: Sequence[Symbol]) -> str:
+def function_source(
+    name: str, kernel: Kernel, phase: Phase, sizes: Sequence[Symbol], in_memory: bool = False
+) -> str:
+    """With the sizes `in_memory`, one launch serves many, and has blocks enough for the largest."""
     if not phase.thread:
         raise statements.unsupported("tasks without blocks of threads", "CUDA")
     indices = Indices(sizes)
     indices.define(phase.tasks.counter, ["cuda.blockIdx.x"])
     indices.define(phase.thread, ["cuda.threadIdx.x"])
+    if in_memory:
+        indices.lines[:0] = (f"size{n} = load1(size{n}_at, 0, True)" for n in range(len(sizes)))
+    if in_memory and dims.symbols(phase.tasks.extent):
+        with indices.block(f"if {phase.tasks.counter.name} >= {indices.text(phase.tasks.extent)}"):
+            waits = (x for x in phase.tasks.body if x == statements.Synchronize("follow_launch"))
+            _Printer(indices).statements(list(waits))
+            indices.lines.append("return")
     _Printer(indices).statements(phase.tasks.body)
-    heading = f"def {name}({', '.join(parameters(kernel, sizes))}):"
+    heading = f"def {name}({', '.join(parameters(kernel, sizes, in_memory))}):"
     return "\n    ".join([heading, *indices.lines]) + "\n"
 
 

@@ -57,7 +57,9 @@ def to_bfloat16(_: Any, x: Any) -> Any:
 def _lane_by_lane(convert: Any) -> Any:
     @intrinsic
     def conversion(typing: Any, floats: Any) -> Any:
-        scalar = typing.resolve_function_type(kind := typing.resolve_value_type(convert), [floats.dtype], {})
+        scalar = typing.resolve_function_type(
+            kind := typing.resolve_value_type(convert), [floats.dtype], {}
+        )
 
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
             call = context.get_function(kind, scalar)

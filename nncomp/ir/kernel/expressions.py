@@ -205,7 +205,12 @@ def wgmma(
     """On a GPU, four warps start to add the products of pairs of matrices to a `total` of 64 rows,
     or to replace it if they are the `first`. The right ones are described; the left ones too, or
     are words in registers, four to each. The result may be read only through `await_product`."""
-    primitive = ["wgmma", dtype, *(["transposed"] if transposed else []), "first" if first else "add"]
+    primitive = [
+        "wgmma",
+        dtype,
+        *(["transposed"] if transposed else []),
+        "first" if first else "add",
+    ]
     return Apply(total.dtype, total.lanes, ".".join(primitive), (lefts, rights, total))
 
 

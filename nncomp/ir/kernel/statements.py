@@ -57,7 +57,7 @@ class Synchronize:
     await_copies: until at most `pending` of this thread's groups have not landed.
     await_products: likewise for `wgmma`, so that the earlier products' tiles may be reused.
     publish: let `wgmma` see this thread's writes to shared memory, after the next barrier.
-    take_turn: wait for the kernel before to end, and let the next one start and wait likewise.
+    follow_launch: wait for the kernel before to end, and let the next one start and wait likewise.
     """
 
     what: str

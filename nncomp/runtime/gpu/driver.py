@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
-from nncomp.runtime.errors import DeviceError, OutOfMemoryError
+from nncomp.runtime.errors import DeviceError, InputError, OutOfMemoryError
 
 LEGACY_STREAM = 1  # as a handle, and as DLPack numbers it
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
@@ -31,10 +31,13 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemcpyHtoD_v2": (_P, _P, c_size_t),
     "cuMemcpyDtoH_v2": (_P, _P, c_size_t),
     "cuMemcpyDtoD_v2": (_P, _P, c_size_t),
+    "cuMemcpyHtoDAsync_v2": (_P, _P, c_size_t, _P),
+    "cuMemsetD8_v2": (_P, ctypes.c_ubyte, c_size_t),
     "cuMemAllocHost_v2": (_P, c_size_t),
     "cuMemFreeHost": (_P,),
     "cuStreamCreate": (_P, c_uint),
     "cuStreamSynchronize": (_P,),
+    "cuStreamWaitEvent": (_P, _P, c_uint),
     "cuStreamDestroy_v2": (_P,),
     "cuModuleLoadData": (_P, c_char_p),
     "cuModuleGetFunction": (_P, _P, c_char_p),
@@ -49,6 +52,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuGraphDestroy": (_P,),
     "cuGraphExecDestroy": (_P,),
     "cuEventCreate": (_P, c_uint),
+    "cuEventRecord": (_P, _P),
+    "cuEventSynchronize": (_P,),
     "cuEventElapsedTime": (_P, _P, _P),
     "cuEventDestroy_v2": (_P,),
 }
@@ -65,6 +70,16 @@ class KernelNode(ctypes.Structure):
         ("parameters", c_void_p),
         ("extra", c_void_p),
     )
+
+
+def stream_handle(stream: Any) -> int:
+    """Of a stream of PyTorch or CuPy, of one with CUDA's stream protocol, or of a handle."""
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if type(handle) is not int or handle < 0:
+        raise InputError(f"stream must be a CUDA stream or its handle, got {stream!r:.60}")
+    return handle or LEGACY_STREAM
 
 
 def _open_library() -> Any:

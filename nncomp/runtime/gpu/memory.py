@@ -1,7 +1,7 @@
 """Device memory, and tensors in it.
 
-Every call of this runtime waits for its work, so memory that it frees is idle and can be reused at
-once. Only another library can still be using it, and then the whole device is waited for.
+Memory that is freed is idle and can be reused at once, unless another library has seen it, or a call
+that did not wait has used it. Then the whole device is waited for.
 """
 
 import contextlib
@@ -60,7 +60,7 @@ class Allocation:
     def __init__(self, card: Card, size: int) -> None:
         self.size = size = (size // 512 + 1) * 512
         self.address = _obtain(card, size)
-        self.lent: list[bool] = []  # not empty once another library has seen it
+        self.lent: list[bool] = []  # not empty once work may be pending on it
         weakref.finalize(self, _recycle, card, size, self.address, self.lent).atexit = False
 
 

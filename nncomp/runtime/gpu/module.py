@@ -1,7 +1,7 @@
 """A model on a GPU."""
 
+import contextlib
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,21 +9,20 @@ import numpy as np
 
 from nncomp.runtime.archive import Archive
 from nncomp.runtime.devices import Device
-from nncomp.runtime.errors import InputError, check_message
-from nncomp.runtime.formulas import compute
+from nncomp.runtime.errors import InputError
 from nncomp.runtime.function import Function
 from nncomp.runtime.gpu import driver
-from nncomp.runtime.gpu.executable import GpuExecutable, Sizes
-from nncomp.runtime.gpu.memory import VECTOR_BYTES, DeviceArray
+from nncomp.runtime.gpu.executable import Call, GpuExecutable
+from nncomp.runtime.gpu.memory import VECTOR_BYTES, Allocation, DeviceArray
+from nncomp.runtime.gpu.sizes import Shapes, Sizes, SizeSolver
+from nncomp.runtime.gpu.states import GpuStates
 from nncomp.runtime.module import Module
 from nncomp.runtime.ndarray import NDArray, device_of
 from nncomp.runtime.seeds import RandomStates
 from nncomp.runtime.session import States
 from nncomp.runtime.signature import TensorSpec, check_disjoint, check_names, checked
 
-_RELATIONS = {"==": operator.eq, "<=": operator.le, ">=": operator.ge}
-_MOST_SIGNATURES = 256
-Shapes = tuple[tuple[int, ...], ...]
+_SEED_SHAPE = (2,)
 
 
 class GpuModule(Module):
@@ -38,12 +37,13 @@ class GpuModule(Module):
     ) -> None:
         card = driver.card(device.index)
         self._executable = GpuExecutable(archive, card, mapped=mapped, verify=verify)
+        self._described_states = archive.manifest.get("states", ())
         self._random = random or RandomStates(None)
         function = functools.partial(GpuFunction, self._executable, device, self._random)
         super().__init__(archive, self._executable.variant, device, 1, function)
 
     def _new_states(self) -> States:
-        return States(())
+        return GpuStates(self._described_states, self._executable)
 
     def __reduce__(self) -> tuple[Any, ...]:
         excerpt = self._excerpt.with_weights(self._executable.weights.to_host())
@@ -56,57 +56,98 @@ class GpuFunction(Function):
     ) -> None:
         super().__init__(random, *described)
         self._executable, self.device = executable, device
-        words = (2,), np.dtype(np.uint64)
-        self._seed = DeviceArray.empty(executable.card, *words) if self._random else None
-        self._signatures: dict[Shapes, tuple[Sizes, Shapes]] = {}
+        self._solver, self._uses = SizeSolver(self.variant), self.variant.get("state_uses", ())
+        self._read = [use["number"] for use in self._uses if use["is_read"]]
+        self._checks_data = any(launch["checks"] for launch in self.variant["launches"])
+        self._seed = Allocation(executable.card, 16) if self._random else None
+        in_memory = self.variant.get("sizes_in_memory") and self.variant["symbols"]
+        self._symbols = Allocation(executable.card, 8 * len(in_memory)) if in_memory else None
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray]:
-        sizes, tensors = self._prepare(inputs)
-        self._launch(self._executable.run, sizes, tensors)
+        with self._own_states():
+            sizes, tensors = self._prepare(inputs)
+            self._launch(self._executable.run, sizes, tensors)
         return {x.name: NDArray(y) for x, y in zip(self.outputs, tensors[len(self.inputs) :])}
 
-    def dispatch(self, inputs: Mapping[str, Any], outputs: Mapping[str, NDArray]) -> None:
+    def dispatch(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, NDArray], *, stream: Any = None
+    ) -> None:
+        """With a `stream`, the call joins that stream's work, and returns without waiting for it.
+
+        It still waits if it may have to raise: that is, if the model checks an index or other data.
+        """
+        self._check_inputs(inputs)
+        check_names("output", outputs, self.outputs)
         given = self._on_device("input", inputs, self.inputs)
         targets = self._on_device("output", outputs, self.outputs)
         check_disjoint(given, targets, DeviceArray.overlaps)
-        sizes, shapes = self._signature(tuple(tensor.shape for tensor in given.values()))
-        for (name, target), shape in zip(targets.items(), shapes):
-            if target.shape != shape:
-                raise InputError(f"output {name!r} must have shape {shape}, got {target.shape}")
-            if target.address % VECTOR_BYTES or not target.writable:
-                raise InputError(
-                    f"output {name!r} must be writable, and aligned to {VECTOR_BYTES} bytes"
-                )
-        tensors = [*map(self._readable, given.values()), *targets.values()]
-        self._launch(self._executable.run, sizes, tensors)
+        with self._own_states():
+            sizes = self._sizes(tuple(tensor.shape for tensor in given.values()))
+            for (name, target), shape in zip(targets.items(), sizes.outputs):
+                if target.shape != shape:
+                    raise InputError(f"output {name!r} must have shape {shape}, got {target.shape}")
+                if target.address % VECTOR_BYTES or not target.writable:
+                    raise InputError(
+                        f"output {name!r} must be writable, and aligned to {VECTOR_BYTES} bytes"
+                    )
+            handle = None if stream is None else driver.stream_handle(stream)
+            must_wait = self._checks_data or any(x.address % VECTOR_BYTES for x in given.values())
+            if handle and must_wait:
+                self._executable.card.do("cuStreamSynchronize", handle)
+                handle = None
+            tensors = [*map(self._readable, given.values()), *targets.values()]
+            run = functools.partial(self._executable.run, stream=handle)
+            self._launch(run, sizes, tensors, waits=handle is None)
 
     def resident(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        check_names("input", inputs, self.inputs)
+        self._check_inputs(inputs)
         return {
             x.name: NDArray(self._readable(checked("input", inputs[x.name], x)))
             for x in self.inputs
         }
 
     def time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
-        sizes, tensors = self._prepare(inputs)
-        return self._launch(self._executable.time_steps, sizes, tensors)
+        with self._own_states():
+            return self._launch(self._executable.time_steps, *self._prepare(inputs))
 
-    def _launch(self, run: Callable[..., Any], sizes: Sizes, tensors: list[DeviceArray]) -> Any:
-        self._executable.card.check_process()  # after a fork, nobody might release the lock
-        addresses = [tensor.address for tensor in tensors]
+    def _own_states(self) -> contextlib.AbstractContextManager[Any]:
+        self._executable.card.check_process()  # after a fork, nobody might release a lock
+        return self._session_states().lock if self._uses else contextlib.nullcontext()
+
+    def _sizes(self, shapes: Shapes) -> Sizes:
+        states = [self._states.shapes[number] for number in self._read]
+        return self._solver.solve((*shapes, *([_SEED_SHAPE] if self._seed else []), *states))
+
+    def _launch(
+        self,
+        run: Callable[[Call], Any],
+        sizes: Sizes,
+        tensors: list[DeviceArray],
+        waits: bool = True,
+    ) -> Any:
+        buffers = self._states.buffers(self._uses, sizes) if self._uses else []
+        addresses = [memory.address for memory in (*tensors, *buffers)]
+        uploads = [(self._symbols.address, np.array(sizes.symbols))] if self._symbols else []
+        owners = (tensor.owner for tensor in tensors)
+        for memory in () if waits else [*buffers, *owners, self._seed, self._symbols]:
+            if isinstance(memory, Allocation):
+                memory.lent[:] = [True]
         with self._executable.lock:
             if self._random and self._seed:
-                addresses.insert(len(self.inputs), self._seed.fill(self._random.take()).address)
-            return run(self.variant, sizes, addresses)
+                addresses.insert(len(self.inputs), self._seed.address)
+                uploads.append((self._seed.address, self._random.take()))
+            result = run(Call(self.variant, sizes, addresses, uploads))
+        if self._uses:
+            self._states.commit(self._uses, sizes)
+        return result
 
     def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Sizes, list[DeviceArray]]:
-        """The symbols, and the inputs on the device followed by new outputs."""
-        check_names("input", inputs, self.inputs)
+        """The sizes, and the inputs on the device followed by new outputs."""
+        self._check_inputs(inputs)
         given = [checked("input", inputs[spec.name], spec) for spec in self.inputs]
-        sizes, shapes = self._signature(tuple(tensor.shape for tensor in given))
-        card = self._executable.card
+        sizes, card = self._sizes(tuple(tensor.shape for tensor in given)), self._executable.card
         outputs = (
-            DeviceArray.empty(card, shape, x.dtype) for shape, x in zip(shapes, self.outputs)
+            DeviceArray.empty(card, shape, x.dtype) for shape, x in zip(sizes.outputs, self.outputs)
         )
         return sizes, [*map(self._readable, given), *outputs]
 
@@ -123,7 +164,6 @@ class GpuFunction(Function):
     def _on_device(
         self, kind: str, given: Mapping[str, Any], specs: Sequence[TensorSpec]
     ) -> dict[str, DeviceArray]:
-        check_names(kind, given, specs)
         tensors = {}
         for spec in specs:
             tensor = checked(kind, given[spec.name], spec)
@@ -134,26 +174,3 @@ class GpuFunction(Function):
                 )
             tensors[spec.name] = tensor
         return tensors
-
-    def _signature(self, shapes: Shapes) -> tuple[Sizes, Shapes]:
-        """The symbols and the outputs' shapes, for inputs that meet every requirement."""
-        if known := self._signatures.get(shapes):
-            return known
-        variant = self.variant
-        sizes = {name: shapes[number][axis] for name, number, axis in variant["symbols"]}
-        given_shapes = shapes + ((self._seed.shape,) if self._seed else ())
-        for left, relation, right, check in variant["requirements"]:
-            given = (
-                given_shapes[left["input"]][left["axis"]]
-                if isinstance(left, dict)
-                else compute(left, sizes)
-            )
-            if not _RELATIONS[relation](given, wanted := compute(right, sizes)):
-                raise InputError(check_message(variant["checks"][check], (given, wanted)))
-        outputs = tuple(
-            tuple(compute(x, sizes) for x in shape) for shape in variant["output_shapes"]
-        )
-        if len(self._signatures) >= _MOST_SIGNATURES:
-            self._signatures.clear()
-        self._signatures[shapes] = sizes, outputs
-        return sizes, outputs

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from nncomp.ir import dims, ops
-from nncomp.ir.dims import Dim, Shape
+from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr
 from nncomp.ir.ops.kinds import broadcast_shapes
 from nncomp.ir.target import Target
 from nncomp.ir.types import bits, unflatten
@@ -19,10 +18,11 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.gpu import flash
 from nncomp.schedules.gpu.accumulators import accumulator_for
 from nncomp.schedules.gpu.masks import KeySpans
-from nncomp.schedules.gpu.tiles import PANEL, Tile
+from nncomp.schedules.gpu.tiles import Tile
 
 _LARGEST_HEAD = 256
 FEW_KEYS = 256  # are worth neither a search for hidden ones, nor splitting
+_LONG = 512  # keys, beyond which a deep pipeline pays for its start
 _CACHED_BYTES = 16 << 20  # of the keys and values of the heads that run together
 _BLOCKS = {"plain": flash.Block, "overlap": flash.OverlappedBlock, "stagger": flash.StaggeredBlock}
 
@@ -87,10 +87,18 @@ def shared_bytes(node: BlockAttention, target: Target) -> int:
 
 
 def layouts(node: BlockAttention, target: Target, short: bool) -> list[dict[str, Any]]:
-    """The best first."""
+    """The best first. A symbolic length that may be long is taken to be so."""
     if node.arithmetic() == "float32":
         return [{"tile": (32, 32)}, {"tile": (16, 32)}]
-    return [{"tile": (64, 64)}, {"tile": (64, 32)}, {"tile": (64, 16)}]
+    small = [{"tile": (64, keys)} for keys in (64, 32, 16)]
+    rows = dims.bounds(dims.product(node.shape[:-1]))[1]
+    is_long = not short and not dims.at_most(node.keys.shape[-2], _LONG)
+    if not is_long or rows < 128 * target.multiprocessors // 2 or "wgmma" not in target.extensions:
+        return small
+    return [
+        {"tile": (128, 128), "stages": 3, "pipeline": "stagger"},
+        {"tile": (128, 64), "stages": 2, "pipeline": "overlap"},
+    ]
 
 
 def laid_out(node: BlockAttention, target: Target, short: bool) -> BlockAttention | None:

@@ -13,7 +13,7 @@ from nncomp.ir.kernel.statements import Copy
 from nncomp.ir.limits import MAX_GPU_ELEMENTS
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
-from nncomp.schedules.gpu import turns
+from nncomp.schedules.gpu import dependent_launch
 
 
 class GpuBuilder(KernelBuilder):
@@ -47,11 +47,11 @@ class GpuBuilder(KernelBuilder):
     def blocks(self, extents: Sequence[Dim], threads: int) -> Iterator[tuple[Shape, Dim]]:
         with super().blocks(extents, threads) as (index, thread):
             sparse = any(isinstance(x, ops.Lookup) for x in self.values)
-            if self.target.takes_turns and not sparse:
-                turns.prefetch_weights(self, thread, self.buffers)
+            if self.target.has_dependent_launch and not sparse:
+                dependent_launch.prefetch_weights(self, thread, self.buffers)
             yield index, thread
-        if self.target.takes_turns:
-            turns.take_turn(self, self.buffers)
+        if self.target.has_dependent_launch:
+            dependent_launch.follow_launch(self, self.buffers)
 
     @staticmethod
     def limits(graph: Graph) -> tuple[Guard, ...]:

@@ -54,7 +54,9 @@ class SplitAttention(BlockAttention):
             block = flash.Block(self, kernel, (*head, top), thread)
             totals, outputs = block.attend(split, self.splits), block.outputs
             for row, peak, total in zip(outputs.rows, block.softmax.peaks, totals):
-                with kernel.when(both(below(top + row, queries), below(thread % outputs.sharing, 1))):
+                with kernel.when(
+                    both(below(top + row, queries), below(thread % outputs.sharing, 1))
+                ):
                     extra = pick([(peak, 0), (total, 0)] * (_EXTRA // 2))
                     kernel.store((split, *head, top + row, width + lane(_EXTRA)), extra)
             outputs.store((split, *head, top), (*outer, queries, width), outputs.by_row())
@@ -163,5 +165,7 @@ def decoding_attention(node: ops.Attention, target: Target, choices: Choices) ->
         return None
     result = _split(grouped, target)
     if size > 1:
-        result = _swap_rows(ops.Reshape(result, (*result.shape[:-2], queries, size, node.shape[-1])))
+        result = _swap_rows(
+            ops.Reshape(result, (*result.shape[:-2], queries, size, node.shape[-1]))
+        )
     return ops.reshape(result, node.shape)

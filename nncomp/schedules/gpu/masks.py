@@ -121,7 +121,9 @@ class KeySpans(ops.Scheduled):
     def _tests(self, kernel: KernelBuilder, at: Shape) -> list[Expr]:
         """Whether each key is shown, is plain, and has a score above -inf."""
         exists = below(at[-1], self.keys, _LANES)
-        bias, visible = (kernel.load(x, broadcast_index(x.shape, at), exists) for x in self.operands)
+        bias, visible = (
+            kernel.load(x, broadcast_index(x.shape, at), exists) for x in self.operands
+        )
         score = kernel.spread(kernel.let(select(visible, bias, self.hidden_score)), _LANES)
         tests = ~(score <= HIDDEN), visible & score.equals(0.0), score > -np.inf
         return [kernel.let(test if exists is None else test & exists) for test in tests]

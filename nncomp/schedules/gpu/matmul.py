@@ -19,6 +19,8 @@ from nncomp.schedules.gpu import gemv, quantized, tiling
 from nncomp.schedules.gpu.accumulators import Accumulator, accumulator_for
 from nncomp.schedules.gpu.tiles import Tile, per_copy
 
+_ALTERNATIVES = 7
+
 
 class BlockMatMul(ops.Scheduled):
     """[batch..., rows, depth...] times [batch..., depth, columns or more].
@@ -76,6 +78,11 @@ class BlockMatMul(ops.Scheduled):
 
     def flops(self) -> Dim:
         return 2 * dims.product(self.shape[1:]) * self.right.shape[-2]
+
+    def alternatives(self, target: Target) -> list[Choices]:
+        """What tuning might choose instead: those that the model ranks next."""
+        ranked = tiling.ranked(self.matrix, self.right, target, self.by_column)
+        return [candidate.choices for candidate in ranked[1 : 1 + _ALTERNATIVES]]
 
     def emit(self, kernel: KernelBuilder) -> None:
         (*outer, rows, columns), (height, width, _) = self.shape, self.tile
@@ -141,7 +148,7 @@ class BlockMatMul(ops.Scheduled):
     def _starts_early(self, kernel: KernelBuilder) -> bool:
         """Whether all blocks can fetch their weights while the kernel before this one runs."""
         blocks, target = dims.typical(kernel.phases[-1].tasks.extent), kernel.target
-        at_once = target.takes_turns and blocks <= target.multiprocessors
+        at_once = target.has_dependent_launch and blocks <= target.multiprocessors
         return at_once and self.right.follows_from_constants
 
 
@@ -161,7 +168,9 @@ def _stored_by_column(right: Value, unit: int) -> Value:
 def product(left: Value, right: Value, target: Target, choices: Choices) -> Value:
     (depth, columns), vector = right.shape[-2:], per_copy(right.dtype)
     few_rows = gemv.suits(left, right) and right.dtype == left.dtype
-    if right.follows_from_constants and not _is_packed(right):  # it is stored in rows of whole copies
+    if right.follows_from_constants and not _is_packed(
+        right
+    ):  # it is stored in rows of whole copies
         if (few_rows or BY_COLUMN) and right.dtype in HALVES and depth % vector == 0:
             right = _stored_by_column(right, vector)
         else:

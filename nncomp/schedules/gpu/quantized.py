@@ -1,4 +1,4 @@
-"""Weights of 4 or 8 bits, which stay packed in memory and are widened by the product that reads them."""
+"""Weights of 4 or 8 bits, which stay packed in memory. A product widens them as it reads."""
 
 import numpy as np
 
@@ -70,7 +70,8 @@ def packed_weights(node: QuantizedMatMul, dtype: str, unit: int) -> Value | None
     packed = by_column[:, ::2] | by_column[:, 1::2] << 4 if bits == 4 else by_column
     with np.errstate(over="ignore"):
         scales = narrow if np.array_equal(narrow := scales.astype(np.float16), scales) else scales
-    tables = (ops.Constant(np.pad(x, extra)[:, 0].T if x.ndim else x) for x in (scales, zeros))
-    scale_table, zero_table = tables
-    weights = UnpackWeights(ops.Constant(packed.view(np.uint32)), scale_table, zero_table, bits, dtype)
+    scale_table, zero_table = (
+        ops.Constant(np.pad(x, extra)[:, 0].T if x.ndim else x) for x in (scales, zeros)
+    )
+    weights = UnpackWeights(ops.Constant(packed.view("u4")), scale_table, zero_table, bits, dtype)
     return ops.swap_last_axes(weights)

@@ -78,21 +78,21 @@ class _WarpRow(rows.Row):
         self._width, self._threads = _width(length), threads
         vectors = _vectors(length, threads)
         self._at_once = math.ceil(vectors / math.ceil(vectors / _MOST_AT_ONCE))
-        self._turns = dims.ceildiv(length, self._at_once * self._threads * self._width)
+        self._iterations = dims.ceildiv(length, self._at_once * self._threads * self._width)
         self._kept: tuple[Dim, Mask, Expr] | None = None  # a short row stays in registers
         if vectors <= _MOST_AT_ONCE:
-            self._kept = (*(place := self._turn(0)), self.load(*place))
+            self._kept = (*(place := self._iteration(0)), self.load(*place))
 
     def columns(self) -> Iterator[tuple[Dim, Mask]]:
         if self._kept:
             yield self._kept[:2]
             return
-        with self.kernel.loop(self._turns) as turn:
-            yield self._turn(turn)
+        with self.kernel.loop(self._iterations) as iteration:
+            yield self._iteration(iteration)
 
-    def _turn(self, turn: Dim) -> tuple[Dim, Mask]:
+    def _iteration(self, iteration: Dim) -> tuple[Dim, Mask]:
         width, lanes = self._width, lane(self._at_once * self._width)
-        vector = (turn * self._at_once + lanes // width) * self._threads + self._thread
+        vector = (iteration * self._at_once + lanes // width) * self._threads + self._thread
         inside = below(vector, self.x.shape[-1] // width)
         return vector * width + lanes % width, None if inside is None else self.kernel.let(inside)
 

@@ -125,6 +125,30 @@ class SortedScatter(ops.ScatterRows):
                 kernel.assign(total, update)
             kernel.store((row, column), total)
 
+    def emit_updates(self, kernel: KernelBuilder, place: Callable[[Shape], Shape]) -> None:
+        """The threads of the first update to a row make all that follow it there."""
+        (height, width), (count,) = self.x.shape, self.rows.shape
+
+        def row_of(update: Expr | Dim) -> Expr:
+            return kernel.load(self.rows, (kernel.bind(update, count),))
+
+        with each_thread(kernel, count * width) as number:
+            first, column = unflatten(number, (count, width))
+            row, start = row_of(first), kernel.let(index(first))
+            is_first = start.equals(0) | ~row_of(dims.maximum(first - 1, 0)).equals(row)
+            with kernel.when(is_first & (row >= 0) & (row < index(height))):
+                end = _bisect(kernel, start + 1, index(count), count, lambda at: row_of(at) <= row)
+                at = place((kernel.bind(row, height), column))
+                if self.kind == "replace":
+                    last = kernel.bind(end - 1, count)
+                    kernel.store(at, kernel.load(self.updates, (last, column)))
+                    return
+                total = kernel.variable(kernel.stored(at))
+                with kernel.loop(kernel.bind(end - start, count + 1)) as step:
+                    update = kernel.load(self.updates, (kernel.bind(first + step, count), column))
+                    kernel.assign(total, COMBINERS[self.kind](total, update))
+                kernel.store(at, total)
+
 
 def sorted_scatter(node: ops.ScatterRows, target: Target, choices: Choices) -> Value:
     if (count := node.rows.shape[0]) == 0:

@@ -108,13 +108,13 @@ class Tile:
     ) -> Iterator[tuple[Dim, Dim]]:
         """The rows and columns that fall to this thread. Threads go `down` rows, then across."""
         across, threads = self.columns // width, self.kernel.phases[-1].threads
-        turns = -(-self.rows * across // threads)
-        at_once = max(count for count in range(1, most_at_once + 1) if turns % count == 0)
+        iterations = -(-self.rows * across // threads)
+        at_once = max(count for count in range(1, most_at_once + 1) if iterations % count == 0)
         lanes = lane(at_once * width)
         if threads % across == 0:  # a column with known bounds drops out of a filter tap's formula
             thread = thread // across * across + self.kernel.bind(thread % across, across)
-        with self.kernel.loop(turns // at_once) as turn:
-            number = (turn * at_once + lanes // width) * threads + thread
+        with self.kernel.loop(iterations // at_once) as iteration:
+            number = (iteration * at_once + lanes // width) * threads + thread
             with self.kernel.when(below(number, self.rows * across)):
                 row = number // (across * down) * down + number % down
                 yield row, number // down % across * width + lanes % width

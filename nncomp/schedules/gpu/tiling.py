@@ -11,8 +11,8 @@ from nncomp.ir.value import Value
 from nncomp.schedules.choices import Choices
 from nncomp.schedules.gpu.accumulators import (
     Accumulator,
-    Int8Accumulator,
     FloatAccumulator,
+    Int8Accumulator,
     WarpAccumulator,
     WarpGroupAccumulator,
     accumulator_for,
@@ -129,7 +129,7 @@ class Product:
         return sorted(candidates, key=self.time)
 
     def _stages(self, tiling: Tiling, is_fixed: bool) -> int:
-        """A block that is sure to have its multiprocessor to itself takes all the stages that fit."""
+        """A block that is sure to be alone on its multiprocessor takes all the stages that fit."""
         if "cp.async" not in self.target.extensions:  # then nothing is on its way
             return 2
         if self._blocks_per_sm(tiling) > 1 or not is_fixed:

@@ -1,4 +1,4 @@
-"""How a kernel starts on cards that launch it while the one before is still running."""
+"""Programmatic dependent launch: a kernel starts while the one before it is still running."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,7 @@ from nncomp.ir.value import Value
 _LEAST_SHARE, _MOST_SHARE = 1 << 10, 1 << 17  # bytes of one weight that one block asks for
 
 
-def take_turn(kernel: KernelBuilder, tensors: Mapping[Value, Buffer]) -> None:
+def follow_launch(kernel: KernelBuilder, tensors: Mapping[Value, Buffer]) -> None:
     """Add the wait to a finished kernel. Only weights may be touched before it, and it comes as
     late as that allows.
 
@@ -34,7 +34,7 @@ def take_turn(kernel: KernelBuilder, tensors: Mapping[Value, Buffer]) -> None:
         return reports or not changing.isdisjoint(buffer_names([statement]))
 
     first = next((at for at, x in enumerate(body) if must_wait(x)), len(body))
-    body.insert(first, Synchronize("take_turn"))
+    body.insert(first, Synchronize("follow_launch"))
 
 
 def prefetch_weights(kernel: KernelBuilder, thread: Dim, tensors: Mapping[Value, Buffer]) -> None:
