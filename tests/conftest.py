@@ -9,6 +9,7 @@ from support import onnx_model
 
 from nncomp import runtime
 from nncomp.cli import main
+from nncomp.runtime.gpu import driver
 
 # Seeded by default. NNCOMP_EXAMPLES=1000 searches further, with new examples each time.
 examples = os.environ.get("NNCOMP_EXAMPLES")
@@ -49,7 +50,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate",
         type=int,
-        choices=[80, 90],
+        choices=[75, 80, 90],
         help="run the PTX of the `gpu` tests in the emulator, as a card of this capability",
     )
 
@@ -92,6 +93,21 @@ def real_gpu(request):
 def any_gpu(request):
     """The test runs in the simulator, and again on a card if there is one."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def unit(request, any_gpu):
+    """The options that make products run on this kind of hardware."""
+    precision, _, cores = request.param.partition(" ")
+    if any_gpu and cores == "wgmma":
+        any_gpu.capability = (9, 0)
+    capability = driver.card(0).capability
+    if cores == "wgmma" and capability != (9, 0):
+        pytest.skip("needs a card with wgmma")
+    if precision == "bfloat16" and capability < (8, 0):
+        pytest.skip("needs tensor cores for bfloat16")
+    target = "cuda:sm_90" if cores == "mma" and capability == (9, 0) else "cuda"
+    return {"target": target, "precision": precision}
 
 
 @pytest.fixture

@@ -1,11 +1,10 @@
 """GPU kernels against the evaluator. The sizes are small, because the simulator is slow."""
 
-import math
-
 import numpy as np
 import pytest
 import strategies
 from frontend.test_onnx_semantics import TRAPS, assert_passes_trap
+from gpu_units import TOLERANCES, check, each_unit
 from hypothesis import given, settings
 from ir.test_elementwise import assert_each_element, every_library_function, every_op_in
 from support import (
@@ -23,41 +22,9 @@ from nncomp.ir import dims, evaluate, ops, symbol
 from nncomp.passes import Pipeline
 from nncomp.passes.select import select_schedules
 from nncomp.runtime.dtypes import DTYPE_NAMES
-from nncomp.runtime.gpu import driver
 from nncomp.schedules.gpu import depthwise, tiling
 from nncomp.schedules.gpu.accumulators import accumulator_for
 from nncomp.targets import resolve_target
-
-TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
-UNITS = ["float32", "float16 mma", "bfloat16 mma", "float16 wgmma", "bfloat16 wgmma"]
-
-
-def each_unit(simulated=UNITS[:2] + UNITS[3:4]):
-    """All on a card. The simulator is slow, and its two 16-bit types share all their code."""
-    cases = [("fake_driver", unit) for unit in simulated]
-    return pytest.mark.parametrize(
-        ("any_gpu", "unit"),
-        cases + [pytest.param("real_gpu", unit, marks=pytest.mark.gpu) for unit in UNITS],
-        indirect=True,
-    )
-
-
-@pytest.fixture
-def unit(request, any_gpu):
-    """The options that make products run on this kind of hardware."""
-    precision, _, cores = request.param.partition(" ")
-    if any_gpu and cores == "wgmma":
-        any_gpu.capability = (9, 0)
-    capability = driver.card(0).capability
-    if cores == "wgmma" and capability != (9, 0):
-        pytest.skip("needs a card with wgmma")
-    target = "cuda:sm_90" if cores == "mma" and capability == (9, 0) else "cuda"
-    return {"target": target, "precision": precision}
-
-
-def check(graph, *feeds, target="cuda", precision="float32"):
-    options = {"target": target, "precision": precision, "tolerance": TOLERANCES[precision]}
-    return assert_compiles(graph, *feeds, **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)
@@ -232,35 +199,6 @@ def test_images_between_convolutions_are_stored_narrow(any_gpu, pool):
     assert wide == ([5] if pool == "max" else [1, 5])
 
 
-@each_unit()
-@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(35, 70, 16, 8), (3, 5, 70, 67)])
-def test_attention(unit, queries, keys, depth, width):
-    length = symbol("n")
-    scores = tensor("q", 1, queries, depth) @ ops.swap_last_axes(tensor("k", 1, length, depth))
-    shown = ops.along(ops.Iota(queries), 0, 2) * 2 >= ops.Iota(length)
-    scores = ops.Where(
-        shown, scores / math.sqrt(depth) + tensor("b", length), scores.like(-math.inf)
-    )
-    graph = graph_of(ops.Softmax(scores, 2) @ tensor("v", 1, length, width))
-    module = check(graph, random_inputs(graph, n=keys), random_inputs(graph, n=0), **unit)
-    assert "BlockAttention" in module._variant["steps"][-1]["ops"]
-
-
-@each_unit(simulated=["float16 wgmma"])
-@pytest.mark.parametrize("hidden", [-math.inf, -3e38])
-def test_attention_leaves_out_hidden_keys_unless_a_query_sees_none(unit, hidden):
-    q, k, v = (tensor(name, 1, count, 16) for name, count in zip("qkv", (3, 270, 270)))
-    shown = ops.Iota(270) < tensor("limits", 3, 1, dtype="int64")
-    bias = ops.Where(shown, q.like(0), q.like(hidden))
-    graph = graph_of(ops.Softmax(q @ ops.swap_last_axes(k) + bias, 2) @ v)
-    limits = [[1, 65, 9], [0, 70, 2], [0, 0, 0]]
-    feeds = [random_inputs(graph) | {"limits": np.array(x)[:, None]} for x in limits]
-    module = check(graph, *feeds, **unit)
-    expected = module.run(feeds[0])["y0"].numpy()
-    feeds[0]["v"][:, 128:] = np.nan  # it would spread, even with a weight of zero
-    assert_close(module.run(feeds[0])["y0"], expected)
-
-
 @each_unit(simulated=["float16 wgmma"])
 def test_queries_keys_and_values_are_one_product(unit):
     x, biases = tensor("x", 5, 32), (weights(16, seed=5), 0, weights(16, seed=6))
@@ -410,16 +348,6 @@ def test_a_pool_goes_by_axis_if_that_is_worth_a_launch(channels, launches):
 
 
 # The rest are too large for the simulator.
-
-
-@each_unit(simulated=[])
-@pytest.mark.parametrize(
-    ("queries", "keys", "head"), [(197, 197, 64), (1, 1000, 128), (300, 256, 80)]
-)
-def test_large_attention(unit, queries, keys, head):
-    scores = tensor("q", 2, 3, queries, head) @ ops.swap_last_axes(tensor("k", 2, 1, keys, head))
-    scores = scores / math.sqrt(head) + tensor("b", 2, 1, 1, keys)
-    check(graph_of(ops.Softmax(scores, 3) @ tensor("v", 2, 1, keys, head)), **unit)
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import emulator
 import numpy as np
 import pytest
 from emulator.memory import GlobalMemory
-from gpu.test_gpu_kernels import check
+from gpu_units import check
 from schedules.test_narrow_types import any_bytes, assert_exact
 from support import assert_close, graph_of, random_array, random_inputs, tensor, weights
 

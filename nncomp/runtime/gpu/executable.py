@@ -104,7 +104,7 @@ class GpuExecutable:
         return max(needed, self.card.shared_bytes // (share + 1))
 
     def run(self, call: Call, stream: int | None = None) -> None:
-        """It returns when the card is done. On a `stream` it returns at once, and reports nothing."""
+        """It returns when the card is done; on a `stream` at once, and it reports nothing."""
         key = (id(call.function), call.sizes.ranges, *call.addresses)
         with self.card.current():
             graph, needed = self._graphs[key] = self._graphs.pop(key, None) or self._record(call)

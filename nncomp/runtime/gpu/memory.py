@@ -1,6 +1,6 @@
 """Device memory, and tensors in it.
 
-Memory that is freed is idle and can be reused at once, unless another library has seen it, or a call
+Freed memory is idle and can be reused at once, unless another library has seen it, or a call
 that did not wait has used it. Then the whole device is waited for.
 """
 

@@ -1,5 +1,6 @@
 """A model on a GPU."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,8 @@ from nncomp.runtime.session import States
 from nncomp.runtime.signature import TensorSpec, check_disjoint, check_names, checked
 
 _SEED_SHAPE = (2,)
+_STAGED_BYTES = 64 << 10  # a host's input of no more has a fixed place, so it needs no new graph
+Tensors = Sequence[DeviceArray | np.ndarray]
 
 
 class GpuModule(Module):
@@ -60,6 +63,9 @@ class GpuFunction(Function):
         self._read = [use["number"] for use in self._uses if use["is_read"]]
         self._checks_data = any(launch["checks"] for launch in self.variant["launches"])
         self._seed = Allocation(executable.card, 16) if self._random else None
+        self._staged: dict[int, Allocation] = collections.defaultdict(
+            functools.partial(Allocation, executable.card, _STAGED_BYTES)
+        )
         in_memory = self.variant.get("sizes_in_memory") and self.variant["symbols"]
         self._symbols = Allocation(executable.card, 8 * len(in_memory)) if in_memory else None
 
@@ -122,17 +128,21 @@ class GpuFunction(Function):
         self,
         run: Callable[[Call], Any],
         sizes: Sizes,
-        tensors: list[DeviceArray],
+        tensors: Tensors,
         waits: bool = True,
     ) -> Any:
         buffers = self._states.buffers(self._uses, sizes) if self._uses else []
-        addresses = [memory.address for memory in (*tensors, *buffers)]
         uploads = [(self._symbols.address, np.array(sizes.symbols))] if self._symbols else []
-        owners = (tensor.owner for tensor in tensors)
+        owners = (tensor.owner for tensor in tensors if isinstance(tensor, DeviceArray))
         for memory in () if waits else [*buffers, *owners, self._seed, self._symbols]:
             if isinstance(memory, Allocation):
                 memory.lent[:] = [True]
         with self._executable.lock:
+            addresses = []
+            for number, memory in enumerate([*tensors, *buffers]):
+                if isinstance(memory, np.ndarray):
+                    uploads.append((address := self._staged[number].address, memory))
+                addresses.append(address if isinstance(memory, np.ndarray) else memory.address)
             if self._random and self._seed:
                 addresses.insert(len(self.inputs), self._seed.address)
                 uploads.append((self._seed.address, self._random.take()))
@@ -141,15 +151,21 @@ class GpuFunction(Function):
             self._states.commit(self._uses, sizes)
         return result
 
-    def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Sizes, list[DeviceArray]]:
-        """The sizes, and the inputs on the device followed by new outputs."""
+    def _prepare(self, inputs: Mapping[str, Any]) -> tuple[Sizes, Tensors]:
+        """The sizes, and the inputs followed by new outputs."""
         self._check_inputs(inputs)
         given = [checked("input", inputs[spec.name], spec) for spec in self.inputs]
         sizes, card = self._sizes(tuple(tensor.shape for tensor in given)), self._executable.card
         outputs = (
             DeviceArray.empty(card, shape, x.dtype) for shape, x in zip(sizes.outputs, self.outputs)
         )
-        return sizes, [*map(self._readable, given), *outputs]
+        inputs_ready = (
+            np.require(x, x.dtype.newbyteorder("="), ["C"])
+            if isinstance(x, np.ndarray) and 0 < x.nbytes <= _STAGED_BYTES
+            else self._readable(x)
+            for x in given
+        )
+        return sizes, [*inputs_ready, *outputs]
 
     def _readable(self, tensor: np.ndarray | DeviceArray) -> DeviceArray:
         card = self._executable.card

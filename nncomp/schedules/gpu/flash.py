@@ -210,7 +210,7 @@ class OverlappedBlock(Block):
 
 
 class StaggeredBlock(OverlappedBlock):
-    """FlashAttention 3's ping-pong: half of the warps are one barrier behind the others, so one half
+    """FlashAttention 3's ping-pong: half of the warps are one barrier behind the others. One half
     has the tensor cores while the other does its softmax. It needs three stages."""
 
     def _begin(self) -> None:

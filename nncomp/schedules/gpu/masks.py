@@ -36,7 +36,7 @@ _LANES = 4  # keys that a thread tests at once
 
 
 class Spans(NamedTuple):
-    """Two ranges of keys. The mask hides all that are not shown, and leaves the plain as they are."""
+    """Two ranges of keys. The mask hides all but the shown, and leaves the plain as they are."""
 
     first_shown: Dim
     end_shown: Dim
