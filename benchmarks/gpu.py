@@ -16,9 +16,9 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+import gpu_timing
 import torch
 import transformers
 import zoo
@@ -26,7 +26,12 @@ import zoo
 import nncomp
 
 LIMITS = {"float32": 1e-4, "float16": 1e-2}
-NEEDED = {1: 1.2, 32: 0.6}  # the geometric mean to reach at each batch size
+BATCHES = 1, 32
+GROUPS = {  # the models, and the geometric mean to reach at each batch size
+    "tuned": (("resnet50", "bert-base", "vit-base"), (1.2, 0.6)),
+    "untuned": (("convnext-tiny", "swin-tiny", "t5-encoder"), (1.5, 1.1)),
+    "long": (("whisper-encoder",), (1.0, 1.0)),
+}
 IMAGE = zoo.IMAGE["pixel_values"]
 
 
@@ -54,11 +59,23 @@ def vit():
     return classifier("ViT", num_labels=1000, attn_implementation="unmasked")
 
 
+def whisper_encoder():
+    """Of whisper-base's sizes. It attends to 1,500 keys."""
+    torch.manual_seed(0)
+    sizes = {"encoder_layers": 6, "encoder_attention_heads": 8, "encoder_ffn_dim": 2048}
+    config = transformers.WhisperConfig(d_model=512, decoder_attention_heads=8, **sizes)
+    return transformers.WhisperModel(config).encoder
+
+
 MODELS = {
     "resnet50": resnet,
     "mobilenet-v2": lambda: classifier("MobileNetV2", num_labels=1000, tf_padding=False),
     "bert-base": lambda: zoo.seeded("BertModel", "BertConfig"),
     "vit-base": vit,
+    "convnext-tiny": lambda: classifier("ConvNext", num_labels=1000, layer_scale_init_value=0.1),
+    "swin-tiny": lambda: classifier("Swin", num_labels=1000),
+    "t5-encoder": lambda: zoo.seeded("T5EncoderModel", "T5Config"),
+    "whisper-encoder": whisper_encoder,
 }
 
 
@@ -72,8 +89,11 @@ def seeded(name):
 
 
 def feeds_for(name, batch):
-    images = {"pixel_values": zoo.normal(batch, *IMAGE.shape[1:])}
-    return zoo.tokens(batch, 128) if name == "bert-base" else images
+    if name == "whisper-encoder":
+        return {"input_features": zoo.normal(batch, 80, 3000)}
+    if name in ("bert-base", "t5-encoder"):
+        return zoo.tokens(batch, 128)
+    return {"pixel_values": zoo.normal(batch, *IMAGE.shape[1:])}
 
 
 def compiled(model, feeds, precision):
@@ -100,8 +120,7 @@ def prepared(name, batch, precision):
     model, feeds = seeded(name), feeds_for(name, batch)
     call, result = compiled(model, feeds, precision)
     reference, arguments = on_card(model, feeds, torch.float32)
-    expected = reference(*arguments)
-    return model, feeds, call, ((result - expected).norm() / expected.norm()).item()
+    return model, feeds, call, gpu_timing.relative_error(result, reference(*arguments))
 
 
 def check(name, precision):
@@ -110,49 +129,21 @@ def check(name, precision):
     return error <= LIMITS[precision]
 
 
-def torch_engines(model, feeds, card):
-    model, arguments = on_card(model, feeds, torch.float16)
-    model = model.to(memory_format=torch.channels_last)
-    yield "eager", lambda: model(*arguments)
-    torch.backends.cudnn.benchmark = True
-    with card:  # cuDNN times its candidates now
-        with torch.cuda.stream(torch.cuda.Stream()):  # capturing needs a warm-up on a side stream
-            model(*arguments)
-        torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        model(*arguments)
-    yield "CUDA graph", graph.replay
-    fast = torch.compile(model, mode="reduce-overhead", dynamic=False)
-    for _ in range(3):  # it compiles, records, and replays
-        fast(*arguments)
-    yield "torch.compile", lambda: fast(*arguments)
-
-
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def race(name, batch, ready, card):
     """nncomp's speed over that of the fastest other engine, and whether it was right."""
     with contextlib.ExitStack() as waits:
         waits.callback(ready.wait)  # for the last timing, which a process that exits would disturb
         try:
             model, feeds, call, error = prepared(name, batch, "float16")
-            engines = dict(torch_engines(model, feeds, card), nncomp=call)
+            model, arguments = on_card(model, feeds, torch.float16)
+            model = model.to(memory_format=torch.channels_last)
+            engines = gpu_timing.torch_engines(model, arguments, card) | {"nncomp": call}
             torch.cuda.synchronize()
         finally:
             ready.wait()
         with card:
-            calls = engines.values()
-            turns = [[min(seconds(call) for _ in range(10)) for call in calls] for _ in range(9)]
-    times = dict(zip(engines, map(statistics.median, zip(*turns))))
-    cells = " | ".join(f"{engine} {value * 1e3:.3f} ms" for engine, value in times.items())
-    ratio = min(list(times.values())[:-1]) / times["nncomp"]
-    print(f"{name}, batch {batch}: {cells} | ratio {ratio:.2f} | error {error:.1e}", flush=True)
-    return ratio, error <= LIMITS["float16"]
+            times = gpu_timing.in_turns(engines)
+    return gpu_timing.report(f"{name}, batch {batch}", times, error), error <= LIMITS["float16"]
 
 
 def main():
@@ -166,23 +157,24 @@ def main():
     checked = [] if args.only == "time" else args.names
     timed = [] if args.only == "check" else [x for x in args.names if x != "mobilenet-v2"]
     context = multiprocessing.get_context("spawn")
-    workers = len(checked) * len(LIMITS) + len(timed) * len(NEEDED)
+    workers = len(checked) * len(LIMITS) + len(timed) * len(BATCHES)
     with (
         context.Manager() as manager,
         concurrent.futures.ProcessPoolExecutor(max(workers, 1), context) as pool,
     ):
-        ready, card = manager.Barrier(len(timed) * len(NEEDED) + 1, timeout=3600), manager.Lock()
-        races = {n: [pool.submit(race, name, n, ready, card) for name in timed] for n in NEEDED}
+        ready, card = manager.Barrier(len(timed) * len(BATCHES) + 1, timeout=3600), manager.Lock()
+        races = {(x, n): pool.submit(race, x, n, ready, card) for x in timed for n in BATCHES}
         checks = [pool.submit(check, name, precision) for name in checked for precision in LIMITS]
         concurrent.futures.wait(checks)
         ready.wait()
         ready.wait()
         passed = all(future.result() for future in checks)
-        for batch, futures in races.items() if timed else ():
-            ratios, right = zip(*(future.result() for future in futures))
-            mean = statistics.geometric_mean(ratios)
-            print(f"batch {batch}: {mean:.2f}x the fastest other; {NEEDED[batch]} is the aim")
-            passed &= all(right) and mean >= NEEDED[batch]
+        for group, (names, aims) in GROUPS.items():
+            for batch, aim in zip(BATCHES, aims) if set(names) <= set(timed) else ():
+                mean = statistics.geometric_mean(races[name, batch].result()[0] for name in names)
+                print(f"{group}, batch {batch}: {mean:.2f}x the fastest other; {aim} is the aim")
+                passed &= mean >= aim
+        passed &= all(future.result()[1] for future in races.values())
     return int(not passed)
 
 
