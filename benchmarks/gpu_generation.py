@@ -3,7 +3,7 @@
     python benchmarks/gpu_generation.py
 
 It reads a prompt of 2,048 tokens, and then decodes one token in each call. nncomp's cache grows in
-a session. PyTorch's steps all have one position, so it needs no mask and gets its fastest attention.
+a session. PyTorch's steps all have one position, so it gets its fastest attention, with no mask.
 PyTorch runs float16 throughout; the int4 error is against its run on the same, rounded weights.
 """
 

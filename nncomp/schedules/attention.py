@@ -73,4 +73,6 @@ def scheduled(
     (dtype, *others), arguments = {x.dtype for x in narrow.values()}, node.arguments()
     if not others and target.dot_extension(dtype) and heads[0] % 2 == 0:
         arguments.update(narrow)
+    if (number := ops.scalar(narrowest(node.bias))) is not None:  # a widened 0 is still no mask
+        arguments["bias"] = node.bias.like(number)
     return op(**arguments)

@@ -20,6 +20,10 @@ class Choices:
     block_columns: int | None = None
     block_k: int | None = None
     splits: int | None = None
+    schedule: str | None = None  # a name that `takes` accepts at any cost, in place of the others
+
+    def takes(self, schedule: str, pays: bool) -> bool:
+        return pays if self.schedule is None else self.schedule == schedule
 
 
 # It takes a node, and gives its replacement or declines. Each op's schedules are tried in order, on

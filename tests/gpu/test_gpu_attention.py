@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from gpu_units import check, each_unit
+from gpu_checks import check, each_unit
 from support import assert_close, graph_of, program_of, random_inputs, tensor
 
 from nncomp.ir import evaluate, ops, symbol

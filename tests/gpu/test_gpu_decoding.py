@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu_units import check, each_unit
+from gpu_checks import check, each_unit
 from support import graph_of, program_of, random_array, random_inputs, tensor, weights
 
 from nncomp.ir import ops, symbol

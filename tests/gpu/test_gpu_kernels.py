@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import strategies
-from frontend.test_onnx_semantics import TRAPS, assert_passes_trap
-from gpu_units import TOLERANCES, check, each_unit
+from elementwise_cases import assert_each_element, every_library_function, every_op_in
+from gpu_checks import TOLERANCES, check, each_unit
 from hypothesis import given, settings
-from ir.test_elementwise import assert_each_element, every_library_function, every_op_in
+from sample_models import TRAPS, assert_passes_trap
 from support import (
     assert_close,
     assert_compiles,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fixtures import make_control  # noqa: F401 (it defines the stored graphs' custom ops)
 from hosts import FOREIGN, NATIVE, run_exported, run_unpacked
 from support import assert_close, assert_compiles, run_python
 
@@ -102,6 +103,13 @@ def test_artifacts_for_a_gpu(hardware, path):
         pytest.skip("needs a card of compute capability 9.0")
     image, scores = example(path)
     assert_close(nncomp.load_module(path, verify=True)(image), scores)
+
+
+def test_functions_and_states():
+    module = nncomp.load_module(FIXTURES / "v3-state" / "both.nnc")
+    assert (module.metadata, module.attachments) == ({"k": "v"}, {"a": b"bytes"})
+    session = module.session({"past": [[1], [2]]})
+    assert session["append"]([[3], [4]]).numpy().tolist() == [[-1, -3], [-2, -4]]
 
 
 @each(stored("*.pickle"))

@@ -220,7 +220,7 @@ def await_product(total: Expr, pending: int) -> Expr:
 
 
 def unpack(width: int, words: Expr, zero: Expr) -> Expr:
-    """On a GPU, the unsigned integers of `width` bits in `words`, less a whole `zero`, as floats."""
+    """On a GPU, the unsigned `width`-bit integers in `words`, less a whole `zero`, as floats."""
     return Apply("float32", words.lanes * 32 // width, f"unpack.{width}", (words, zero))
 
 

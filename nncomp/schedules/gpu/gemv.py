@@ -85,7 +85,7 @@ class Gemv(ops.Scheduled):
 
 
 def suits(left: Value, right: Value) -> bool:
-    if left.rank != 2 or left.dtype not in HALVES or dims.symbols(*right.shape):
+    if left.rank != 2 or not (left.dtype == right.dtype in HALVES) or dims.symbols(*right.shape):
         return False
     return dims.at_most(left.shape[0], SIDE) and dims.at_most(_LEAST_WEIGHTS, right.type.size)
 

@@ -160,30 +160,24 @@ def _is_packed(right: Value) -> bool:
     return isinstance(ops.swap_last_axes(right), quantized.UnpackWeights)
 
 
-def _stored_by_column(right: Value, unit: int) -> Value:
-    columns = ops.swap_last_axes(right)
-    return ops.swap_last_axes(ops.Store(ops.pad(columns, [0], [-columns.shape[-1] % unit])))
+def _laid_out(weights: Value) -> Value:
+    """In lines of whole copies. A 16-bit matrix lies along K, for any number of rows."""
+    vector = per_copy(weights.dtype)
+    if weights.rank == 2 and weights.dtype in HALVES and weights.shape[0] % vector == 0:
+        return ops.swap_last_axes(ops.Store(ops.swap_last_axes(weights)))
+    return ops.Store(ops.pad(weights, [0], [-weights.shape[-1] % vector]))
 
 
 def product(left: Value, right: Value, target: Target, choices: Choices) -> Value:
-    (depth, columns), vector = right.shape[-2:], per_copy(right.dtype)
-    few_rows = gemv.suits(left, right) and right.dtype == left.dtype
-    if right.follows_from_constants and not _is_packed(
-        right
-    ):  # it is stored in rows of whole copies
-        if (few_rows or BY_COLUMN) and right.dtype in HALVES and depth % vector == 0:
-            right = _stored_by_column(right, vector)
-        else:
-            right = ops.Store(ops.pad(right, [0], [-columns % vector]))
+    columns = right.shape[-1]
+    if right.follows_from_constants and not _is_packed(right):
+        right = _laid_out(right)
     by_column = _is_packed(right) or (right.dtype in HALVES and products.is_by_column(right))
-    if few_rows and by_column:
+    if by_column and gemv.suits(left, right):
         return gemv.product(left, ops.swap_last_axes(right), target)
     chosen = tiling.choose(_flattened(left, right), right, target, by_column, choices)
     parts = BlockMatMul(left, right, columns, *chosen, by_column)
     return ops.reshape(_total(parts, 0, parts.splits), parts.shape[1:])
-
-
-BY_COLUMN = False
 
 
 def _total(parts: Value, first: int, count: int) -> Value:

@@ -1,7 +1,9 @@
-"""The kinds of hardware that multiply on a GPU, for tests that run on each."""
+"""The comparison of a GPU's results with the evaluator's."""
 
 import pytest
-from support import assert_compiles
+from support import (
+    assert_compiles,
+)
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 UNITS = ["float32", "float16 mma", "bfloat16 mma", "float16 wgmma", "bfloat16 wgmma"]
