@@ -286,4 +286,5 @@ def _tuner(target: Target, tune: bool | str | os.PathLike[str]) -> Tuner:
     if not runs:
         raise InputError(f"tuning runs the code, and this machine cannot run {target.name}")
     cache = Path(tune) if isinstance(tune, str | os.PathLike) else default_cache()
-    return Tuner(target, processor, cache, lambda *given: back_end(target)(*given, (), None))
+    build = back_end(target)
+    return Tuner(target, processor, cache, lambda program: build(program, target, (), None))

@@ -49,7 +49,7 @@ class Tuner:
         target: Target,
         processor: str,
         cache: Path,
-        build: Callable[[Program, Target], Artifact],
+        build: Callable[[Program], Artifact],
     ) -> None:
         self._build = build
         self._target, self._cache = target, files.user_path(cache)
@@ -98,7 +98,7 @@ class Tuner:
         settings = Settings(self._target, choose=lambda value: batch[int(value.name)])
         passes = default_pipeline()["select_schedules":]
         program = make_program({"main": graph}, passes, settings, pool=WeightPool(merges=False))
-        function = self._build(program, self._target).load()["main"]
+        function = self._build(program).load()["main"]
         inputs = {
             x.label: np.ones(dims.static(x.shape), numpy_dtype(x.dtype)) for x in graph.inputs
         }

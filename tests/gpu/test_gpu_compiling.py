@@ -3,6 +3,7 @@
 import re
 import zipfile
 
+import numpy as np
 import pytest
 from elementwise_cases import assert_each_element, every_library_function, every_op_in
 from quantized_cases import any_bytes
@@ -10,8 +11,9 @@ from support import graph_of, program_of, run_python, tensor, weights
 
 import nncomp
 from nncomp.examples import small_cnn, small_transformer
-from nncomp.ir import ops
+from nncomp.ir import evaluate, ops
 from nncomp.schedules.gpu import tiling
+from nncomp.targets import GPUS
 
 pytest.importorskip("numba_cuda", reason="needs nncomp's `cuda` extra")
 from nncomp.codegen.cuda import machine
@@ -72,6 +74,28 @@ def test_the_largest_tiles(compiled, precision, target, instructions):
     assert max(step.kernel.phases[0].shared_bytes for step in steps) <= 99 << 10
 
 
+@pytest.mark.parametrize("target", GPUS)
+def test_decoding_assembles_for_each_target(compiled, target):
+    integers = ops.constant(any_bytes((8, 32, 256), "uint8") % 16)
+    matrix = ops.Dequantize(integers, weights(8, 1, 256), ops.constant(8, "uint8"))
+    q = ops.Reshape(tensor("x", 1, 256) @ ops.Reshape(matrix, (256, 256)), (4, 1, 64))
+    k, shown = tensor("k", 1, 999, 64), ops.Iota(999) < tensor("length", dtype="int64")
+    nncomp.compile(
+        graph_of(ops.Attention(q, k, k, q.like(0), shown, 0.1)), target, precision="float16"
+    )
+    assert_in_registers(compiled)
+
+
+@pytest.mark.parametrize(("target", "head"), [("sm_90a", 128), ("sm_90a", 256), ("sm_86", 256)])
+def test_long_causal_attention(compiled, target, head):
+    q, k, v = (tensor(name, 8, 2048, head, dtype="float16") for name in "qkv")
+    earlier = ops.Iota(2048) <= ops.along(ops.Iota(2048), 0, 2)
+    nncomp.compile(graph_of(ops.Attention(q, k, v, q.like(0), earlier, 0.1)), f"cuda:{target}")
+    assert_in_registers(compiled)
+    assert "Performance Loss" not in compiled[-1].report
+    assert ("barrier.sync" in compiled[-1].ptx) == (head == 128)
+
+
 def test_bytes_use_tensor_cores_and_asynchronous_copies(compiled):
     x = tensor("x", 8, 32, 32, 32, dtype="uint8")
     conv = ops.Conv(x, ops.constant(any_bytes((256, 32, 3, 3), "int8")), *[(1, 1)] * 4)
@@ -87,6 +111,15 @@ def test_a_norm_of_the_most_splits(compiled, monkeypatch, depth, width):
     graph = graph_of(ops.Normalize(tensor("x", 8, depth) @ weights(depth, width), 1, 1e-5))
     nncomp.compile(graph, "cuda:sm_90a", precision="float16")
     assert_in_registers(compiled)
+
+
+def test_turing_rounds_to_bfloat16_and_keeps_nan_without_instructions_for_it(emulated_gpu):
+    emulated_gpu.capability, x = (7, 5), tensor("x", 8)
+    data = np.array([1 + 2**-8, 1 + 3 * 2**-8, -1.003, 3.4e38, np.inf, np.nan, 1e-40, -0.0], "f4")
+    graph = graph_of(ops.Cast(x, "bfloat16"), ops.Maximum(x, -x * 2), ops.Minimum(x, x.like(1)))
+    actual = nncomp.compile(graph, "cuda").load().run({"x": data})
+    for name, expected in evaluate(graph, {"x": data}).items():
+        np.testing.assert_array_equal(actual[name].numpy().astype("f4"), expected.astype("f4"))
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64"])

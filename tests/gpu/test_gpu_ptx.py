@@ -27,14 +27,21 @@ def layers():
 
 @pytest.mark.parametrize(
     ("target", "precision"),
-    [("cuda:sm_90", "float32"), ("cuda:sm_80", "bfloat16"), ("cuda:sm_90a", "float16")],
+    [
+        ("cuda:sm_90", "float32"),
+        ("cuda:sm_80", "bfloat16"),
+        ("cuda:sm_75", "float16"),
+        ("cuda:sm_90a", "float16"),
+    ],
 )
 def test_products_attention_and_norms(emulated_gpu, target, precision):
     emulated_gpu.capability = (9, 0)
     check(graph := layers(), random_inputs(graph, n=150), target=target, precision=precision)
 
 
-def test_a_product_of_bytes(emulated_gpu):
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
+def test_a_product_of_bytes(emulated_gpu, capability):
+    emulated_gpu.capability = capability
     x, w = tensor("x", 40, 160, dtype="uint8"), ops.constant(any_bytes((160, 72), "int8", 1))
     assert_exact(x @ w, x @ w, x, "cuda")
 

@@ -3,13 +3,15 @@
 import concurrent.futures
 import ctypes
 import gc
+import json
+import math
 import os
 import pickle
 import re
 
 import numpy as np
 import pytest
-from support import assert_close, graph_of, random_array, tensor, weights
+from support import assert_close, assert_compiles, graph_of, random_array, tensor, weights
 
 import nncomp
 from nncomp import NncompError, runtime
@@ -17,8 +19,10 @@ from nncomp.ir import ops, symbol
 from nncomp.runtime import dlpack
 from nncomp.runtime.dtypes import DTYPE_NAMES
 from nncomp.runtime.gpu import compatibility, driver, executable
+from nncomp.runtime.gpu.module import GpuFunction
+from nncomp.schedules.choices import Choices
 from nncomp.schedules.gpu import tiling
-from nncomp.targets import GPUS
+from nncomp.targets import GPUS, resolve_target
 
 X = random_array(8)
 
@@ -247,7 +251,7 @@ def test_a_variant_must_fit_the_shared_memory(fake_driver):
 
 @pytest.mark.parametrize(
     ("capability", "advice"),
-    [((7, 5), "needs 8.0 or later"), ((10, 3), "needs cuda:sm_100"), ((12, 1), "cuda:sm_120")],
+    [((7, 0), "needs 7.5 or later"), ((7, 5), "needs cuda:sm_75"), ((12, 2), "cuda:sm_121")],
 )
 def test_advice_names_a_target_that_exists(fake_driver, capability, advice):
     assert set(compatibility.TARGETS) == set(GPUS)
@@ -270,6 +274,33 @@ def test_early_blocks_cannot_crowd_a_multiprocessor(fake_driver, monkeypatch, ro
     nncomp.compile(graph, "cuda").load()(random_array((rows, 32)))
     ((_, _, shared_bytes),) = fake_driver.launches
     assert (228 << 10) // (shared_bytes + 1024) == sharing  # a card keeps 1 kB for each block
+
+
+def test_tiles_are_for_the_card_that_is_there(fake_driver):
+    assert resolve_target("cuda").multiprocessors == 132 != GPUS["cuda:sm_80"].multiprocessors
+
+
+def test_tuning_keeps_the_tiling_that_the_card_runs_fastest(fake_driver, monkeypatch, tmp_path):
+    def times(function, inputs):
+        """Only the last candidate takes no time."""
+        last = max(step["name"] for step in function.variant["steps"])
+        return np.cumsum([0, *(1e-3 + (x["name"] != last) for x in function.variant["steps"])])
+
+    monkeypatch.setattr(GpuFunction, "time_steps", times)
+    graph, cache = graph_of(tensor("x", 64, 128) @ weights(128, 64)), tmp_path / "tuning.json"
+    tuned = nncomp.compile(graph, "cuda", tune=cache)._manifest["variants"][0]
+    ((entry,),) = (x.values() for x in json.loads(cache.read_text())["cpus"].values())
+    last = tiling.Product(1, 64, 64, 128, "float32", False, resolve_target("cuda")).ranked(True)[7]
+    assert Choices(**entry) == last.choices
+    assert tuned["launches"][0]["blocks"] == 64 * 64 // math.prod(last.tile[:2]) * last.splits
+    with pytest.raises(NncompError, match="cannot run cuda:sm_90"):
+        nncomp.compile(graph, "cuda:sm_90", tune=cache)
+
+
+@pytest.mark.gpu
+def test_tuning_on_a_card(hardware, tmp_path):
+    graph = graph_of(tensor("x", 200, 512) @ weights(512, 300))
+    assert_compiles(graph, target="cuda", tune=tmp_path / "tuning.json")
 
 
 def test_no_card(fake_driver):

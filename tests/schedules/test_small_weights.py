@@ -149,10 +149,9 @@ def test_weights_stay_small_in_the_artifact(tmp_path):
         (quantized(256, 256, block=8), {}),
         (quantized(64, 64), {}),
         (ops.swap_last_axes(quantized(256, 256)), {}),
-        (quantized(256, 256), {"target": "cuda:sm_80"}),
         (quantized(256, 256), {"target": "cpu:x86-64-v4+avx512bf16", "precision": "bfloat16"}),
     ],
-    ids=["short blocks", "few weights", "blocks of columns", "gpu", "faster arithmetic"],
+    ids=["short blocks", "few weights", "blocks of columns", "faster arithmetic"],
 )
 def test_other_weights_become_floats_at_compile_time(weights, options):
     found = ops_in(program_of(graph_of(tensor("x", 8, weights.shape[0]) @ weights), **options))

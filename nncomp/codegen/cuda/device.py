@@ -200,15 +200,9 @@ def shared_memory(_: Any, start: Any, like: Any) -> Any:
     return types.CPointer(like)(types.int32, like), generate
 
 
-def load_if(
-    builder: ir.IRBuilder,
-    pointer: ir.Value,
-    offset: ir.Value,
-    wanted: ir.Value,
-    kind: ir.Type,
-    alignment: int,
-) -> ir.Value:
+def load_if(builder: ir.IRBuilder, args: Any, kind: ir.Type, alignment: int) -> ir.Value:
     """Aligned neighbours as one access, or zeros without any."""
+    pointer, offset, wanted = args
     before = builder.block
     with builder.if_then(wanted):
         address = builder.bitcast(element_address(builder, pointer, offset), kind.as_pointer())
@@ -225,7 +219,7 @@ def _loader(count: int) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
             element = args[0].type.pointee
             kind = ir.VectorType(element, count) if count > 1 else element
-            merged = load_if(builder, *args, kind, count * pointer.dtype.bitwidth // 8)
+            merged = load_if(builder, args, kind, count * pointer.dtype.bitwidth // 8)
             if count == 1:
                 return merged
             lanes = [builder.extract_element(merged, INT32(number)) for number in range(count)]

@@ -24,7 +24,7 @@ def copy_async(_: Any, target: Any, at: Any, source: Any, source_at: Any, wanted
     """It has landed on return, so there is nothing to commit or to await."""
 
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> None:
-        words = device.load_if(builder, *args[2:], kind := ir.VectorType(INT32, 4), 16)
+        words = device.load_if(builder, args[2:], kind := ir.VectorType(INT32, 4), 16)
         address = builder.bitcast(element_address(builder, *args[:2]), kind.as_pointer())
         builder.store(words, address, align=16)
 

@@ -107,7 +107,8 @@ class GpuExecutable:
         """It returns when the card is done; on a `stream` at once, and it reports nothing."""
         key = (id(call.function), call.sizes.ranges, *call.addresses)
         with self.card.current():
-            graph, needed = self._graphs[key] = self._graphs.pop(key, None) or self._record(call)
+            entry = self._graphs.pop(key, None) or self._record(call)
+            graph, needed = self._graphs[key] = entry
             if len(self._graphs) > _MOST_GRAPHS:
                 self.card.call("cuGraphExecDestroy", self._graphs.pop(next(iter(self._graphs)))[0])
             if stream is None:

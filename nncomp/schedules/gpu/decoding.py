@@ -32,6 +32,11 @@ class SplitAttention(BlockAttention):
 
     splits: Dim = 1
 
+    @property
+    def rereads(self) -> bool:  # type: ignore[override]
+        """One tile of queries reads each key once, so it may as well rotate or round it."""
+        return not dims.at_most(self.shape[-2], self.tile[0])
+
     def infer(self) -> TensorType:
         *rows, width = super().infer().shape
         return TensorType("float32", (self.splits, *rows, width + _EXTRA))

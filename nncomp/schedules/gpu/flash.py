@@ -77,7 +77,7 @@ class Block:
         node, keys = self.node, self.key_count
         if node.spans:
             rows = self.queries.rows
-            return spans_of_tile(self.kernel, *node.spans, self.corner, rows, keys, self.thread)
+            return spans_of_tile(self.kernel, node.spans[0], self.corner, rows, keys, self.thread)
         is_plain = ops.scalar(node.bias) == 0 and ops.scalar(node.visible) is True
         return Spans(0, keys, 0, keys if is_plain else 0)
 

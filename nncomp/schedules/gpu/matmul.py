@@ -205,5 +205,5 @@ def quantized_matmul(node: QuantizedMatMul, target: Target, choices: Choices) ->
     left = left if target.dot_extension(left.dtype) else node.left
     if not (right := quantized.packed_weights(node, left.dtype, gemv.LONGEST_STEP)):
         return None
-    left = products.lengthened(left, 1, right.shape[0] - left.shape[1])
+    left = ops.pad(left, [0], [right.shape[0] - left.shape[1]])
     return product(left, right, target, choices)

@@ -33,7 +33,7 @@ class UnpackWeights(Formula):
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         words, scales, zeros = operands
-        integers = words[..., None] >> np.arange(0, 32, self.bits, np.uint32) & 2**self.bits - 1
+        integers = words[..., None] >> np.arange(0, 32, self.bits, dtype="u4") & 2**self.bits - 1
         blocks = integers.reshape(*scales.shape, -1).astype(np.float32)
         return ((blocks - zeros[..., None]) * scales[..., None]).reshape(len(words), -1)
 
