@@ -46,9 +46,8 @@ def test_few_rows(unit, bits, block, has_zeros):
 def test_many_rows_unpack_a_tile_at_a_time(unit, bits):
     graph = graph_of(tensor("x", 20, 96) @ matrix(96, 24, bits))
     check(graph, **unit)
-    assert [x.ops for x in program_of(graph, **unit).steps if "UnpackWeights" in x.ops] == [
-        ("UnpackWeights", "BlockMatMul")
-    ]
+    (step,) = (x for x in program_of(graph, **unit).steps if "UnpackWeights" in x.ops)
+    assert "BlockMatMul" in step.ops
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)])

@@ -30,9 +30,10 @@ from nncomp.ir.types import TensorType
 from nncomp.ir.value import Value
 from nncomp.schedules.attention import HIDDEN
 from nncomp.schedules.gpu.rows import across_block, across_threads
-from nncomp.schedules.gpu.tiles import THREADS, WARP
+from nncomp.schedules.gpu.tiles import WARP
 
 _LANES = 4  # keys that a thread tests at once
+_KEYS_PER_WARP, _MOST_WARPS = 512, 16  # of one query, if there are too few to fill the card
 
 
 class Spans(NamedTuple):
@@ -89,7 +90,8 @@ class KeySpans(ops.Scheduled):
     def emit(self, kernel: KernelBuilder) -> None:
         rows, keys = self.shape[:-1], self.keys
         few = dims.typical(dims.product(rows)) < kernel.target.multiprocessors
-        threads = 4 * THREADS if few else WARP
+        warps = min(dims.bounds(keys)[1] // _KEYS_PER_WARP + 1, _MOST_WARPS) if few else 1
+        threads = WARP << warps.bit_length() - 1
         count = _int32(keys)
         with kernel.blocks(rows, threads) as (row, thread):
             # Maxima: of the two signed ends of the shown keys and of the plain ones, and of a flag.
