@@ -102,7 +102,7 @@ def test_a_read_only_tensor_is_never_written(any_gpu):
 def test_use_after_a_fork(fake_driver, monkeypatch):
     module, there = doubler().load(), runtime.array(X, "cuda")
     module(there)
-    with monkeypatch.context() as patch, module._lock:  # as if another thread had been running it
+    with monkeypatch.context() as patch, module._executable.lock:  # as if another thread had been running it
         patch.setattr(os, "getpid", lambda: -1)
         for use in (lambda: module(there), there.numpy, doubler("cuda:sm_80").load):
             with pytest.raises(NncompError, match="before this process was forked"):
@@ -110,7 +110,7 @@ def test_use_after_a_fork(fake_driver, monkeypatch):
 
 
 def test_an_arena_that_is_no_longer_needed_goes_back(fake_driver, monkeypatch):
-    monkeypatch.setattr("nncomp.codegen.cuda.simulator.launch", lambda *_: None)
+    monkeypatch.setattr("simulator.launch", lambda *_: None)
     monkeypatch.setattr(executable, "_KEEP_SECONDS", 0)
     hidden = ops.Tanh(tensor("x", symbol("n"), 8) @ weights(8, 512))
     module, sizes = nncomp.compile(graph_of(hidden @ weights(512, 8)), "cuda").load(), []
@@ -138,7 +138,7 @@ def test_graphs_are_bounded_and_everything_is_released(fake_driver):
     module = doubler().load()
     for length in range(40):
         assert_close(module(np.ones(length, np.float32)), np.full(length, 2, np.float32))
-    assert len(fake_driver.objects) == 32 + 2  # and the stream, and the code
+    assert len(fake_driver.objects) == 32 + 3  # and the stream, an event and the code
     del module
     gc.collect()
     assert not fake_driver.objects
@@ -268,7 +268,7 @@ def test_a_newer_card_compiles_the_ptx(real_gpu):
 @pytest.mark.parametrize(("rows", "sharing"), [(5, 1), (132 * 32 + 1, 2)])
 def test_early_blocks_cannot_crowd_a_multiprocessor(fake_driver, monkeypatch, rows, sharing):
     monkeypatch.setattr(tiling, "choose", lambda *_: ((32, 32, 32), 1, 2))
-    monkeypatch.setattr("nncomp.codegen.cuda.simulator.launch", lambda *_: None)
+    monkeypatch.setattr("simulator.launch", lambda *_: None)
     fake_driver.capability = (9, 0)
     graph = graph_of(tensor("x", symbol("n"), 32) @ weights(32, 32))
     nncomp.compile(graph, "cuda").load()(random_array((rows, 32)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from llvmlite import ir
 
 from nncomp.codegen.llvm import abi, amx, arithmetic, dots, memory
-from nncomp.codegen.llvm.abi import INT64, MAIN, POINTER, VOID, Closure, splat, word
+from nncomp.codegen.llvm.abi import INT64, POINTER, VOID, Closure, splat, word
 from nncomp.codegen.llvm.indices import Indices
 from nncomp.codegen.numba.source import Source, phase_source
 from nncomp.ir import dims
@@ -87,9 +87,11 @@ def _emit_task(
     if len(kernel.phases) > 1:  # as in a long concatenation, where each touches only a few
         names = statements.buffer_names([phase.tasks])
         used = {at: buffer for at, buffer in used.items() if buffer.name in names}
-    # Only parameters can be `noalias`, so the loops get a function of their own.
+    # Only parameters can be `noalias`, so the loops get a function of their own. If LLVM inlined
+    # it, it would optimise them twice.
     kind = ir.FunctionType(VOID, [POINTER, INT64, INT64, *[POINTER] * len(used)])
     body = _function(module, kind, f"{name}.loops")
+    body.attributes.add("noinline")
     for argument in body.args[3:]:
         argument.add_attribute("noalias")
     _Body(body, used.values(), kernel.symbols, setting).emit(phase)
@@ -103,9 +105,7 @@ def _emit_task(
 def _emit_python_task(
     module: ir.Module, name: str, kernel: Kernel, tasks: Loop, setting: Setting
 ) -> ir.Function:
-    setting.sources.append(
-        source := phase_source(name.removeprefix(f"{MAIN}.").replace(".", "_"), kernel, tasks)
-    )
+    setting.sources.append(source := phase_source(name.replace(".", "_"), kernel, tasks))
     task, builder, buffers = _start_task(module, name, range(len(kernel.buffers)))
     closure, begin, end, _ = task.args
     context = builder.load(word(builder, closure, Closure.CONTEXT), typ=POINTER)
