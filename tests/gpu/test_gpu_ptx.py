@@ -121,12 +121,16 @@ def test_a_damaged_kernel_is_caught(emulated_gpu, monkeypatch, pattern, replacem
     assert re.search(fault, str(emulated_gpu.faults.pop()))
 
 
+REGISTERS = r"wgmma.*}, \{"
+
+
 @pytest.mark.filterwarnings("ignore:TRITON_")
 @pytest.mark.parametrize(
     ("capability", "instruction", "transposed", "dtype"),
     [
         *((80, "mma.sync", transposed, "float16") for transposed in (False, True)),
         *((90, "wgmma", transposed, "float16") for transposed in (False, True)),
+        (90, REGISTERS, False, "float16"),
         (80, "m16n8k32", True, "int8"),
     ],
 )
@@ -140,7 +144,9 @@ def test_the_emulator_agrees_with_triton(
     from triton.backends.compiler import GPUTarget
 
     @triton.jit
-    def product(left, right, result, depth, transposed: language.constexpr):
+    def product(
+        left, right, result, depth, transposed: language.constexpr, chained: language.constexpr
+    ):
         side, part = language.arange(0, 128), language.arange(0, 64)
         sums = language.zeros((128, 128), result.dtype.element_ty)
         for start in range(0, depth, 64):
@@ -150,15 +156,19 @@ def test_the_emulator_agrees_with_triton(
             else:
                 columns = language.load(right + (part[:, None] + start) * 128 + side[None, :])
             sums = language.dot(rows, columns, sums, out_dtype=sums.dtype)
+        if chained:  # as in attention, with the left operand in registers
+            again = language.load(right + side[:, None] * 128 + side[None, :])
+            sums = language.dot(sums.to(again.dtype), again)
         language.store(result + side[:, None] * 128 + side[None, :], sums)
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     narrow, wide, sum_type = ("*i8", "*i32", "i4") if dtype == "int8" else ("*fp16", "*fp32", "f4")
-    types = dict(zip(product.arg_names, [narrow, narrow, wide, "i32", "constexpr"]))
+    types = dict(zip(product.arg_names, [narrow, narrow, wide, "i32", "constexpr", "constexpr"]))
     aligned = {(number,): [["tt.divisibility", 16]] for number in range(4)}
-    source = triton.compiler.ASTSource(product, types, {"transposed": transposed}, aligned)
+    options = {"transposed": transposed, "chained": (chained := instruction == REGISTERS)}
+    source = triton.compiler.ASTSource(product, types, options, aligned)
     kernel = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 8})
-    assert instruction in kernel.asm["ptx"]
+    assert re.search(instruction, kernel.asm["ptx"])
 
     left, right = random_array((128, 320), dtype, 1), random_array((320, 128), dtype, 2)
     tensors = left, right.T.copy() if transposed else right, np.zeros((128, 128), sum_type)
@@ -167,4 +177,7 @@ def test_the_emulator_agrees_with_triton(
     emulator.launch(
         functions, "product", 1, 256, kernel.metadata.shared, [*memory, 320, 0, 0], memory
     )
-    assert_close(tensors[2], left.astype(sum_type) @ right.astype(sum_type))
+    expected = left.astype(sum_type) @ right.astype(sum_type)
+    if chained:
+        expected = expected.astype(dtype).astype(sum_type) @ right[:128].astype(sum_type)
+    assert_close(tensors[2], expected, 1e-3 if chained else 1e-5)

@@ -102,7 +102,10 @@ def test_a_read_only_tensor_is_never_written(any_gpu):
 def test_use_after_a_fork(fake_driver, monkeypatch):
     module, there = doubler().load(), runtime.array(X, "cuda")
     module(there)
-    with monkeypatch.context() as patch, module._executable.lock:  # as if another thread had been running it
+    with (
+        monkeypatch.context() as patch,
+        module._executable.lock,
+    ):  # as if another thread had been running it
         patch.setattr(os, "getpid", lambda: -1)
         for use in (lambda: module(there), there.numpy, doubler("cuda:sm_80").load):
             with pytest.raises(NncompError, match="before this process was forked"):

@@ -46,6 +46,14 @@ def test_a_cache_grows_and_is_copied(any_gpu, monkeypatch):
     assert_close(session(chunk(1) - 9), chunk(1)[:, :, 0] - 9)
 
 
+def test_a_state_may_come_before_the_inputs(any_gpu):
+    past, x = tensor("past", symbol("p")), tensor("x", symbol("n"))
+    graph = Graph([past, x], {"y": -(joined := ops.Concat((past, x), 0)), "next": joined})
+    session = nncomp.compile(graph, "cuda", state={"past": "next"}).load().session()
+    session(np.ones(3, "f4"))
+    assert session(np.zeros(1, "f4")).tolist() == [-1, -1, -1, 0]
+
+
 def test_a_state_with_two_buffers_starts_as_zeros(any_gpu):
     model, state, signal, axis, zeros = causal_convolution()
     session = nncomp.compile(model, "cuda", state=state).load().session()

@@ -53,8 +53,10 @@ def _entry(function: Function, checks: list[Message]) -> dict[str, Any]:
         left = dataclasses.asdict(each.left) if isinstance(each.left, Axis) else formula(each.left)
         conditions.append([left, each.relation, formula(each.right), len(checks)])
         checks.append(each.message)
+    sources = symbol_sources(function)
+    order = function.kernels[0].symbols if function.kernels else sources  # all take the same
     return {
-        "symbols": [[s.name, at.input, at.axis] for s, at in symbol_sources(function).items()],
+        "symbols": [[s.name, sources[s].input, sources[s].axis] for s in order],
         "requirements": conditions,
         "output_shapes": [list(map(formula, x.shape)) for x in function.outputs.values()],
         "slots": [["max", *map(formula, tenants)] for tenants in function.slots],

@@ -154,23 +154,24 @@ class GpuExecutable:
 
     def _complete(self, call: Call, graph: int) -> None:
         self._launch(call, graph, self._stream)
-        self.card.call("cuStreamSynchronize", self._stream)
-        self._is_pending = False
-        if self._errors[0]:
-            number, *values = self._errors
-            try:
-                self._undo(call)
-            finally:
-                self._errors[:] = [0] * 5
-            raise InputError(check_message(self.variant["checks"][number - 1], values))
+        try:
+            self.card.call("cuStreamSynchronize", self._stream)
+            self._is_pending = False
+            if self._errors[0]:
+                number, *values = self._errors
+                raise InputError(check_message(self.variant["checks"][number - 1], values))
+        except (InputError, KeyboardInterrupt):
+            self._undo(call)
+            self._errors[:] = [0] * 5
+            raise
 
     def _undo(self, call: Call) -> None:
         """Kernels go on after a check has failed, so all have overwritten their part of a state."""
         if call.function.get("undoing"):
             graph, _ = self._record(call, "undoing")
             self.card.call("cuGraphLaunch", graph, self._stream)
-            self.card.call("cuStreamSynchronize", self._stream)
-            self.card.call("cuGraphExecDestroy", graph)
+            self.card.call("cuGraphExecDestroy", graph)  # the driver lets it finish
+        self.card.call("cuStreamSynchronize", self._stream)
 
     def _drop_arena(self) -> None:
         self.settle()
