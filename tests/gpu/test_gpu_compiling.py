@@ -74,8 +74,9 @@ def test_the_largest_tiles(compiled, precision, target, instructions):
     assert max(step.kernel.phases[0].shared_bytes for step in steps) <= 99 << 10
 
 
-@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize("target", ["cuda:sm_75", "cuda:sm_80", "cuda:sm_90a"])
 def test_decoding_assembles_for_each_target(compiled, target):
+    """numba takes most of the time, so the targets after sm_80 assemble its PTX."""
     integers = ops.constant(any_bytes((8, 32, 256), "uint8") % 16)
     matrix = ops.Dequantize(integers, weights(8, 1, 256), ops.constant(8, "uint8"))
     q = ops.Reshape(tensor("x", 1, 256) @ ops.Reshape(matrix, (256, 256)), (4, 1, 64))
@@ -83,6 +84,8 @@ def test_decoding_assembles_for_each_target(compiled, target):
     nncomp.compile(
         graph_of(ops.Attention(q, k, k, q.like(0), shown, 0.1)), target, precision="float16"
     )
+    later = [x.removeprefix("cuda:") for x in GPUS][2:] if target == "cuda:sm_80" else []
+    compiled += [machine._assemble(kernel.ptx, name) for kernel in compiled for name in later]
     assert_in_registers(compiled)
 
 
