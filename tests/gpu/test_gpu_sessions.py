@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import onnx
 import pytest
 from streaming import CACHE, causal_convolution, counter
 from support import (
@@ -111,6 +112,33 @@ def test_one_graph_generates_the_cpus_tokens(any_gpu):
     assert tokens == expected_tokens
     assert_close(scores, expected)
     assert not any_gpu or recorded(any_gpu) == 1
+
+
+GROUPED = """<ir_version: 10, opset_import: ["": 18, "com.microsoft": 1]>
+g (float[1, n, 32] qkv, int64[1, total] mask, float[1, 1, p, 8] past_k, float[1, 1, p, 8] past_v)
+=> (y, next_k, next_v) <int64[1] one = {1}, int64 axis = {1}> {
+    counts = ReduceSum <keepdims = 0> (mask, one)
+    last = Sub (counts, one)
+    ends = Cast <to = 6> (last)
+    shape = Shape (mask)
+    length = Gather (shape, axis)
+    total = Cast <to = 6> (length)
+    y, next_k, next_v = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1>
+        (qkv, "", "", past_k, past_v, ends, total)
+}"""
+
+
+def test_group_query_attention_with_a_mask_that_grows(any_gpu):
+    model = onnx.parser.parse_model(GROUPED)
+    session = nncomp.compile(model, "cuda", state={"past_*": "next_*"}).load().session()
+    assert not any(use["swaps"] for use in session.module._variant["state_uses"])
+    past = dict.fromkeys(("past_k", "past_v"), np.zeros((1, 1, 0, 8), "f4"))
+    for new, total in ((2, 2), (1, 3), (1, 4)):
+        feeds = {"qkv": random_array((1, new, 32), seed=total), "mask": np.ones((1, total), int)}
+        y, past["past_k"], past["past_v"] = onnxruntime_outputs(model, feeds | past).values()
+        assert_close(session.run(feeds)["y"], y)
+    assert_close(session.state["past_k"], past["past_k"])
+    assert not any_gpu or recorded(any_gpu) == 2  # the prompt's, and one for the steps
 
 
 def on_card(*shape, dtype="int64"):

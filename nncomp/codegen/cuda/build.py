@@ -100,16 +100,16 @@ def _state_use(use: StateUse) -> dict[str, Any]:
 
 
 def _growing_symbols(function: Function) -> list[str]:
-    """Those that rise with an axis of a state that each call changes, such as a cache's length."""
-    axes = (
-        before
-        for use in function.states
-        if use.before and use.after
-        for before, after in zip(use.before.shape, use.after.shape)
-        if before != after
-    )
-    rising = (x for axis in axes for x, factor in dims.terms(axis) if factor > 0)
-    return sorted({s.name for x in rising for s in dims.symbols(dims.from_term(x, 1))})
+    """Those that rise with an axis of a state that calls change, such as a cache's length; or that
+    stretch it to a length, as a mask's does. Those that only add to it do not grow themselves."""
+    growing: list[dims.Dim] = []
+    for use in function.states:
+        axes = zip(use.before.shape, use.after.shape) if use.before and use.after else ()
+        for before, after in (pair for pair in axes if pair[0] != pair[1]):
+            growing += (dims.from_term(x, 1) for x, factor in dims.terms(before) if factor > 0)
+            if isinstance(call := dims.as_atom(after), dims.Call) and call.function == "max":
+                growing.append(after)
+    return sorted(symbol.name for symbol in dims.symbols(*growing))
 
 
 def _function(
