@@ -298,5 +298,9 @@ def _tuner(target: Target, tune: bool | str | os.PathLike[str]) -> Tuner:
     if not runs:
         raise InputError(f"tuning runs the code, and this machine cannot run {target.name}")
     cache = Path(tune) if isinstance(tune, str | os.PathLike) else default_cache()
-    build = back_end(target)
-    return Tuner(target, processor, cache, lambda program: build(program, target, (), None))
+    return Tuner(target, processor, cache, functools.partial(_build_alone, target))
+
+
+def _build_alone(target: Target, program: Program) -> Artifact:
+    with contextlib.closing(back_end(target)) as end:
+        return end.build(program, target, (), None)

@@ -91,7 +91,7 @@ def test_artifacts_export_if_they_hold_their_object_code(path, tmp_path):
 @each(stored("*.nnc", architecture="cuda"))
 def test_artifacts_for_a_gpu_run_from_their_ptx(emulated_gpu, monkeypatch, path):
     # In version 1's attention a thread updates its own scores, which the emulator takes for a race.
-    monkeypatch.setattr("emulator.memory.SharedMemory._any_since", lambda *_: False)
+    monkeypatch.setattr("emulator.memory.SharedMemory._any_since_barrier", lambda *_: False)
     emulated_gpu.capability, (image, scores) = (10, 0), example(path)
     assert_close(nncomp.load_module(path, verify=True)(image), scores)
 
