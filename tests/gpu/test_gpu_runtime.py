@@ -287,7 +287,8 @@ def test_tuning_keeps_the_tiling_that_the_card_runs_fastest(fake_driver, monkeyp
     def times(function, inputs):
         """Only the last candidate takes no time."""
         last = max(step["name"] for step in function.variant["steps"])
-        return np.cumsum([0, *(1e-3 + (x["name"] != last) for x in function.variant["steps"])])
+        spans = (1e-3 + (x["name"] != last) for x in function.variant["steps"])
+        return np.cumsum([0, *spans]), None
 
     monkeypatch.setattr(GpuFunction, "time_steps", times)
     graph, cache = graph_of(tensor("x", 64, 128) @ weights(128, 64)), tmp_path / "tuning.json"

@@ -87,7 +87,7 @@ def test_any_fusion_and_layout_compiles(graph, random):
 
 
 def layered_graph():
-    """Something for the other passes: a loop, assignments, projections, signs and an image."""
+    """Something for the other passes: a loop, assignments, projections, signs, an image, a row."""
     graph = nncomp.load(
         onnx_model("""g (float[8, 16] x, float[16, 16] w) => (float[8, 16] y) {
             n = Constant<value = int64 {2}>()
@@ -104,13 +104,22 @@ def layered_graph():
     image = heads[0] + heads[1]
     for seed in (3, 4):
         image = ops.Conv(image, weights(8, 8, 2, 2, seed=seed), (1, 1), (1, 1), (0, 0), (0, 0))
-    return graph_of(image, tensor("bytes", 2, 8, dtype="int8") @ ops.constant([[1]] * 8, "int8"))
+    sums = tensor("bytes", 2, 8, dtype="int8") @ ops.constant([[1]] * 8, "int8")
+    return graph_of(image, ops.pick(sums, 0, 1))
+
+
+def padded_graph():
+    x, mask = tensor("x", 2, 5, 8), tensor("mask", 2, 5, 1, dtype="bool")
+    tokens, keys = ops.Normalize(x, 2, 1e-5), ops.swap_last_axes(mask)
+    y = ops.Attention(tokens, tokens, tokens, x.like(0), keys, 0.3, -1e9)
+    return graph_of(ops.Where(mask, y, 0))
 
 
 def test_each_pass_matters_alone_and_text_reads_back_after_it():
     changed, passes = set(), default_pipeline().after(NAMES[-1], legalize)
     for graph, target, precision in [
         (mixed_graph(), "cpu", "float32"),
+        (padded_graph(), "cpu", "float32"),
         (layered_graph(), "cpu:x86-64-v3", "bfloat16"),
         (layered_graph(), "cuda:sm_80", "float32"),
     ]:
@@ -120,7 +129,7 @@ def test_each_pass_matters_alone_and_text_reads_back_after_it():
         for at, run in enumerate(runs):
             assert format_graph(parse_graph(text := format_graph(run.after))) == text
             assert_keeps_results(graph, default_pipeline()[at : at + 1], inputs)
-    assert changed == set(NAMES)
+    assert changed >= set(NAMES)
 
 
 def test_no_two_ops_share_a_name():

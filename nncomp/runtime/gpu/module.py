@@ -112,9 +112,10 @@ class GpuFunction(Function):
             for x in self.inputs
         }
 
-    def time_steps(self, inputs: Mapping[str, Any]) -> np.ndarray:
+    def time_steps(self, inputs: Mapping[str, Any]) -> tuple[np.ndarray, object]:
         with self._own_states():
-            return self._launch(self._executable.time_steps, *self._prepare(inputs))
+            sizes, tensors = self._prepare(inputs)
+            return self._launch(self._executable.time_steps, sizes, tensors), tensors
 
     def _own_states(self) -> contextlib.AbstractContextManager[Any]:
         self._executable.card.check_process()  # after a fork, nobody might release a lock
@@ -138,11 +139,14 @@ class GpuFunction(Function):
             if isinstance(memory, Allocation):
                 memory.lent[:] = [True]
         with self._executable.lock:
-            addresses = []
-            for number, memory in enumerate([*tensors, *buffers]):
-                if isinstance(memory, np.ndarray):
-                    uploads.append((address := self._staged[number].address, memory))
-                addresses.append(address if isinstance(memory, np.ndarray) else memory.address)
+            places = [
+                self._staged[number] if isinstance(x, np.ndarray) else x
+                for number, x in enumerate(tensors)
+            ]
+            uploads += (
+                (at.address, x) for at, x in zip(places, tensors) if isinstance(x, np.ndarray)
+            )
+            addresses = [x.address for x in places] + [x.address for x in buffers]
             if self._random and self._seed:
                 addresses.insert(len(self.inputs), self._seed.address)
                 uploads.append((self._seed.address, self._random.take()))
