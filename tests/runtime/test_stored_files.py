@@ -131,5 +131,5 @@ def test_a_tuning_cache(monkeypatch):
     folder = FIXTURES / "v1-one-target"
     (conv,) = (x for x in nncomp.load(folder / "graph.nnir").values if isinstance(x, ops.Conv))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    tuner = Tuner(resolve_target("cpu:x86-64-v2"), "znver4", folder / "tuning.json")
+    tuner = Tuner(resolve_target("cpu:x86-64-v2"), "znver4", folder / "tuning.json", build=None)
     assert tuner.choose(conv) == Choices(vectors=2, block_rows=1024, winograd=0)
