@@ -31,15 +31,11 @@ _SWIZZLE_PERIOD = 512  # elements
 
 def parameters(kernel: Kernel, sizes: Sequence[Symbol], in_memory: bool) -> dict[str, str]:
     """The type of each, with a star for a pointer. All have 64 bits."""
+    suffix, kind = ("_at", "int64*") if in_memory else ("", "int64")
     return {
         "errors": "int64*",
         "first_check": "int64",
-        **dict(
-            [
-                (f"size{n}_at", "int64*") if in_memory else (f"size{n}", "int64")
-                for n in range(len(sizes))
-            ]
-        ),
+        **{f"size{number}{suffix}": kind for number in range(len(sizes))},
         **{buffer.name: f"{storage_type(buffer.dtype)}*" for buffer in kernel.buffers},
     }
 

@@ -31,7 +31,7 @@ class BlockAttention(attention.ScheduledAttention):
     spans: tuple[Value, ...] = ()  # the mask's `KeySpans`, if they are worth finding
     tile: tuple[int, int] = 64, 64  # queries and keys
     stages: int = 2
-    pipeline: str = "plain"
+    pipeline: str = "plain"  # a key of `_BLOCKS`
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         return super().evaluate(*operands[:5])
@@ -91,9 +91,9 @@ def layouts(node: BlockAttention, target: Target, short: bool) -> list[dict[str,
     if node.arithmetic() == "float32":
         return [{"tile": (32, 32)}, {"tile": (16, 32)}]
     small = [{"tile": (64, keys)} for keys in (64, 32, 16)]
-    rows = dims.bounds(dims.product(node.shape[:-1]))[1]
+    blocks = dims.bounds(dims.product(node.shape[:-1]))[1] // 128
     is_long = not short and not dims.at_most(node.keys.shape[-2], _LONG)
-    if not is_long or rows < 128 * target.multiprocessors // 2 or "wgmma" not in target.extensions:
+    if not is_long or 2 * blocks < target.multiprocessors or "wgmma" not in target.extensions:
         return small
     return [
         {"tile": (128, 128), "stages": 3, "pipeline": "stagger"},

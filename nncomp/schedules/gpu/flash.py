@@ -63,15 +63,13 @@ class Block:
         self.first = first + split * share
         count = dims.minimum(share, end - self.first)
         with kernel.when(below(0, count)):
-            self.first, self.count = kernel.bind(self.first, self.steps), self._bound(count)
+            self.first = kernel.bind(self.first, self.steps)
+            self.count = kernel.bind(count - 1, self.steps) + 1
             self._take_steps()
         kernel.commit_copies()
         kernel.await_copies(0)  # with no keys, the queries are still on their way
         totals = map(kernel.let, self.softmax.totals)
         return [across_threads(kernel, Expr.__add__, x, self.outputs.sharing) for x in totals]
-
-    def _bound(self, count: Dim) -> Dim:
-        return self.kernel.bind(count - 1, self.steps) + 1
 
     def _find_spans(self) -> Spans:
         node, keys = self.node, self.key_count
