@@ -30,17 +30,23 @@ _ZEN = {
     "znver4": "cpu:x86-64-v4+avx512bf16+avx512vnni",
     "znver5": "cpu:x86-64-v4+avx512bf16+avx512vnni",
 }
+_AMPERE = "mma", "cp.async", "mma.bf16"
+_HOPPER = *_AMPERE, "griddepcontrol"
 GPUS = {
-    f"cuda:{name}": Gpu(f"cuda:{name}", multiprocessors, kilobytes << 10, ("mma", *extensions))
-    for name, multiprocessors, kilobytes, extensions in (
-        ("sm_80", 108, 163, ()),
-        ("sm_86", 82, 99, ()),
-        ("sm_87", 16, 163, ()),
-        ("sm_89", 128, 99, ()),
-        ("sm_90", 132, 227, ("griddepcontrol",)),
-        ("sm_90a", 132, 227, ("griddepcontrol", "wgmma")),
-        ("sm_100", 148, 227, ("griddepcontrol",)),
-        ("sm_120", 170, 99, ("griddepcontrol",)),
+    target.name: target
+    for target in (
+        Gpu("cuda:sm_75", 40, 63 << 10, ("mma",)),
+        Gpu("cuda:sm_80", 108, 163 << 10, _AMPERE),
+        Gpu("cuda:sm_86", 82, 99 << 10, _AMPERE),
+        Gpu("cuda:sm_87", 16, 163 << 10, _AMPERE),
+        Gpu("cuda:sm_89", 128, 99 << 10, _AMPERE),
+        Gpu("cuda:sm_90", 132, 227 << 10, _HOPPER),
+        Gpu("cuda:sm_90a", 132, 227 << 10, (*_HOPPER, "wgmma")),
+        Gpu("cuda:sm_100", 148, 227 << 10, _HOPPER),
+        Gpu("cuda:sm_103", 148, 227 << 10, _HOPPER),
+        Gpu("cuda:sm_110", 20, 227 << 10, _HOPPER),
+        Gpu("cuda:sm_120", 170, 99 << 10, _HOPPER),
+        Gpu("cuda:sm_121", 48, 99 << 10, _HOPPER),
     )
 }
 _LEVEL2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
@@ -80,14 +86,14 @@ def _named_cpu(name: str) -> Cpu:
 
 
 def _host_gpu() -> Target:
-    """The newest that this machine's first card can run."""
+    """The newest that this machine's first card can run, with that card's multiprocessors."""
     try:
         card = driver.card(0)
     except DeviceError as error:
         raise DeviceError(f"{error}. To compile without a GPU, name one: cuda:sm_90") from error
     if not (name := best_target(card.capability)):
         raise DeviceError(needs(card))
-    return GPUS[name]
+    return dataclasses.replace(GPUS[name], multiprocessors=card.multiprocessors)
 
 
 def _linux_offers_amx() -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 # The extensions that multiply several narrow pairs into each 32-bit lane, by the left operand's
 # type. On the right is the same type for floats, and int8 for both kinds of integer.
 DOT_EXTENSIONS = {
-    "bfloat16": ("avx512bf16", "bf16", "mma"),
+    "bfloat16": ("avx512bf16", "bf16", "mma.bf16"),
     "float16": ("mma",),
     "uint8": ("avx512vnni", "avxvnni", "i8mm"),
     "int8": ("dotprod",),
@@ -27,6 +27,8 @@ class Target:
     has_loops = True  # whose number of iterations is known only at run time
     has_computed_sizes = True  # which a step defines, after the call has begun
     has_costly_launches = False  # so that one more kernel costs more than some repeated work
+    unpacks_for_dots = False  # whether its 16-bit products can read weights of 4 or 8 bits
+    packs_by_rows = True  # whether the layout of weights depends on the rows that they meet
     has_fast_float64 = True
     has_exact_libm = True  # whose powers and logarithms are exact where the result can be
     has_spare_adders = False  # two vector adders that run beside the two FMA units
@@ -44,7 +46,12 @@ class Target:
         return divmod(int(self.name.removeprefix("cuda:sm_").removesuffix("a")), 10)
 
     @property
-    def takes_turns(self) -> bool:
+    def block_shared_bytes(self) -> int:
+        """The most for one block. Only code with `wgmma` is sure to meet a card with over 99 kB."""
+        return self.shared_bytes if "wgmma" in self.extensions else min(self.shared_bytes, 99 << 10)
+
+    @property
+    def has_dependent_launch(self) -> bool:
         """Whether a GPU's kernel may start while the one before it runs."""
         return "griddepcontrol" in self.extensions
 
@@ -61,7 +68,9 @@ class Target:
 
     def has_matrix_unit(self, dtype: str) -> bool:
         """Whether tensor cores or AMX multiply this type."""
-        return self.dot_extension(dtype) == "mma" or self.matrix_extension(dtype) is not None
+        return self.dot_extension(dtype) in ("mma", "mma.bf16") or bool(
+            self.matrix_extension(dtype)
+        )
 
 
 @dataclass(frozen=True)
@@ -92,5 +101,6 @@ class Gpu(Target):
     extensions: tuple[str, ...]
 
     architecture, vector_bits = "cuda", 128
-    is_gpu = has_costly_launches = True
-    has_loops = has_computed_sizes = has_fast_float64 = has_exact_libm = False
+    is_gpu = has_costly_launches = unpacks_for_dots = True
+    packs_by_rows = has_loops = has_computed_sizes = False
+    has_fast_float64 = has_exact_libm = False

@@ -72,7 +72,7 @@ def select_schedules(graph: Graph, *own: Extension) -> Graph:
         def apply(node: Value) -> Value | None:
             if type(node) is not op or not takes_schedule(node, target):
                 return None
-            if weights_size(node) in shared_sizes:
+            if target.packs_by_rows and weights_size(node) in shared_sizes:
                 return for_any_size(node, lambda general: schedule(general, target, choose(node)))
             return schedule(node, target, choose(node))
 

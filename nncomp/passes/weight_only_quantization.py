@@ -54,7 +54,8 @@ def keep_weights_quantized(node: ops.MatMul) -> Value | None:
     """Where the target unpacks them as it goes, and has no faster arithmetic for the precision."""
     target, precision, (left, right) = current_target(), current_settings().precision, node.operands
     left, rounding = (left.x, left.block) if isinstance(left, ops.RoundToInt8) else (left, 0)
-    gains = not target.dot_extension(precision) and dims.at_most(FEWEST_WEIGHTS, right.type.size)
+    faster = target.dot_extension(precision) and not target.unpacks_for_dots
+    gains = not faster and dims.at_most(FEWEST_WEIGHTS, right.type.size)
     if not has_schedule(QuantizedMatMul, target) or not (rounding or gains) or right.rank != 2:
         return None
     if node.dtype == "float64" or 0 in right.shape or not (found := _matrices(right)):

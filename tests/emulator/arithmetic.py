@@ -2,6 +2,7 @@
 is fused with a sum only in `fma`; the assembler may fuse more."""
 
 import ctypes
+import functools
 import operator
 
 import numpy as np
@@ -165,6 +166,18 @@ def permute_bytes(frame, instruction):
     frame.write(target, np.where(nibbles & 8, picked >> 7, picked).view(np.uint32)[:, 0])
 
 
+def look_up_bits(frame, instruction):
+    """`lop3`: each bit of the result is the bit of a table that the three operands' bits number."""
+    target, *operands, table = instruction.operands
+    a, b, c = (frame.read(operand, TYPES["u32"]) for operand in operands)
+    terms = (
+        (a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c)
+        for n in range(8)
+        if int(table, 0) >> n & 1
+    )
+    frame.write(target, functools.reduce(operator.or_, terms))
+
+
 def compare(frame, instruction):
     (target, *operands), (relation, _) = instruction.operands, instruction.modifiers
     a, b = (frame.read(operand, instruction.types[0]) for operand in operands)
@@ -208,6 +221,7 @@ INSTRUCTIONS = dict.fromkeys(_FLOATS | _INTEGERS, compute) | {
     "shr": shift,
     "bfe": extract_bits,
     "bfi": insert_bits,
+    "lop3": look_up_bits,
     "prmt": permute_bytes,
     "setp": compare,
     "selp": select,

@@ -35,7 +35,8 @@ def _run(functions, frame):
     while waiting:
         at = next((x for x in sorted(waiting) if _can_run(body[x], waiting[x], frame)), None)
         if at is None:
-            raise Fault(f"only some of the threads reach {body[min(waiting)].text}")
+            waiting = _after_meeting(functions, frame, waiting)
+            continue
         instruction, here = body[at], waiting.pop(at)
         frame.active = _guarded(frame, instruction.guard, here)
         if instruction.name in ("bra", "ret"):
@@ -47,7 +48,25 @@ def _run(functions, frame):
         _join(waiting, at + 1, here)
 
 
+def _after_meeting(functions, frame, waiting):
+    """Unlike `bar`, `barrier` lets a block's threads meet from different places."""
+    body, per_block = frame.function.body, frame.threads.per_block
+    places = [at for at in waiting if body[at].name == "barrier" and not body[at].guard]
+    arrived = sum((waiting[at] for at in places), np.zeros(frame.threads.count, bool))
+    frame.active = arrived.reshape(-1, per_block).all(1).repeat(per_block)
+    if not frame.active.any():
+        raise Fault(f"only some of the threads reach {body[min(waiting)].text}")
+    _execute(functions, frame, body[places[0]])
+    moved = {}
+    for at, here in waiting.items():
+        _join(moved, at, here & ~frame.active)
+        _join(moved, at + 1, here & frame.active)
+    return moved
+
+
 def _can_run(instruction, here, frame):
+    if instruction.name == "barrier":
+        return False
     size = frame.threads.per_block if instruction.name == "bar" else _TOGETHER.get(instruction.name)
     return not size or (here.reshape(-1, size) == here[::size, None]).all()
 

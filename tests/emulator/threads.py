@@ -14,7 +14,7 @@ class Threads:
         self.count, self.per_block = len(blocks) * per_block, per_block
         self.block, number = np.divmod(np.arange(self.count), per_block)
         self.special = {"%tid.x": number, "%ctaid.x": np.array(blocks)[self.block]}
-        self.memory, self.shared = memory, SharedMemory(len(blocks), shared_bytes)
+        self.memory, self.shared = memory, SharedMemory(self.block, shared_bytes)
         self.copies, self.products = Outstanding(self.count), Outstanding(self.count)
         self.early = np.zeros(self.count, bool)  # the kernel before may still be running
 
@@ -28,10 +28,10 @@ class Frame:
         self.active = np.ones(threads.count, bool)
         self.values = {}  # never changed in place; one element stands for all threads
         self.local, self.carry = LocalMemory(threads.count, function.local_bytes), 0
-        self.busy = set()  # registers that a wgmma is still writing
+        self.busy = {}  # for a register, how many wgmmas of each thread are still using it
 
     def read(self, operand, dtype):
-        if operand in self.busy:
+        if operand in self.busy and self.busy[operand][self.active].any():
             raise Fault(f"{operand} is used before its wgmma has been awaited")
         if (bits := self.values.get(operand)) is not None:
             return reinterpreted(bits, dtype)

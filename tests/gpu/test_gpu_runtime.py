@@ -3,13 +3,15 @@
 import concurrent.futures
 import ctypes
 import gc
+import json
+import math
 import os
 import pickle
 import re
 
 import numpy as np
 import pytest
-from support import assert_close, graph_of, random_array, tensor, weights
+from support import assert_close, assert_compiles, graph_of, random_array, tensor, weights
 
 import nncomp
 from nncomp import NncompError, runtime
@@ -17,8 +19,10 @@ from nncomp.ir import ops, symbol
 from nncomp.runtime import dlpack
 from nncomp.runtime.dtypes import DTYPE_NAMES
 from nncomp.runtime.gpu import compatibility, driver, executable
+from nncomp.runtime.gpu.module import GpuFunction
+from nncomp.schedules.choices import Choices
 from nncomp.schedules.gpu import tiling
-from nncomp.targets import GPUS
+from nncomp.targets import GPUS, resolve_target
 
 X = random_array(8)
 
@@ -98,7 +102,10 @@ def test_a_read_only_tensor_is_never_written(any_gpu):
 def test_use_after_a_fork(fake_driver, monkeypatch):
     module, there = doubler().load(), runtime.array(X, "cuda")
     module(there)
-    with monkeypatch.context() as patch, module._lock:  # as if another thread had been running it
+    with (
+        monkeypatch.context() as patch,
+        module._executable.lock,
+    ):  # as if another thread had been running it
         patch.setattr(os, "getpid", lambda: -1)
         for use in (lambda: module(there), there.numpy, doubler("cuda:sm_80").load):
             with pytest.raises(NncompError, match="before this process was forked"):
@@ -106,7 +113,7 @@ def test_use_after_a_fork(fake_driver, monkeypatch):
 
 
 def test_an_arena_that_is_no_longer_needed_goes_back(fake_driver, monkeypatch):
-    monkeypatch.setattr("nncomp.codegen.cuda.simulator.launch", lambda *_: None)
+    monkeypatch.setattr("simulator.launch", lambda *_: None)
     monkeypatch.setattr(executable, "_KEEP_SECONDS", 0)
     hidden = ops.Tanh(tensor("x", symbol("n"), 8) @ weights(8, 512))
     module, sizes = nncomp.compile(graph_of(hidden @ weights(512, 8)), "cuda").load(), []
@@ -134,7 +141,7 @@ def test_graphs_are_bounded_and_everything_is_released(fake_driver):
     module = doubler().load()
     for length in range(40):
         assert_close(module(np.ones(length, np.float32)), np.full(length, 2, np.float32))
-    assert len(fake_driver.objects) == 32 + 2  # and the stream, and the code
+    assert len(fake_driver.objects) == 32 + 3  # and the stream, an event and the code
     del module
     gc.collect()
     assert not fake_driver.objects
@@ -247,7 +254,7 @@ def test_a_variant_must_fit_the_shared_memory(fake_driver):
 
 @pytest.mark.parametrize(
     ("capability", "advice"),
-    [((7, 5), "needs 8.0 or later"), ((10, 3), "needs cuda:sm_100"), ((12, 1), "cuda:sm_120")],
+    [((7, 0), "needs 7.5 or later"), ((7, 5), "needs cuda:sm_75"), ((12, 2), "cuda:sm_121")],
 )
 def test_advice_names_a_target_that_exists(fake_driver, capability, advice):
     assert set(compatibility.TARGETS) == set(GPUS)
@@ -264,12 +271,40 @@ def test_a_newer_card_compiles_the_ptx(real_gpu):
 @pytest.mark.parametrize(("rows", "sharing"), [(5, 1), (132 * 32 + 1, 2)])
 def test_early_blocks_cannot_crowd_a_multiprocessor(fake_driver, monkeypatch, rows, sharing):
     monkeypatch.setattr(tiling, "choose", lambda *_: ((32, 32, 32), 1, 2))
-    monkeypatch.setattr("nncomp.codegen.cuda.simulator.launch", lambda *_: None)
+    monkeypatch.setattr("simulator.launch", lambda *_: None)
     fake_driver.capability = (9, 0)
     graph = graph_of(tensor("x", symbol("n"), 32) @ weights(32, 32))
     nncomp.compile(graph, "cuda").load()(random_array((rows, 32)))
     ((_, _, shared_bytes),) = fake_driver.launches
     assert (228 << 10) // (shared_bytes + 1024) == sharing  # a card keeps 1 kB for each block
+
+
+def test_tiles_are_for_the_card_that_is_there(fake_driver):
+    assert resolve_target("cuda").multiprocessors == 132 != GPUS["cuda:sm_80"].multiprocessors
+
+
+def test_tuning_keeps_the_tiling_that_the_card_runs_fastest(fake_driver, monkeypatch, tmp_path):
+    def times(function, inputs):
+        """Only the last candidate takes no time."""
+        last = max(step["name"] for step in function.variant["steps"])
+        spans = (1e-3 + (x["name"] != last) for x in function.variant["steps"])
+        return np.cumsum([0, *spans]), None
+
+    monkeypatch.setattr(GpuFunction, "time_steps", times)
+    graph, cache = graph_of(tensor("x", 64, 128) @ weights(128, 64)), tmp_path / "tuning.json"
+    tuned = nncomp.compile(graph, "cuda", tune=cache)._manifest["variants"][0]
+    ((entry,),) = (x.values() for x in json.loads(cache.read_text())["cpus"].values())
+    last = tiling.Product(1, 64, 64, 128, "float32", False, resolve_target("cuda")).ranked(True)[7]
+    assert Choices(**entry) == last.choices
+    assert tuned["launches"][0]["blocks"] == 64 * 64 // math.prod(last.tile[:2]) * last.splits
+    with pytest.raises(NncompError, match="cannot run cuda:sm_90"):
+        nncomp.compile(graph, "cuda:sm_90", tune=cache)
+
+
+@pytest.mark.gpu
+def test_tuning_on_a_card(hardware, tmp_path):
+    graph = graph_of(tensor("x", 200, 512) @ weights(512, 300))
+    assert_compiles(graph, target="cuda", tune=tmp_path / "tuning.json")
 
 
 def test_no_card(fake_driver):

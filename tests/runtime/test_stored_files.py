@@ -91,7 +91,7 @@ def test_artifacts_export_if_they_hold_their_object_code(path, tmp_path):
 @each(stored("*.nnc", architecture="cuda"))
 def test_artifacts_for_a_gpu_run_from_their_ptx(emulated_gpu, monkeypatch, path):
     # In version 1's attention a thread updates its own scores, which the emulator takes for a race.
-    monkeypatch.setattr("emulator.memory.SharedMemory._any_since", lambda *_: False)
+    monkeypatch.setattr("emulator.memory.SharedMemory._any_since_barrier", lambda *_: False)
     emulated_gpu.capability, (image, scores) = (10, 0), example(path)
     assert_close(nncomp.load_module(path, verify=True)(image), scores)
 
@@ -131,5 +131,5 @@ def test_a_tuning_cache(monkeypatch):
     folder = FIXTURES / "v1-one-target"
     (conv,) = (x for x in nncomp.load(folder / "graph.nnir").values if isinstance(x, ops.Conv))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    tuner = Tuner(resolve_target("cpu:x86-64-v2"), "znver4", folder / "tuning.json")
+    tuner = Tuner(resolve_target("cpu:x86-64-v2"), "znver4", folder / "tuning.json", build=None)
     assert tuner.choose(conv) == Choices(vectors=2, block_rows=1024, winograd=0)

@@ -1,5 +1,6 @@
 """What generated source calls, as numba intrinsics. `simulator` has the same names in NumPy."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -130,6 +131,48 @@ pairs_to_float16, pairs_to_bfloat16 = _pair_conversion("f16"), _pair_conversion(
 
 
 @intrinsic
+def as_words(_: Any, halves: Any) -> Any:
+    """Each two 16-bit lanes as one of 32 bits."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        lanes, words = lanes_of(builder, args[0]), []
+        for pair in zip(lanes[::2], lanes[1::2]):
+            both = ir.VectorType(ir.IntType(16), 2)(ir.Undefined)
+            for number, half in enumerate(pair):
+                both = builder.insert_element(both, half, INT32(number))
+            words.append(builder.bitcast(both, INT32))
+        return packed(context, builder, signature, words)
+
+    return types.UniTuple(types.int32, halves.count // 2)(halves), generate
+
+
+def _unpacker(width: int) -> Any:
+    """A conversion runs at an eighth of the speed of a sum. So each integer stays where it is in
+    its half of the word, under the exponent that makes its lowest bit worth 1."""
+
+    @intrinsic
+    def unpack(_: Any, words: Any, zero: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+            floats = []
+            for word, start in itertools.product(lanes_of(builder, args[0]), range(0, 32, width)):
+                half, shift = builder.lshr(word, INT32(start // 16 * 16)), start % 16
+                operands = half, INT32(2**width - 1 << shift), INT32(127 + 23 - shift << 23)
+                text = "lop3.b32 $0, $1, $2, $3, 0xEA;"  # (a & b) | c
+                (bits,) = assembly(builder, text, "=r,r,r,r", [INT32], *operands)
+                offset = builder.fadd(args[1], FLOAT(2.0 ** (23 - shift)))
+                floats.append(builder.fsub(builder.bitcast(bits, FLOAT), offset))
+            return packed(context, builder, signature, floats)
+
+        count = words.count if isinstance(words, types.UniTuple) else 1
+        return types.UniTuple(types.float32, count * 32 // width)(words, types.float32), generate
+
+    return unpack
+
+
+unpack_4, unpack_8 = _unpacker(4), _unpacker(8)
+
+
+@intrinsic
 def from_bfloat16(_: Any, x: Any) -> Any:
     def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
         return builder.bitcast(builder.shl(builder.zext(args[0], INT32), INT32(16)), FLOAT)
@@ -157,20 +200,26 @@ def shared_memory(_: Any, start: Any, like: Any) -> Any:
     return types.CPointer(like)(types.int32, like), generate
 
 
+def load_if(builder: ir.IRBuilder, args: Any, kind: ir.Type, alignment: int) -> ir.Value:
+    """Aligned neighbours as one access, or zeros without any."""
+    pointer, offset, wanted = args
+    before = builder.block
+    with builder.if_then(wanted):
+        address = builder.bitcast(element_address(builder, pointer, offset), kind.as_pointer())
+        loaded = builder.load(address, align=alignment)
+    merged = builder.phi(kind)
+    merged.add_incoming(loaded, loaded.parent)
+    merged.add_incoming(kind(None), before)
+    return merged
+
+
 def _loader(count: int) -> Any:
     @intrinsic
     def load(_: Any, pointer: Any, offset: Any, wanted: Any) -> Any:
-        """Aligned neighbours as one access, or zeros without any."""
-
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-            element, before = args[0].type.pointee, builder.block
+            element = args[0].type.pointee
             kind = ir.VectorType(element, count) if count > 1 else element
-            with builder.if_then(args[2]):
-                address = builder.bitcast(element_address(builder, *args[:2]), kind.as_pointer())
-                loaded = builder.load(address, align=count * pointer.dtype.bitwidth // 8)
-            merged = builder.phi(kind)
-            merged.add_incoming(loaded, loaded.parent)
-            merged.add_incoming(kind(None), before)
+            merged = load_if(builder, args, kind, count * pointer.dtype.bitwidth // 8)
             if count == 1:
                 return merged
             lanes = [builder.extract_element(merged, INT32(number)) for number in range(count)]
@@ -243,25 +292,33 @@ def prefetch(_: Any, pointer: Any, offset: Any, size: Any) -> Any:
     return types.none(pointer, types.int32, types.int32), generate
 
 
+meet = statement("barrier.sync 0;")
 commit_copies = statement("cp.async.commit_group;")
-take_turn = statement("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+follow_launch = statement("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 
 
 # Warps
+
+_BY_NUMBER, _BUTTERFLY = 0, 3  # NVVM's modes of a shuffle
+
+
+def _shuffled(builder: ir.IRBuilder, mode: int, value: ir.Value, operand: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(ir.LiteralStructType([INT32, ir.IntType(1)]), [INT32] * 5)
+    function = builder.module.declare_intrinsic("llvm.nvvm.shfl.sync", [INT32], kind)
+    word = builder.bitcast(value, INT32)
+    result = builder.call(function, [INT32(-1), INT32(mode), word, operand, INT32(31)])
+    return builder.bitcast(builder.extract_value(result, 0), value.type)
 
 
 @intrinsic
 def shuffle(_: Any, value: Any, distance: Any) -> Any:
     """The value of the thread whose number differs from this one's by the bits of `distance`."""
+    return value(value, types.int32), lambda _, b, __, args: _shuffled(b, _BUTTERFLY, *args)
 
-    def generate(_: Any, builder: ir.IRBuilder, __: Any, args: Any) -> ir.Value:
-        kind = ir.FunctionType(ir.LiteralStructType([INT32, ir.IntType(1)]), [INT32] * 5)
-        function = builder.module.declare_intrinsic("llvm.nvvm.shfl.sync", [INT32], kind)
-        butterfly, word = INT32(3), builder.bitcast(args[0], INT32)
-        result = builder.call(function, [INT32(-1), butterfly, word, args[1], INT32(31)])
-        return builder.bitcast(builder.extract_value(result, 0), FLOAT)
 
-    return types.float32(types.float32, types.int32), generate
+@intrinsic
+def uniform(_: Any, value: Any) -> Any:
+    return value(value), lambda _, b, __, args: _shuffled(b, _BY_NUMBER, args[0], INT32(0))
 
 
 NAMESPACE: dict[str, Any] = {

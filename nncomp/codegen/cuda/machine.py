@@ -16,7 +16,7 @@ from numba import cuda
 from numba.cuda import types
 
 from nncomp.codegen.cache import KernelCache
-from nncomp.codegen.cuda import device, tensor_cores
+from nncomp.codegen.cuda import device, tensor_cores, turing
 from nncomp.files import scratch_folder
 from nncomp.ir.kernel.statements import Phase
 from nncomp.ir.target import Target
@@ -66,6 +66,8 @@ def _compile(
     source: str, name: str, parameters: Mapping[str, str], phase: Phase, target: Target
 ) -> Compiled:
     namespace = device.NAMESPACE | tensor_cores.NAMESPACE | {"__name__": "nncomp_kernel"}
+    if "cp.async" not in target.extensions:
+        namespace |= turing.NAMESPACE
     exec(_in_short_blocks(source), namespace)  # no text from a model is in it
     signature = types.void(
         *(

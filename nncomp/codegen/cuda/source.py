@@ -20,7 +20,7 @@ from nncomp.ir.kernel.statements import Phase, Statement
 from nncomp.ir.ops.kinds import COMBINERS
 from nncomp.ir.types import FLOATS, INTEGERS, bits, computed_as
 
-_WHOLE = ("mma", "wgmma", "await_product", "shuffle")  # primitives that take all lanes at once
+_WHOLE = ("mma", "wgmma", "await_product", "shuffle", "unpack")  # they take all lanes at once
 _OPERATORS = {
     "add": "operator.add", "sub": "operator.sub", "mul": "operator.mul", "neg": "operator.neg",
     "div": "operator.truediv", "equal": "operator.eq", "less": "operator.lt",
@@ -29,24 +29,35 @@ _OPERATORS = {
 _SWIZZLE_PERIOD = 512  # elements
 
 
-def parameters(kernel: Kernel, sizes: Sequence[Symbol]) -> dict[str, str]:
+def parameters(kernel: Kernel, sizes: Sequence[Symbol], in_memory: bool) -> dict[str, str]:
     """The type of each, with a star for a pointer. All have 64 bits."""
+    suffix, kind = ("_at", "int64*") if in_memory else ("", "int64")
     return {
         "errors": "int64*",
         "first_check": "int64",
-        **{f"size{number}": "int64" for number in range(len(sizes))},
+        **{f"size{number}{suffix}": kind for number in range(len(sizes))},
         **{buffer.name: f"{storage_type(buffer.dtype)}*" for buffer in kernel.buffers},
     }
 
 
-def function_source(name: str, kernel: Kernel, phase: Phase, sizes: Sequence[Symbol]) -> str:
+def function_source(
+    name: str, kernel: Kernel, phase: Phase, sizes: Sequence[Symbol], in_memory: bool = False
+) -> str:
+    """With the sizes `in_memory`, one launch serves many, and has blocks enough for the largest."""
     if not phase.thread:
         raise statements.unsupported("tasks without blocks of threads", "CUDA")
     indices = Indices(sizes)
     indices.define(phase.tasks.counter, ["cuda.blockIdx.x"])
     indices.define(phase.thread, ["cuda.threadIdx.x"])
+    if in_memory:
+        indices.lines[:0] = (f"size{n} = load1(size{n}_at, 0, True)" for n in range(len(sizes)))
+    if in_memory and dims.symbols(phase.tasks.extent):
+        with indices.block(f"if {phase.tasks.counter.name} >= {indices.text(phase.tasks.extent)}"):
+            waits = (x for x in phase.tasks.body if x == statements.Synchronize("follow_launch"))
+            _Printer(indices).statements(list(waits))
+            indices.lines.append("return")
     _Printer(indices).statements(phase.tasks.body)
-    heading = f"def {name}({', '.join(parameters(kernel, sizes))}):"
+    heading = f"def {name}({', '.join(parameters(kernel, sizes, in_memory))}):"
     return "\n    ".join([heading, *indices.lines]) + "\n"
 
 
@@ -203,6 +214,9 @@ class _Printer:
         if name.partition(".")[0] in _WHOLE:
             whole = (self._tuples.packed(self._value(x, x.lanes)) for x in operands)
             return self._tuples.call(f"{name.replace('.', '_')}({', '.join(whole)})", expr.lanes)
+        if name == "bitcast" and expr.lanes < operands[0].lanes:
+            halves = self._tuples.packed(self._value(operands[0], operands[0].lanes))
+            return self._tuples.call(f"as_words({halves})", expr.lanes)
         if name in ("cast", "truncate"):
             return self._tuples.converted(self._value(operands[0], expr.lanes), source, expr.dtype)
         if expr.lanes > 1 and source in FLOATS and name != "bitcast":

@@ -52,11 +52,12 @@ class Synchronize:
     """On a GPU, one of these.
 
     barrier: of the block.
+    meet: likewise, but its warps may come to it at different places in the code.
     commit_copies: make a group of those started so far.
     await_copies: until at most `pending` of this thread's groups have not landed.
     await_products: likewise for `wgmma`, so that the earlier products' tiles may be reused.
     publish: let `wgmma` see this thread's writes to shared memory, after the next barrier.
-    take_turn: wait for the kernel before to end, and let the next one start and wait likewise.
+    follow_launch: wait for the kernel before to end, and let the next one start and wait likewise.
     """
 
     what: str

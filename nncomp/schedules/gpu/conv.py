@@ -20,7 +20,7 @@ def implicit_gemm_conv(node: ops.Conv, target: Target, choices: Choices) -> Valu
     has_zero_point = isinstance(x, ops.Pad) and ops.scalar(x.fill) != 0
     x = x if x is given and not has_zero_point else ops.Store(x)
     patches, weights = products.conv_as_product(node, ops.pad(x, node.before, node.after), weights)
-    return products.as_image(node, matmul.product(patches, weights, target))
+    return products.as_image(node, matmul.product(patches, weights, target, choices))
 
 
 def _has_thin_pixels(node: ops.Conv, unit: int) -> bool:

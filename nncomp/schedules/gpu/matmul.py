@@ -9,14 +9,17 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Mask, below, both
 from nncomp.ir.ops.kinds import broadcast_index, broadcast_shapes, multiply_arrays
+from nncomp.ir.ops.quantized import QuantizedMatMul
 from nncomp.ir.target import Target
-from nncomp.ir.types import INT8S, TensorType
+from nncomp.ir.types import HALVES, INT8S, TensorType
 from nncomp.ir.value import Value
 from nncomp.schedules import products
 from nncomp.schedules.choices import Choices
-from nncomp.schedules.gpu import tiling
+from nncomp.schedules.gpu import gemv, quantized, tiling
 from nncomp.schedules.gpu.accumulators import Accumulator, accumulator_for
 from nncomp.schedules.gpu.tiles import Tile, per_copy
+
+_ALTERNATIVES = 7
 
 
 class BlockMatMul(ops.Scheduled):
@@ -32,6 +35,7 @@ class BlockMatMul(ops.Scheduled):
     tile: tuple[int, int, int]  # rows, columns and depth
     splits: int
     stages: int = 3  # tiles in shared memory: one being multiplied, and the others on their way
+    by_column: bool = False  # whether `right` lies along K in memory
 
     @property
     def matrix(self) -> Value:
@@ -46,7 +50,7 @@ class BlockMatMul(ops.Scheduled):
     @property
     def transposed(self) -> bool:
         """Whether the rows of the right tiles run along the depth."""
-        return self.right.dtype in INT8S
+        return self.by_column or self.right.dtype in INT8S
 
     def infer(self) -> TensorType:
         *batch, rows, _ = self.matrix.shape
@@ -67,13 +71,18 @@ class BlockMatMul(ops.Scheduled):
         return self.left.rank - 1, self.right.rank - 1 - self.transposed
 
     def inlined_operands(self) -> Sequence[Value]:
-        return (self.left,)
+        return self.operands if _is_packed(self.right) else (self.left,)
 
     def arithmetic(self) -> str:
         return self.left.dtype
 
     def flops(self) -> Dim:
         return 2 * dims.product(self.shape[1:]) * self.right.shape[-2]
+
+    def alternatives(self, target: Target) -> list[Choices]:
+        """What tuning might choose instead: those that the model ranks next."""
+        ranked = tiling.ranked(self.matrix, self.right, target, self.by_column)
+        return [candidate.choices for candidate in ranked[1 : 1 + _ALTERNATIVES]]
 
     def emit(self, kernel: KernelBuilder) -> None:
         (*outer, rows, columns), (height, width, _) = self.shape, self.tile
@@ -86,12 +95,7 @@ class BlockMatMul(ops.Scheduled):
             corner = (*index[:-2], down * height, across * width)
             sums = kind(kernel, thread, (height, width), self.transposed)
             self._multiply(kernel, thread, corner, sums)
-            # Through shared memory, so that stores are coalesced and the epilogue is there once.
-            staged = Tile.for_results(kernel, height, width, self.dtype)
-            for number, row in enumerate(sums.rows):
-                staged.write(row, sums.columns, sums.row(number))
-            kernel.barrier()
-            staged.drain(thread, corner, self.shape)
+            sums.store(corner[:-1], self.shape, sums.by_row(), corner[-1])
 
     def _multiply(
         self, kernel: KernelBuilder, thread: Dim, corner: Shape, sums: Accumulator
@@ -144,21 +148,35 @@ class BlockMatMul(ops.Scheduled):
     def _starts_early(self, kernel: KernelBuilder) -> bool:
         """Whether all blocks can fetch their weights while the kernel before this one runs."""
         blocks, target = dims.typical(kernel.phases[-1].tasks.extent), kernel.target
-        at_once = target.takes_turns and blocks <= target.multiprocessors
-        return at_once and isinstance(self.right, ops.Constant)
+        at_once = target.has_dependent_launch and blocks <= target.multiprocessors
+        return at_once and self.right.follows_from_constants
 
 
 def _flattened(left: Value, right: Value) -> Value:
     return ops.reshape(left, (*left.shape[: right.rank - 1], right.shape[-2]))
 
 
-def product(left: Value, right: Value, target: Target) -> Value:
-    columns, vector = right.shape[-1], per_copy(right.dtype)
-    if right.follows_from_constants:
-        right = ops.Store(ops.pad(right, [0], [-columns % vector]))  # rows of whole copies
-    parts = BlockMatMul(
-        left, right, columns, *tiling.choose(_flattened(left, right), right, target)
-    )
+def _is_packed(right: Value) -> bool:
+    return isinstance(ops.swap_last_axes(right), quantized.UnpackWeights)
+
+
+def _laid_out(weights: Value) -> Value:
+    """In lines of whole copies. A 16-bit matrix lies along K, for any number of rows."""
+    vector = per_copy(weights.dtype)
+    if weights.rank == 2 and weights.dtype in HALVES and weights.shape[0] % vector == 0:
+        return ops.swap_last_axes(ops.Store(ops.swap_last_axes(weights)))
+    return ops.Store(ops.pad(weights, [0], [-weights.shape[-1] % vector]))
+
+
+def product(left: Value, right: Value, target: Target, choices: Choices) -> Value:
+    columns = right.shape[-1]
+    if right.follows_from_constants and not _is_packed(right):
+        right = _laid_out(right)
+    by_column = _is_packed(right) or (right.dtype in HALVES and products.is_by_column(right))
+    if by_column and gemv.suits(left, right):
+        return gemv.product(left, ops.swap_last_axes(right), target)
+    chosen = tiling.choose(_flattened(left, right), right, target, by_column, choices)
+    parts = BlockMatMul(left, right, columns, *chosen, by_column)
     return ops.reshape(_total(parts, 0, parts.splits), parts.shape[1:])
 
 
@@ -179,4 +197,13 @@ def block_matmul(node: ops.MatMul, target: Target, choices: Choices) -> Value | 
     left, right = products.with_equal_rank(*operands_of(node, target))
     if tiling.wastes_tiles(left, right, target):
         return None
-    return ops.reshape(product(left, right, target), node.shape)
+    return ops.reshape(product(left, right, target, choices), node.shape)
+
+
+def quantized_matmul(node: QuantizedMatMul, target: Target, choices: Choices) -> Value | None:
+    left = products.narrowest(node.left)
+    left = left if target.dot_extension(left.dtype) else node.left
+    if not (right := quantized.packed_weights(node, left.dtype, gemv.LONGEST_STEP)):
+        return None
+    left = ops.pad(left, [0], [right.shape[0] - left.shape[1]])
+    return product(left, right, target, choices)

@@ -8,10 +8,11 @@ from nncomp.ir import dims
 from nncomp.ir.target import Target
 from nncomp.ir.types import INT8S, bits
 from nncomp.ir.value import Value
+from nncomp.schedules.choices import Choices
 from nncomp.schedules.gpu.accumulators import (
     Accumulator,
-    ByteAccumulator,
     FloatAccumulator,
+    Int8Accumulator,
     WarpAccumulator,
     WarpGroupAccumulator,
     accumulator_for,
@@ -24,6 +25,11 @@ class Tiling(NamedTuple):
     splits: int
     stages: int
 
+    @property
+    def choices(self) -> Choices:
+        rows, columns, depth = self.tile
+        return Choices(block_rows=rows, block_columns=columns, block_k=depth, splits=self.splits)
+
 
 @dataclass(frozen=True)
 class _Unit:
@@ -34,7 +40,7 @@ class _Unit:
 
 
 # Times are in nanoseconds, and rates are of one multiprocessor in one of them. They are fitted to
-# timings on an H100. Those of bytes are not, but follow the 16-bit ones.
+# timings on an H100. Those of int8 are not, but follow the 16-bit ones.
 _UNITS: dict[type[Accumulator], _Unit] = {
     FloatAccumulator: _Unit(
         {(128, 64, 16): 3, (128, 64, 32): 3, (64, 64, 32): 3, (32, 64, 32): 4,
@@ -45,7 +51,7 @@ _UNITS: dict[type[Accumulator], _Unit] = {
         {(128, 128, 32): 3, (128, 64, 64): 3, (64, 64, 64): 3, (32, 64, 64): 4, (32, 32, 128): 3},
         4000, 53, 0,
     ),
-    ByteAccumulator: _Unit(
+    Int8Accumulator: _Unit(
         {(128, 128, 64): 3, (128, 64, 128): 3, (64, 64, 128): 3, (32, 64, 128): 4},
         8000, 53, 0,
     ),
@@ -65,8 +71,7 @@ _SPLITS = 1, 2, 3, 4, 6, 8, 12, 16
 _MOST_RESIDENT = 4  # blocks on one multiprocessor
 _REGISTERS, _SPARE_REGISTERS = 1 << 16, 32  # of it, and those of a thread that hold no sums
 _MOST_STAGES = 12
-# For the stages of one block. Only code with `wgmma` is sure to run on a card with more than 99 kB.
-_PORTABLE_BYTES, _HOPPER_BYTES = 99 << 10, 200 << 10
+_MOST_STAGE_BYTES = 200 << 10  # of all stages of one block
 _LEAST_SIDE = 32  # of a tile
 _FEW_RESULTS, _FEW_TERMS = 128, 8  # in it, and in each of their sums
 
@@ -83,15 +88,17 @@ def wastes_tiles(left: Value, right: Value, target: Target) -> bool:
     return many and depth <= _FEW_TERMS and results <= _FEW_RESULTS
 
 
-def choose(left: Value, right: Value, target: Target) -> Tiling:
+def ranked(left: Value, right: Value, target: Target, by_column: bool) -> list[Tiling]:
+    """All that fit the card, the fastest first."""
     *_, rows, depth = (max(dims.typical(size), 1) for size in left.shape)
-    columns = max(dims.typical(right.shape[-1]), 1)
-    product = _Product(_batch(left, right), rows, columns, depth, left.dtype, target)
-    tiles = _UNITS[product.kind].tiles.items()
-    candidates = [Tiling(tile, splits, stages) for tile, stages in tiles for splits in _SPLITS]
-    if not dims.symbols(*left.shape[:-1], *right.shape):
-        candidates = list(map(product.deepened, candidates))
-    return min(candidates, key=product.time)
+    columns, by_column = max(dims.typical(right.shape[-1]), 1), by_column or left.dtype in INT8S
+    product = Product(_batch(left, right), rows, columns, depth, left.dtype, by_column, target)
+    return product.ranked(is_fixed=not dims.symbols(*left.shape[:-1], *right.shape))
+
+
+def choose(left: Value, right: Value, target: Target, by_column: bool, choices: Choices) -> Tiling:
+    candidates = ranked(left, right, target, by_column)
+    return next((x for x in candidates if x.choices == choices), candidates[0])
 
 
 def _batch(left: Value, right: Value) -> int:
@@ -99,29 +106,41 @@ def _batch(left: Value, right: Value) -> int:
 
 
 @dataclass(frozen=True)
-class _Product:
+class Product:
     batch: int
     rows: int
     columns: int
     depth: int
     dtype: str
+    by_column: bool
     target: Target
 
     @property
     def kind(self) -> type[Accumulator]:
         return accumulator_for(self.target, self.dtype, [PANEL])
 
-    def deepened(self, tiling: Tiling) -> Tiling:
-        """A block that has its multiprocessor to itself takes all the stages that fit."""
-        if self._turns(tiling) > 1:
-            return tiling
-        room = _HOPPER_BYTES if self.kind.swizzled else _PORTABLE_BYTES
-        return tiling._replace(stages=min(room // self._stage_bytes(tiling), _MOST_STAGES))
+    def ranked(self, is_fixed: bool) -> list[Tiling]:
+        candidates = [
+            Tiling(tile, splits, self._stages(Tiling(tile, splits, stages), is_fixed))
+            for tile, stages in _UNITS[self.kind].tiles.items()
+            for splits in _SPLITS
+            if Tile.results_bytes(*tile[:2]) <= self.target.block_shared_bytes
+        ]
+        return sorted(candidates, key=self.time)
+
+    def _stages(self, tiling: Tiling, is_fixed: bool) -> int:
+        """A block that is sure to be alone on its multiprocessor takes all the stages that fit."""
+        if "cp.async" not in self.target.extensions:  # then nothing is on its way
+            return 2
+        if self._blocks_per_sm(tiling) > 1 or not is_fixed:
+            return tiling.stages
+        room = min(self.target.block_shared_bytes, _MOST_STAGE_BYTES)
+        return min(room // self._stage_bytes(tiling), _MOST_STAGES)
 
     def time(self, tiling: Tiling) -> float:
         """Of the busiest multiprocessor: its blocks' work, and the waits that they cannot hide."""
         ((down, across, deep), splits, stages), unit = tiling, _UNITS[self.kind]
-        turns, steps = self._turns(tiling), math.ceil(self.depth / deep / splits)
+        blocks, steps = self._blocks_per_sm(tiling), math.ceil(self.depth / deep / splits)
         fetched, drained = self._stage_bytes(tiling), down * across * 4
         shared = max(min(stages, steps) * fetched, drained)
         registers = down * across + _SPARE_REGISTERS * self.kind.threads(down)
@@ -129,19 +148,20 @@ class _Product:
         arithmetic = down * across * deep / unit.multiply_adds + fetched / unit.shared_reads
         step, end = max(arithmetic, fetched / _FETCHED), drained / _DRAINED
         alone = _START + steps * max(step, arithmetic + unit.step_time) + end
-        work, waits = _START + turns * (steps * step + end), math.ceil(turns / resident) * alone
+        waves = math.ceil(blocks / resident)
+        work, waits = _START + blocks * (steps * step + end), waves * alone
         parts = splits * self.batch * self.rows * self.columns * 4 / self.target.multiprocessors
         adding = (splits > 1) * (_LAUNCH + splits * _SPLIT + parts / _ADDED)
         return max(work, waits) + _EXPOSED * min(work, waits) + adding
 
-    def _turns(self, tiling: Tiling) -> int:
-        """The blocks of the busiest multiprocessor."""
+    def _blocks_per_sm(self, tiling: Tiling) -> int:
+        """Of the busiest multiprocessor."""
         (down, across, _), splits, _ = tiling
         tiles = self.batch * math.ceil(self.rows / down) * math.ceil(self.columns / across)
         return math.ceil(splits * tiles / self.target.multiprocessors)
 
     def _stage_bytes(self, tiling: Tiling) -> int:
         down, across, deep = tiling.tile
-        sides = (across, deep) if self.dtype in INT8S else (deep, across)
+        sides = (across, deep) if self.by_column else (deep, across)
         size = sum(Tile.size(self.dtype, *x, self.kind.swizzled) for x in ((down, deep), sides))
         return size * bits(self.dtype) // 8
