@@ -58,7 +58,7 @@ class Comparison:
                 switched, names = _with_switches(graph, options)
             if not names:
                 continue
-            twins = dataclasses.replace(options, ranges={}, keep_float=(_REFERENCE,))
+            twins = dataclasses.replace(options, convs=frozenset(), keep_float=(_REFERENCE,))
             run = probes.build_rounded(switched, dataclasses.replace(settings, quantization=twins))
             totals = np.zeros((len(names), len(graph.outputs)))
             for title, inputs in probes.samples.each(function, "compare layers"):

@@ -25,7 +25,7 @@ _Source = tuple[str, Value]  # a function, and a left operand in it
 def measure(probes: Probes, options: Quantization, settings: Settings) -> Quantization:
     """The options, with what the samples show."""
     if options.mode == "int8":
-        return dataclasses.replace(options, ranges=_ranges(probes, options))
+        return _with_ranges(probes, options)
     with active(settings):
         chosen = {name: choose_layers(graph, options) for name, graph in probes.graphs.items()}
     return dataclasses.replace(options, weights=_compensated(probes, chosen))
@@ -36,12 +36,14 @@ def _check_finite(title: str, value: Value, data: np.ndarray) -> None:
         raise InputError(f"{title} gives a NaN or an infinity at {value.describe()}")
 
 
-def _ranges(probes: Probes, options: Quantization) -> dict[str, Ranges]:
-    found: dict[str, Ranges] = {}
+def _with_ranges(probes: Probes, options: Quantization) -> Quantization:
+    found, convs = dict[str, Ranges](), set[str]()
     for function, graph in probes.graphs.items():
-        if not (images := Images(graph, lambda conv: not options.keeps(conv.name)).narrow):
+        chosen = Images(graph, lambda conv: not options.keeps(conv.name))
+        if not (images := chosen.narrow):
             continue
         keys, outputs = value_keys(graph), dict[str, Value]()
+        convs |= {keys[conv] for conv in chosen.convs}
         for number, x in enumerate(images):
             axes = [0, *range(2, x.rank)]
             outputs |= {
@@ -57,7 +59,7 @@ def _ranges(probes: Probes, options: Quantization) -> dict[str, Ranges]:
                 _check_finite(title, x, stacked := np.array(parts, np.float64))
                 ranges = Ranges.of_sample(stacked[0], stacked[1], stacked[2], count)
                 found[keys[x]] = found[keys[x]].joined(ranges) if keys[x] in found else ranges
-    return found
+    return dataclasses.replace(options, convs=frozenset(convs), ranges=found)
 
 
 @dataclasses.dataclass

@@ -28,7 +28,8 @@ class Quantization:
     calibration: Iterable[Mapping[str, Any]] | None = None
     keep_float: tuple[str, ...] = ()
     max_error: float | None = None
-    # Calibration's findings: Ranges of images by `value_keys`, and Rounded weights by fingerprint.
+    # Calibration's findings. The first two are by `value_keys`, and the weights by fingerprint.
+    convs: frozenset[str] = frozenset()  # that the samples have reached
     ranges: Mapping[str, Any] = field(default_factory=dict)
     weights: Mapping[str, Any] = field(default_factory=dict)
 

@@ -124,6 +124,15 @@ def test_each_function_takes_the_samples_that_fit_it():
     assert error_of(module["unseen"], graphs["unseen"], {"w": 1e4 * small["x"]}) < 0.03
 
 
+def test_an_input_of_the_same_name_lends_no_range_to_other_weights():
+    x, shift = tensor("x", 1, 3, 23, 21), tensor("shift", 1)
+    other = Graph([x, shift], {"y": conv(x, "another", 16, 3) + shift})
+    graphs = {"seen": one_conv(), "other": other}
+    module = nncomp.compile(graphs, quantize="int8", calibration=images(1)).load()
+    inputs = {"x": 100 * normal(1, 3, 23, 21), "shift": normal(1)}
+    assert error_of(module["other"], other, inputs) < 0.03
+
+
 @pytest.mark.parametrize("sizes", [[0], [1, 1, 1000, 1]])
 def test_samples_that_no_one_scale_suits_fix_none(sizes):
     samples = [{"x": size * normal(1, 3, 23, 21)} for size in sizes]

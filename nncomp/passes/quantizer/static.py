@@ -72,10 +72,14 @@ class Ranges:
 
 
 def calibrated_images(graph: Graph, options: Quantization) -> tuple[Images, dict[Value, Ranges]]:
-    keys = value_keys(graph) if options.ranges else {}
+    keys = value_keys(graph) if options.convs else {}
     known = {x: options.ranges[key] for x, key in keys.items() if key in options.ranges}
     known = {x: ranges for x, ranges in known.items() if ranges.is_usable}
-    return Images(graph, lambda conv: conv.x in known and not options.keeps(conv.name)), known
+
+    def may_round(conv: ops.Conv) -> bool:
+        return conv.x in known and keys[conv] in options.convs and not options.keeps(conv.name)
+
+    return Images(graph, may_round), known
 
 
 def with_static_scales(graph: Graph, options: Quantization) -> Graph:
