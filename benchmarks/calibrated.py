@@ -24,7 +24,6 @@ import quantized
 import race
 import skimage
 import zoo
-from scipy.special import log_softmax
 
 SEEN = "astronaut", "coffee", "immunohistochemistry", "stereo_motorcycle"
 UNSEEN = "chelsea", "rocket", "hubble_deep_field", "retina"
@@ -105,6 +104,7 @@ def measure(name: str, args: argparse.Namespace) -> bool:
 
 def measure_compensation(name: str, args: argparse.Namespace) -> bool:
     import tokenizers
+    from scipy.special import log_softmax
 
     model = zoo.build(name) / "model.onnx"
     tokenizer = tokenizers.Tokenizer.from_pretrained(quantized.TOKENIZERS[name])
