@@ -58,6 +58,16 @@ def test_chunks_give_the_result_of_the_whole_signal(streaming, tmp_path):
         session.reset()
 
 
+@pytest.mark.parametrize("batch", ["b", "other"])
+def test_a_state_that_could_broadcast_takes_the_size_of_what_it_meets(batch):
+    text = (
+        f"g (float[b, 2] x, float[{batch}, 2] h) => (y, next) {{ next = Add(h, x) y = Neg(next) }}"
+    )
+    session = nncomp.compile(onnx_model(text), state={"h": "next"}).load().session()
+    for count in (1, 2):
+        assert_close(session(x := random_array((3, 2))), -count * x)
+
+
 def test_a_copy_goes_its_own_way(module):
     first = module.session()
     fresh = first.copy()

@@ -63,6 +63,8 @@ class Recurrence:
             tensors = [projected, lengths, ops.swap_last_axes(own(r)), own(biases[1], width)]
             tensors += [own(peepholes)] if peepholes else []
             states = [own(y, batch, hidden) for y in initial[: 2 if len(self.gates) == 4 else 1]]
+            for size in (state.shape[0] for state in states if state.shape[0] != 1):
+                projected.require_equal(size, batch, "the first state has another batch")
             activations = self.activations[side * count :] or self.activations
             cell = functools.partial(_Cell, self, activations)
             results.append(_run(cell, tensors, states, backwards, fold or Translation().fold))

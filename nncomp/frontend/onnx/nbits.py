@@ -65,7 +65,10 @@ def matmul(node: Node, x: Value, weights: Value, scales: Value, *optional: Value
         real = ops.Dequantize(numbers, scales, zeros, 0, block, bits)
     rounds = node.get("accuracy_level") == _INT8_ACCURACY
     y = reductions.any_rank(
-        x, real, lambda rows, matrix: (ops.RoundToInt8(rows, stated) if rounds else rows) @ matrix
+        node,
+        x,
+        real,
+        lambda rows, matrix: (ops.RoundToInt8(rows, stated) if rounds else rows) @ matrix,
     )
     return y + bias if bias else y
 

@@ -6,6 +6,7 @@ an op that reads only some tokens. Those are then kept. The outputs need plain f
 """
 
 from collections.abc import Hashable
+from typing import Any
 
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph, walk
@@ -177,7 +178,8 @@ class _Packer:
             zip(("queries", "keys", "values"), heads), bias=masks.bias, visible=masks.visible
         )
         spans = {"firsts": self._firsts, "counts": self._counts, "ends": self._ends}
-        result = ops.PackedAttention(**node.arguments() | changed | spans, length=self._grid.length)
+        arguments: dict[str, Any] = node.arguments() | changed | spans
+        result = ops.PackedAttention(**arguments, length=self._grid.length)
         self._needs[result] = masks
         return Packed(ops.move_axis(result, result.rank - 2, 0), found.labels)
 
@@ -212,11 +214,11 @@ class _Packer:
         match node:
             case ops.Mul(a, b):
                 x, weights = (a, b) if self._is_original(b) else (b, a)
-                return where(x, ops.Not(ops.Equal(weights, 0)), weights)
+                return where(x, ops.cast(weights, "bool"), weights)
             case ops.Where(condition, a, b) if a is not b:
                 return where(a, condition, condition) or where(b, ops.Not(condition), condition)
             case ops.MatMul(weights, x) if x in packed and packed[x].labels[-2:] == ("n", "f"):
-                return where(x, ops.swap_last_axes(ops.Not(ops.Equal(weights, 0))), weights)
+                return where(x, ops.swap_last_axes(ops.cast(weights, "bool")), weights)
             case ops.Attention(queries, keys, values) if keys in packed and values in packed:
                 labels = packed[keys].labels
                 masks = (

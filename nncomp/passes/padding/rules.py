@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from nncomp.ir import dims, ops
 from nncomp.ir.value import Value
@@ -33,8 +34,9 @@ def on_tokens(
             return Packed(ops.Concat(tuple(entered), feature_axis(labels, node.axis)), labels)
         return Packed(node.rebuilt(entered), labels)
     if type(node) is ops.Gather and first is node.indices and node.axis == 0:
-        table = node.x if node.x.follows_from_constants else None
-        return table and Packed(ops.Gather(table, x, 0), labels + ("f",) * (node.x.rank - 1))
+        if not node.x.follows_from_constants:
+            return None
+        return Packed(ops.Gather(node.x, x, 0), labels + ("f",) * (node.x.rank - 1))
     if first is not node.operands[0] or not all(
         y.follows_from_constants for y in node.operands[1:]
     ):
@@ -51,10 +53,10 @@ def _with_one_operand(node: Value, x: Value, labels: Labels, grid: Grid) -> Pack
     def reshaped(data: Value, new: Labels) -> Packed:
         return Packed(ops.reshape(data, (x.shape[0], *grid.features(new, node.shape))), new)
 
-    def moved(*axes: int, **others: object) -> Value | None:
+    def moved(*axes: int, **others: Any) -> Value | None:
         if any(labels[axis] != "f" for axis in axes):
             return None
-        return dataclasses.replace(node, x=x, **others)  # type: ignore[call-arg]
+        return dataclasses.replace(node, **others | {"x": x})
 
     match node:
         case ops.Reshape(source):

@@ -44,16 +44,17 @@ def find_spans(
     wanted = ops.broadcast(functools.reduce(ops.Or, [*seen, *needs]), (grid.batch, grid.length))
     positions, length = ops.Iota(grid.length), ops.sizes([grid.length])
     firsts = ops.Minimum(ops.reduce(ops.Where(wanted, positions, length), "min", [1]), length)
-    ends = ops.reduce(ops.Where(wanted, positions + 1, 0), "max", [1])
+    ends = ops.reduce(ops.Where(wanted, positions + 1, length.like(0)), "max", [1])
     firsts, counts = (
         ops.reshape(x, (grid.batch,)) for x in (firsts, ops.Maximum(ends, firsts) - firsts)
     )
-    inside, is_whole = in_spans(firsts, counts, grid.length), ops.constant(False)
+    inside = in_spans(firsts, counts, grid.length)
+    is_whole: Value = ops.constant(False)
     for masks in all_masks:
         blind = anywhere(ops.Not(_shown(masks, limit / 2, -1)))
         blind = ops.reduce(blind & inside if masks.is_packed else blind, "max", [1])
         is_whole = ops.Or(is_whole, ops.reshape(blind, blind.shape[:1]))
-    return ops.Where(is_whole, 0, firsts), ops.Where(is_whole, length, counts)
+    return ops.Where(is_whole, firsts.like(0), firsts), ops.Where(is_whole, length, counts)
 
 
 def picked(grid: Grid, numbers: Value) -> Value:

@@ -1,6 +1,7 @@
 """Attention over packed sequences: each task is one of plain attention's, on one sequence."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
@@ -85,5 +86,5 @@ def tiled_packed_attention(node: ops.PackedAttention, target: Target, _: Choices
     unmasked = node.plain(*node.operands[:3], node.like(0), ops.constant(True))
     if not (tiled := _scheduled(unmasked, target)):
         return None
-    narrow = dict(zip(("queries", "keys", "values"), tiled.operands))
+    narrow: dict[str, Any] = dict(zip(("queries", "keys", "values"), tiled.operands))
     return TiledPackedAttention(**node.arguments() | narrow)
