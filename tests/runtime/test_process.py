@@ -161,3 +161,24 @@ def test_weights_past_the_memory_limit_can_be_mapped(in_cgroups, tmp_path):
     """
     printed = in_cgroups("0::/", {"memory.max": 32 << 20}, script, path)
     assert printed.endswith("use mmap=True (1, 4096)")
+
+
+def test_a_large_output_serves_the_next_call_and_goes_with_the_module():
+    script = """
+        import numpy as np, nncomp
+        from nncomp.ir import Graph, ops
+        x = ops.Input("x", "float32", ())
+        module = nncomp.compile(Graph([x], {"y": ops.broadcast(x, (1 << 24,))})).load()
+
+        def megabytes():
+            return int(open("/proc/self/statm").read().split()[1]) >> 8
+
+        start, kept = megabytes(), module(1)
+        module(2)
+        held = megabytes() - start
+        later = module(3)
+        assert megabytes() - start < held + 8 and (kept[-1], later[-1]) == (1, 3)
+        del kept, later, module
+        print(held > 120, megabytes() - start < 8)
+    """
+    assert run_python(script) == "True True"

@@ -2,6 +2,7 @@
  * gives, into one source file. */
 #define _GNU_SOURCE
 #include <linux/futex.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>

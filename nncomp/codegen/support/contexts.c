@@ -21,7 +21,7 @@ static void *allocate(context *self, int64_t slot, int64_t bytes) {
     poll_host(self);
     if (bytes < 0 || bytes > INT64_MAX / 2) return NULL;
     bytes = (bytes / ALIGNMENT + 1) * ALIGNMENT;
-    return slot < 0 ? obtain(from_heap, bytes) : workspace(self, slot, bytes);
+    return slot < 0 ? new_output(bytes) : workspace(self, slot, bytes);
 }
 
 context *nncomp_context_create(int64_t threads) {

@@ -15,6 +15,8 @@ static void release(struct slot *slot) {
     *slot = (struct slot){0};
 }
 
+static void release_spares(int64_t unused_since);
+
 static void *from_heap(int64_t bytes) { return aligned_alloc(ALIGNMENT, bytes); }
 
 static void *from_system(int64_t bytes) {
@@ -26,7 +28,7 @@ static void *from_system(int64_t bytes) {
  * A large part of what is left is touched at once, so that the next request counts it. */
 static void *obtain(void *(*source)(int64_t), int64_t bytes) {
     int is_checked = bytes >= CHECKED_BYTES;
-    if (is_checked) pthread_mutex_lock(&contexts_lock);
+    if (is_checked) pthread_mutex_lock(&contexts_lock), release_spares(INT64_MAX);
     int64_t left = is_checked ? nncomp_available_memory() : INT64_MAX;
     char *memory = bytes <= left ? source(bytes) : NULL;
     int64_t page = getpagesize(), head = -(uintptr_t)memory % page;
@@ -37,7 +39,37 @@ static void *obtain(void *(*source)(int64_t), int64_t bytes) {
     return memory;
 }
 
-void nncomp_output_free(void *output) { free(output); }
+/* malloc gives a large block back to Linux at once, which must then clear fresh pages for the next
+ * call's output. So a few are kept for that, as long as workspace is. They need the lock. */
+enum { SPARE_BYTES = 16 << 20, SPARES = 2 };
+static struct slot spares[SPARES];
+
+static void release_spares(int64_t unused_since) {
+    for (struct slot *spare = spares; spare < spares + SPARES; spare++)
+        if (spare->needed_at <= unused_since) free(spare->memory), *spare = (struct slot){0};
+}
+
+void nncomp_output_free(void *output) {
+    int64_t bytes = malloc_usable_size(output);
+    if (bytes >= SPARE_BYTES) {
+        pthread_mutex_lock(&contexts_lock);
+        for (struct slot *spare = spares; contexts && output && spare < spares + SPARES; spare++)
+            if (!spare->memory) *spare = (struct slot){output, bytes, nanoseconds(CLOCK_MONOTONIC_COARSE)}, output = NULL;
+        pthread_mutex_unlock(&contexts_lock);
+    }
+    free(output);
+}
+
+static void *new_output(int64_t bytes) {
+    void *memory = NULL;
+    if (bytes >= SPARE_BYTES) {
+        pthread_mutex_lock(&contexts_lock);
+        for (struct slot *spare = spares; !memory && spare < spares + SPARES; spare++)
+            if (bytes <= spare->bytes && spare->bytes - bytes <= bytes / 8) memory = spare->memory, *spare = (struct slot){0};
+        pthread_mutex_unlock(&contexts_lock);
+    }
+    return memory ? memory : obtain(from_heap, bytes);
+}
 
 static void *workspace(context *self, int64_t index, int64_t bytes) {
     if (index >= self->slot_count) {
@@ -68,6 +100,7 @@ static void enlist(context *self) {
 static void delist(context *self) {
     pthread_mutex_lock(&contexts_lock);
     if ((*self->link = self->next)) self->next->link = self->link;
+    release_spares(INT64_MAX);
     pthread_mutex_unlock(&contexts_lock);
 }
 
@@ -82,6 +115,7 @@ static void release_unneeded(context *self, int64_t now) {
 static void sweep(int64_t now) {
     if (now < atomic_load(&next_sweep) || pthread_mutex_trylock(&contexts_lock)) return;
     atomic_store(&next_sweep, now + KEEP_NANOSECONDS / 8);
+    release_spares(now - KEEP_NANOSECONDS);
     for (context *each = contexts; each; each = each->next)
         if (!pthread_mutex_trylock(&each->in_use)) {
             release_unneeded(each, now);
