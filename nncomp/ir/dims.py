@@ -37,6 +37,11 @@ class Symbol:
     upper: Dim = MAX_SYMBOLIC_SIZE
     lanes: int = 1
 
+    @property
+    def declared_name(self) -> str:
+        """What follows an "@" only tells apart the axes that a model names alike."""
+        return self.name.partition("@")[0]
+
     @functools.cached_property
     def key(self) -> str:
         return f"{self.name!r}{self.lower}:{_key(self.upper)}:{self.lanes}"
@@ -224,8 +229,10 @@ def static(shape: Iterable[Dim]) -> tuple[int, ...]:
     sizes = tuple(shape)
     if found := symbols(*sizes):
         if any(x.name.startswith(FROM_DATA) for x in found):
-            raise ModelError("a size that depends on data must be static here")
-        raise ModelError(f"the size {found[0].name} must be static here; pin it with shapes=")
+            advice = "give the inputs that decide it with constants="
+            raise ModelError(f"a size that depends on data must be static here; {advice}")
+        name = found[0].declared_name
+        raise ModelError(f"the size {name} must be static here; pin it with shapes=")
     return tuple(size for size in sizes if isinstance(size, int))
 
 
@@ -264,6 +271,10 @@ def absolute(dim: Dim) -> Dim:
 def is_negative(dim: Dim) -> Dim:
     """1 where `dim` is below zero, and otherwise 0."""
     return minimum(maximum(-dim, 0), 1)
+
+
+def is_not_one(size: Dim) -> Dim:
+    return minimum(absolute(size - 1), 1)
 
 
 def floordiv(dividend: Dim, divisor: Dim) -> Dim:
@@ -459,11 +470,16 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     return sum(product(map(replace, monomial)) * c for monomial, c in terms(dim))
 
 
+def as_declared(dim: Dim) -> str:
+    """Gives the formula in the model's own names."""
+    return format_dim(dim, {x: x.declared_name for x in symbols(dim)})
+
+
 def typical(dim: Dim) -> int:
     """A likely value, for choices that affect only speed."""
     guesses = _GUESSES.get({})
     values: dict[Symbol, Dim] = {
-        x: max(x.lower, min(guesses.get(x.name, USUAL_SIZE), bounds(of(x))[1]))
+        x: max(x.lower, min(guesses.get(x.declared_name, USUAL_SIZE), bounds(of(x))[1]))
         for x in symbols(dim)
     }
     return bounds(substitute(dim, values))[0]

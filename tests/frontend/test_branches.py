@@ -94,6 +94,21 @@ def test_sizes_differ_and_guards_hold_only_if_taken():
         module.run(step(1, 3, 7, True))
 
 
+def test_axes_of_one_name_need_agree_only_in_the_branch_that_joins_them():
+    model = onnx_model("""g (float[n, 2] x, float[n, 3] past, bool flag) => (y, z) {
+        y = If(flag) <
+            then_branch = t () => (a) { a = Concat <axis = 1> (x, past) },
+            else_branch = e () => (b) { b = Neg(x) }>
+        z = Abs(past)
+    }""")
+    cases = ((4, YES), (0, NO), (7, NO), (7, YES))
+    *feeds, wrong = (
+        {"x": random_array((4, 2)), "past": random_array((n, 3)), "flag": flag} for n, flag in cases
+    )
+    with pytest.raises(NncompError, match="node 'y/a'"):
+        assert_like_onnxruntime(model, *feeds).run(wrong)
+
+
 def test_a_branch_writes_into_the_callers_output():
     model, inputs = weighted(MERGED, w=(64, 64)), step(1, 3, 4, True)
     module, expected = nncomp.compile(model).load(), onnxruntime_outputs(model, inputs)

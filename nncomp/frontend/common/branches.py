@@ -31,7 +31,7 @@ def branch(
     bodies, errors, outer = {}, {}, [*then.outer, *otherwise.outer]
     for taken, side in sides.items():
         try:
-            bodies[taken], captured = translation.region([], side, outer)
+            bodies[taken], captured = translation.region([], _confined(translation, side), outer)
         except MisfitError as error:
             errors[taken] = error
     if len(errors) == len(sides):
@@ -51,6 +51,14 @@ def branch(
         _require(translation, condition, usual, "the rank changes if an axis is empty")
         return sides[usual].inline()
     return _either(translation, condition, captured, bodies[True], bodies[False])
+
+
+def _confined(translation: Translation, side: Subgraph) -> Subgraph:
+    def translate(own: Sequence[Value], outer: Sequence[Value]) -> list[Value]:
+        with translation.broadcasting.branch():
+            return side.translate(own, outer)
+
+    return Subgraph(side.outer, translate)
 
 
 def _require(translation: Translation, condition: Value, wanted: bool, reason: str) -> None:

@@ -65,6 +65,7 @@ from nncomp.ir.ops.elementwise import (
     floor_divide,
     widened,
 )
+from nncomp.ir.ops.fourier import Fourier
 from nncomp.ir.ops.indexing import Concat, Gather, GatherElements, GatherND, Lookup, Pad, pad
 from nncomp.ir.ops.kinds import (
     Composite,
@@ -96,6 +97,7 @@ from nncomp.ir.ops.sources import (
     scalar,
     sizes,
 )
+from nncomp.ir.ops.stretching import Stretch
 from nncomp.ir.ops.transposed_conv import conv_transpose
 from nncomp.ir.ops.views import (
     Broadcast,
