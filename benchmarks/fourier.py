@@ -3,7 +3,8 @@
 python benchmarks/fourier.py [THREADS]
 
 One artifact serves every length of audio. The exit status is 1 unless it is the fastest on 30
-seconds, and ten times that length takes at most 14 times as long.
+seconds, and ten times that length takes at most 14 times as long. A long result gets fresh pages
+from the system in each call, so that ratio is also taken with outputs that the caller keeps.
 """
 
 import statistics
@@ -60,10 +61,13 @@ def race_frames(length: int, hop: int, threads: int) -> bool:
     expected = torch.view_as_real(eager().mT).numpy()
     error = np.linalg.norm(module(short).numpy() - expected) / np.linalg.norm(expected)
     ours, longer = (milliseconds(lambda x=x: module(x)) for x in (short, long))
+    kept = [(x, module(x)) for x in (short, long)]
+    reused = [milliseconds(lambda x=x, y=y: module.dispatch({"x": x}, {"y": y})) for x, y in kept]
     peers = milliseconds(lambda: session.run(None, {"x": short})), milliseconds(eager)
     print(
         f"frames of {length} by {hop}: nncomp {ours:.2f} ms, ONNX Runtime {peers[0]:.1f}, PyTorch "
-        f"{peers[1]:.2f}; ten times the length takes {longer / ours:.1f} times; error {error:.0e}"
+        f"{peers[1]:.2f}; ten times the length takes {longer / ours:.1f} times, or "
+        f"{reused[1] / reused[0]:.1f} into memory that is reused; error {error:.0e}"
     )
     return bool(ours <= min(peers) and longer <= 14 * ours and error < 1e-5)
 

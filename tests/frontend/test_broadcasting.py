@@ -38,6 +38,8 @@ MODELS = {
         v = Add(x, z) j = Concat <axis = 1> (past, v) m = ReduceSum(j) y = Mul(m, z) }""",
     "a part and the whole": """(float[A] x, float[B] past) => (y) {
         j = Concat <axis = 0> (past, x) y = Add(j, x) }""",
+    "two of three that met": """(float[A, 1] x, float[B, 1] z, float[C, 1] w) => (v, y) {
+        a = Sum(x, z, w) v = Concat <axis = 1> (x, a) y = Add(z, w) }""",
     "a count from data": """(float[A] x, float[B] z) => (y) <float low = {-9}> {
         kept = Greater(x, low) v = Compress(x, kept) y = Add(v, z) }""",
     "in a loop": """(float[A1, 2] x, float[A2, 2] z) => (y) <int64 n = {2}, bool go = {1}> {

@@ -135,14 +135,13 @@ class Broadcasting:
 
     def _common(self, members: Shape) -> Dim:
         for symbol, region in self._owners.items():
-            size = dims.substitute(dims.of(symbol), self._ties)
-            if self._holds_here(region) and {*self._covered_by(size)} - {size} == {*members}:
-                return size
-            if symbol not in self._ties and {*self._members[symbol]} == {*members}:
-                self._owners[symbol] = (
-                    self._outermost
-                )  # two regions share it, so neither may tie it
-                return size
+            if {dims.substitute(x, self._ties) for x in self._members[symbol]} != {*members}:
+                continue
+            if symbol not in self._ties and not self._holds_here(region):
+                # Two regions then share it, so neither may tie it.
+                region = self._owners[symbol] = self._outermost
+            if self._holds_here(region):
+                return dims.substitute(dims.of(symbol), self._ties)
         hints = list(dict.fromkeys(dims.as_declared(size) for size in members))
         hint = hints[0] if len(hints) == 1 else f"max({', '.join(hints)})"
         lowers, uppers = zip(*map(dims.bounds, members))
@@ -233,11 +232,8 @@ class Broadcasting:
 def _is_longer(size: Dim, other: Dim) -> bool:
     """Whether it is the other plus something, as `past + new` is. No rounding explains that."""
     is_plain = all(isinstance(x, Symbol) for x in dims.atoms(size - other))
-    return (
-        is_plain
-        and bool({*dims.symbols(size)} & {*dims.symbols(other)})
-        and dims.at_most(other, size)
-    )
+    is_related = not {*dims.symbols(size)}.isdisjoint(dims.symbols(other))
+    return is_plain and is_related and dims.at_most(other, size)
 
 
 def _proves(ties: Mapping[Symbol, Dim], guard: Guard) -> bool:
