@@ -4,7 +4,9 @@ import itertools
 import re
 
 import numpy as np
+import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from support import (
     assert_close,
@@ -36,6 +38,8 @@ MODELS = {
         v = Add(x, z) j = Concat <axis = 1> (past, v) m = ReduceSum(j) y = Mul(m, z) }""",
     "a part and the whole": """(float[A] x, float[B] past) => (y) {
         j = Concat <axis = 0> (past, x) y = Add(j, x) }""",
+    "two of three that met": """(float[A, 1] x, float[B, 1] z, float[C, 1] w) => (v, y) {
+        a = Sum(x, z, w) v = Concat <axis = 1> (x, a) y = Add(z, w) }""",
     "a count from data": """(float[A] x, float[B] z) => (y) <float low = {-9}> {
         kept = Greater(x, low) v = Compress(x, kept) y = Add(v, z) }""",
     "in a loop": """(float[A1, 2] x, float[A2, 2] z) => (y) <int64 n = {2}, bool go = {1}> {
@@ -130,3 +134,23 @@ def test_a_state_takes_its_size_from_an_input_that_it_meets():
     for _ in range(2):
         session.run({"x": np.ones(3, "float32")})
     assert_close(session.state["z"], np.full(3, 2, "float32"))
+
+
+def test_padding_is_still_skipped():
+    model = onnx_model(
+        """g (int64[b, n] ids, int64[b, n] types, float[b, n] mask) => (y) <int64[1] one = {1},
+            int64[1] two = {2}, float far = {1e30}, float unit = {1}> {
+        e = Gather(table, ids) t = Gather(table, types) x = Add(e, t) q = MatMul(x, w)
+        k = Transpose <perm = [0, 2, 1]> (x) s = MatMul(q, k) m = Unsqueeze(mask, one)
+        d = Sub(m, unit) bias = Mul(d, far) h = Add(s, bias) p = Softmax(h) a = MatMul(p, x)
+        c = Unsqueeze(mask, two) kept = Mul(a, c) y = ReduceSum(kept, one) }"""
+    )
+    for name, shape in (("table", (5, 16)), ("w", (16, 16))):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(random_array(shape) / 4, name))
+    runs = []
+    module = nncomp.compile(model, hooks=[runs.append]).load()
+    assert any(isinstance(x, ops.PackedAttention) for x in runs[-1].after.values)
+    ids, mask = np.arange(18).reshape(3, 6) % 5, np.float32(np.arange(6) < [[2], [6], [4]])
+    for given in ((ids, ids, mask), (ids, ids[:1, :1], mask[:1]), (ids[:1], ids[1:2], mask)):
+        feeds = dict(zip(("ids", "types", "mask"), given))
+        assert_close(module.run(feeds)["y"], *ReferenceEvaluator(model).run(None, feeds))
