@@ -67,9 +67,9 @@ def guards_on(
     for guard in function.guards:
         used = dims.symbols(guard.left, guard.right)
         if set(used) <= set(known) and (newest is None or newest in used):
-            test = guard.as_comparison()
-            yield Requirement(test.left, test.relation, test.right, guard_message(guard))
+            yield requirement_of(guard)
 
 
-def guard_message(guard: Guard) -> Message:
-    return f"{guard.reason}: {guard}, got ", 0, " and ", 1
+def requirement_of(guard: Guard) -> Requirement:
+    text, plain = f"{guard.reason}: {guard}, got ", guard.as_comparison()
+    return Requirement(plain.left, plain.relation, plain.right, (text, 0, " and ", 1))

@@ -176,5 +176,5 @@ def test_the_guards_of_a_body_outlive_it():
     unread = "sum = Add(total, bias) shape = Shape(sum) bent = Reshape(total, shape)"
     graph = nncomp.load(onnx_model(text.replace("bent = Tanh(total)", unread)))
     graph = default_pipeline()[:"simplify"].run(graph, "cuda:sm_80")
-    with pytest.raises(nncomp.NncompError, match="broadcast"):
+    with pytest.raises(nncomp.NncompError, match=r"broadcast|'bias' must be"):
         evaluate(graph, {"x": random_array((3, 5)), "start": random_array(5), "bias": [1.0, 2.0]})

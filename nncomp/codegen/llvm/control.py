@@ -13,7 +13,7 @@ from nncomp.codegen.llvm import abi
 from nncomp.codegen.llvm.abi import BIT, BYTE, INT64, POINTER, VOID, Closure, word
 from nncomp.codegen.llvm.frame import Frame, Numbering
 from nncomp.codegen.llvm.kernels import symbol_values
-from nncomp.codegen.requirements import guard_message
+from nncomp.codegen.requirements import Axis, requirement_of
 from nncomp.ir import dims
 from nncomp.ir.dims import Dim
 from nncomp.ir.program import Argument, Driver
@@ -140,10 +140,10 @@ class _Caller(Frame):
         flag = self._flag(self._buffer(condition))
         for taken, body, guards in zip((flag, self.builder.not_(flag)), bodies, driver.guards):
             with self.indices.when(taken):
-                for guard in guards:
-                    test = guard.as_comparison()
-                    left, right = map(self.indices.value, (test.left, test.right))
-                    self.require(left, test.relation, right, *guard_message(guard))
+                for each in map(requirement_of, guards):
+                    assert not isinstance(each.left, Axis)
+                    left, right = map(self.indices.value, (each.left, each.right))
+                    self.require(left, each.relation, right, *each.message)
                 self._call(body, inputs, outputs)
         for own, record, size in forwarded:  # even after a failure, so that the host frees it
             _copy(self.builder, record, own, size)

@@ -7,9 +7,10 @@ A name that several axes share is a hint. Each gets a symbol of its own, and tho
 again where a guard needs it.
 """
 
+import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from nncomp.ir import dims, guards, ops
@@ -54,10 +55,25 @@ class Broadcasting:
         self._owners: dict[Symbol, object] = {}  # the region that made it, as its `binds`
         self._covers: list[tuple[object, Dim, Shape]] = []  # a size that is common to these, there
         self._ties: dict[Symbol, Dim] = {}
+        self._local: list[Guard] | None = None  # in a branch, the ties that hold only there
         self._reviewed: set[Value] = set()
 
     def start(self, inputs: Iterable[Value]) -> None:
         self._inputs = dims.symbols(*(size for x in inputs for size in x.shape))
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[None]:
+        """Sizes from outside that a branch ties are equal only there, by guards of its own."""
+        before, enclosing, local = dict(self._ties), self._local, list[Guard]()
+        self._local = local
+        try:
+            yield
+            self._translation.made.append(carrier := ops.sizes([0]))
+            carrier.guards.extend(local)
+        finally:
+            dropped = {dims.as_atom(guard.left) for guard in local}
+            self._ties = {x: y for x, y in self._ties.items() if x not in dropped} | before
+            self._local = enclosing
 
     def together(self, tensors: Sequence[Value], kept: int = 0) -> list[Value]:
         """Gives the tensors, ready to broadcast on all but the last `kept` axes."""
@@ -199,7 +215,10 @@ class Broadcasting:
         members = self._covered_by(dims.of(symbol))
         self._ties = {x: dims.substitute(y, {symbol: size}) for x, y in self._ties.items()}
         self._ties[symbol] = size
-        if symbol in self._owners:
+        if self._local is not None and self._owners.get(symbol) is not self._translation.binds:
+            reason = f"node {ops.sizes([0]).name!r}: two of its sizes must agree"
+            self._local.append(Guard(dims.of(symbol), "==", size, reason))
+        elif symbol in self._owners:
             reason = f"node {self._outermost.pop(symbol).name!r}: {BROADCAST_FAILS}"
             is_implied = {*self._covered_by(size)} <= {*members}
             self._covers.append((self._owners[symbol], size, members))

@@ -24,10 +24,10 @@ def slice_axes(
     axes: Value | None = None,
     steps: Value | None = None,
 ) -> Value:
-    if starts and ends and any(computed_axes.are_computed(node, y) for y in (axes, steps)):
-        return _slice_as_computed(node, x, starts, ends, axes, steps)
     if starts and ends and axes and dims.symbols(starts.type.size, ends.type.size):
         starts, ends = ops.reshape(starts, axes.shape), ops.reshape(ends, axes.shape)
+    if starts and ends and any(computed_axes.are_computed(node, y) for y in (axes, steps)):
+        return _slice_as_computed(node, x, starts, ends, axes, steps)
     firsts, lasts = node.computed(starts, "starts", True), node.computed(ends, "ends", True)
     chosen = node.axes(axes, x.rank) or range(len(firsts))
     strides = dims.static(node.sizes(steps, "steps")) if steps else [1] * len(firsts)
