@@ -77,7 +77,7 @@ class ChainedMatMul(matmul.TiledMatMul):
 
 
 def wants_chains(node: ops.Conv, target: Target) -> bool:
-    """On a large image Winograd is faster still, and worth weights that are eight times as large."""
+    """On a large image, Winograd is faster still, and worth its much larger weights."""
     channels = dims.typical(node.weights.shape[1])
     positions = dims.typical(node.type.size) // dims.typical(node.shape[1])
     square = (node.window.taps, node.strides, node.dilations) == ((3, 3), (1, 1), (1, 1))
