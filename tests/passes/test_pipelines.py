@@ -129,7 +129,13 @@ def test_each_pass_matters_alone_and_text_reads_back_after_it():
         for at, run in enumerate(runs):
             assert format_graph(parse_graph(text := format_graph(run.after))) == text
             assert_keeps_results(graph, default_pipeline()[at : at + 1], inputs)
-    assert changed >= set(NAMES)
+    runs, uneven = [], weights(64, 64).data * np.logspace(0, 4, 64, dtype=np.float32)[:, None]
+    passes.run(
+        graph_of(tensor("x", 2, 64) @ ops.Constant(uneven)), quantize="int8", hooks=[runs.append]
+    )
+    for run in runs:
+        assert format_graph(parse_graph(text := format_graph(run.after))) == text
+    assert changed | {run.name for run in runs if run.changed} >= set(NAMES)
 
 
 def test_no_two_ops_share_a_name():
