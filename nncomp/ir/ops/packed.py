@@ -87,7 +87,7 @@ class PackedAttention(Attention):
         grids = (unpacked(move_axis(x, x.rank - 2, 0), inside) for x in self.operands[:3])
         queries, keys, values = (move_axis(x, 1, x.rank - 2) for x in grids)
         is_key = reshape(inside, (inside.shape[0], *[1] * (self.rank - 1), self.length))
-        bias, visible = Where(is_key, self.bias, -math.inf), self.visible | Not(is_key)
+        bias, visible = Where(is_key, self.bias, self.like(-math.inf)), self.visible | Not(is_key)
         plain = self.plain(queries, keys, values, bias, visible)
         result = packed(move_axis(plain, plain.rank - 2, 1), inside, self.shape[-2])
         return move_axis(result, 0, self.rank - 2)
@@ -116,7 +116,8 @@ class Visibility(Serial):
         return self.operands
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return ~(np.where(operands[1], operands[0], self.hidden_score) <= self.limit).all(self.axis)
+        scores = np.where(operands[1], operands[0], self.hidden_score)
+        return np.asarray(~(scores <= self.limit).all(self.axis))
 
     def emit(self, kernel: KernelBuilder) -> None:
         others, lanes = self._grid[self.axis], kernel.target.lanes

@@ -43,8 +43,8 @@ class Grid:
             while size != 1 and queue:
                 letter, held = queue.pop(0)
                 large, small = (held, size) if letter == "f" else (size, held)
-                rest = dims.typical(large) // max(dims.typical(small), 1)
-                rest = next((x for x in (rest, self.batch, self.length) if x * small == large), 0)
+                ratio = dims.typical(large) // max(dims.typical(small), 1)
+                rest = next((x for x in (ratio, self.batch, self.length) if x * small == large), 0)
                 if rest == 0:
                     return None
                 label, size = label + letter, 1 if letter == "f" else rest

@@ -56,7 +56,8 @@ def _with_one_operand(node: Value, x: Value, labels: Labels, grid: Grid) -> Pack
     def moved(*axes: int, **others: Any) -> Value | None:
         if any(labels[axis] != "f" for axis in axes):
             return None
-        return dataclasses.replace(node, **others | {"x": x})
+        others["x"] = x
+        return dataclasses.replace(node, **others)
 
     match node:
         case ops.Reshape(source):

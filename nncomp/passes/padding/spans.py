@@ -43,10 +43,10 @@ def find_spans(
     seen = (anywhere(_shown(masks, limit, -2)) for masks in all_masks)
     wanted = ops.broadcast(functools.reduce(ops.Or, [*seen, *needs]), (grid.batch, grid.length))
     positions, length = ops.Iota(grid.length), ops.sizes([grid.length])
-    firsts = ops.Minimum(ops.reduce(ops.Where(wanted, positions, length), "min", [1]), length)
+    lowest = ops.Minimum(ops.reduce(ops.Where(wanted, positions, length), "min", [1]), length)
     ends = ops.reduce(ops.Where(wanted, positions + 1, length.like(0)), "max", [1])
     firsts, counts = (
-        ops.reshape(x, (grid.batch,)) for x in (firsts, ops.Maximum(ends, firsts) - firsts)
+        ops.reshape(x, (grid.batch,)) for x in (lowest, ops.Maximum(ends, lowest) - lowest)
     )
     inside = in_spans(firsts, counts, grid.length)
     is_whole: Value = ops.constant(False)
