@@ -64,7 +64,9 @@ def test_a_state_with_two_buffers_starts_as_zeros(any_gpu):
 
 
 @pytest.mark.parametrize("kind", ["replace", "sum"])
-def test_rows_are_written_in_place_and_put_back_if_a_check_fails(any_gpu, kind):
+def test_rows_are_written_in_place_and_put_back_if_a_check_fails(any_gpu, kind, pytestconfig):
+    if kind == "sum" and pytestconfig.getoption("emulate"):
+        pytest.skip("the emulator lets no launch read what it writes, even within one thread")
     cache, rows, at = (
         tensor("cache", 6, 4),
         tensor("rows", 4, dtype="int64"),
