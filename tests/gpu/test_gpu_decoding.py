@@ -13,7 +13,7 @@ from nncomp.schedules.gpu import gemv
 @pytest.fixture(autouse=True)
 def small_matrices_count(monkeypatch):
     monkeypatch.setattr(gemv, "_LEAST_WEIGHTS", 0)
-    monkeypatch.setattr(weight_only_quantization, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(weight_only_quantization, "FEWEST_WEIGHTS", 0)
 
 
 def matrix(depth, columns, bits, block=32, has_zeros=True):
