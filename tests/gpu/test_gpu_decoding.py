@@ -38,7 +38,7 @@ def test_few_rows(unit, bits, block, has_zeros):
     x = tensor("x", symbol("n", 0, 16), 160)
     graph = graph_of(x @ matrix(160, 21, bits, block, has_zeros) + weights(21))
     check(graph, *(random_inputs(graph, n=n) for n in (11, 0)), **unit)
-    assert ("Gemv" in anchors(graph, **unit)) == (unit["precision"] != "float32")
+    assert ("Gemv" in anchors(graph, **unit)) == (bits < 16 and unit["precision"] != "float32")
 
 
 @each_unit()

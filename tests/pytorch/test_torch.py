@@ -598,7 +598,7 @@ def test_a_bfloat16_checkpoint_is_widened():
     ("model", "options", "cause"),
     [
         (nn.Sequential(nn.Dropout()), {}, "Sequential is in training mode"),
-        (module_of(torch.special.airy_ai), {}, r"aten\.special_airy_ai.*test_torch\.py"),
+        (module_of(torch.special.airy_ai), {}, r"aten\.special_airy_ai.*torch_models\.py"),
         (module_of(lambda x: x if x.sum() > 0 else -x), {}, r"cannot capture.*test_torch\.py:\d+"),
         (
             module_of(torch.neg),

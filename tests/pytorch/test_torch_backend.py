@@ -10,6 +10,7 @@ import pytest
 
 from nncomp import driver
 from nncomp.runtime import ModelError
+from nncomp.runtime.cpu_module import CpuFunction
 
 torch = pytest.importorskip("torch")
 nn, F, LAST = torch.nn, torch.nn.functional, torch.channels_last
@@ -315,5 +316,9 @@ def test_options():
 
 def test_the_route_that_a_gpu_takes(monkeypatch):
     monkeypatch.setattr("nncomp.torch_backend.calls.CpuFunction", bool)
+    monkeypatch.setattr("nncomp.torch_backend.calls.GpuFunction", CpuFunction)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    dispatch = CpuFunction.dispatch
+    monkeypatch.setattr(CpuFunction, "dispatch", lambda *x, stream: dispatch(*x))
     calls = ([torch.randn(3, n).T, torch.randn(n + 1)] for n in (4, 5))
     check(lambda x, y: (x * 2, torch.ones(y.shape[0]) + x.sum()), *calls)

@@ -220,7 +220,7 @@ def test_whole_models_in_16_bits(precision, target):
     assert_compiles(cnn, random_inputs(cnn, batch=2), **options)
     assert_compiles(transformer, random_inputs(transformer, batch=2, length=19), **options)
     program = lowered(transformer, target, precision)
-    assert sum(w.dtype.name == precision for w in program.weights) == 12
+    assert sum(w.dtype.name == precision for w in program.weights) == 13  # with the embeddings
     native = resolve_target(target).dot_extension(precision)
     assert (precision in {step.arithmetic for step in program.main.steps}) == bool(native)
 

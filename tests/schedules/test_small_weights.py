@@ -97,12 +97,13 @@ def test_weights_of_a_4_bit_type(tmp_path, node, axis, kind):
     assert_close(evaluate(nncomp.load(tmp_path / "model.onnx"), feeds)["y"], expected)
 
 
-def test_a_4_bit_type_is_refused_where_its_range_matters():
+def test_a_4_bit_type_keeps_its_range():
     nodes = """x = DequantizeLinear <block_size = 16> (w, scale, zero)
-        q = QuantizeLinear <block_size = 16> (x, scale, zero)
+        wide = Add (x, x)
+        q = QuantizeLinear <block_size = 16> (wide, scale, zero)
         y = DequantizeLinear <block_size = 16> (q, scale, zero)"""
-    with pytest.raises(nncomp.NncompError, match="'zero': the type int4 is not supported"):
-        nncomp.load(four_bit_model(nodes, "INT4", (33, 3)))
+    model, feeds = four_bit_model(nodes, "INT4", (33, 3)), {"at": np.int64([0, 0, 0])}
+    assert_close(evaluate(nncomp.load(model), feeds)["y"], onnxruntime_outputs(model, feeds)["y"])
 
 
 def ops_in(program):

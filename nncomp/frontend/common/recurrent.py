@@ -52,6 +52,8 @@ class Recurrence:
         if self.batch_first:
             x, initial = ops.move_axis(x, 1, 0), [y and ops.move_axis(y, 1, 0) for y in initial]
         (steps, batch, _), (_, width, hidden) = x.shape, r.shape
+        if lengths:
+            lengths.require_equal(lengths.type.size, batch, "each sequence needs one length")
         lengths = ops.along(ops.cast(lengths, "int64"), 0, 2) if lengths else ops.sizes([steps])
         count, results = max(len(self.gates) - 1, 1), []
         for side, backwards in enumerate(_REVERSALS[self.direction]):

@@ -95,6 +95,8 @@ def layouts(node: BlockAttention, target: Target, short: bool) -> list[dict[str,
     is_long = not short and not dims.at_most(node.keys.shape[-2], _LONG)
     if not is_long or 2 * blocks < target.multiprocessors or "wgmma" not in target.extensions:
         return small
+    if dims.at_most(node.keys.shape[-1], 64):  # more blocks hide the softmax better than a pipeline
+        return [{"tile": (64, 128)}, *small]
     return [
         {"tile": (128, 128), "stages": 3, "pipeline": "stagger"},
         {"tile": (128, 64), "stages": 2, "pipeline": "overlap"},

@@ -1,4 +1,4 @@
-"""The product of a few rows and a large matrix, as in decoding. Memory bounds it, so weights go
+"""The product of a few rows and quantised weights, as in decoding. Memory bounds it, so they go
 straight to registers, and a block's warps split K: no second kernel adds their sums.
 
 A sum's terms may come in any order. So a thread loads a run of neighbours along K from both
@@ -17,7 +17,7 @@ from nncomp.ir.target import Target
 from nncomp.ir.types import HALVES, TensorType
 from nncomp.ir.value import Value
 from nncomp.schedules.gpu.quantized import UnpackWeights
-from nncomp.schedules.gpu.tiles import WARP, per_copy
+from nncomp.schedules.gpu.tiles import WARP
 from nncomp.schedules.products import lengthened
 
 SIDE = 16  # the rows and the columns of a block
@@ -92,9 +92,8 @@ def suits(left: Value, right: Value) -> bool:
 
 def product(left: Value, by_column: Value, target: Target) -> Value:
     """`left @ by_column^T`."""
-    run = per_copy(left.dtype)
-    if isinstance(by_column, UnpackWeights):
-        run = min(128 // by_column.bits, by_column.block)
+    assert isinstance(by_column, UnpackWeights)
+    run = min(128 // by_column.bits, by_column.block)
     columns, depth = dims.static(by_column.shape)
     steps = dims.static([dims.ceildiv(depth, _SHARING * run)])[0]
     left, by_column = (lengthened(x, 1, steps * _SHARING * run - depth) for x in (left, by_column))

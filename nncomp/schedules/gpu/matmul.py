@@ -173,7 +173,7 @@ def product(left: Value, right: Value, target: Target, choices: Choices) -> Valu
     if right.follows_from_constants and not _is_packed(right):
         right = _laid_out(right)
     by_column = _is_packed(right) or (right.dtype in HALVES and products.is_by_column(right))
-    if by_column and gemv.suits(left, right):
+    if _is_packed(right) and gemv.suits(left, right):  # 16-bit weights are faster in tiles
         return gemv.product(left, ops.swap_last_axes(right), target)
     chosen = tiling.choose(_flattened(left, right), right, target, by_column, choices)
     parts = BlockMatMul(left, right, columns, *chosen, by_column)
