@@ -20,7 +20,7 @@ from nncomp.codegen.llvm.build import build_artifact
 from nncomp.codegen.llvm.objects import Objects
 from nncomp.codegen.manifest import folder_of
 from nncomp.dumps import Dump, read_graph
-from nncomp.files import guarding_inputs, note_input, user_path
+from nncomp.files import guarding_inputs, note_input, pretrained_place, user_path
 from nncomp.frontend import openvino
 from nncomp.frontend.common.imported import Imported, with_shared_buffers
 from nncomp.frontend.onnx import import_model
@@ -66,6 +66,8 @@ def load(
             raise InputError(f"{option} is a mapping from input names, got {given!r:.60}")
     if outputs is not None and (isinstance(outputs, str) or not outputs):
         raise InputError(f"outputs is a list of one or more tensor names, got {outputs!r}")
+    if place := pretrained_place(model):
+        model = _only_function(place)
     path = user_path(model) if isinstance(model, str | os.PathLike) else None
     note_input(path)
     suffix = path.suffix.lower() if path else ""
@@ -94,6 +96,15 @@ def load(
         kinds = "a path, a ModelProto, a Graph, an MLGraph or a PyTorch module"
         raise InputError(f"a model is {kinds}, got {type(model).__name__}")
     verify(graph)
+    return graph
+
+
+def _only_function(place: str | Path) -> Graph:
+    from nncomp import huggingface
+
+    graph, *others = huggingface.package_of(place, None, huggingface.Wishes()).functions.values()
+    if others:
+        raise InputError(f"{place} has several functions, and a Graph is one; compile it instead")
     return graph
 
 
@@ -135,6 +146,7 @@ def compile(
     model: Model | Mapping[str, Model],
     target: str | Sequence[str] = "cpu",
     *,
+    task: str | None = None,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
@@ -158,11 +170,14 @@ def compile(
 ) -> Artifact:
     """Compile a model to native code.
 
-    model: or a mapping of models, which become functions of those names over one set of weights.
-        `load` gives each its own options.
+    model: a file, an onnx.ModelProto, a Graph, a PyTorch module, or a Hugging Face model as
+        "hf://org/name" or its folder. A mapping of models becomes functions of those names over
+        one set of weights; `load` gives each its own options.
     target: "cpu" for this machine, or "cpu:x86-64-v2", "-v3", "-v4" or "cpu:aarch64";
         "cuda" for this machine's GPU, or "cuda:sm_80", "cuda:sm_90" and so on.
         With a list, the artifact has a variant for each.
+    task: for a Hugging Face model, "generate", "embed", "classify" or "transcribe", in place of
+        what its files suggest.
     shapes: for an input, a size or a symbol's name for each axis. For a PyTorch module, a name
         makes the axis dynamic.
     outputs: keep only these; intermediate tensors may be named.
@@ -198,6 +213,17 @@ def compile(
     back_ends = [back_end(settings.target, backend) for settings, _ in plans]
     texts = checked_metadata({} if metadata is None else metadata)
     attached = read_attachments(attachments)
+    options = {"shapes": shapes, "outputs": outputs, "constants": constants}
+    options |= {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
+    if place := pretrained_place(model):
+        refused = {**options, "state": state, "padding": padding}
+        if given := [name for name, x in refused.items() if x]:
+            raise InputError(f"a Hugging Face model takes no {given[0]}; its task decides that")
+        report("import", 0, 1)
+        model, files, quantization = _pretrained(place, task, [x for x, _ in plans], report)
+        options, attached = {}, attached | files
+    elif task is not None:
+        raise InputError("task is for a Hugging Face model, from hf://NAME or its folder")
     count = len(model) if isinstance(model, Mapping) else 1
     stages = ["import"]
     for _, own in plans:
@@ -214,9 +240,8 @@ def compile(
         return [*([folder.after_pass] if folder else []), *hooks, next_stage]
 
     next_stage()
-    options = {"shapes": shapes, "outputs": outputs, "constants": constants}
-    options |= {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
     graphs, own_texts = _load_functions(model, options, {} if state is None else state)
+    del model  # so that weights can die as they are packed
     if padding is not None:
         graphs = with_zeros_at_padding(graphs, padding)
         plans = [(dataclasses.replace(x, names_padding=True), own) for x, own in plans]
@@ -243,6 +268,25 @@ def compile(
             listing = folder.add_listing if folder else None
             artifacts.append(end.build(program, settings.target, notes, listing))
     return merge(artifacts, own_texts | texts, attached)
+
+
+def _pretrained(
+    place: str | Path, task: str | None, targets: Sequence[Settings], report: Progress
+) -> tuple[dict[str, Graph], dict[str, bytes], Quantization | None]:
+    """A Hugging Face model's functions and files, and how to quantise them."""
+    from nncomp import huggingface
+
+    precision, options = targets[0].precision, targets[0].quantization
+    wishes = huggingface.Wishes(
+        cache_type="float16" if options and precision == "float32" else precision,
+        needs_calibration=bool(options and options.mode == "int4" and not options.calibration),
+        for_gpu=any(x.target.is_gpu for x in targets),
+        progress=report,
+    )
+    package = huggingface.package_of(place, task, wishes)
+    if options and package.calibration:
+        options = dataclasses.replace(options, calibration=package.calibration)
+    return package.functions, package.files, options
 
 
 def _load_functions(

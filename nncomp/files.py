@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from nncomp.runtime.errors import NncompError
+from nncomp.runtime.errors import ModelError, NncompError
 
 AnyPath = str | os.PathLike[str]
 
 PARTIAL_NAME = re.compile(r"\.[0-9a-f]{16}\.nnc\.partial")
+_MODEL_SUFFIXES = (".onnx", ".pt2", ".xml", ".webnn", ".nnir", ".nnc")
 _STANDARD_STREAMS = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
 # The files that the current command has read, by device and inode.
 _inputs: contextvars.ContextVar[dict[tuple[int, int], AnyPath]] = contextvars.ContextVar("inputs")
@@ -54,6 +55,20 @@ def guarding_inputs() -> Iterator[None]:
         yield
     finally:
         _inputs.reset(token)
+
+
+def pretrained_place(model: object) -> str | Path | None:
+    """The name or the folder of a Hugging Face model, if that is what `model` is."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    if name := re.fullmatch("hf:/+(.*)", text := os.fspath(model)):  # a Path keeps one slash
+        return f"hf://{name[1]}"
+    if os.path.isdir(path := user_path(text)):
+        return path
+    is_file = path.suffix.lower() in _MODEL_SUFFIXES or os.path.lexists(path)
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) and not is_file:
+        raise ModelError(f"there is no file {text}; for a model on Hugging Face, write hf://{text}")
+    return None
 
 
 def note_input(*paths: AnyPath | None) -> None:

@@ -3,6 +3,7 @@
 from nncomp.passes.assignments import join_assignments
 from nncomp.passes.cleanup import fold_constants, merge_duplicates, unify_symbols
 from nncomp.passes.fuse import fuse
+from nncomp.passes.key_values import share_keys
 from nncomp.passes.layout import assign_layouts
 from nncomp.passes.loops import settle_loops
 from nncomp.passes.padding import skip_padding
@@ -40,6 +41,7 @@ def default_pipeline() -> Pipeline:
             push_slices,
             # These fit the graph to the target.
             skip_padding,
+            share_keys,
             balance_features,
             quantize,
             Pass("find_quantized_products", find_integer_products),

@@ -19,6 +19,12 @@ LOWEST = float(np.finfo(np.float32).min)
 HIDDEN = -1e30  # a mask at or below this leaves no weight beside any ordinary score
 
 
+def is_gathered(x: Value) -> bool:
+    while isinstance(x, ops.View):
+        x = x.x
+    return isinstance(x, ops.GatherRows)
+
+
 class ScheduledAttention(ops.Scheduled, ops.Attention):
     """Queries, keys and values may have 16 bits, while the bias and the result are float32."""
 
@@ -27,7 +33,7 @@ class ScheduledAttention(ops.Scheduled, ops.Attention):
         return ops.Attention(queries, keys, values, self.bias, self.visible, self.scale).type
 
     def inlined_operands(self) -> Sequence[Value]:
-        return self.bias, self.visible
+        return self.bias, self.visible, *filter(is_gathered, (self.keys, self.values))
 
     def arithmetic(self) -> str:
         return self.queries.dtype
@@ -73,6 +79,8 @@ def scheduled(
     (dtype, *others), arguments = {x.dtype for x in narrow.values()}, node.arguments()
     if not others and target.dot_extension(dtype) and heads[0] % 2 == 0:
         arguments.update(narrow)
+    elif not target.is_gpu:  # its loads widen them
+        arguments.update(keys=narrow["keys"], values=narrow["values"])
     if (number := ops.scalar(narrowest(node.bias))) is not None:  # a widened 0 is still no mask
         arguments["bias"] = node.bias.like(number)
     return op(**arguments)

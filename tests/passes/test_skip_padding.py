@@ -8,6 +8,7 @@ from support import assert_close, random_array, tensor, weights
 
 import nncomp
 from nncomp.ir import Graph, dims, evaluate, ops, symbol
+from nncomp.ir.graph import substituted, walk
 from nncomp.passes import default_pipeline
 
 LOWEST, WIDTH, HEADS = float(np.finfo("float32").min), 16, 2
@@ -93,6 +94,19 @@ def test_no_result_changes(head, hide):
     random = np.random.default_rng(0)
     for mask in (MASKS, MASKS[4:5], MASKS[:0], *random.integers(0, 2, (2, 8, 4))):
         inputs = inputs_for(mask)
+        assert_close(evaluate(packed, inputs)["y"], evaluate(graph, inputs)["y"])
+
+
+def test_a_mask_whose_batch_may_broadcast_only_in_the_pooling():
+    ids, mask, x = encoder()
+    wide = tensor("mask", rows := symbol("rows", 1), ids.shape[1], dtype="int64")
+    x = substituted(walk([x]), {}, {mask: ops.Slice(wide, 0, 0, ids.shape[0])})[x]
+    pooled = ops.Stretch(x, (rows, *x.shape[1:])) * weighted(wide)
+    packed = optimized(graph := Graph([ids, wide], {"y": ops.reduce(pooled, "sum", [1])}))
+    assert tokens_computed(packed, inputs_for(MASKS[:4])) == 7 + 3 + 3 + 5
+    for count in (1, 3):
+        inputs = inputs_for(MASKS[1:4])
+        inputs["ids"] = inputs["ids"][:count]
         assert_close(evaluate(packed, inputs)["y"], evaluate(graph, inputs)["y"])
 
 

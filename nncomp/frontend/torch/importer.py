@@ -111,7 +111,9 @@ def _translated(
         elif spec.kind.name != "USER_INPUT":
             tensor = tensors[spec.target]  # tied weights are one tensor under two names
             key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
-            importer.values[node] = constants[key] = constants.get(key) or constant_of(tensor)
+            importer.values[node] = constants[key] = constants.get(key) or constant_of(
+                tensor, not capture.lends_weights
+            )
         elif survey.has_complex([node]):
             raise ModelError(f"input {node.name!r} is complex; take pairs, as view_as_complex does")
         elif isinstance(example, torch.Tensor):
@@ -141,9 +143,9 @@ def _translated(
     return Graph(graph.inputs, outputs, guards, graph.binds)
 
 
-def constant_of(tensor: torch.Tensor) -> Any:
-    """A copy, so that later training does not change the graph."""
+def constant_of(tensor: torch.Tensor, copy: bool = True) -> Any:
+    """By default a copy, so that later training does not change the graph."""
     if tensor.is_complex():
         return Complex(constant_of(tensor.real), constant_of(tensor.imag))
     dtype = getattr(torch, computed_as(dtype_name(tensor.dtype)))
-    return ops.Constant(np.asarray(tensor.detach().to("cpu", dtype, copy=True).numpy()))
+    return ops.Constant(np.asarray(tensor.detach().to("cpu", dtype, copy=copy).numpy()))

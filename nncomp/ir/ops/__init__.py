@@ -66,7 +66,16 @@ from nncomp.ir.ops.elementwise import (
     widened,
 )
 from nncomp.ir.ops.fourier import Fourier
-from nncomp.ir.ops.indexing import Concat, Gather, GatherElements, GatherND, Lookup, Pad, pad
+from nncomp.ir.ops.indexing import (
+    Concat,
+    Gather,
+    GatherElements,
+    GatherND,
+    GatherRows,
+    Lookup,
+    Pad,
+    pad,
+)
 from nncomp.ir.ops.kinds import (
     Composite,
     Elementwise,

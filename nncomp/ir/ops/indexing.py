@@ -186,9 +186,26 @@ class Gather(Lookup):
         return np.take(x, self._checked(indices, x.shape[self.axis]), self.axis)
 
     def element(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> Expr:
+        return kernel.load(self.x, *self._source(kernel, index, mask))
+
+    def _source(self, kernel: KernelBuilder, index: Shape, mask: Mask) -> tuple[Shape, Mask]:
         end = self.axis + self.indices.rank
         position, mask = self._position(kernel, index[self.axis : end], self.axis, mask)
-        return kernel.load(self.x, (*index[: self.axis], position, *index[end:]), mask)
+        return (*index[: self.axis], position, *index[end:]), mask
+
+
+class GatherRows(Gather):
+    """A Gather of whole rows, which attention reads where they lie, as in a paged cache."""
+
+    is_cheap = True
+
+    def row(self, kernel: KernelBuilder, index: Shape) -> Shape | None:
+        """The index of the same element in `x`, unless `x` may be empty."""
+        return (
+            self._source(kernel, index, None)[0]
+            if dims.at_most(1, self.x.shape[self.axis])
+            else None
+        )
 
 
 class GatherElements(Lookup):

@@ -192,6 +192,9 @@ class _Packer:
         def plain(x: Value) -> Value | None:
             if x not in partial:
                 return self._plain.get(x)
+            return unpacked_plain(x) if x in self._packed else x.rebuilt([unpacked_plain(*x.operands)])
+
+        def unpacked_plain(x: Value) -> Value:
             found = self._packed[x]
             return self._grid.from_front(unpacked(found.data, self._inside), found.labels)
 
@@ -207,9 +210,17 @@ class _Packer:
 
         def where(x: Value, flags: Value, source: Value) -> tuple[list[Value], Value] | None:
             is_mask = self._is_original(source) and self._mask_inputs & {*_inputs_of(source)}
-            if x not in packed or x.rank != node.rank or not is_mask:
+            inner = x.x if isinstance(x, ops.Stretch) else x
+            if inner not in packed or inner.rank != node.rank or not is_mask:
                 return None
-            return [x], anywhere(grid.to_front(flags, packed[x].labels))
+            if inner is x:
+                return [x], anywhere(grid.to_front(flags, packed[x].labels))
+            if packed[inner].labels[0] != "b" or inner.shape[1:] != x.shape[1:]:
+                return None
+            # A batch of 1 may meet a mask with more rows, and then any token may be read.
+            wide = anywhere(Grid(x.shape[0], grid.length).to_front(flags, packed[inner].labels))
+            own = ops.crop_or_pad(wide, 0, 0, grid.batch)
+            return [x], own | ops.sizes([dims.is_negative(grid.batch - wide.shape[0])], dtype="bool")
 
         match node:
             case ops.Mul(a, b):

@@ -10,9 +10,12 @@ In bfloat16, a word holds two neighbours along the depth for the first product, 
 neighbouring keys for the second.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import ClassVar
+
+import numpy as np
 
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
@@ -67,6 +70,11 @@ class Task:
         self.peaks, self.totals = (kernel.allocate(most_panels * width) for _ in range(2))
         self.scores = kernel.allocate((self.keys_per_block + 1) * width)
         self.corrections = kernel.allocate(width)
+        is_plain = node.keys.dtype == self.dtype and not attention.is_gathered(node.keys)
+        self.key_pitch = dims.ceildiv(self.steps, self.lanes) * self.lanes
+        self.keys = (
+            None if is_plain else kernel.allocate(self.keys_per_block * self.key_pitch, word)
+        )
 
     def emit(self, store: Store) -> None:
         kernel, blocks = self.kernel, Partition(self.node.keys.shape[-2], self.keys_per_block)
@@ -176,11 +184,25 @@ class Task:
                 column = start + lane(self.lanes)
                 words = self._value_words(first_key, keys, step, column)
                 kernel.write(self.values, step * self.pitch + column, words)
+        if self.keys:  # a product would widen or look up each element many times
+            with kernel.loop(keys) as key:
+                count = self.lanes * self.pack
+                for start in range(0, self.key_pitch, self.lanes):
+                    real = below(
+                        column := start * self.pack + lane(count), self.node.keys.shape[-1]
+                    )
+                    row = kernel.spread(
+                        self._load(self.node.keys, first_key + key, column, real), count
+                    )
+                    place = key * self.key_pitch + start + lane(self.lanes)
+                    kernel.write(self.keys, place, self.micro.as_words(row))
 
     def _score(self, panel: Dim, first_key: Dim, keys: Dim) -> None:
         kernel, vectors = self.kernel, self._vectors()
 
         def key(row: Dim, step: Shape) -> Expr:
+            if self.keys:
+                return kernel.read(self.keys, row * self.key_pitch + step[0])
             return self._word(self.node.keys, first_key + row, *step)
 
         def queries(step: Shape, vector: int) -> Expr:
@@ -275,13 +297,29 @@ class Task:
 
 class TiledAttention(attention.ScheduledAttention):
     task: ClassVar[type[Task]] = Task
+    splits: tuple[Value, ...] = ()  # a SplitAttention, if the queries may be few
+    few: Dim = 0  # 1 if they are
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return super().evaluate(*operands[:5])
 
     def panel_width(self, target: Target) -> int:
         return FLOAT32.choose_vectors(target, self.keys.shape[-2], self.shape[-2]) * target.lanes
 
+    def with_splits(self, target: Target) -> "TiledAttention":
+        most = max(self.panel_width(target) // 4, _FEW_QUERIES)
+        if (few := dims.is_negative(self.shape[-2] - most - 1)) == 0:
+            return self
+        own = {name: x for name, x in self.arguments().items() if name not in ("splits", "few")}
+        parts = decoding.SplitAttention(**own, enabled=few)
+        return dataclasses.replace(self, splits=(parts,), few=few)
+
+    def flops(self) -> Dim:
+        return (1 - self.few) * super().flops()
+
     def contiguous_axes(self) -> Sequence[int | None]:
         masks = [mask.rank - 2 if mask.rank > 1 else None for mask in (self.bias, self.visible)]
-        return [x.rank - 1 for x in self.operands[:3]] + masks
+        return [x.rank - 1 for x in self.operands[:3]] + masks + [x.rank - 1 for x in self.splits]
 
     def emit(self, kernel: KernelBuilder) -> None:
         *batch, queries, _ = self.shape
@@ -292,10 +330,10 @@ class TiledAttention(attention.ScheduledAttention):
         groups = Partition(dims.ceildiv(queries, width), max(per_task // width, 1))
         cycles = self.flops() // (2 * lanes) + self.values.type.size // 4
         # With a symbolic number of queries there are two phases, and one of them has no tasks.
-        few = dims.is_negative(queries - max(width // 4, _FEW_QUERIES) - 1)
-        if few != 0:
-            with kernel.parallel((few * queries, *batch), few * 4 * cycles) as (query, *head):
-                decoding.emit_query(kernel, self, tuple(head), query)
+        few = self.few
+        for parts in self.splits:
+            with kernel.parallel((few, *batch, queries), parts.type.size // lanes) as (_, *query):
+                decoding.merge(kernel, self, parts, tuple(query))
         if few != 1:
             extents = (1 - few, *batch, groups.count)
             with kernel.parallel(extents, (1 - few) * cycles) as (_, *head, group):
@@ -305,4 +343,5 @@ class TiledAttention(attention.ScheduledAttention):
 
 
 def tiled_attention(node: ops.Attention, target: Target, choices: Choices) -> Value | None:
-    return attention.scheduled(TiledAttention, node, target, _LARGEST_HEAD)
+    tiled = attention.scheduled(TiledAttention, node, target, _LARGEST_HEAD)
+    return tiled.with_splits(target) if isinstance(tiled, TiledAttention) else None

@@ -1,71 +1,273 @@
-"""Decode attention, for the few queries of text generation: a tile would be mostly padding.
+"""Flash-decoding: attention for the few queries of text generation, where a tile would be padding.
 
-A task takes one query through the keys in blocks, with the depth in the lanes.
+A task takes one split of the keys, for all the queries that share them, so the cache is read once
+and there are tasks for every thread. The depth lies in the lanes. `merge` then joins the splits.
 """
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 
-from nncomp.ir import dims
+import numpy as np
+
+from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import maths
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import (
     Expr,
     across_lanes,
+    any_lane,
     below,
     fma,
+    index,
     lane,
     literal,
     masked,
+    pick,
     select,
 )
+from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.ops.kinds import broadcast_index
+from nncomp.ir.ops.views import behind_views
+from nncomp.ir.types import TensorType, bits, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.attention import LOWEST, ScheduledAttention
+from nncomp.schedules.cpu.tiles import LINE_BITS, Partition, Product
 
-_KEYS_PER_BLOCK = 128
+_SPLIT, _TILE = 256, 4  # keys
+_AHEAD = 8  # keys
+_MOST_ROWS = 6
 
 
-def emit_query(kernel: KernelBuilder, node: ScheduledAttention, head: Shape, query: Dim) -> None:
-    lanes, length = kernel.target.lanes, node.keys.shape[-2]
+def splits_of(node: ops.Attention) -> Partition:
+    return Partition(node.keys.shape[-2], _SPLIT)
 
-    def pieces(x: Value) -> list[Dim]:
-        return [start + lane(lanes) for start in range(0, dims.static(x.shape[-1:])[0], lanes)]
 
-    def row(x: Value, position: Dim) -> list[Expr]:
-        masks = [below(column, x.shape[-1]) for column in pieces(x)]
-        places = (broadcast_index(x.shape, (*head, position, column)) for column in pieces(x))
-        return [masked(mask, kernel.load(x, at, mask), 0) for at, mask in zip(places, masks)]
+class SplitAttention(ScheduledAttention):
+    """[splits, batch..., queries, width + 2]: the weighted sums, their peak and their weight.
 
-    asked = [kernel.let(vector) for vector in row(node.queries, query)]
-    scores, peak = kernel.allocate(_KEYS_PER_BLOCK), kernel.variable(literal(LOWEST))
-    total, *sums = (kernel.variable(literal(0.0), lanes) for _ in range(1 + len(pieces(node))))
-    with kernel.loop(dims.ceildiv(length, _KEYS_PER_BLOCK)) as block:
-        first, earlier = block * _KEYS_PER_BLOCK, kernel.let(peak)
-        count = kernel.bind(dims.minimum(_KEYS_PER_BLOCK, length - first), _KEYS_PER_BLOCK + 1)
-        with kernel.loop(count) as key:
-            terms = (
-                kernel.spread(a * b, lanes) for a, b in zip(asked, row(node.keys, first + key))
-            )
-            product = across_lanes("sum", functools.reduce(lambda a, b: a + b, terms))
-            score = node.masked_score(kernel, product, (*head, query, first + key), None)
-            kernel.write(scores, key, score)
-            kernel.assign(peak, select(score > peak, score, peak))  # a NaN shows in the total
-        correction = kernel.let(maths.exp_of_nonpositive(earlier - peak))
-        for running in (total, *sums):
-            kernel.assign(running, running * correction)
+    It has no splits unless `enabled` is 1.
+    """
+
+    enabled: Dim = 1
+
+    def infer(self) -> TensorType:
+        *outer, width = super().infer().shape
+        return TensorType("float32", (self.enabled * splits_of(self).count, *outer, width + 2))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        """Only what `merge` makes of them is defined, so the first split takes every key."""
+        parts = np.zeros(dims.static(self.shape), np.float32)
+        parts[:1, ..., :-2], parts[:1, ..., -1] = super().evaluate(*operands), 1
+        return parts
+
+    def flops(self) -> Dim:
+        pairs = self.enabled * dims.product(self.shape[1:-1]) * self.keys.shape[-2]
+        return 2 * pairs * (self.keys.shape[-1] + self.values.shape[-1])
+
+    def contiguous_axes(self) -> Sequence[int | None]:
+        return [*(x.rank - 1 for x in self.operands[:3]), None, None]
+
+    def emit(self, kernel: KernelBuilder) -> None:
+        splits, *axes, _ = self.shape
+        sizes = zip(*((1,) * (len(axes) + 1 - x.rank) + x.shape[:-2] for x in self.operands[1:3]))
+        shares = [*(pair == (1, 1) for pair in sizes), True]
+        own = [1 if shared else size for size, shared in zip(axes, shares)]
+        # Neighbouring tasks take the heads of one split, which lie side by side in a cache.
+        last = max((at for at, size in enumerate(own) if size != 1), default=0)
+        extents = (*own[:last], splits, *own[last:])
+        with kernel.parallel(extents, self.flops() // kernel.target.lanes) as task:
+            sharing = [size if shared else 1 for size, shared in zip(axes, shares)]
+            head = (*task[:last], *task[last + 1 :])
+            _Task(self, kernel, task[last], head, sharing).emit()
+
+
+class _Task:
+    def __init__(
+        self, node: SplitAttention, kernel: KernelBuilder, split: Dim, head: Shape, sharing: Shape
+    ) -> None:
+        self.node, self.kernel, self.split, self.head = node, kernel, split, head
+        self.sharing, self.lanes = sharing, kernel.target.lanes
+        first, count = splits_of(node).locate(split)
+        self.first, self.count = (
+            kernel.bind(first, node.keys.shape[-2]),
+            kernel.bind(count, _SPLIT + 1),
+        )
+        self.depth, self.width = dims.static((node.keys.shape[-1], node.values.shape[-1]))
+        self.pitch = dims.ceildiv(self.width, self.lanes) * self.lanes
+        self.tallest = min((kernel.target.vector_registers - 1) // (_TILE + 1), _MOST_ROWS)
+        self.scores = kernel.allocate(self.tallest * _SPLIT)
+        self.sums = kernel.allocate(self.tallest * self.pitch)
+
+    def emit(self) -> None:
+        kernel, tiles = self.kernel, Partition(dims.product(self.sharing), self.tallest)
+        with kernel.loop(tiles.count) as tile:
+            first, height = tiles.locate(tile)
+            first, height = kernel.bind(first, tiles.total), kernel.bind(height, self.tallest + 1)
+            shown = self._is_shown(first, height)
+            with kernel.when(shown):
+                for rows in kernel.cases(height, tiles.sizes):
+                    self._score([self._query(first + row) for row in range(rows)])
+            count = kernel.bind(masked(shown, index(self.count), 0), _SPLIT + 1)
+            with kernel.loop(height) as row:
+                self._weigh(self._query(first + row), row, count)
+            for rows in kernel.cases(height, tiles.sizes):
+                self._accumulate(rows, count)
+            with kernel.loop(height) as row:
+                query = self._query(first + row)
+                for column, mask in kernel.vectors(self.width, self.lanes):
+                    weighted = kernel.read(self.sums, row * self.pitch + column)
+                    kernel.store((self.split, *query, column), weighted, mask)
+
+    def _query(self, row: Dim) -> Shape:
+        places = map(self.kernel.bind, unflatten(row, self.sharing), self.sharing)
+        return tuple(own + place for own, place in zip(self.head, places))
+
+    def _is_shown(self, first: Dim, height: Dim) -> Expr | None:
+        """False if the mask hides the whole split, as padding or a sliding window does."""
+        kernel, node = self.kernel, self.node
+        if not node.is_masked or dims.at_most(node.keys.shape[-2], _SPLIT):
+            return None
+        shown = kernel.variable(literal(False, "bool"))
+        with kernel.loop(height) as row:
+            query, hidden = self._query(first + row), kernel.variable(~shown)
+            with kernel.loop(dims.ceildiv(self.count, self.lanes), hidden) as step:
+                real = below(key := step * self.lanes + lane(self.lanes), self.count)
+                score = node.masked_score(kernel, literal(0.0), (*query, self.first + key), real)
+                kernel.assign(shown, any_lane(masked(real, ~score.equals(-math.inf), False)))
+                kernel.assign(hidden, ~shown)
+        return shown
+
+    def _row(self, x: Value, key: Dim) -> tuple[Value, Callable[[Dim], Shape]]:
+        """Where a key's or a value's columns lie. A table of rows is consulted once."""
+        column = dims.Symbol("column", 0, x.shape[-1] - 1)
+        place = broadcast_index(x.shape, (*self.head[:-1], key, dims.of(column)))
+        source, at = behind_views(x, place)
+        if isinstance(source, ops.GatherRows) and column not in dims.symbols(*at[:-1]):
+            x, place = (source.x, row) if (row := source.row(self.kernel, at)) else (x, place)
+        return x, lambda at: tuple(dims.substitute(size, {column: at}) for size in place)
+
+    def _reader(self, x: Value, key: Dim) -> Callable[[int], Expr]:
+        """Gives each vector of the row, with zeros past its end."""
+        source, place = self._row(x, key)
+
+        def vector(number: int) -> Expr:
+            real = below(column := number * self.lanes + lane(self.lanes), x.shape[-1])
+            return masked(real, self.kernel.load(source, place(column), real), 0)
+
+        return vector
+
+    def _prefetch(self, x: Value, key: Dim) -> None:
+        source, place = self._row(x, dims.minimum(key, x.shape[-2] - 1))
+        for column in range(0, dims.static(x.shape[-1:])[0], LINE_BITS // bits(x.dtype)):
+            self.kernel.prefetch(source, place(column))
+
+    def _score(self, queries: Sequence[Shape]) -> None:
+        kernel, node, lanes = self.kernel, self.node, self.lanes
+        vectors = dims.ceildiv(self.depth, lanes)
+        asked = kernel.allocate(len(queries) * vectors * lanes)
+        for row, query in enumerate(queries):
+            for number in range(vectors):
+                real = below(column := number * lanes + lane(lanes), self.depth)
+                at = broadcast_index(node.queries.shape, (*query, column))
+                element = masked(real, kernel.load(node.queries, at, real), 0)
+                kernel.write(asked, row * vectors * lanes + column, element)
+        with kernel.loop(dims.ceildiv(self.count, _TILE)) as tile:
+            keys = [
+                self.first + dims.minimum(tile * _TILE + n, self.count - 1) for n in range(_TILE)
+            ]
+            for key in keys:
+                self._prefetch(node.keys, key + _AHEAD)
+                self._prefetch(node.values, key)
+            readers = [self._reader(node.keys, key) for key in keys]
+            sums = [[kernel.variable(literal(0.0), lanes) for _ in keys] for _ in queries]
+            for number in range(vectors):
+                places = (
+                    (row * vectors + number) * lanes + lane(lanes) for row in range(len(sums))
+                )
+                parts = [kernel.let(kernel.read(asked, place)) for place in places]
+                for reader, totals in zip(readers, zip(*sums)):
+                    key_part = kernel.let(reader(number))
+                    for total, part in zip(totals, parts):
+                        kernel.assign(total, fma(part, key_part, total))
+            for row, totals in enumerate(sums):
+                place = row * _SPLIT + tile * _TILE + lane(_TILE)
+                kernel.write(self.scores, place, _four_sums(kernel, totals))
+
+    def _weigh(self, query: Shape, row: Dim, count: Dim) -> None:
+        """Turn a row of scores into weights, in place."""
+        kernel, lanes, start = self.kernel, self.lanes, row * _SPLIT
+        peaks, total = (kernel.variable(literal(x), lanes) for x in (LOWEST, 0.0))
         for key, mask in kernel.vectors(count, lanes):
-            weight = kernel.let(
-                maths.exp_of_nonpositive(masked(mask, kernel.read(scores, key), -math.inf) - peak)
+            product = kernel.read(self.scores, start + key)
+            score = self.node.masked_score(kernel, product, (*query, self.first + key), mask)
+            kernel.write(
+                self.scores, start + key, score := kernel.let(masked(mask, score, -math.inf))
             )
-            kernel.write(scores, key, weight)
+            kernel.assign(peaks, select(score > peaks, score, peaks))  # a NaN shows in the total
+        peak = kernel.let(across_lanes("max", peaks))
+        with kernel.loop(dims.ceildiv(count, lanes)) as step:
+            place = start + step * lanes + lane(lanes)
+            weight = kernel.let(maths.exp_of_nonpositive(kernel.read(self.scores, place) - peak))
+            kernel.write(self.scores, place, weight)
             kernel.assign(total, total + weight)
-        with kernel.loop(count) as key:
-            weight = kernel.let(kernel.read(scores, key))
-            for running, value in zip(sums, row(node.values, first + key)):
-                kernel.assign(running, fma(weight, value, running))
-    divisor = kernel.let(across_lanes("sum", total))
-    for column, weighted in zip(pieces(node), sums):
-        element = node.normalized(kernel, weighted, divisor)
-        kernel.store((*head, query, column), element, below(column, node.shape[-1]))
+        kernel.store((self.split, *query, self.width), peak)
+        kernel.store((self.split, *query, self.width + 1), across_lanes("sum", total))
+
+    def _accumulate(self, rows: int, count: Dim) -> None:
+        kernel, vectors = self.kernel, self.pitch // self.lanes
+        widest = (kernel.target.vector_registers - 1 - rows) // rows
+        passes = Partition(vectors, widest)
+        for first, size in map(
+            dims.static, map(passes.locate, range(*dims.static([passes.count])))
+        ):
+            reader = functools.cache(lambda key: self._reader(self.node.values, self.first + key))
+            Product(
+                Rows(self.sums, first * self.lanes, self.pitch),
+                size,
+                (count,),
+                lambda row, step: kernel.read(self.scores, row * _SPLIT + step[0]),
+                lambda step, vector, read=reader, first=first: read(step[0])(first + vector),  # type: ignore[misc]
+            ).emit_tile(kernel, 0, rows)
+
+
+def _four_sums(kernel: KernelBuilder, vectors: Sequence[Expr]) -> Expr:
+    """Of each of four vectors. All but the last shuffles stay within 128 bits, as x86 likes."""
+
+    def paired(a: Expr, b: Expr) -> Expr:
+        starts = range(0, a.lanes, 4)
+        even, odd = (
+            pick([(x, start + n + side) for start in starts for x in (a, b) for n in (0, 2)])
+            for side in (0, 1)
+        )
+        return kernel.let(even + odd)
+
+    sums = paired(paired(*vectors[:2]), paired(*vectors[2:]))
+    while (half := sums.lanes // 2) >= 4:
+        low, high = (pick([(sums, start + n) for n in range(half)]) for start in (0, half))
+        sums = kernel.let(low + high)
+    return sums
+
+
+def merge(kernel: KernelBuilder, node: ScheduledAttention, parts: Value, query: Shape) -> None:
+    """Store one query's result."""
+    lanes, (width,) = kernel.target.lanes, dims.static(node.shape[-1:])
+    columns = [start + lane(lanes) for start in range(0, width, lanes)]
+    peak, total = kernel.variable(literal(LOWEST)), kernel.variable(literal(0.0))
+    sums = [kernel.variable(literal(0.0), lanes) for _ in columns]
+    with kernel.loop(parts.shape[0]) as split:
+        own = kernel.load(parts, (split, *query, width))
+        kernel.assign(peak, select(own > peak, own, peak))
+    with kernel.loop(parts.shape[0]) as split:
+        factor = kernel.let(
+            maths.exp_of_nonpositive(kernel.load(parts, (split, *query, width)) - peak)
+        )
+        kernel.assign(total, fma(factor, kernel.load(parts, (split, *query, width + 1)), total))
+        for column, running in zip(columns, sums):
+            part = kernel.load(parts, (split, *query, column), below(column, width))
+            kernel.assign(running, fma(factor, part, running))
+    for column, weighted in zip(columns, sums):
+        kernel.store(
+            (*query, column), node.normalized(kernel, weighted, total), below(column, width)
+        )

@@ -8,8 +8,6 @@ from transformers.cache_utils import DynamicLayer
 
 from nncomp.runtime.errors import ModelError
 
-__all__ = ["export_with_cache"]
-
 
 class _WithCache(torch.nn.Module):
     def __init__(self, model: Any) -> None:

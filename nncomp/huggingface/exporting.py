@@ -1,0 +1,46 @@
+"""What the exporters of all tasks share."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from nncomp.frontend.torch import capture_model, import_program
+from nncomp.ir import Graph
+
+
+@dataclasses.dataclass(frozen=True)
+class Wishes:
+    """Those options of `compile` that change what is exported."""
+
+    cache_type: str = "float32"
+    needs_calibration: bool = False
+    for_gpu: bool = False
+    progress: Callable[[str, int, int], None] = lambda *_: None
+
+
+@dataclasses.dataclass
+class Exported:
+    """`settings` are for `nncomp.tasks`, and the rest are arguments of `compile`."""
+
+    functions: dict[str, Graph]
+    settings: dict[str, Any]
+    files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    calibration: Iterable[Mapping[str, Any]] | None = None
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+
+
+def exported(
+    module: torch.nn.Module, examples: Mapping[str, Any], axes: Mapping[str, Any] | None = None
+) -> Graph:
+    """`axes` are torch.export's `dynamic_shapes`."""
+    capture = capture_model(module, examples, axes and {x: axes.get(x) for x in examples}, {})
+    # Where transformers asks whether a size is 1, it only takes a shortcut.
+    graph = import_program(dataclasses.replace(capture, comparisons=(), lends_weights=True))
+    return Graph(graph.inputs, graph.outputs, graph.guards, graph.binds)
