@@ -32,7 +32,7 @@ from nncomp.schedules.products import Patches
 
 _LINE = LINE_BITS // 8
 _TASK_STEPS = 512  # of the depth, over all the tiles of a task
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD = 8192
 _FEW_ROWS = 4  # so short a tile has its panel nearly to itself, and waits for memory
 _TILES_IF_SYMBOLIC = 4  # that share the prefetches of the next panel
 _UNROLL = 8
