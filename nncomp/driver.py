@@ -277,10 +277,16 @@ def _pretrained(
     from nncomp import huggingface
 
     precision, options = targets[0].precision, targets[0].quantization
+    for_gpu, narrows = any(x.target.is_gpu for x in targets), "nothing"
+    if options and not (options.keep_float or options.max_error):
+        narrows = "all"  # which saves memory until they are quantised
+    elif precision == "float32" and not for_gpu:
+        narrows = "exact"
     wishes = huggingface.Wishes(
         cache_type="float16" if options and precision == "float32" else precision,
         needs_calibration=bool(options and options.mode == "int4" and not options.calibration),
-        for_gpu=any(x.target.is_gpu for x in targets),
+        for_gpu=for_gpu,
+        narrows=narrows,
         progress=report,
     )
     package = huggingface.package_of(place, task, wishes)

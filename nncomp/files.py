@@ -20,7 +20,7 @@ from nncomp.runtime.errors import ModelError, NncompError
 AnyPath = str | os.PathLike[str]
 
 PARTIAL_NAME = re.compile(r"\.[0-9a-f]{16}\.nnc\.partial")
-_MODEL_SUFFIXES = (".onnx", ".pt2", ".xml", ".webnn", ".nnir", ".nnc")
+MODEL_SUFFIXES = (".onnx", ".pt2", ".xml", ".webnn", ".nnir")
 _STANDARD_STREAMS = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
 # The files that the current command has read, by device and inode.
 _inputs: contextvars.ContextVar[dict[tuple[int, int], AnyPath]] = contextvars.ContextVar("inputs")
@@ -65,7 +65,7 @@ def pretrained_place(model: object) -> str | Path | None:
         return f"hf://{name[1]}"
     if os.path.isdir(path := user_path(text)):
         return path
-    is_file = path.suffix.lower() in _MODEL_SUFFIXES or os.path.lexists(path)
+    is_file = path.suffix.lower() in (*MODEL_SUFFIXES, ".nnc", ".so") or os.path.lexists(path)
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) and not is_file:
         raise ModelError(f"there is no file {text}; for a model on Hugging Face, write hf://{text}")
     return None

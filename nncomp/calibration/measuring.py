@@ -1,11 +1,14 @@
 """Finds what the quantiser needs: ranges for int8 images, and compensated weights for int4."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from nncomp.calibration.probes import Probes
+from nncomp.calibration.sweep import Sweep
 from nncomp.ir import Graph, dims, ops
 from nncomp.ir.types import fingerprint
 from nncomp.ir.value import Value
@@ -18,7 +21,7 @@ from nncomp.passes.quantizer.static import Ranges
 from nncomp.passes.settings import Quantization, Settings, active
 from nncomp.runtime.errors import InputError
 
-_MOST_GRAM_BYTES = 1 << 30  # in one pass over the samples
+_MOST_GRAM_BYTES = 1 << 29  # of the layers that are fitted together
 _Source = tuple[str, Value]  # a function, and a left operand in it
 
 
@@ -78,14 +81,17 @@ def _compensated(probes: Probes, chosen: Mapping[str, tuple[Graph, Layers]]) -> 
                 matrix = matrices.setdefault(fingerprint(data), _Matrix(data, form))
                 matrix.sources[function, layer.left] = None
     found: dict[str, Rounded] = {}
-    for group in _groups(matrices):
-        grams, rows = _grams(probes, [x for key in group for x in matrices[key].sources])
-        for key, matrix in zip(group, map(matrices.__getitem__, group)):
-            probes.samples.report("compensate", len(found), len(matrices))
-            gram = np.sum([grams[x] for x in matrix.sources], 0)
-            count = sum(rows[x] for x in matrix.sources)
-            nearest = round_weights(matrix.data, matrix.form)
-            found[key] = gptq.compensated(matrix.data, nearest, gram, count)
+    with contextlib.ExitStack() as stack:
+        sweeps = {x: stack.enter_context(Sweep(probes, x, chosen[x][0])) for x in chosen}
+        for group in _groups(matrices):
+            grams, rows = _grams(sweeps, [x for key in group for x in matrices[key].sources])
+            for key, matrix in zip(group, map(matrices.__getitem__, group)):
+                probes.samples.report("compensate", len(found), len(matrices))
+                gram = functools.reduce(np.add, (grams[x] for x in matrix.sources))
+                count = sum(rows[x] for x in matrix.sources)
+                nearest = round_weights(matrix.data, matrix.form)
+                found[key] = gptq.compensated(matrix.data, nearest, gram, count)
+            del grams, gram
     return found
 
 
@@ -105,18 +111,17 @@ def _groups(matrices: dict[str, _Matrix]) -> Iterator[list[str]]:
 
 
 def _grams(
-    probes: Probes, sources: list[_Source]
+    sweeps: Mapping[str, Sweep], sources: list[_Source]
 ) -> tuple[dict[_Source, np.ndarray], dict[_Source, int]]:
     """X^T X of each source, and its rows. A sequence's first token counts like any other."""
     grams = {x: np.zeros(dims.static(x[1].shape[-1:] * 2), np.float32) for x in sources}
     rows = dict.fromkeys(grams, 0)
-    for function, graph in probes.graphs.items():
-        if not (own := {str(at): x for at, (name, x) in enumerate(grams) if name == function}):
-            continue
-        run = probes.build(graph, {name: ops.widened(x) for name, x in own.items()})
-        for title, results in probes.results(function, run, "calibrate"):
-            for name, x in own.items():
-                matrix = results[name].reshape(-1, len(gram := grams[function, x]))
+    for function, sweep in sweeps.items():
+        own = [x for name, x in grams if name == function]
+        for title, results in sweep.results(own) if own else ():
+            for x, result in zip(own, results):
+                gram = grams[function, x]
+                matrix = result.astype(np.float32, copy=False).reshape(-1, len(gram))
                 with np.errstate(all="ignore"):
                     gram += matrix.T @ matrix
                 _check_finite(title, x, np.diag(gram))

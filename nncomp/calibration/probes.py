@@ -7,7 +7,7 @@ import numpy as np
 
 from nncomp.calibration.samples import Arrays, Samples
 from nncomp.codegen.llvm.build import build_artifact
-from nncomp.ir import Graph
+from nncomp.ir import Graph, ops
 from nncomp.ir.states import states_of, with_state_guards
 from nncomp.ir.value import Value
 from nncomp.lowering.program import make_program
@@ -60,7 +60,10 @@ class Probes:
         self, graph: Graph, outputs: Mapping[str, Value], passes: Pipeline, settings: Settings
     ) -> Run:
         """Each sample has a session of its own, whose states it may give as if they were inputs."""
-        written = {x.output: graph.outputs[x.output] for x in states_of(graph) if x.output}
+        replaced = {x.output: graph.outputs[x.output] for x in states_of(graph) if x.output}
+        written = {
+            name: ops.broadcast(x.like(0), x.shape) for name, x in replaced.items()
+        }  # unread
         graph = graph.with_outputs({f"<{name}>": x for name, x in outputs.items()} | written)
         states = {x.label for x in states_of(graph)}
         self.samples.report("compile for the samples", 0, 1)

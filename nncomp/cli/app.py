@@ -9,7 +9,18 @@ import typer
 
 import nncomp
 from nncomp import files
-from nncomp.cli import compiling, demo, deploying, profiling, research, running, wasm
+from nncomp.cli import (
+    compiling,
+    demo,
+    deploying,
+    generating,
+    inspecting,
+    jobs,
+    profiling,
+    research,
+    running,
+    wasm,
+)
 
 
 def _expanded(argument: Any) -> Any:
@@ -38,7 +49,12 @@ app = typer.Typer(
 app.command("compile")(_guarded(compiling.compile_model))
 for command in (
     running.run,
-    running.inspect,
+    generating.generate,
+    jobs.embed,
+    jobs.score,
+    jobs.classify,
+    jobs.transcribe,
+    inspecting.inspect,
     running.bench,
     profiling.profile,
     compiling.verify,

@@ -21,13 +21,18 @@ def compile_model(
         list[Path],
         typer.Argument(
             metavar="MODEL...",
-            help="An .onnx, .pt2, .xml, .webnn or .nnir file. Several become functions, which "
-            "take their files' names unless given as NAME=FILE.",
+            help="An .onnx, .pt2, .xml, .webnn or .nnir file, or a Hugging Face model as "
+            "hf://ORG/NAME or its folder. Several files become functions, which take their names "
+            "unless given as NAME=FILE.",
         ),
     ],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="OUT.nnc", help="Default: MODEL, ending in .nnc."),
+    ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(help="For a Hugging Face model: generate, embed, classify or transcribe."),
     ] = None,
     shape: options.ShapeTexts = None,
     target: options.TargetNames = None,
@@ -74,15 +79,17 @@ def compile_model(
     """Compile a model to an artifact."""
     models, shapes = options.parse_models(model), options.parse_shapes(shape)
     first = next(iter(models.values()))
-    output = output or options.default_artifact(first.parent / f"{first.stem}.nnc")
+    output = output or options.default_artifact(_artifact_beside(first))
     pipeline = choose_pipeline(plugin, passes, without)
     samples = tensors.sample_files(calibration)
-    options.check_output(output, *models.values(), *attach or (), *samples)
+    on_disk = (x for x in models.values() if not isinstance(files.pretrained_place(x), str))
+    options.check_output(output, *on_disk, *attach or (), *samples)
     start = time.perf_counter()
     with display.compile_progress() as progress:
         artifact = nncomp.compile(
-            _pinned(models, shapes) if len(models) > 1 else models,
+            _pinned(models, shapes) if len(models) > 1 else models.get("main", models),
             target or "cpu",
+            task=task,
             shapes=None if len(models) > 1 else shapes,
             state=options.parse_pairs("--state", "IN=OUT", state),
             metadata=options.parse_pairs("--metadata", "KEY=TEXT", metadata),
@@ -107,6 +114,14 @@ def compile_model(
     print(f"Wrote {output} ({display.size(output.stat().st_size)}) in {seconds:.1f} s")
     for note in artifact.notes:
         print(display.printable(note))
+
+
+def _artifact_beside(model: Path) -> Path:
+    """That of a model on the Hub goes in the current folder."""
+    if isinstance(place := files.pretrained_place(model), str):
+        return Path(f"{model.name.partition('@')[0]}.nnc")
+    model = model.resolve() if place and model.name in ("", "..") else model
+    return model.parent / f"{model.name if place else model.stem}.nnc"
 
 
 def _pinned(models: dict[str, Path], shapes: dict[str, Any]) -> dict[str, Any]:

@@ -43,11 +43,16 @@ def batch(
     ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="The rows in one call.")] = 32,
     threads: Annotated[int, typer.Option(min=1, help="The cores of each worker.")] = 1,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="What a task reads; twice for pairs. Default: text."),
+    ] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(help="For a task that generates.")] = None,
 ) -> None:
     """Score each row of Parquet data. The output has its columns, and the model's outputs."""
     address = None if address == "local" else address  # which is Ray's word for starting one
     settings = contextlib.nullcontext(contextlib.nullcontext()) if address else local_settings()
-    with settings as starting, display.row_progress() as progress:
+    with settings as starting, display.counting("rows", 0) as progress:
         from nncomp.ray.job import score_parquet
 
         count = score_parquet(
@@ -58,6 +63,8 @@ def batch(
             starting=starting,
             batch_size=batch_size,
             threads=threads,
+            columns=column or (),
+            options={} if max_new_tokens is None else {"max_new_tokens": max_new_tokens},
             progress=progress,
         )
     print(f"Wrote {count:,} rows to {destination}")

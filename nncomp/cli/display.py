@@ -6,9 +6,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
+
+_FEW = 32  # elements, which are shown in full
 
 
 def printable(text: object) -> str:
@@ -31,6 +34,19 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def describe_tensors(arrays: Mapping[str, Any]) -> str:
     return printable(", ".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in arrays.items()))
+
+
+def summary(name: str, array: np.ndarray) -> str:
+    """A few elements. Of many, also the range, and where the largest is."""
+    numbers = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    lines = [describe_tensors({name: array})]
+    if array.size > _FEW:
+        with np.errstate(all="ignore"):
+            least, mean, most = numbers.min(), numbers.mean(dtype=np.float64), numbers.max()
+        place = list(map(int, np.unravel_index(numbers.argmax(), array.shape)))
+        lines.append(f"  min {least:.6g}, mean {mean:.6g}, max {most:.6g} at {place}")
+    lines.append("  " + np.array2string(numbers, threshold=_FEW, precision=6, prefix="  "))
+    return "\n".join(lines)
 
 
 def duration(seconds: float) -> str:
@@ -74,16 +90,17 @@ def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
 
 
 @contextlib.contextmanager
-def row_progress() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal. In a log, a line for each twentieth of the rows."""
+def counting(things: str, quiet_seconds: float = 2) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal. In a log, a line for each twentieth of the things."""
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
     with _terminal_bar(*columns) as bar:
-        task = bar.add_task("rows", total=None)
+        task = bar.add_task(things, total=None)
 
         def update(done: int, total: int) -> None:
             earlier = bar.tasks[0].completed
             bar.update(task, completed=done, total=total)
-            if bar.disable and done and 20 * done // total > 20 * earlier // total:
-                print(f"{done:,} of {total:,} rows", file=sys.stderr)
+            is_slow = (bar.tasks[0].elapsed or 0) >= quiet_seconds
+            if bar.disable and is_slow and done and 20 * done // total > 20 * earlier // total:
+                print(f"{done:,} of {total:,} {things}", file=sys.stderr)
 
         yield update

@@ -15,6 +15,10 @@ ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="An .onnx, .pt2, .xml, .webnn or .nnir file.")
 ]
 ArtifactPath = Annotated[Path, typer.Argument(metavar="ARTIFACT", help="A compiled .nnc file.")]
+RunnablePath = Annotated[
+    Path, typer.Argument(metavar="ARTIFACT", help="A .nnc file, or a model to compile first.")
+]
+Beams = Annotated[int | None, typer.Option(help="For beam search. Default: the model's own.")]
 ShapeTexts = Annotated[
     list[str] | None,
     typer.Option(
@@ -30,7 +34,7 @@ SampleShapeTexts = Annotated[
 ]
 InputsPath = Annotated[
     Path | None,
-    typer.Option("--inputs", metavar="IN.npz", help="Arrays by input name. Default: random ones."),
+    typer.Option("--inputs", metavar="FILE", help="An .npz, .npy or .json. Default: random."),
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: every available core.")]
 _TARGETS = "cpu (this machine), cpu:x86-64-v2, -v3, -v4 or cpu:aarch64; cuda or cuda:sm_90."

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 import nncomp
-from nncomp.cli import display, options, tensors
+from nncomp.cli import display, models, options, tensors
 
 
 def profile(
-    artifact: options.ArtifactPath,
+    artifact: options.RunnablePath,
     inputs: options.InputsPath = None,
     shape: options.SampleShapeTexts = None,
     threads: options.Threads = None,
@@ -23,9 +23,9 @@ def profile(
     ] = False,
     function: options.FunctionName = None,
 ) -> None:
-    """Time each kernel of an artifact inside real runs."""
+    """Time each kernel of an artifact or a model, inside real runs."""
     options.check_output(trace, artifact, inputs)
-    module = nncomp.load_module(artifact, threads)
+    module = models.module_of(artifact, threads, shape)
     arrays = tensors.choose_inputs(
         module.standalone(function).inputs, inputs, options.parse_shapes(shape)
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import Dim
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer
@@ -18,11 +19,11 @@ from nncomp.huggingface.cache import (
     with_cache_as_state,
 )
 from nncomp.huggingface.exporting import Wishes, Wrapper, exported
+from nncomp.huggingface.narrowing import take_narrow_weights
 from nncomp.ir import Graph, dims
 from nncomp.runtime.errors import ModelError
 
 _SHORTLIST, _RUN = 64, 32
-Tensor = torch.Tensor
 
 
 def _shortlist(logits: Tensor) -> dict[str, Tensor]:
@@ -153,7 +154,10 @@ def _second_step(module: Decode, tokens: Tensor, given: dict[str, Any], padding:
 def decoder_functions(
     model: Any, source: Tensor | None, limit: int | None, wishes: Wishes
 ) -> tuple[dict[str, Graph], bool]:
-    """Also gives whether sequences may be padded on the left. `source` is an encoder's example."""
+    """Also gives whether sequences may be padded on the left. `source` is an encoder's example.
+
+    It uses the model up.
+    """
     tokens = torch.tensor([[3, 1, 4, 1, 5, 2]])
     with torch.no_grad():
         named = {} if source is None else {"decoder_input_ids": tokens}
@@ -163,7 +167,8 @@ def decoder_functions(
             module, tokens = DecodeWithSources(model), tokens[None]
             given["source_log"] = logs = _logs(model, own.cross_attention_cache)
             given["source_slots"] = torch.arange(len(logs[0]), dtype=torch.int32)[None]
-        given["log"] = _logs(model, own if source is None else own.self_attention_cache)
+        kept = _logs(model, own if source is None else own.self_attention_cache)
+        given["log"] = [torch.zeros(10, *x.shape[1:]) for x in kept]  # a window may have cut some
         expected = whole.logits[0, -1].float()
         if not _agree(_second_step(module, tokens, given, 0), expected):
             raise ModelError(
@@ -173,19 +178,23 @@ def decoder_functions(
         takes_padding = source is not None or _agree(
             _second_step(module, tokens, given, 3), expected
         )
-    graphs = {"decode": _exported_decode(module, given, limit)}
+    graphs: dict[str, Graph] = {}
     if source is not None:
         axes: dict[str, Any] = {"source_log": [{0: Dim("encoded", min=0)}] * len(logs)}
         if not source.is_floating_point():
             axes["source"] = {1: Dim("source_length", min=1, max=limit)}
         graphs["encode"] = exported(Encode(model), {"source": source, "source_log": logs}, axes)
+    taken = (
+        {} if wishes.narrows == "nothing" else take_narrow_weights(model, wishes.narrows == "all")
+    )
+    graphs = {"decode": exported(module, *_examples_and_axes(given, limit), taken), **graphs}
     graphs = {name: with_cache_as_state(x, wishes.cache_type) for name, x in graphs.items()}
-    return graphs | (
-        {"step": _one_token(graphs["decode"])} if wishes.for_gpu else {}
-    ), takes_padding
+    if wishes.for_gpu:
+        graphs["step"] = _one_token(graphs["decode"])
+    return graphs, takes_padding
 
 
-def _exported_decode(module: Decode, given: dict[str, Any], limit: int | None) -> Graph:
+def _examples_and_axes(given: dict[str, Any], limit: int | None) -> tuple[Any, Any]:
     has_sources = "source_log" in given
     rows, sources = Dim("rows", min=1), Dim("sources", min=1)
     leading = [sources, Dim("beams", min=1)] if has_sources else [rows]
@@ -208,7 +217,7 @@ def _exported_decode(module: Decode, given: dict[str, Any], limit: int | None) -
         examples |= {"source_slots": torch.zeros(2, 8, dtype=torch.int32), "source_log": logs}
         axes["source_slots"] = [sources, Dim("source_length", min=1)]
         axes["source_log"] = [{0: Dim("encoded", min=1)}] * len(logs)
-    return exported(module, examples, axes)
+    return examples, axes
 
 
 def _one_token(decode: Graph) -> Graph:

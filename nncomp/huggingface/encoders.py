@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from torch.export import Dim
 
 from nncomp.huggingface import images, vocabulary
@@ -13,7 +14,6 @@ from nncomp.huggingface.pooling import Pooling
 from nncomp.huggingface.source import Source
 from nncomp.runtime.errors import ModelError
 
-Tensor = torch.Tensor
 _NO_LIMIT = 1 << 20
 
 

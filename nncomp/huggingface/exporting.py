@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from nncomp.frontend.torch import capture_model, import_program
+from nncomp.frontend.torch.importer import constant_of
 from nncomp.ir import Graph
+from nncomp.ir.value import Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Wishes:
     cache_type: str = "float32"
     needs_calibration: bool = False
     for_gpu: bool = False
+    narrows: str = "nothing"  # of a decoder's matrices: those that are "exact" in 16 bits, or "all"
     progress: Callable[[str, int, int], None] = lambda *_: None
 
 
@@ -37,10 +40,18 @@ class Wrapper(torch.nn.Module):
 
 
 def exported(
-    module: torch.nn.Module, examples: Mapping[str, Any], axes: Mapping[str, Any] | None = None
+    module: torch.nn.Module,
+    examples: Mapping[str, Any],
+    axes: Mapping[str, Any] | None = None,
+    taken: Mapping[int, Value] | None = None,
 ) -> Graph:
-    """`axes` are torch.export's `dynamic_shapes`."""
+    """`axes` are torch.export's `dynamic_shapes`, and `taken` is from `take_narrow_weights`."""
+
+    def weights_of(tensor: torch.Tensor) -> Value:
+        """Nothing will change them, so the graph needs no copies."""
+        return (taken or {}).get(tensor.data_ptr()) or constant_of(tensor, copy=False)
+
     capture = capture_model(module, examples, axes and {x: axes.get(x) for x in examples}, {})
     # Where transformers asks whether a size is 1, it only takes a shortcut.
-    graph = import_program(dataclasses.replace(capture, comparisons=(), lends_weights=True))
+    graph = import_program(dataclasses.replace(capture, comparisons=()), weights_of)
     return Graph(graph.inputs, graph.outputs, graph.guards, graph.binds)

@@ -1,5 +1,6 @@
 """Exports language models."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,10 +19,8 @@ _TEXTS, _TEXT_LENGTH = 32, 192  # that a model writes for its own calibration
 
 def causal(source: Source, wishes: Wishes) -> Exported:
     model = source.model(transformers.AutoModelForCausalLM)
-    exported = _exported(source, model, None, wishes)
-    if wishes.needs_calibration:
-        exported.calibration = list(_own_samples(model, exported.settings["limit"], wishes))
-    return exported
+    samples = list(_own_samples(model, wishes)) if wishes.needs_calibration else None
+    return dataclasses.replace(_exported(source, model, None, wishes), calibration=samples)
 
 
 def encoder_decoder(source: Source, wishes: Wishes) -> Exported:
@@ -36,8 +35,7 @@ def encoder_decoder(source: Source, wishes: Wishes) -> Exported:
 
 
 def _exported(source: Source, model: Any, example: Any, wishes: Wishes) -> Exported:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    tokenizer = vocabulary.tokenizer_of(source)
+    limit, tokenizer = _limit(model), vocabulary.tokenizer_of(source)
     files = vocabulary.stored_tokenizer(tokenizer)
     settings = {
         "generation": vocabulary.generation_settings(model),
@@ -49,9 +47,16 @@ def _exported(source: Source, model: Any, example: Any, wishes: Wishes) -> Expor
     return Exported(functions, settings, files)
 
 
-def _own_samples(model: Any, limit: int | None, wishes: Wishes) -> Iterator[dict[str, np.ndarray]]:
+def _limit(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def _own_samples(model: Any, wishes: Wishes) -> Iterator[dict[str, np.ndarray]]:
     """Texts that the model writes itself, each from a random token. They are seeded."""
-    random, length = torch.Generator().manual_seed(0), min(_TEXT_LENGTH, limit or _TEXT_LENGTH)
+    random, length = (
+        torch.Generator().manual_seed(0),
+        min(_TEXT_LENGTH, _limit(model) or _TEXT_LENGTH),
+    )
     size, cache = len(model.get_input_embeddings().weight), transformers.DynamicCache()
     columns = [torch.randint(size, (_TEXTS, 1), generator=random)]
     while len(columns) < length:

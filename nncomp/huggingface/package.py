@@ -1,7 +1,9 @@
 """Finds a model's task, and gathers what the artifact needs for it."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from transformers.models.auto import modeling_auto as auto
 
@@ -12,7 +14,7 @@ from nncomp.runtime.errors import ModelError, unknown_name
 from nncomp.tasks.task import SETTINGS, VERSION
 
 # By task: transformers' table of the classes that do it, and what exports one.
-_KINDS = {
+_KINDS: dict[str, list[tuple[Any, Callable[[Source, Wishes], Exported]]]] = {
     "transcribe": [
         (auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES, speech.whisper),
         (auto.MODEL_FOR_CTC_MAPPING_NAMES, speech.ctc),

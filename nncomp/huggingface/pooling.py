@@ -5,11 +5,10 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from nncomp.huggingface.source import Source
 from nncomp.runtime.errors import ModelError
-
-Tensor = torch.Tensor
 
 
 def _sum(states: Tensor, weights: Tensor, power: float = 1) -> Tensor:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from torch.export import Dim
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
@@ -12,8 +13,6 @@ from nncomp.huggingface.decoder import decoder_functions
 from nncomp.huggingface.exporting import Exported, Wishes, Wrapper, exported
 from nncomp.huggingface.source import Source
 from nncomp.runtime.errors import ModelError
-
-Tensor = torch.Tensor
 
 
 class _LogMel(torch.nn.Module):

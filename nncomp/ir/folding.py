@@ -16,7 +16,7 @@ from nncomp.runtime.errors import InputError
 _SMALL = 1 << 16  # elements that a result may have even if its operands have fewer
 MOST_SIZES = 64  # elements of a tensor of symbolic sizes
 _MOST_TAPS = 1 << 10
-_KEPT = ops.Input, ops.Constant, ops.Dequantize, ops.Store, ops.MultiResult
+_KEPT = ops.Input, ops.Constant, ops.Dequantize, ops.Widen, ops.Store, ops.MultiResult
 _COSTLY = Lookup, ops.MatMul  # to repeat in each call, as for a bias by relative position
 _SIZE_TYPES = ("int64", "int32", "bool")
 
@@ -54,6 +54,9 @@ class ConstantFolder:
             return value.x
         if isinstance(value, ops.Result) and isinstance(value.x, ops.Custom):
             return _fold_custom(value)
+        match value:
+            case ops.Transpose(ops.Widen(ops.Constant(data))):
+                return ops.Widen(ops.Constant(value.evaluate(data)))
         if isinstance(value, _KEPT) or not isinstance(size, int):
             return value
         if isinstance(value, ops.Scheduled) and not value.operands:

@@ -21,6 +21,13 @@ def compute_in_float32(node: Value) -> Value | None:
     return ops.cast(node.rebuilt([ops.widened(x) for x in node.operands]), node.dtype)
 
 
+@rule(ops.Gather)
+def widen_after_lookup(node: ops.Gather) -> Value | None:
+    if not isinstance(node.x, ops.Widen):
+        return None
+    return ops.widened(node.rebuilt([node.x.x, node.indices]))
+
+
 @rule(ops.Composite)
 def decompose(node: ops.Composite) -> Value | None:
     return None if isinstance(node, ops.Scheduled) else node.decompose()
@@ -81,4 +88,4 @@ def select_schedules(graph: Graph, *own: Extension) -> Graph:
     table = schedules.for_target(target).SCHEDULES
     rules = (as_rule(op, schedule) for op, listed in table.items() for schedule in listed)
     first = (Rule(each.name, (Value,), each.function) for each in own)
-    return rewrite(graph, [compute_in_float32, *first, *rules, decompose])
+    return rewrite(graph, [compute_in_float32, widen_after_lookup, *first, *rules, decompose])

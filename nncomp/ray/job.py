@@ -5,10 +5,12 @@ or repeated, and the nodes need no shared storage.
 """
 
 import collections
+import functools
 import itertools
+import json
 import logging
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,15 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from nncomp.codegen.artifact import Artifact, read_artifact
+from nncomp.codegen.artifact import read_artifact
 from nncomp.ray.arrow import to_arrow
 from nncomp.ray.columns import check_batched, check_names
 from nncomp.ray.parquet import Destination, Source
 from nncomp.ray.predictor import Predictor
+from nncomp.ray.task_columns import RESULTS, TASK_FILE, chosen_columns
 from nncomp.runtime import InputError, NncompError
 from nncomp.runtime.dtypes import numpy_dtype
-from nncomp.runtime.loading import read_manifest
+from nncomp.runtime.loading import opened_archive, read_manifest
 
 _TASKS_PER_WORKER = 8  # queued, so that one slow batch leaves no worker idle
 _CONNECT_SECONDS = 15
@@ -41,27 +44,46 @@ def score_parquet(
     starting: AbstractContextManager[None],
     batch_size: int,
     threads: int,
+    columns: Sequence[str],
+    options: Mapping[str, Any],
     progress: Callable[[int, int], None],
 ) -> int:
     """Gives the number of rows. `progress` takes how many are done, and of how many.
 
     With no `address`, this starts Ray, inside the context `starting`.
     """
-    manifest = read_manifest(path)
-    inputs, outputs = ({x["name"]: x["shape"] for x in manifest[k]} for k in ("inputs", "outputs"))
-    check_batched(inputs, outputs)
+    manifest, artifact, rows = read_manifest(path), read_artifact(path), Source(source)
     if manifest["variants"][0]["kind"] != "cpu":
         raise InputError("this runs on CPUs only; for GPUs, use nncomp.ray.Predictor with num_gpus")
-    rows = Source(source)
+    if member := manifest.get("attachments", {}).get(TASK_FILE):
+        with opened_archive(path) as archive:
+            outputs = RESULTS[json.loads(archive.read(member))["task"]]
+        if options and outputs not in (RESULTS["generate"], RESULTS["transcribe"]):
+            raise InputError(f"{next(iter(options))} is for a task that generates")
+        inputs = columns = chosen_columns(rows.schema.names, columns)
+    elif columns or options:
+        raise InputError(
+            "this artifact holds no task, so it reads the columns of its inputs' names"
+        )
+    else:
+        check_batched(
+            *({x["name"]: x["shape"] for x in manifest[k]} for k in ("inputs", "outputs"))
+        )
+        inputs = [x["name"] for x in manifest["inputs"]]
+        outputs = {x["name"]: _arrow_type(x) for x in manifest["outputs"]}
     check_names(rows.schema.names, inputs, outputs)
-    schema = rows.schema
-    for output in manifest["outputs"]:
-        nothing = np.empty([0] * len(output["shape"]), numpy_dtype(output["dtype"]))
-        schema = schema.append(pa.field(output["name"], to_arrow(nothing).type))
-    artifact, results = read_artifact(path), Destination(destination)
+    schema, results = (
+        pa.schema([*rows.schema, *outputs.items()], rows.schema.metadata),
+        Destination(destination),
+    )
     with _connect(address, starting):
-        results.write(schema, _scored(artifact, list(inputs), rows, batch_size, threads, progress))
+        make = functools.partial(Predictor, artifact, columns, **options)
+        results.write(schema, _scored(make, inputs, rows, batch_size, threads, progress))
     return rows.count
+
+
+def _arrow_type(output: Mapping[str, Any]) -> pa.DataType:
+    return to_arrow(np.empty([0] * len(output["shape"]), numpy_dtype(output["dtype"]))).type
 
 
 def _connect(address: str | None, starting: AbstractContextManager[None]) -> Any:
@@ -80,15 +102,15 @@ def _connect(address: str | None, starting: AbstractContextManager[None]) -> Any
         raise NncompError(f"cannot reach Ray at {address or 'this machine'}: {error}") from error
 
 
-def _predict(artifact: Artifact, batch: pa.Table) -> pa.Table:
+def _predict(make: Callable[[], Predictor], batch: pa.Table) -> pa.Table:
     if (job := ray.get_runtime_context().get_job_id()) not in _predictors:
-        _predictors[job] = Predictor(artifact)
+        _predictors[job] = make()
     return _predictors[job](batch).drop_columns(batch.column_names)
 
 
 def _scored(
-    artifact: Artifact,
-    inputs: list[str],
+    make: Callable[[], Predictor],
+    inputs: Sequence[str],
     rows: Source,
     batch_size: int,
     threads: int,
@@ -97,7 +119,7 @@ def _scored(
     cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     if 0 < max(cores) < threads:  # with none at all, the cluster may yet grow
         raise InputError(f"no node has {threads} cores; the largest has {max(cores)}")
-    task, model = ray.remote(num_cpus=threads)(_predict), ray.put(artifact)
+    task, model = ray.remote(num_cpus=threads)(_predict), ray.put(make)
     batches, done, window = rows.batches(batch_size), 0, 0
     running: collections.deque[tuple[pa.Table, Any]] = collections.deque()
     while done < rows.count:

@@ -18,8 +18,13 @@ _GPU_BATCH_TOKENS, _BATCH_IMAGES = 16384, 8
 class _Encoder(Task):
     """A model that gives a vector for each text or image."""
 
+    @property
+    def takes_images(self) -> bool:
+        """Rather than texts."""
+        return "image" in self._settings
+
     def _is_one(self, items: Any) -> bool:
-        if "image" not in self._settings:
+        if not self.takes_images:
             return isinstance(items, str)
         is_array = isinstance(items, np.ndarray) and items.ndim < 4
         is_file = isinstance(items, str | bytes | os.PathLike) or hasattr(items, "read")
@@ -30,8 +35,8 @@ class _Encoder(Task):
             raise InputError(f"expected a text or a list of them, got {items!r:.60}")
         items, done = list(items), 0
         vectors = np.empty((len(items), int(self.module.outputs[0].shape[1])), np.float32)
-        takes_images = "image" in self._settings
-        for rows, inputs in self._images(items) if takes_images else self._texts(items, truncate):
+        batches = self._images(items) if self.takes_images else self._texts(items, truncate)
+        for rows, inputs in batches:
             vectors[rows] = self.module(**inputs).numpy()[: len(rows)]
             if progress:
                 progress(done := done + len(rows), len(items))

@@ -1,6 +1,8 @@
 """Turns speech into text: with Whisper's encoder and decoder, or with a CTC model."""
 
+import html
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +42,24 @@ class Transcript:
 
     def __str__(self) -> str:
         return self.text
+
+    def subtitles(self, form: str = "srt") -> str:
+        """The segments as the text of a SubRip file, or with "vtt" of a WebVTT file."""
+        if form not in ("srt", "vtt"):
+            raise unknown_name("form of subtitles", form, ["srt", "vtt"])
+        cues = ["WEBVTT\n"] if form == "vtt" else []
+        for number, x in enumerate((x for x in self.segments if x.text.strip()), 1):
+            times, words = f"{_clock(x.start)} --> {_clock(x.end)}", " ".join(x.text.split())
+            if form == "vtt":
+                cues.append(f"{times}\n{html.escape(words, quote=False)}\n")
+            else:
+                cues.append(f"{number}\n{times.replace('.', ',')}\n{words}\n")
+        return "\n".join(cues)
+
+
+def _clock(seconds: float) -> str:
+    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
 
 
 class Transcriber(Task):
@@ -82,7 +102,7 @@ class Transcriber(Task):
                 rules: Rules = stamps.TimestampRules(chosen, prompt, settings)
             else:
                 rules = Rules(chosen, [*prompt, zero - 1], settings["limit"])
-            count, first = -(-heard.shape[1] // _FRAMES_PER_STEP), frame // _FRAMES_PER_STEP
+            count, first = math.ceil(heard.shape[1] / _FRAMES_PER_STEP), frame // _FRAMES_PER_STEP
             found, covered = stamps.split(self._decoded(cache, rules), zero, count)
             for *ends, part in found:
                 start, end = (min((first + x) * step / settings["rate"], duration) for x in ends)
@@ -108,26 +128,20 @@ class Transcriber(Task):
         return str(code)
 
     def _heard_language(self, cache: Cache) -> str:
-        (scores,), languages = (
-            cache.start(self._settings["decoder_start"]),
-            self._settings["languages"],
-        )
+        languages = self._settings["languages"]
+        (scores,) = cache.start(self._settings["decoder_start"])
         return str(list(languages)[scores.whole()[list(languages.values())].argmax()])
 
     def _features(self, samples: np.ndarray) -> np.ndarray:
         """The log-mel spectrogram, [bands, frames]. Silence fills a short recording's window."""
-        hop, window, function = (
-            self._settings["hop"],
-            self._settings["frames"],
-            self.module["log_mel"],
-        )
+        hop, window = self._settings["hop"], self._settings["frames"]
+        function = self.module["log_mel"]
         (length,), samples = function.inputs[0].shape, _filled(samples, hop * window)
         frames, reach = len(samples) // hop, int(length) - hop * (window - 1)
         samples = np.pad(samples, reach // 2, "reflect")
         windows = (samples[at * hop :][:length] for at in range(0, frames, window))
-        features = np.hstack([function(_filled(x, int(length))).numpy() for x in windows])[
-            :, :frames
-        ]
+        parts = [function(_filled(x, int(length))).numpy() for x in windows]
+        features = np.hstack(parts)[:, :frames]
         return (np.maximum(features, features.max() - _DECADES) + 4) / 4
 
     def _decoded(self, cache: Cache, rules: Rules) -> list[int]:

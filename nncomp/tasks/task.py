@@ -33,10 +33,12 @@ class Task:
     """A compiled model with all that turns text, images or sound into tensors and back.
 
     module: the compiled functions.
+    task: "generate", "embed", "classify" or "transcribe".
     """
 
     def __init__(self, module: Module) -> None:
         self.module, self._settings = module, settings_of(module)
+        self.task: str = self._settings["task"]
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

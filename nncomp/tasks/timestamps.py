@@ -48,7 +48,8 @@ def split(tokens: list[int], zero: int, steps: int) -> tuple[list[tuple[int, int
         last = max(tokens, default=0) - zero
         return [(0, last if last > 0 else steps, tokens)], steps
     is_whole = is_time[-2:] == [False, True]
-    ends += [len(tokens)] if is_whole else []
+    ends = [*ends, len(tokens)] if is_whole else [*ends[:-1], ends[-1] + 1]
     parts = [tokens[start:end] for start, end in zip([0, *ends], ends)]
-    segments = [(max(x[0] - zero, 0), x[-1] - zero, x) for x in parts]
+    lasts = [x[-1] for x in parts[:-1]] + [parts[-1][-1 if is_whole else -2]]
+    segments = [(max(x[0] - zero, 0), last - zero, x) for x, last in zip(parts, lasts)]
     return segments, steps if is_whole else segments[-1][1] or steps

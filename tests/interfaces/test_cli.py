@@ -1,6 +1,8 @@
 """The command line, through its real entry point."""
 
+import io
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +80,7 @@ def test_demo(command):
         (["compile", "mon modèle.onnx", "-o", "nowhere/m.nnc"], "does not exist"),
         (["compile", "mon modèle.onnx", "--shape", "1x3"], "NAME=1x128"),
         (["compile", "mon modèle.onnx", "--shape", "x=1x-3"], "neither a size"),
-        (["inspect", "mon modèle.onnx"], "not an nncomp artifact"),
+        (["export", "mon modèle.onnx"], "not an nncomp artifact"),
         (["verify", "mon modèle.onnx", "--inputs", "mon modèle.onnx"], "not an .npz file"),
     ],
 )
@@ -121,3 +123,23 @@ def test_several_functions_with_state(command):
     assert command(*run, "--function", "cache")[0] == 0
     assert np.load("out.npz")["y"].shape == (1, 2, 4)
     assert command("bench", "cache.nnc", "--function", "cache", "--seconds", "0")[0] == 0
+
+
+def test_a_model_runs_on_each_kind_of_input(command, monkeypatch):
+    model, data = "mon modèle.onnx", np.float32([[-1, 2.5]])
+    np.save("x.npy", data)
+    Path("x.json").write_text('{"x": [[-1, 2.5]]}\r\n', "utf-8-sig")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"[[-1, 2.5]]")))
+    for given in ("x.npy", "x=x.npy", "x.json", "x=[[-1, 2.5]]", "-"):
+        assert command("run", model, given) == (0, "file: float32[1, 2]\n  [[0.  2.5]]\n")
+    assert command("run", model, "x.npy", "-o", "y.json")[0] == 0
+    assert Path("y.json").read_text() == '{"file": [[0.0, 2.5]]}\n'
+    assert command("run", model, "x.json", "-o", "y.npy")[0] == 0
+    assert np.load("y.npy").tolist() == [[0, 2.5]]
+    assert "max 39 at [0, 39]" in command("run", model, str([list(range(40))]))[1]
+    assert "given twice" in command("run", model, "x.npy", "x.json")[0]
+    assert "not JSON" in command("run", model, "[1,")[0]
+    assert "x.npy" in command("run", model, "x.npy", "-o", "x.npy")[0]
+    assert "float32[n, m]" in command("inspect", model)[1]
+    for name in ("bench", "profile"):
+        assert "x: float32[3, 5]" in command(name, model, "--shape", "x=3x5", "--seconds", "0")[1]

@@ -32,7 +32,6 @@ class Capture:
     module: torch.nn.Module | None = None
     comparisons: Sequence[Comparison] = ()
     is_from_file: bool = False
-    lends_weights: bool = False  # nothing will change them, so the graph needs no copies
 
 
 def capture_model(model: Any, example_inputs: Any, dynamic_shapes: Any, shapes: Shapes) -> Capture:

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ from nncomp.ir.graph import Graph
 from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value
 from nncomp.runtime.errors import ModelError
+
+WeightsOf = Callable[[torch.Tensor], Value]
 
 
 def _prepared(exported: ExportedProgram) -> ExportedProgram:
@@ -73,12 +75,15 @@ def _output_names(program: ExportedProgram) -> list[str]:
     ]
 
 
-def import_program(capture: Capture) -> Imported:
+def import_program(capture: Capture, weights_of: WeightsOf | None = None) -> Imported:
+    """`weights_of` makes each parameter's value, in place of `constant_of`."""
     keys = buffer_keys(capture)
     labels = {key: name for name, key in reversed(keys.items())}
 
     def with_states(shared: Mapping[Hashable, str]) -> Graph:
-        return _translated(capture, keys, labels | dict(shared), set(shared))
+        return _translated(
+            capture, keys, labels | dict(shared), set(shared), weights_of or constant_of
+        )
 
     return Imported(with_states({}), {}, Buffers(labels, with_states) if keys else None)
 
@@ -88,6 +93,7 @@ def _translated(
     keys: Mapping[str, Hashable],
     labels: Mapping[Hashable, str],
     shared: set[Hashable],
+    weights_of: WeightsOf,
 ) -> Graph:
     """The `shared` buffers are states, as are those that the program writes."""
     exported = capture.program
@@ -111,9 +117,7 @@ def _translated(
         elif spec.kind.name != "USER_INPUT":
             tensor = tensors[spec.target]  # tied weights are one tensor under two names
             key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
-            importer.values[node] = constants[key] = constants.get(key) or constant_of(
-                tensor, not capture.lends_weights
-            )
+            importer.values[node] = constants[key] = constants.get(key) or weights_of(tensor)
         elif survey.has_complex([node]):
             raise ModelError(f"input {node.name!r} is complex; take pairs, as view_as_complex does")
         elif isinstance(example, torch.Tensor):

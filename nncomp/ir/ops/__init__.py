@@ -59,6 +59,7 @@ from nncomp.ir.ops.elementwise import (
     Tanh,
     Unary,
     Where,
+    Widen,
     Xor,
     cast,
     clip,

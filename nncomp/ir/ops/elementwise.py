@@ -208,6 +208,12 @@ class Cast(Elementwise):
         return elements[0].cast(self.to).cast(computed_as(self.to))
 
 
+class Widen(Cast):
+    """A Cast of 16-bit weights that is never folded, so that they stay small in memory."""
+
+    to: str = "float32"
+
+
 class Bitcast(Elementwise):
     """The same bits as another type of the same width."""
 

@@ -34,9 +34,8 @@ def skip_padding(graph: Graph) -> Graph:
     limit = _HIDDEN_IF_NAMED if settings.names_padding else _HIDDEN
     sources, length = _mask_inputs(first), first.keys.shape[-2]
     stretched = (x for x in walk([first.bias, first.visible]) if isinstance(x, ops.Stretch))
-    for batch in dict.fromkeys(
-        x.shape[0] for x in (*stretched, *sources) if x.rank and length != 1
-    ):
+    batches = (x.shape[0] for x in (*stretched, *sources, first) if x.rank and length != 1)
+    for batch in dict.fromkeys(batches):
         for leading in (("b", "n"), ("n", "b")):
             packer = _Packer(Grid(batch, length), leading, sources)
             if result := packer.rewritten(graph, limit):
@@ -192,7 +191,9 @@ class _Packer:
         def plain(x: Value) -> Value | None:
             if x not in partial:
                 return self._plain.get(x)
-            return unpacked_plain(x) if x in self._packed else x.rebuilt([unpacked_plain(*x.operands)])
+            return (
+                unpacked_plain(x) if x in self._packed else x.rebuilt([unpacked_plain(*x.operands)])
+            )
 
         def unpacked_plain(x: Value) -> Value:
             found = self._packed[x]
@@ -220,7 +221,9 @@ class _Packer:
             # A batch of 1 may meet a mask with more rows, and then any token may be read.
             wide = anywhere(Grid(x.shape[0], grid.length).to_front(flags, packed[inner].labels))
             own = ops.crop_or_pad(wide, 0, 0, grid.batch)
-            return [x], own | ops.sizes([dims.is_negative(grid.batch - wide.shape[0])], dtype="bool")
+            return [x], own | ops.sizes(
+                [dims.is_negative(grid.batch - wide.shape[0])], dtype="bool"
+            )
 
         match node:
             case ops.Mul(a, b):

@@ -25,7 +25,10 @@ def compensated(matrix: np.ndarray, nearest: Rounded, gram: np.ndarray, rows: in
     damped[np.diag_indices(depth)] *= 1 + _SHRINKAGE * depth / rows
     damped[np.diag_indices(depth)] += _DAMPING
     upper = np.linalg.cholesky(damped)[::-1, ::-1]
-    feedback = (upper / np.diag(upper)).T.astype(np.float32, order="C")
+    del damped  # each of these is half a gigabyte in a large model
+    upper /= np.diag(upper).copy()
+    feedback = upper.T.astype(np.float32, order="C")
+    del upper
 
     errors, integers = matrix[order].astype(np.float32), np.empty_like(nearest.integers)
     for start in range(0, depth, _ROWS_AT_ONCE):

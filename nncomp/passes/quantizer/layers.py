@@ -1,5 +1,6 @@
 """Finds the layers to quantise, and gives each its format."""
 
+import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Iterator
 
@@ -8,6 +9,7 @@ import numpy as np
 from nncomp.ir import dims, ops
 from nncomp.ir.graph import Graph
 from nncomp.ir.ops.quantized import LONGEST_WEIGHTS, RoundToInt8
+from nncomp.ir.states import states_of
 from nncomp.ir.types import HALVES, fingerprint
 from nncomp.ir.value import Value
 from nncomp.passes.engine import rewrite, rule
@@ -107,15 +109,20 @@ def choose_layers(graph: Graph, options: Quantization) -> tuple[Graph, Layers]:
     graph = rewrite(graph, [convolve_patches])
     found = ((x, matrix_of(x)) for x in graph.values if not options.keeps(x.name))
     matrices = {layer: matrix for layer, matrix in found if matrix is not None}
-    formats = _formats(matrices, options)
+    formats = _formats(matrices, options, bool(states_of(graph)))
     return graph, {layer: (x, formats[place(x)]) for layer, x in matrices.items()}
 
 
-def _formats(matrices: dict[Value, np.ndarray], options: Quantization) -> dict[Hashable, Format]:
+def _formats(
+    matrices: dict[Value, np.ndarray], options: Quantization, has_state: bool
+) -> dict[Hashable, Format]:
     """By place in memory. A table keeps 8 bits in either mode, as does a product tied to one."""
     tables = {place(x) for layer, x in matrices.items() if isinstance(layer, ops.Gather)}
     products = {place(x) for layer, x in matrices.items() if not isinstance(layer, ops.Gather)}
     int8 = Format(8, norm=LONGEST_WEIGHTS if saturates("uint8", current_target()) else 0)
+    if has_state and options.mode == "int8":
+        # A decoder's errors feed back, and it waits for memory, so short blocks cost it little.
+        int8 = dataclasses.replace(int8, block=_INT4.block)
     own = _INT4 if options.mode == "int4" else int8
     return dict.fromkeys(tables, Format(8)) | {x: int8 if x in tables else own for x in products}
 

@@ -69,8 +69,11 @@ def choose_scales(blocks: np.ndarray, form: Format) -> np.ndarray:
         return _least_squares_scales(blocks, peaks, form)
     scales = np.abs(peaks) / 127
     if form.norm:  # rounding moves 32 integers by less than 3
-        norms = np.stack([half_norms(x / scale).max((0, 1)) for x, scale in zip(blocks, scales)])
-        scales *= np.maximum(norms / (form.norm - 3), 1)
+        levels = (blocks / scales[:, None]).reshape(-1, scales.shape[1])
+        norms = half_norms(levels, form.block or 64).reshape(len(scales), -1, scales.shape[1])
+        scales *= np.maximum(norms.max(1) / (form.norm - 3), 1)
+    if form.block:  # there are many, so they take 16 bits; rounded up, so that nothing is clipped
+        scales = (scales.view(np.uint32) + 0xFFFF & 0xFFFF0000).view(np.float32)
     return scales
 
 
