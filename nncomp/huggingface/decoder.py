@@ -162,7 +162,8 @@ def decoder_functions(
     with torch.no_grad():
         named = {} if source is None else {"decoder_input_ids": tokens}
         whole = model(tokens if source is None else source, **named, use_cache=True)
-        own, module, given = getattr(whole, "cache", None), Decode(model), dict[str, Any]()
+        own: Any = getattr(whole, "cache", None)
+        module, given = Decode(model), dict[str, Any]()
         if source is not None:
             module, tokens = DecodeWithSources(model), tokens[None]
             given["source_log"] = logs = _logs(model, own.cross_attention_cache)

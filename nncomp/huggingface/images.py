@@ -51,7 +51,8 @@ def preprocessing_of(source: Source) -> Preprocessing:
 
 def _described(processor: Any) -> Preprocessing | None:
     size = processor.size or {}
-    crop = resize = [size.get("height"), size.get("width")]
+    crop = [size.get("height"), size.get("width")]
+    resize: Any = crop
     if side := size.get("shortest_edge"):
         crop, resize = [side, side], side
         if share := getattr(processor, "crop_pct", None):

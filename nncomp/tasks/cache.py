@@ -9,7 +9,9 @@ sequence, with the place in that log of each of its tokens, or -1 for padding on
 So beams and prompts share a prefix, and to drop or reorder sequences moves no keys.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ from nncomp.runtime import Module, NDArray
 _CHUNK = 512  # tokens of a prompt in one call, which bounds the memory of masks
 _SHORTEST_PREFIX = 64  # to reuse; to read fewer again is quick, and gives the very same bits
 _SLACK = 256  # dead entries that the log may always have
+_KEPT_ENTRIES = 4096
+_IDLE_CACHES = 4  # conversations whose prefixes are kept
 
 
 class Scores:
@@ -35,8 +39,8 @@ class Scores:
 
 
 def _scores(results: Mapping[str, NDArray]) -> list[Scores]:
-    parts = (results[name].numpy() for name in ("best_tokens", "best_logits", "normalizers"))
-    return [Scores(*x, results["logits"], row) for row, x in enumerate(zip(*parts))]
+    parts = zip(*(results[name].numpy() for name in ("best_tokens", "best_logits", "normalizers")))
+    return [Scores(a, b, c, results["logits"], row) for row, (a, b, c) in enumerate(parts)]
 
 
 def _table(rows: Sequence[np.ndarray]) -> np.ndarray:
@@ -54,6 +58,10 @@ class Cache:
         self._decode = session["decode"]
         self._step = session["step"] if "step" in module.functions else self._decode
         self._stored, self._sources = 0, list[np.ndarray]()
+        self._empty = {
+            x.name: np.zeros([n if isinstance(n, int) else 0 for n in x.shape], x.dtype)
+            for x in module.states
+        }
         self.tokens: Sequence[int] = ()
         self._slots = np.zeros(0, np.int32)
 
@@ -69,8 +77,12 @@ class Cache:
         return common if common >= _SHORTEST_PREFIX else 0
 
     def clear(self) -> None:
-        self._session.reset()
-        self._stored, self.tokens, self._slots = 0, (), self._slots[:0]
+        """A small log keeps its memory, since fresh pages would cost more than filling them."""
+        if self._stored > _KEPT_ENTRIES:
+            self._session.reset()
+        elif self._stored:
+            self._session.state.update(self._empty)
+        self._stored, self._sources, self.tokens, self._slots = 0, [], (), self._slots[:0]
 
     def read_prompts(self, prompts: Sequence[Sequence[int]], reuse: bool) -> list[Scores]:
         """Each is read alone, so none waits for padding. Then they are the table's rows."""
@@ -106,11 +118,11 @@ class Cache:
     def read_sources(self, sources: Sequence[np.ndarray]) -> None:
         """Run the encoder on each. Their keys are a log with a table too."""
         self.clear()
-        self._sources, start = [], 0
+        start = 0
         for source in sources:
             length = int(self._session["encode"](source[None]).numpy())
             self._sources.append(np.arange(start, start := start + length, dtype=np.int32))
-        self._session.state["source_slots"] = _table(self._sources)
+        self._session.state["source_slots"], self._stored = _table(self._sources), start
 
     def start(self, tokens: Sequence[int]) -> list[Scores]:
         """Begin a sequence for each source with these tokens."""
@@ -147,3 +159,29 @@ class Cache:
         results = function.run(inputs)
         self._stored += rows * length
         return results
+
+
+class Caches:
+    """Lends each thread a cache of its own, and keeps a few between calls."""
+
+    def __init__(self, module: Module) -> None:
+        self._module, self._idle, self._lock = module, list[Cache](), threading.Lock()
+
+    @contextlib.contextmanager
+    def borrowed(self, prompt: Sequence[int] = (0,)) -> Iterator[Cache]:
+        """The idle one that knows most of the prompt, or else a new one."""
+        with self._lock:
+            best = max(
+                self._idle, key=lambda x: (x.prefix(prompt), not x.is_reusable), default=None
+            )
+            if best and (best.prefix(prompt) or not best.is_reusable):
+                self._idle.remove(best)
+            else:
+                best = None
+        cache = best or Cache(self._module)
+        with contextlib.suppress(GeneratorExit):  # a stream that is left early has done no harm
+            yield cache
+        if not cache.is_reusable:
+            cache.clear()
+        with self._lock:
+            self._idle = [cache, *self._idle[: _IDLE_CACHES - 1]]

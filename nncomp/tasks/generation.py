@@ -1,7 +1,5 @@
 """Generates text, with a causal model or with an encoder and a decoder."""
 
-import contextlib
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nncomp.runtime import InputError, Module
-from nncomp.tasks.cache import Cache
+from nncomp.tasks.cache import Cache, Caches
 from nncomp.tasks.options import Options, options_of
 from nncomp.tasks.rules import Rules
 from nncomp.tasks.search import Search, search_for, steps
@@ -17,7 +15,6 @@ from nncomp.tasks.task import Progress, Task, check_positive
 from nncomp.tasks.text import before_stop, held_back
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-_IDLE_CACHES = 4  # conversations whose prefixes are kept
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ class Generator(Task):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self._start: list[int] | None = self._settings.get("decoder_start")
-        self._idle, self._lock = list[Cache](), threading.Lock()
+        self._caches = Caches(module)
 
     def generate(
         self,
@@ -145,26 +142,9 @@ class Generator(Task):
         if wrong := [token for token in tokens if not 0 <= token < size]:
             raise InputError(f"there is no token {wrong[0]}; the model has {size:,}")
 
-    @contextlib.contextmanager
-    def _cache(self, prompt: Sequence[int]) -> Iterator[Cache]:
-        """The idle one that knows most of the prompt, or else a new one."""
-        with self._lock:
-            best = max(self._idle, key=lambda x: x.prefix(prompt), default=None)
-            if best and (best.prefix(prompt) or not best.is_reusable):
-                self._idle.remove(best)
-            else:
-                best = None
-        cache = best or Cache(self.module)
-        with contextlib.suppress(GeneratorExit):  # a stream that is left early has done no harm
-            yield cache
-        if not cache.is_reusable:
-            cache.clear()
-        with self._lock:
-            self._idle = [cache, *self._idle[: _IDLE_CACHES - 1]]
-
     def _steps(self, prompts: Sequence[list[int]], searches: Sequence[Search]) -> Iterator[None]:
         options = searches[0].options
-        with self._cache(prompts[0]) as cache:
+        with self._caches.borrowed(prompts[0]) as cache:
             if self._start:
                 cache.read_sources([np.array(x) for x in prompts])
                 scores = cache.start(self._start)

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from nncomp.runtime import Module
 from nncomp.runtime.errors import InputError, unknown_name
 from nncomp.tasks import timestamps as stamps
 from nncomp.tasks.audio import samples_of
-from nncomp.tasks.cache import Cache
-from nncomp.tasks.options import options_of
+from nncomp.tasks.cache import Cache, Caches
+from nncomp.tasks.options import Options, options_of
 from nncomp.tasks.rules import Rules
 from nncomp.tasks.search import search_for, steps
 from nncomp.tasks.task import Progress, Task
@@ -65,6 +66,10 @@ def _clock(seconds: float) -> str:
 class Transcriber(Task):
     """A speech model."""
 
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self._caches = Caches(module)
+
     def transcribe(
         self,
         audio: Any,
@@ -85,7 +90,7 @@ class Transcriber(Task):
         options: those of `generate`, such as `num_beams`.
         """
         settings, samples = self._settings, samples_of(audio, self._settings["rate"])
-        chosen, cache = options_of(settings["generation"], options), Cache(self.module)
+        chosen = options_of(settings["generation"], options)
         language, zero = self._language(language, task), settings["no_timestamps"] + 1
         features, window = self._features(samples), settings["frames"]
         timestamps = timestamps or features.shape[1] > window
@@ -93,17 +98,13 @@ class Transcriber(Task):
         segments, tokens, frame = [], [], 0
         while frame < features.shape[1] and len(samples):
             heard = features[:, frame : frame + window]
-            cache.read_sources([np.pad(heard, [(0, 0), (0, window - heard.shape[1])])])
-            prompt = list(settings["decoder_start"])
-            if settings["languages"]:
-                language = language or self._heard_language(cache)
-                prompt += settings["languages"][language], settings["tasks"][task]
-            if timestamps:
-                rules: Rules = stamps.TimestampRules(chosen, prompt, settings)
-            else:
-                rules = Rules(chosen, [*prompt, zero - 1], settings["limit"])
+            with self._caches.borrowed() as cache:
+                cache.read_sources([np.pad(heard, [(0, 0), (0, window - heard.shape[1])])])
+                if settings["languages"]:
+                    language = language or self._heard_language(cache)
+                decoded = self._decoded(cache, self._rules(chosen, language, task, timestamps))
             count, first = math.ceil(heard.shape[1] / _FRAMES_PER_STEP), frame // _FRAMES_PER_STEP
-            found, covered = stamps.split(self._decoded(cache, rules), zero, count)
+            found, covered = stamps.split(decoded, zero, count)
             for *ends, part in found:
                 start, end = (min((first + x) * step / settings["rate"], duration) for x in ends)
                 if text := self.tokenizer.decode([x for x in part if x < zero]):
@@ -115,6 +116,14 @@ class Transcriber(Task):
                 progress(round(done), round(duration))
         text = self.tokenizer.decode([token for token in tokens if token < zero])
         return Transcript(text, segments, tokens, language)
+
+    def _rules(self, options: Options, language: str | None, task: str, timed: bool) -> Rules:
+        settings, prompt = self._settings, list(self._settings["decoder_start"])
+        if settings["languages"]:
+            prompt += settings["languages"][language], settings["tasks"][task]
+        if timed:
+            return stamps.TimestampRules(options, prompt, settings)
+        return Rules(options, [*prompt, settings["no_timestamps"]], settings["limit"])
 
     def _language(self, given: str | None, task: str) -> str | None:
         known, tasks = self._settings["languages"] or ["en"], self._settings["tasks"]

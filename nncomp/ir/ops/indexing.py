@@ -199,13 +199,13 @@ class GatherRows(Gather):
 
     is_cheap = True
 
-    def row(self, kernel: KernelBuilder, index: Shape) -> Shape | None:
-        """The index of the same element in `x`, unless `x` may be empty."""
-        return (
-            self._source(kernel, index, None)[0]
-            if dims.at_most(1, self.x.shape[self.axis])
-            else None
-        )
+    @property
+    def has_rows(self) -> bool:
+        return dims.at_most(1, self.x.shape[self.axis])
+
+    def row(self, kernel: KernelBuilder, index: Shape) -> Dim:
+        """The checked position along `axis` in `x`, which must have rows."""
+        return self._source(kernel, index, None)[0][self.axis]
 
 
 class GatherElements(Lookup):

@@ -6,7 +6,8 @@ and there are tasks for every thread. The depth lies in the lanes. `merge` then 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from nncomp.ir.dims import Dim, Shape
 from nncomp.ir.kernel import maths
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import (
+    Buffer,
     Expr,
     across_lanes,
     any_lane,
@@ -33,11 +35,12 @@ from nncomp.ir.ops.views import behind_views
 from nncomp.ir.types import TensorType, bits, unflatten
 from nncomp.ir.value import Value
 from nncomp.schedules.attention import LOWEST, ScheduledAttention
+from nncomp.schedules.cpu.microkernels import FLOAT32
 from nncomp.schedules.cpu.tiles import LINE_BITS, Partition, Product
 
 _SPLIT, _TILE = 256, 4  # keys
-_AHEAD = 8  # keys
-_MOST_ROWS = 6
+_AHEAD = 16  # keys
+_MOST_ROWS = 8
 
 
 def splits_of(node: ops.Attention) -> Partition:
@@ -78,9 +81,16 @@ class SplitAttention(ScheduledAttention):
         last = max((at for at, size in enumerate(own) if size != 1), default=0)
         extents = (*own[:last], splits, *own[last:])
         with kernel.parallel(extents, self.flops() // kernel.target.lanes) as task:
-            sharing = [size if shared else 1 for size, shared in zip(axes, shares)]
+            sharing = tuple(size if shared else 1 for size, shared in zip(axes, shares))
             head = (*task[:last], *task[last + 1 :])
             _Task(self, kernel, task[last], head, sharing).emit()
+
+
+class _Rows(NamedTuple):
+    """`locate(key)(column)` is an index into `source`. Keys count from the split's first."""
+
+    source: Value
+    locate: Callable[[Dim], Callable[[Dim], Shape]]
 
 
 class _Task:
@@ -96,9 +106,11 @@ class _Task:
         )
         self.depth, self.width = dims.static((node.keys.shape[-1], node.values.shape[-1]))
         self.pitch = dims.ceildiv(self.width, self.lanes) * self.lanes
-        self.tallest = min((kernel.target.vector_registers - 1) // (_TILE + 1), _MOST_ROWS)
+        self.tallest = min(kernel.target.vector_registers // 3, _MOST_ROWS)
         self.scores = kernel.allocate(self.tallest * _SPLIT)
         self.sums = kernel.allocate(self.tallest * self.pitch)
+        self._tables: dict[Hashable, Buffer] = {}
+        self.keys, self.values = self._rows(node.keys), self._rows(node.values)
 
     def emit(self) -> None:
         kernel, tiles = self.kernel, Partition(dims.product(self.sharing), self.tallest)
@@ -139,29 +151,47 @@ class _Task:
                 kernel.assign(hidden, ~shown)
         return shown
 
-    def _row(self, x: Value, key: Dim) -> tuple[Value, Callable[[Dim], Shape]]:
-        """Where a key's or a value's columns lie. A table of rows is consulted once."""
-        column = dims.Symbol("column", 0, x.shape[-1] - 1)
-        place = broadcast_index(x.shape, (*self.head[:-1], key, dims.of(column)))
-        source, at = behind_views(x, place)
-        if isinstance(source, ops.GatherRows) and column not in dims.symbols(*at[:-1]):
-            x, place = (source.x, row) if (row := source.row(self.kernel, at)) else (x, place)
-        return x, lambda at: tuple(dims.substitute(size, {column: at}) for size in place)
+    def _rows(self, x: Value) -> _Rows:
+        """Keys past the end repeat the last. A table of rows is checked here, once."""
+        kernel, last = self.kernel, x.shape[-2] - 1
+        key, column = dims.Symbol("key", 0, last), dims.Symbol("column", 0, x.shape[-1] - 1)
+        place = broadcast_index(x.shape, (*self.head[:-1], dims.of(key), dims.of(column)))
 
-    def _reader(self, x: Value, key: Dim) -> Callable[[int], Expr]:
-        """Gives each vector of the row, with zeros past its end."""
-        source, place = self._row(x, key)
+        def at(shape: Shape, number: Dim, columns: Dim) -> Shape:
+            sizes = {key: dims.minimum(self.first + number, last), column: columns}
+            return tuple(dims.substitute(size, sizes) for size in shape)
 
-        def vector(number: int) -> Expr:
-            real = below(column := number * self.lanes + lane(self.lanes), x.shape[-1])
-            return masked(real, self.kernel.load(source, place(column), real), 0)
+        source, inner = behind_views(x, place)
+        is_paged = isinstance(source, ops.GatherRows) and column not in dims.symbols(*inner[:-1])
+        if not (isinstance(source, ops.GatherRows) and is_paged and source.has_rows):
+            return _Rows(x, lambda number: functools.partial(at, place, number))
+        axis, end = source.axis, source.axis + source.indices.rank
+        if (which := (source.indices, inner[axis:end], source.x.shape[axis])) not in self._tables:
+            self._tables[which] = kernel.allocate(_SPLIT + _TILE + _AHEAD, "int64")
+            with kernel.loop(self.count + _TILE + _AHEAD) as number:
+                row = source.row(kernel, at(inner, number, 0))
+                kernel.write(self._tables[which], number, index(row))
+
+        def paged(number: Dim) -> Callable[[Dim], Shape]:
+            row = kernel.bind(kernel.read(self._tables[which], number), source.x.shape[axis])
+            return functools.partial(at, (*inner[:axis], row, *inner[end:]), number)
+
+        return _Rows(source.x, paged)
+
+    def _reader(self, rows: _Rows, key: Dim, width: int) -> Callable[[Dim], Expr]:
+        """Gives each vector of a row, with zeros past its end."""
+        place = rows.locate(key)
+
+        def vector(number: Dim) -> Expr:
+            real = below(column := number * self.lanes + lane(self.lanes), width)
+            return masked(real, self.kernel.load(rows.source, place(column), real), 0)
 
         return vector
 
-    def _prefetch(self, x: Value, key: Dim) -> None:
-        source, place = self._row(x, dims.minimum(key, x.shape[-2] - 1))
-        for column in range(0, dims.static(x.shape[-1:])[0], LINE_BITS // bits(x.dtype)):
-            self.kernel.prefetch(source, place(column))
+    def _prefetch(self, rows: _Rows, key: Dim, width: int) -> None:
+        place = rows.locate(key)
+        for column in range(0, width, LINE_BITS // bits(rows.source.dtype)):
+            self.kernel.prefetch(rows.source, place(column))
 
     def _score(self, queries: Sequence[Shape]) -> None:
         kernel, node, lanes = self.kernel, self.node, self.lanes
@@ -174,26 +204,27 @@ class _Task:
                 element = masked(real, kernel.load(node.queries, at, real), 0)
                 kernel.write(asked, row * vectors * lanes + column, element)
         with kernel.loop(dims.ceildiv(self.count, _TILE)) as tile:
-            keys = [
-                self.first + dims.minimum(tile * _TILE + n, self.count - 1) for n in range(_TILE)
-            ]
+            keys = [tile * _TILE + n for n in range(_TILE)]
             for key in keys:
-                self._prefetch(node.keys, key + _AHEAD)
-                self._prefetch(node.values, key)
-            readers = [self._reader(node.keys, key) for key in keys]
-            sums = [[kernel.variable(literal(0.0), lanes) for _ in keys] for _ in queries]
-            for number in range(vectors):
-                places = (
-                    (row * vectors + number) * lanes + lane(lanes) for row in range(len(sums))
-                )
-                parts = [kernel.let(kernel.read(asked, place)) for place in places]
-                for reader, totals in zip(readers, zip(*sums)):
-                    key_part = kernel.let(reader(number))
-                    for total, part in zip(totals, parts):
-                        kernel.assign(total, fma(part, key_part, total))
-            for row, totals in enumerate(sums):
+                self._prefetch(self.keys, key + _AHEAD, self.depth)
+                self._prefetch(self.values, key, self.width)
+            halves = (self._dots(asked, len(queries), keys[at : at + 2]) for at in (0, 2))
+            for row, pairs in enumerate(zip(*halves)):
                 place = row * _SPLIT + tile * _TILE + lane(_TILE)
-                kernel.write(self.scores, place, _four_sums(kernel, totals))
+                kernel.write(self.scores, place, _four_sums(kernel, *pairs))
+
+    def _dots(self, asked: Buffer, rows: int, keys: Sequence[Dim]) -> list[Expr]:
+        """Each query's products with two keys, as `_paired` sums."""
+        kernel, lanes, vectors = self.kernel, self.lanes, dims.ceildiv(self.depth, self.lanes)
+        readers = [self._reader(self.keys, key, self.depth) for key in keys]
+        sums = [[kernel.variable(literal(0.0), lanes) for _ in keys] for _ in range(rows)]
+
+        def query(row: int, number: Dim) -> Expr:
+            return kernel.read(asked, (row * vectors + number) * lanes + lane(lanes))
+
+        for number in range(vectors):
+            FLOAT32.step(kernel, sums, query, lambda at, key: readers[key](at), number)
+        return [_paired(kernel, *totals) for totals in sums]
 
     def _weigh(self, query: Shape, row: Dim, count: Dim) -> None:
         """Turn a row of scores into weights, in place."""
@@ -216,34 +247,35 @@ class _Task:
         kernel.store((self.split, *query, self.width + 1), across_lanes("sum", total))
 
     def _accumulate(self, rows: int, count: Dim) -> None:
-        kernel, vectors = self.kernel, self.pitch // self.lanes
-        widest = (kernel.target.vector_registers - 1 - rows) // rows
-        passes = Partition(vectors, widest)
-        for first, size in map(
-            dims.static, map(passes.locate, range(*dims.static([passes.count])))
-        ):
-            reader = functools.cache(lambda key: self._reader(self.node.values, self.first + key))
-            Product(
-                Rows(self.sums, first * self.lanes, self.pitch),
-                size,
-                (count,),
-                lambda row, step: kernel.read(self.scores, row * _SPLIT + step[0]),
-                lambda step, vector, read=reader, first=first: read(step[0])(first + vector),  # type: ignore[misc]
-            ).emit_tile(kernel, 0, rows)
+        kernel, lanes = self.kernel, self.lanes
+        passes = Partition(self.pitch // lanes, (kernel.target.vector_registers - 1) // (rows + 1))
+        for number in range(*dims.static([passes.count])):
+            self._accumulate_vectors(rows, count, *dims.static(passes.locate(number)))
+
+    def _accumulate_vectors(self, rows: int, count: Dim, first: int, vectors: int) -> None:
+        reader = functools.cache(lambda key: self._reader(self.values, key, self.width))
+        Product(
+            Rows(self.sums, first * self.lanes, self.pitch),
+            vectors,
+            (count,),
+            lambda row, step: self.kernel.read(self.scores, row * _SPLIT + step[0]),
+            lambda step, vector: reader(step[0])(first + vector),
+        ).emit_tile(self.kernel, 0, rows)
 
 
-def _four_sums(kernel: KernelBuilder, vectors: Sequence[Expr]) -> Expr:
-    """Of each of four vectors. All but the last shuffles stay within 128 bits, as x86 likes."""
+def _paired(kernel: KernelBuilder, a: Expr, b: Expr) -> Expr:
+    """The sums of neighbouring lanes of both, each within its 128 bits, as x86 likes."""
+    starts = range(0, a.lanes, 4)
+    even, odd = (
+        pick([(x, start + n + side) for start in starts for x in (a, b) for n in (0, 2)])
+        for side in (0, 1)
+    )
+    return kernel.let(even + odd)
 
-    def paired(a: Expr, b: Expr) -> Expr:
-        starts = range(0, a.lanes, 4)
-        even, odd = (
-            pick([(x, start + n + side) for start in starts for x in (a, b) for n in (0, 2)])
-            for side in (0, 1)
-        )
-        return kernel.let(even + odd)
 
-    sums = paired(paired(*vectors[:2]), paired(*vectors[2:]))
+def _four_sums(kernel: KernelBuilder, first: Expr, second: Expr) -> Expr:
+    """Of each of the four vectors that were paired."""
+    sums = _paired(kernel, first, second)
     while (half := sums.lanes // 2) >= 4:
         low, high = (pick([(sums, start + n) for n in range(half)]) for start in (0, half))
         sums = kernel.let(low + high)

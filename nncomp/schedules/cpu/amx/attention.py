@@ -12,7 +12,7 @@ from collections.abc import Callable
 from nncomp.ir import dims, ops
 from nncomp.ir.dims import Dim
 from nncomp.ir.kernel.builder import KernelBuilder
-from nncomp.ir.kernel.expressions import Expr, below, lane, literal, masked
+from nncomp.ir.kernel.expressions import Buffer, Expr, below, lane, literal, masked
 from nncomp.ir.kernel.statements import Rows
 from nncomp.ir.target import Target
 from nncomp.ir.value import Value
@@ -32,6 +32,7 @@ def _transpose(kernel: KernelBuilder, source: Callable[[int], Expr], result: Row
 
 class _MatrixTask(attention.Task):
     keys_per_block, step_unit = 128, SIDE
+    keys: Buffer
 
     def emit(self, store: Store) -> None:
         registers.set_shapes(self.kernel)
