@@ -134,6 +134,15 @@ def drop_neutral_operand(node: ops.Binary) -> Value | None:
     return None
 
 
+@rule(ops.LessEqual)
+def positions_are_not_negative(node: ops.LessEqual) -> Value | None:
+    """transformers writes "every query" so, which would make a mask of keys seem to be of pairs."""
+    positions = node.right.x if isinstance(node.right, Reshape) else node.right
+    if isinstance(positions, ops.Iota) and ops.scalar(node.left) == 0:
+        return ops.broadcast(ops.constant(True), node.shape)
+    return None
+
+
 @rule(ops.Pow)
 def expand_small_power(node: ops.Pow) -> Value | None:
     x, exponent = node.left, scalar(node.right)
@@ -237,6 +246,7 @@ RULES = (
     stretch_indices,
     constant_to_the_right,
     drop_neutral_operand,
+    positions_are_not_negative,
     expand_small_power,
     multiply_outer_product,
     pick_by_view,

@@ -31,6 +31,7 @@ from nncomp.schedules.choices import Choices
 from nncomp.schedules.cpu import decoding
 from nncomp.schedules.cpu.microkernels import FLOAT32, MICRO_KERNELS
 from nncomp.schedules.cpu.tiles import Partition, Product
+from nncomp.schedules.cpu.transposing import transposed
 from nncomp.schedules.order import Store
 
 _LARGEST_HEAD = 512  # a task keeps its queries and outputs on the stack
@@ -125,11 +126,25 @@ class Task:
         return dims.minimum(self.first_query + panel * self.width + row, self.query_count - 1)
 
     def _copy_queries(self, panel: Dim) -> None:
-        kernel = self.kernel
-        with kernel.loop(self.width) as row:
-            query = self._query(panel, row)
+        kernel, lanes = self.kernel, self.lanes
+        if self.pack == 1 and self.steps % lanes == 0:
+            with kernel.loops((self.width // lanes, self.steps // lanes)) as (group, part):
+                queries = (self._query(panel, group * lanes + n) for n in range(lanes))
+                rows = (
+                    self._load(self.node.queries, x, part * lanes + lane(lanes)) for x in queries
+                )
+                start = (
+                    (panel * self.steps + part * lanes) * self.width + group * lanes + lane(lanes)
+                )
+                for n, row in enumerate(
+                    transposed(kernel, [kernel.spread(x, lanes) for x in rows])
+                ):
+                    kernel.write(self.transposed, start + n * self.width, row)
+            return
+        with kernel.loop(self.width) as number:
+            query = self._query(panel, number)
             for step in kernel.unrolled(self.steps, 8):
-                offset = (panel * self.steps + step) * self.width + row
+                offset = (panel * self.steps + step) * self.width + number
                 kernel.write(self.transposed, offset, self._word(self.node.queries, query, step))
 
     def _start(self, panel: Dim) -> None:
@@ -171,7 +186,7 @@ class Task:
         """Zeros, past the block's last key and past the last column."""
         rows: list[Expr] = []
         for key in (step * self.pack + part for part in range(self.pack)):
-            real = both(below(key, keys), below(column, self.columns))
+            real = both(below(key, keys) if self.pack > 1 else None, below(column, self.columns))
             element = self._load(self.node.values, first_key + key, column, real)
             rows.append(masked(real, element, 0))
         return self._paired(rows)
