@@ -78,8 +78,6 @@ class Settings:
         if self.precision not in PRECISIONS:
             known = ", ".join(PRECISIONS)
             raise InputError(f"precision {self.precision!r} is not available; there are {known}")
-        if self.quantization and self.target.is_gpu:
-            raise InputError('quantize is for CPUs; on a GPU, use precision="float16"')
 
     def for_graph(self, graph: Graph) -> "Settings":
         """These settings with guesses for the graph's symbols. An outer graph's come first."""

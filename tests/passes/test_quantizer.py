@@ -48,7 +48,6 @@ def test_a_layer_is_rounded_unless_it_is_kept(mode, least, most):
         ({"calibration": []}, "calibration needs quantize"),
         ({"quantize": "int8", "keep_float": ["block.1"]}, "there is no layer 'block.1'"),
         ({"quantize": "int8", "keep_float": 3}, "a list of layers' names"),
-        ({"quantize": "int8", "target": "cuda:sm_90"}, "quantize is for CPUs"),
     ],
 )
 def test_bad_options_are_refused(options, message):

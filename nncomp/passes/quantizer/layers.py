@@ -89,7 +89,9 @@ def quantize(graph: Graph) -> Graph:
     """Round the weights and activations of large layers, if the compile has `quantize=`."""
     if not (options := current_settings().quantization):
         return graph
-    graph, layers = choose_layers(with_static_scales(graph, options), options)
+    if _rounds_activations():
+        graph = with_static_scales(graph, options)
+    graph, layers = choose_layers(graph, options)
     rounded: dict[Hashable, Rounded] = {}
 
     def change(old: Value, layer: Value) -> Value:
@@ -104,9 +106,14 @@ def quantize(graph: Graph) -> Graph:
     return graph.map(change)
 
 
+def _rounds_activations() -> bool:
+    """A GPU widens the weights as it loads them. That gains nothing in a convolution."""
+    return not current_target().unpacks_for_dots
+
+
 def choose_layers(graph: Graph, options: Quantization) -> tuple[Graph, Layers]:
     """The graph with its dense convolutions as products, and the layers to round in that."""
-    graph = rewrite(graph, [convolve_patches])
+    graph = rewrite(graph, [convolve_patches]) if _rounds_activations() else graph
     found = ((x, matrix_of(x)) for x in graph.values if not options.keeps(x.name))
     matrices = {layer: matrix for layer, matrix in found if matrix is not None}
     formats = _formats(matrices, options, bool(states_of(graph)))
@@ -131,6 +138,8 @@ def with_weights(layer: Value, weights: Rounded) -> Value:
     """The layer on rounded weights, and on activations that are rounded at run time."""
     if isinstance(layer, ops.Gather):
         result: Value = layer.rebuilt([weights.as_value(transposed=True), layer.indices])
+    elif not _rounds_activations():
+        result = layer.rebuilt([ops.widened(layer.operands[0]), weights.as_value()])
     else:
         block = weights.form.block or _activation_block(layer.operands[0], weights.form)
         rows = RoundToInt8(ops.widened(layer.operands[0]), block)
