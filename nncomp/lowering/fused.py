@@ -11,7 +11,7 @@ from nncomp.ir.dims import Dim, Shape, Symbol
 from nncomp.ir.kernel.builder import KernelBuilder
 from nncomp.ir.kernel.expressions import Buffer, Expr, Mask, Variable, literal
 from nncomp.ir.kernel.kernel import Kernel
-from nncomp.ir.kernel.statements import Check, Define, Prefetch
+from nncomp.ir.kernel.statements import Check, Define, Prefetch, Write
 from nncomp.ir.ops.views import behind_views
 from nncomp.ir.program import Message
 from nncomp.ir.target import Target
@@ -145,7 +145,7 @@ class FusedKernel(KernelBuilder):
         large = {b for x, b in self.buffers.items() if x.type.size == self._root.type.size}
         for access in self.accesses_of(lambda: self.store(index, element)):
             if access.buffer in large and known.issuperset(dims.symbols(access.offset)):
-                self.append(Prefetch(access.buffer, access.offset))
+                self.append(Prefetch(access.buffer, access.offset, isinstance(access, Write)))
 
     def check(self, value: Value, failed: Expr, *message: str | Expr) -> None:
         shown = [part for part in message if isinstance(part, Expr)]

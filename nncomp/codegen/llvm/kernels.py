@@ -194,8 +194,9 @@ class _Body:
                 memory.store(
                     indices, base, buffer.dtype, offset, self._value(value), self._mask(mask, {})
                 )
-            case statements.Prefetch(buffer, offset):
-                memory.prefetch(indices, self._buffers[buffer.name], buffer.dtype, offset)
+            case statements.Prefetch(buffer, offset, to_write):
+                base = self._buffers[buffer.name]
+                memory.prefetch(indices, base, buffer.dtype, offset, to_write)
             case statements.Fence():
                 self._fence(statement)
             case statements.MatrixInstruction():

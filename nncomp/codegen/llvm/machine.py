@@ -20,6 +20,8 @@ Machine = tuple[str, tuple[str, ...]]  # an architecture, and the features that 
 def target_machine(machine: Machine) -> llvm.TargetMachine:
     """The baseline CPU plus listed features, so that the code needs nothing that is not listed."""
     architecture, features = machine
+    if architecture == "x86_64":
+        features += ("prfchw",)  # the few CPUs that do not list PREFETCHW skip it
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(

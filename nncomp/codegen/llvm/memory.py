@@ -132,10 +132,12 @@ def store(
     return None
 
 
-def prefetch(indices: Indices, base: ir.Value, dtype: str, offset: Dim) -> None:
+def prefetch(
+    indices: Indices, base: ir.Value, dtype: str, offset: Dim, to_write: bool = False
+) -> None:
     pointer = indices.address(base, memory_type(dtype), offset)
-    read, second_level, data = INT32(0), INT32(2), INT32(1)
-    call(indices.builder, "llvm.prefetch", VOID, [pointer, read, second_level, data], POINTER)
+    access, second_level, data = INT32(int(to_write)), INT32(2), INT32(1)
+    call(indices.builder, "llvm.prefetch", VOID, [pointer, access, second_level, data], POINTER)
 
 
 def _lane_offsets(offset: Dim) -> list[Dim]:

@@ -1,36 +1,44 @@
 /* The thread pool.
  *
  * Each thread owns one contiguous share of a job and eats it from the front; a thread that runs
- * out steals from the back of the others'. The caller waits only for workers that came through
- * the gate, so one that is asleep or descheduled delays nothing. */
+ * out steals from the back of the others'. The caller waits only for work that was taken, so a
+ * worker that is asleep or descheduled delays nothing.
+ *
+ * A cache line can take 200 ns to cross between cores, so a share and its job lie in one. */
 
-enum { GATE_OPEN = 1 << 30 };
 static struct {
     _Alignas(128) atomic_int busy;
     int started;
-    _Alignas(128) atomic_int gate; /* GATE_OPEN, plus the number of workers inside */
-    atomic_int stopping;
-    task_function *task;
-    void *closure;
-    int64_t count, unit, threads;
+    unsigned jobs;
+    _Alignas(128) atomic_int stopping;
     struct worker {
         _Alignas(128) _Atomic uint64_t share; /* begin << 32 | end, in units */
-        _Alignas(128) atomic_uint signal;
-        atomic_int asleep;
+        _Atomic int64_t unfinished, threads;
+        atomic_uint signal;
+        /* These may be read only by a thread that holds unfinished units of the share. */
+        task_function *task;
+        void *closure;
+        int64_t count, unit;
+        _Alignas(128) atomic_int asleep;
         pthread_t thread;
     } workers[MAX_THREADS];
 } pool;
 
 static void work(int64_t self) {
-    for (int64_t turn = 0; turn < pool.threads; turn++) {
-        _Atomic uint64_t *share = &pool.workers[(self + turn) % pool.threads].share;
-        for (uint64_t seen = atomic_load(share); seen >> 32 < (uint32_t)seen;) {
+    int64_t threads = atomic_load(&pool.workers[self].threads);
+    for (int64_t turn = 0; turn < threads; turn++) {
+        struct worker *owner = &pool.workers[(self + turn) % threads];
+        for (uint64_t seen = atomic_load(&owner->share); seen >> 32 < (uint32_t)seen;) {
             uint64_t begin = seen >> 32, end = (uint32_t)seen, taken = (end - begin + 3) / 4;
-            if (!atomic_compare_exchange_weak(share, &seen, turn ? seen - taken : seen + (taken << 32)))
-                continue;
-            int64_t first = (turn ? end - taken : begin) * pool.unit, last = first + taken * pool.unit;
-            pool.task(pool.closure, first, last < pool.count ? last : pool.count, self);
-            seen = atomic_load(share);
+            uint64_t rest = turn ? seen - taken : seen + (taken << 32);
+            if (!atomic_compare_exchange_weak(&owner->share, &seen, rest)) continue;
+            int64_t first = (turn ? end - taken : begin) * owner->unit;
+            int64_t last = first + taken * owner->unit;
+            /* A thief that has overslept may meet a later job, of fewer threads. */
+            int64_t number = self % atomic_load(&owner->threads);
+            owner->task(owner->closure, first, last < owner->count ? last : owner->count, number);
+            atomic_fetch_sub(&owner->unfinished, taken);
+            seen = atomic_load(&owner->share);
         }
     }
 }
@@ -50,8 +58,7 @@ static void *worker_main(void *argument) {
         }
         seen = atomic_load(&worker->signal);
         if (atomic_load(&pool.stopping)) break;
-        if ((atomic_fetch_add(&pool.gate, 1) & GATE_OPEN) && self < pool.threads) work(self);
-        atomic_fetch_sub(&pool.gate, 1);
+        work(self);
     }
     return NULL;
 }
@@ -73,10 +80,15 @@ static void start_workers(int64_t wanted) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void wake(struct worker *worker) {
-    atomic_fetch_add(&worker->signal, 1);
-    if (atomic_load(&worker->asleep))
-        syscall(SYS_futex, &worker->signal, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+/* Sets the workers below `threads` going. */
+static void wake(int64_t threads) {
+    pool.jobs++;
+    for (int64_t i = 1; i < threads; i++)
+        atomic_store_explicit(&pool.workers[i].signal, pool.jobs, memory_order_release);
+    atomic_thread_fence(memory_order_seq_cst);
+    for (int64_t i = 1; i < threads; i++)
+        if (atomic_load(&pool.workers[i].asleep))
+            syscall(SYS_futex, &pool.workers[i].signal, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
 }
 
 static void share_out(int64_t most_threads, task_function *task, void *closure, int64_t count) {
@@ -88,21 +100,22 @@ static void share_out(int64_t most_threads, task_function *task, void *closure, 
     }
     if (pool.started < threads - 1) start_workers(threads - 1);
     if (pool.started < threads - 1) threads = pool.started + 1;
-    pool.task = task, pool.closure = closure, pool.count = count, pool.threads = threads;
-    pool.unit = count / INT32_MAX + 1;
-    uint64_t units = (count + pool.unit - 1) / pool.unit;
-    for (int64_t i = 0; i < threads; i++)
-        atomic_store_explicit(&pool.workers[i].share,
-                              (units * i / threads) << 32 | (units * (i + 1) / threads),
-                              memory_order_relaxed);
-    atomic_fetch_or(&pool.gate, GATE_OPEN);
-    for (int64_t i = 1; i < threads; i++) wake(pool.workers + i);
-    work(0);
-    atomic_fetch_and(&pool.gate, ~GATE_OPEN);
-    for (unsigned spins = 1; atomic_load(&pool.gate); spins++) {
-        relax();
-        if (spins % 1024 == 0) sched_yield(); /* the worker may be waiting for this core */
+    int64_t unit = count / INT32_MAX + 1, units = (count + unit - 1) / unit;
+    for (int64_t i = 0; i < threads; i++) {
+        struct worker *worker = &pool.workers[i];
+        uint64_t begin = units * i / threads, end = units * (i + 1) / threads;
+        worker->task = task, worker->closure = closure, worker->count = count, worker->unit = unit;
+        atomic_store_explicit(&worker->threads, threads, memory_order_relaxed);
+        atomic_store_explicit(&worker->unfinished, end - begin, memory_order_relaxed);
+        atomic_store_explicit(&worker->share, begin << 32 | end, memory_order_release);
     }
+    wake(threads);
+    work(0);
+    for (int64_t i = 0; i < threads; i++)
+        for (unsigned spins = 1; atomic_load(&pool.workers[i].unfinished); spins++) {
+            relax();
+            if (spins % 1024 == 0) sched_yield(); /* the worker may be waiting for this core */
+        }
     atomic_store(&pool.busy, 0);
 }
 
@@ -110,7 +123,7 @@ static void share_out(int64_t most_threads, task_function *task, void *closure, 
 __attribute__((destructor)) static void stop_workers(void) {
     if (atomic_exchange(&pool.busy, 1)) return;
     atomic_store(&pool.stopping, 1);
-    for (int i = 1; i <= pool.started; i++) wake(pool.workers + i);
+    wake(pool.started + 1);
     for (int i = 1; i <= pool.started; i++) pthread_join(pool.workers[i].thread, NULL);
 }
 

@@ -78,6 +78,7 @@ class Prefetch:
 
     buffer: Buffer
     offset: Dim
+    to_write: bool = False  # also takes the line from other cores, which a store would wait for
 
 
 @dataclass

@@ -24,7 +24,7 @@ from nncomp.schedules.cpu.microkernels import MICRO_KERNELS, MicroKernel
 from nncomp.schedules.cpu.tiles import LINE_BITS, Partition, Product
 
 _TASK_STEPS = 256  # of the depth, over all the tiles of a task
-_MOST_STEPS_AHEAD = 512  # a longer product would evict a prefetched result before it is stored
+_MOST_STEPS_AHEAD = 1024  # a longer product would evict a prefetched result before it is stored
 _TILES_IF_SYMBOLIC = 3  # that share the prefetches of a panel: few, since a short input needs most
 _MOST_PREFETCHES = 2  # in one step
 _BYTES_PER_CYCLE = 32  # at which a core streams panels

@@ -275,5 +275,7 @@ class BalancedRows(ops.Scheduled):
             def write(position: Dim, vector: Expr) -> None:
                 kernel.store((*batch, tile, *layout.index(row, position)), vector)
 
+            with kernel.loop(layout.facts // LINE + 1) as line:  # every core has read these
+                kernel.prefetch_result((*batch, tile, *layout.index(row, line * LINE)))
             at = *batch, tile * self.tile_rows + row
             balance_row(kernel, layout, self.left, self.depth_scales, at, write)
