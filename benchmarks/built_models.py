@@ -22,6 +22,7 @@ import nncomp
 
 # By default the builder lets ONNX Runtime round each block of activations to 8 bits.
 BUILDS = {"float32": ["fp32"], "int4": ["int4"], "int4-exact": ["int4", "accuracy_level=1"]}
+BUILDS["int4-last-logits"] = ["int4", "prune_lm_head=true"]  # as for generation alone
 STEPS, TURNS = 24, 5
 
 
@@ -50,6 +51,16 @@ def with_own_cache(run, inputs):
     return engine
 
 
+def with_session(module):
+    def engine(prompt, later):
+        session, total = module.session(), 0
+        for tokens in (prompt, *later[:, None]):
+            total += len(tokens)
+            yield np.asarray(session(tokens[None], np.ones((1, total), np.int64)))[0, -1]
+
+    return engine
+
+
 def with_shared_cache(model):
     def engine(prompt, later):
         options = genai.GeneratorParams(model)
@@ -72,15 +83,15 @@ def timed(engine, *tokens):
 
 def race(name):
     folder = built(name)
-    module = nncomp.compile(folder / "model.onnx").load()
+    module = nncomp.compile(folder / "model.onnx", state={"past_key_values.*": "present.*"}).load()
     options, config = onnxruntime.SessionOptions(), genai.Config(str(folder))
     options.intra_op_num_threads = module.threads  # by itself, GenAI takes half of the cores
     threads = {"session_options": {"intra_op_num_threads": module.threads}}
     config.overlay(json.dumps({"model": {"decoder": threads}}))
     session = onnxruntime.InferenceSession(folder / "model.onnx", options)
     engines = [
-        with_own_cache(lambda inputs: module.run(inputs).values(), module.inputs),
-        with_own_cache(lambda inputs: session.run(None, inputs), module.inputs),
+        with_session(module),
+        with_own_cache(lambda inputs: session.run(None, inputs), [*module.inputs, *module.states]),
         with_shared_cache(model := genai.Model(config)),
     ]
     text = genai.Tokenizer(model).encode((Path(__file__).parents[1] / "LICENSE").read_text())

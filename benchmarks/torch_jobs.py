@@ -13,8 +13,8 @@ import numpy as np
 import torch
 import transformers
 import zoo
-from from_torch import times_in_turns
 from torch._dynamo.utils import counters
+from turns import times_in_turns
 
 WORDS = "the film was not as good as the book but its music and two of the actors were wonderful"
 GREEDY = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
