@@ -3,8 +3,8 @@
     python benchmarks/all.py [GROUP ...]
 
 The groups are the functions of the files in rows/. Each has a process of its own, in which the
-engines take turns on the same cores. A ratio is the fastest peer's time over nncomp's, as the median
-over the turns. The exit status is 1 if a group fails, or if a result is not its first peer's.
+engines take turns on the same cores. A ratio is the fastest peer's time over nncomp's, as the
+median over the turns. The exit status is 1 if a group fails, or a result is not its first peer's.
 """
 
 import concurrent.futures

@@ -7,7 +7,6 @@ import contextlib
 import contextvars
 import os
 import re
-import secrets
 import shutil
 import stat
 import tempfile
@@ -161,7 +160,7 @@ def _staged(path: Path) -> Iterator[tuple[IO[bytes], Callable[[], object]]]:
             yield spool, lambda: _send(spool, path if descriptor is None else os.dup(descriptor))
         return
     final = Path(os.path.realpath(path))  # a link stays one
-    partial = final.with_name(f".{secrets.token_hex(8)}.nnc.partial")
+    partial = final.with_name(f".{os.urandom(8).hex()}.nnc.partial")
     mode = 0o600 if status else 0o666  # less the umask
     with open(partial, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         try:

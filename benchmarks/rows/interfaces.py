@@ -1,7 +1,7 @@
 """Models through PyTorch, the command line, C, WebNN and wasi-nn.
 
-The last three have no peer that Python can host, so theirs is a direct call from Python. That is what
-pywebnn and wasmtime's wasi-nn wrap, without their own cost.
+The last three have no peer that Python can host, so theirs is a direct call from Python. That is
+what pywebnn and wasmtime's wasi-nn wrap, without their own cost.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Whole jobs on Hugging Face models, from text, images or sound, beside the usual engine for each."""
+"""Whole jobs on Hugging Face models, from text, images or sound, beside each one's usual engine."""
 
 import functools
 import json
@@ -43,9 +43,9 @@ def _sentences(count):
 
 
 def _tokenizer(name):
-    import tokenizers
+    import transformers
 
-    tokenizer = tokenizers.Tokenizer.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer
     tokenizer.no_padding()
     tokenizer.enable_truncation(256)
     return tokenizer

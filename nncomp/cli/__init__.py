@@ -22,6 +22,6 @@ def _run() -> None:
         from nncomp.cli.app import app
     except ModuleNotFoundError as error:
         sys.exit(
-            f"error: the command line needs the package {error.name!r}; pip install typer rich"
+            f"error: the command line needs the package {error.name!r}; pip install click rich"
         )
     app(prog_name="nncomp")

@@ -1,31 +1,42 @@
-"""The list of commands."""
+"""The list of commands. Only the one that is asked for is imported, so that it starts quickly."""
 
 import functools
+import pkgutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import nncomp
 from nncomp import files
-from nncomp.cli import (
-    compiling,
-    demo,
-    deploying,
-    generating,
-    inspecting,
-    jobs,
-    profiling,
-    research,
-    running,
-    wasm,
-)
+
+COMMANDS = {
+    "compile": "compiling:compile_model",
+    "run": "running:run",
+    "generate": "generating:generate",
+    "embed": "jobs:embed",
+    "score": "jobs:score",
+    "classify": "jobs:classify",
+    "transcribe": "jobs:transcribe",
+    "inspect": "inspecting:inspect",
+    "bench": "running:bench",
+    "profile": "profiling:profile",
+    "verify": "compiling:verify",
+    "opt": "research:opt",
+    "ablate": "research:ablate",
+    "compare": "research:compare",
+    "report": "research:report",
+    "export": "deploying:export",
+    "batch": "deploying:batch",
+    "wasm": "wasm:wasm",
+    "demo": "demo:demo",
+}
 
 
 def _expanded(argument: Any) -> Any:
-    if isinstance(argument, list):
-        return list(map(_expanded, argument))
+    if isinstance(argument, tuple):
+        return tuple(map(_expanded, argument))
     return files.user_path(argument) if isinstance(argument, Path) else argument
 
 
@@ -40,46 +51,18 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command("compile")(_guarded(compiling.compile_model))
-for command in (
-    running.run,
-    generating.generate,
-    jobs.embed,
-    jobs.score,
-    jobs.classify,
-    jobs.transcribe,
-    inspecting.inspect,
-    running.bench,
-    profiling.profile,
-    compiling.verify,
-    research.opt,
-    research.ablate,
-    research.compare,
-    research.report,
-    deploying.export,
-    deploying.batch,
-    wasm.wasm,
-    demo.demo,
-):
-    app.command()(_guarded(command))
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # All are loaded for an unknown name, so that click can suggest one.
+        for name in ({cmd_name} if cmd_name in COMMANDS else COMMANDS.keys()) - {*self.commands}:
+            self.command(name)(_guarded(pkgutil.resolve_name(f"nncomp.cli.{COMMANDS[name]}")))
+        return self.commands.get(cmd_name)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"nncomp {nncomp.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
+@click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})
+@click.version_option(nncomp.__version__, message="nncomp %(version)s")
+def app() -> None:
     """Compile neural networks ahead of time, and run what was compiled."""

@@ -1,80 +1,96 @@
 """Commands on a model."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
+import click
 import numpy as np
-import typer
 
 import nncomp
 from nncomp import files
 from nncomp.cli import display, options, tensors
-from nncomp.cli.pipelines import PassNames, Plugins, Without, choose_pipeline
+from nncomp.cli.pipelines import choose_pipeline, passes_option, plugin_option, without_option
 from nncomp.cli.quantizing import verify_quantized
 from nncomp.runtime.errors import InputError, NncompError, unknown_name
 from nncomp.tools.samples import relative_error
 
 
+@click.argument(
+    "model",
+    nargs=-1,
+    required=True,
+    type=Path,
+    metavar="MODEL...",
+    help="An .onnx, .pt2, .xml, .webnn or .nnir file, or a Hugging Face model as "
+    "hf://ORG/NAME or its folder. Several files become functions, which take their names "
+    "unless given as NAME=FILE.",
+)
+@click.option(
+    "--output", "-o", type=Path, metavar="OUT.nnc", help="Default: MODEL, ending in .nnc."
+)
+@click.option("--task", help="For a Hugging Face model: generate, embed, classify or transcribe.")
+@options.shape
+@options.targets
+@options.precision
+@options.quantize
+@options.calibration
+@options.keep_float
+@options.max_error
+@click.option(
+    "--keep",
+    multiple=True,
+    metavar="TENSOR",
+    help="Give only this output or inner tensor; repeatable.",
+)
+@click.option(
+    "--state",
+    multiple=True,
+    metavar="IN=OUT",
+    help="In a session, OUT replaces IN; both may hold a *.",
+)
+@click.option(
+    "--padding", metavar="MASK", help="Outputs are 0 where this input is, and cost nothing."
+)
+@click.option("--metadata", multiple=True, metavar="KEY=TEXT", help="Store some text; repeatable.")
+@click.option(
+    "--attach", multiple=True, type=Path, metavar="FILE", help="Store a file; repeatable."
+)
+@click.option("--tune", is_flag=True, help="Time many schedules for each product; takes minutes.")
+@click.option(
+    "--tuning-cache", type=Path, metavar="FILE", help="Tune, keeping the results in this file."
+)
+@options.backend
+@passes_option
+@without_option
+@plugin_option
+@click.option("--dump", type=Path, metavar="DIR", help="Keep each pass's graph, and the code.")
+@click.option("--time-passes", is_flag=True, help="Show each pass's time and firings.")
 def compile_model(
-    model: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="MODEL...",
-            help="An .onnx, .pt2, .xml, .webnn or .nnir file, or a Hugging Face model as "
-            "hf://ORG/NAME or its folder. Several files become functions, which take their names "
-            "unless given as NAME=FILE.",
-        ),
-    ],
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="OUT.nnc", help="Default: MODEL, ending in .nnc."),
-    ] = None,
-    task: Annotated[
-        str | None,
-        typer.Option(help="For a Hugging Face model: generate, embed, classify or transcribe."),
-    ] = None,
-    shape: options.ShapeTexts = None,
-    target: options.TargetNames = None,
-    precision: options.Precision = "float32",
-    quantize: options.Quantize = None,
-    calibration: options.Calibration = None,
-    keep_float: options.KeepFloat = None,
-    max_error: options.MaxError = None,
-    keep: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TENSOR", help="Give only this output or inner tensor; repeatable."),
-    ] = None,
-    state: Annotated[
-        list[str] | None,
-        typer.Option(metavar="IN=OUT", help="In a session, OUT replaces IN; both may hold a *."),
-    ] = None,
-    padding: Annotated[
-        str | None,
-        typer.Option(metavar="MASK", help="Outputs are 0 where this input is, and cost nothing."),
-    ] = None,
-    metadata: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=TEXT", help="Store some text; repeatable.")
-    ] = None,
-    attach: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Store a file; repeatable.")
-    ] = None,
-    tune: Annotated[
-        bool, typer.Option("--tune", help="Time many schedules for each product; takes minutes.")
-    ] = False,
-    tuning_cache: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Tune, keeping the results in this file.")
-    ] = None,
-    backend: options.Backend = "llvm",
-    passes: PassNames = None,
-    without: Without = None,
-    plugin: Plugins = None,
-    dump: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep each pass's graph, and the code.")
-    ] = None,
-    time_passes: Annotated[
-        bool, typer.Option("--time-passes", help="Show each pass's time and firings.")
-    ] = False,
+    model: Sequence[Path],
+    output: Path | None,
+    task: str | None,
+    shape: Sequence[str],
+    target: Sequence[str],
+    precision: str,
+    quantize: str | None,
+    calibration: Sequence[Path],
+    keep_float: Sequence[str],
+    max_error: float | None,
+    keep: Sequence[str],
+    state: Sequence[str],
+    padding: str | None,
+    metadata: Sequence[str],
+    attach: Sequence[Path],
+    tune: bool,
+    tuning_cache: Path | None,
+    backend: str,
+    passes: str | None,
+    without: str | None,
+    plugin: Sequence[Path],
+    dump: Path | None,
+    time_passes: bool,
 ) -> None:
     """Compile a model to an artifact."""
     models, shapes = options.parse_models(model), options.parse_shapes(shape)
@@ -83,7 +99,7 @@ def compile_model(
     pipeline = choose_pipeline(plugin, passes, without)
     samples = tensors.sample_files(calibration)
     on_disk = (x for x in models.values() if not isinstance(files.pretrained_place(x), str))
-    options.check_output(output, *on_disk, *attach or (), *samples)
+    options.check_output(output, *on_disk, *attach, *samples)
     start = time.perf_counter()
     with display.compile_progress() as progress:
         artifact = nncomp.compile(
@@ -94,12 +110,12 @@ def compile_model(
             state=options.parse_pairs("--state", "IN=OUT", state),
             metadata=options.parse_pairs("--metadata", "KEY=TEXT", metadata),
             padding=padding,
-            attachments=attach or (),
+            attachments=attach,
             outputs=keep or None,
             precision=precision,
             quantize=quantize,
             calibration=tensors.read_samples(samples),
-            keep_float=keep_float or (),
+            keep_float=keep_float,
             max_error=max_error,
             tune=tuning_cache or tune,
             backend=backend,
@@ -137,29 +153,43 @@ def _pinned(models: dict[str, Path], shapes: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+@options.model
+@options.inputs
+@options.shape
+@options.target
+@options.precision
+@options.quantize
+@options.calibration
+@options.keep_float
+@options.max_error
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    help="The relative L2 error that passes: 1e-4, or 3e-2 below 32 bits.",
+)
+@options.backend
+@passes_option
+@without_option
+@plugin_option
+@click.option("--bisect", is_flag=True, help="Name the first pass and firing that change a result.")
 def verify(
-    model: options.ModelPath,
-    inputs: options.InputsPath = None,
-    shape: options.ShapeTexts = None,
-    target: options.TargetName = "cpu",
-    precision: options.Precision = "float32",
-    quantize: options.Quantize = None,
-    calibration: options.Calibration = None,
-    keep_float: options.KeepFloat = None,
-    max_error: options.MaxError = None,
-    tolerance: Annotated[
-        float | None,
-        typer.Option(min=0, help="The relative L2 error that passes: 1e-4, or 3e-2 below 32 bits."),
-    ] = None,
-    backend: options.Backend = "llvm",
-    passes: PassNames = None,
-    without: Without = None,
-    plugin: Plugins = None,
-    bisect: Annotated[
-        bool, typer.Option("--bisect", help="Name the first pass and firing that change a result.")
-    ] = False,
+    model: Path,
+    inputs: Path | None,
+    shape: Sequence[str],
+    target: str,
+    precision: str,
+    quantize: str | None,
+    calibration: Sequence[Path],
+    keep_float: Sequence[str],
+    max_error: float | None,
+    tolerance: float | None,
+    backend: str,
+    passes: str | None,
+    without: str | None,
+    plugin: Sequence[Path],
+    bisect: bool,
 ) -> None:
-    """Compile a model and compare its outputs with the NumPy reference evaluator's.
+    """Check a compiled model against the NumPy reference.
 
     With --quantize, compare it with the float model, and list the layers that lose most.
     """
@@ -172,7 +202,7 @@ def verify(
         if bisect or backend != "llvm":
             raise InputError("--quantize goes with neither --bisect nor --backend")
         given: dict[str, Any] = {"target": target, "precision": precision, "passes": pipeline}
-        given |= {"quantize": quantize, "keep_float": keep_float or (), "max_error": max_error}
+        given |= {"quantize": quantize, "keep_float": keep_float, "max_error": max_error}
         verify_quantized(model, shape, inputs, calibration, tolerance, given)
         return
     if calibration or keep_float or max_error is not None:

@@ -12,7 +12,7 @@ from nncomp.tools.samples import relative_error
 
 
 def demo() -> None:
-    """Compile, save, load, check and time a small CNN and a small transformer."""
+    """Compile, check and time two small models."""
     from nncomp.examples import small_cnn, small_transformer
     from nncomp.ir import evaluate
 

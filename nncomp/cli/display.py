@@ -7,9 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from rich import box, progress
-from rich.console import Console
-from rich.table import Column, Table
 
 _FEW = 32  # elements, which are shown in full
 
@@ -20,6 +17,10 @@ def printable(text: object) -> str:
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A heading that starts with ">" is of a column of numbers."""
+    from rich import box  # which takes as long to import as a small command to run
+    from rich.console import Console
+    from rich.table import Column, Table
+
     columns = (
         Column(name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold")
         for name in headings
@@ -66,16 +67,11 @@ def show_pass(run: Any) -> None:
     print(printable(f"{run.name}: {duration(run.seconds)}, {nodes}{fired}"), file=sys.stderr)
 
 
-def _terminal_bar(*columns: progress.ProgressColumn) -> progress.Progress:
-    console = Console(stderr=True)
-    return progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    )
-
-
 @contextlib.contextmanager
 def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
     """A bar on a terminal, and nothing in a log."""
+    from rich import progress
+
     columns = (
         progress.SpinnerColumn(),
         progress.BarColumn(),
@@ -89,9 +85,19 @@ def compile_progress() -> Iterator[Callable[[str, int, int], None]]:
         )
 
 
+def _terminal_bar(*columns: Any) -> Any:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
 @contextlib.contextmanager
 def counting(things: str, quiet_seconds: float = 2) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal. In a log, a line for each twentieth of the things."""
+    from rich import progress
+
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
     with _terminal_bar(*columns) as bar:
         task = bar.add_task(things, total=None)

@@ -2,11 +2,11 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from nncomp.cli import display, options, texts
 from nncomp.cli.jobs import load_task
@@ -15,41 +15,47 @@ from nncomp.runtime.errors import InputError
 _OWN = "Default: the model's own."
 
 
+@options.artifact
+@click.argument(
+    "prompt", required=False, help="Default: standard input, which on a terminal is a conversation."
+)
+@click.option("--file", "-f", type=Path, metavar="FILE", help="Text that follows PROMPT, if any.")
+@click.option("--lines", is_flag=True, help="Each line is a prompt. Print JSON for each.")
+@click.option("--system", help="A chat's system message.")
+@click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
+@click.option("--max-new-tokens", type=int, help=f"{_OWN[:-1]}, or 512.")
+@click.option("--temperature", type=float, help=f"0 is greedy. {_OWN}")
+@click.option("--top-k", type=int, help=_OWN)
+@click.option("--top-p", type=float, help=_OWN)
+@click.option("--min-p", type=float, help=_OWN)
+@click.option("--repetition-penalty", type=float, help=_OWN)
+@options.num_beams
+@click.option("--seed", type=int, help="Makes sampling repeatable.")
+@click.option("--stop", multiple=True, metavar="TEXT", help="End before this; repeatable.")
+@options.threads
 def generate(
-    artifact: options.ArtifactPath,
-    prompt: Annotated[
-        str | None,
-        typer.Argument(help="Default: standard input, which on a terminal is a conversation."),
-    ] = None,
-    file: Annotated[
-        Path | None,
-        typer.Option("--file", "-f", metavar="FILE", help="Text that follows PROMPT, if any."),
-    ] = None,
-    lines: Annotated[
-        bool, typer.Option("--lines", help="Each line is a prompt. Print JSON for each.")
-    ] = False,
-    system: Annotated[str | None, typer.Option(help="A chat's system message.")] = None,
-    raw: Annotated[
-        bool, typer.Option("--raw", help="Continue the text, without the chat template.")
-    ] = False,
-    max_new_tokens: Annotated[int | None, typer.Option(help=f"{_OWN[:-1]}, or 512.")] = None,
-    temperature: Annotated[float | None, typer.Option(help=f"0 is greedy. {_OWN}")] = None,
-    top_k: Annotated[int | None, typer.Option(help=_OWN)] = None,
-    top_p: Annotated[float | None, typer.Option(help=_OWN)] = None,
-    min_p: Annotated[float | None, typer.Option(help=_OWN)] = None,
-    repetition_penalty: Annotated[float | None, typer.Option(help=_OWN)] = None,
-    num_beams: options.Beams = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    stop: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="End before this; repeatable.")
-    ] = None,
-    threads: options.Threads = None,
+    artifact: Path,
+    prompt: str | None,
+    file: Path | None,
+    lines: bool,
+    system: str | None,
+    raw: bool,
+    max_new_tokens: int | None,
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    min_p: float | None,
+    repetition_penalty: float | None,
+    num_beams: int | None,
+    seed: int | None,
+    stop: Sequence[str],
+    threads: int | None,
 ) -> None:
     """Generate text, and print it as it comes."""
     model = load_task(artifact, "generate", threads)
     given: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": num_beams, "seed": seed}
     given |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    given |= {"repetition_penalty": repetition_penalty, "stop_strings": stop}
+    given |= {"repetition_penalty": repetition_penalty, "stop_strings": stop or None}
     is_chat = model.tokenizer.has_chat_template and not raw
     if system is not None and not is_chat:
         raise InputError("--system needs a model with a chat template, and no --raw")
@@ -60,7 +66,7 @@ def generate(
 
     if lines:
         prompts = [
-            f"{prompt} {x}" if prompt else x for x in texts.read_lines([file] if file else None)
+            f"{prompt} {x}" if prompt else x for x in texts.read_lines([file] if file else ())
         ]
         with display.counting("prompts") as progress:
             results = model.generate(list(map(prompt_of, prompts)), progress=progress, **given)

@@ -10,8 +10,9 @@ from nncomp.runtime.archive import functions_of
 from nncomp.runtime.loading import read_manifest
 
 
-def inspect(artifact: options.RunnablePath) -> None:
-    """Show the inputs and outputs of an artifact or a model, without running its code."""
+@options.runnable
+def inspect(artifact: Path) -> None:
+    """Describe an artifact or a model. None of its code is run."""
     (_show_model if models.is_model(artifact) else _show_artifact)(artifact)
 
 

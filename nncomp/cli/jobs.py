@@ -2,30 +2,28 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
+import click
 import numpy as np
-import typer
 
 from nncomp import files
 from nncomp.cli import display, options, texts
 from nncomp.runtime.errors import InputError
 
-Items = Annotated[
-    list[Path] | None,
-    typer.Argument(
-        metavar="[FILE]...",
-        help="Files with a text on each line, or images. Default: standard input.",
-    ),
-]
-Texts = Annotated[
-    list[str] | None, typer.Option("--text", help="A text, in place of files; repeatable.")
-]
-Truncate = Annotated[
-    bool | None,
-    typer.Option("--truncate/--no-truncate", help="Cut long texts. Default: as the model says."),
-]
+_sources = click.argument(
+    "sources",
+    nargs=-1,
+    type=Path,
+    metavar="[FILE]...",
+    help="Files with a text on each line, or images. Default: standard input.",
+)
+_texts = click.option("--text", multiple=True, help="A text, in place of files; repeatable.")
+_truncate = click.option(
+    "--truncate/--no-truncate", default=None, help="Cut long texts. Default: as the model says."
+)
 
 
 def load_task(artifact: Path, job: str, threads: int | None) -> Any:
@@ -37,12 +35,10 @@ def load_task(artifact: Path, job: str, threads: int | None) -> Any:
     return model
 
 
-def _items(
-    model: Any, paths: list[Path] | None, given: list[str] | None
-) -> tuple[list[Any], list[str]]:
+def _items(model: Any, paths: Sequence[Path], given: Sequence[str]) -> tuple[list[Any], list[str]]:
     """What the model is given, and what the output calls each."""
     if not model.takes_images:
-        lines = [*(given or ()), *(texts.read_lines(paths) if paths or not given else ())]
+        lines = [*given, *(texts.read_lines(paths) if paths or not given else ())]
         return lines, lines
     if given:
         raise InputError("this model takes images, not --text")
@@ -52,16 +48,19 @@ def _items(
     return items, list(map(str, paths))
 
 
+@options.artifact
+@_sources
+@_texts
+@click.option("--output", "-o", type=Path, metavar="OUT.npy", help="Default: print JSON lines.")
+@_truncate
+@options.threads
 def embed(
-    artifact: options.ArtifactPath,
-    sources: Items = None,
-    text: Texts = None,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="OUT.npy", help="Default: print JSON lines."),
-    ] = None,
-    truncate: Truncate = None,
-    threads: options.Threads = None,
+    artifact: Path,
+    sources: Sequence[Path],
+    text: Sequence[str],
+    output: Path | None,
+    truncate: bool | None,
+    threads: int | None,
 ) -> None:
     """Turn each line of text, or each image, into a vector."""
     model = load_task(artifact, "embed", threads)
@@ -78,14 +77,21 @@ def embed(
     print(f"Wrote {output} with {vectors.dtype}{list(vectors.shape)}")
 
 
+@options.artifact
+@click.argument("query", help="What each passage is scored against.")
+@_sources
+@_texts
+@click.option("--sort", is_flag=True, help="Best first.")
+@_truncate
+@options.threads
 def score(
-    artifact: options.ArtifactPath,
-    query: Annotated[str, typer.Argument(help="What each passage is scored against.")],
-    sources: Items = None,
-    text: Texts = None,
-    sort: Annotated[bool, typer.Option("--sort", help="Best first.")] = False,
-    truncate: Truncate = None,
-    threads: options.Threads = None,
+    artifact: Path,
+    query: str,
+    sources: Sequence[Path],
+    text: Sequence[str],
+    sort: bool,
+    truncate: bool | None,
+    threads: int | None,
 ) -> None:
     """Score each line of text against a query, as a reranker does."""
     model = load_task(artifact, "score", threads)
@@ -97,13 +103,19 @@ def score(
         print(*(f"{x:.4f}" for x in logits), texts.shown(passage), sep="\t")
 
 
+@options.artifact
+@_sources
+@_texts
+@click.option("--top", default=1, type=click.IntRange(1), help="How many labels to print for each.")
+@_truncate
+@options.threads
 def classify(
-    artifact: options.ArtifactPath,
-    sources: Items = None,
-    text: Texts = None,
-    top: Annotated[int, typer.Option(min=1, help="How many labels to print for each.")] = 1,
-    truncate: Truncate = None,
-    threads: options.Threads = None,
+    artifact: Path,
+    sources: Sequence[Path],
+    text: Sequence[str],
+    top: int,
+    truncate: bool | None,
+    threads: int | None,
 ) -> None:
     """Label each line of text, or each image."""
     model = load_task(artifact, "classify", threads)
@@ -115,23 +127,36 @@ def classify(
             print(display.printable(label), f"{chance:.4f}", texts.shown(name), sep="\t")
 
 
+@options.artifact
+@click.argument(
+    "sources",
+    nargs=-1,
+    type=Path,
+    metavar="[FILE]...",
+    help="Audio or video. Default: standard input.",
+)
+@click.option("--language", help="Default: the model listens for it.")
+@click.option("--translate", is_flag=True, help="Into English.")
+@click.option(
+    "--format",
+    "form",
+    default="text",
+    type=click.Choice(["text", "srt", "vtt", "json"]),
+    help="All but text have timestamps.",
+)
+@options.num_beams
+@options.threads
 def transcribe(
-    artifact: options.ArtifactPath,
-    sources: Annotated[
-        list[Path] | None,
-        typer.Argument(metavar="[FILE]...", help="Audio or video. Default: standard input."),
-    ] = None,
-    language: Annotated[str | None, typer.Option(help="Default: the model listens for it.")] = None,
-    translate: Annotated[bool, typer.Option("--translate", help="Into English.")] = False,
-    form: Annotated[
-        Literal["text", "srt", "vtt", "json"],
-        typer.Option("--format", help="All but text have timestamps."),
-    ] = "text",
-    num_beams: options.Beams = None,
-    threads: options.Threads = None,
+    artifact: Path,
+    sources: Sequence[Path],
+    language: str | None,
+    translate: bool,
+    form: str,
+    num_beams: int | None,
+    threads: int | None,
 ) -> None:
     """Print the words in recordings of any length."""
-    if form in ("srt", "vtt") and len(sources or ()) > 1:
+    if form in ("srt", "vtt") and len(sources) > 1:
         raise InputError("subtitles are of one recording; give one file at a time")
     model = load_task(artifact, "transcribe", threads)
     for path in sources or [texts.STANDARD_INPUT]:

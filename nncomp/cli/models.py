@@ -1,5 +1,6 @@
 """Lets a command on an artifact take a model, which is then compiled first."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import nncomp
@@ -12,7 +13,7 @@ def is_model(path: Path) -> bool:
 
 
 def module_of(
-    path: Path, threads: int | None, shapes: list[str] | None = None, seed: int | None = None
+    path: Path, threads: int | None, shapes: Sequence[str] = (), seed: int | None = None
 ) -> runtime.Module:
     """A model is compiled for this machine, and for any `shapes`."""
     if not is_model(path):

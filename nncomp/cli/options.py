@@ -2,76 +2,73 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from nncomp import files
 from nncomp.runtime.errors import ArtifactError, InputError
 from nncomp.runtime.loading import read_manifest
 
-ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An .onnx, .pt2, .xml, .webnn or .nnir file.")
-]
-ArtifactPath = Annotated[Path, typer.Argument(metavar="ARTIFACT", help="A compiled .nnc file.")]
-RunnablePath = Annotated[
-    Path, typer.Argument(metavar="ARTIFACT", help="A .nnc file, or a model to compile first.")
-]
-Beams = Annotated[int | None, typer.Option(help="For beam search. Default: the model's own.")]
-ShapeTexts = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="NAME=1x128",
-        help="An input's sizes; repeat for each input. With commas, an axis may be a symbol's "
-        "name: NAME=batch,128.",
-    ),
-]
-SampleShapeTexts = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="NAME=1x128", help="The sizes of a random input."),
-]
-InputsPath = Annotated[
-    Path | None,
-    typer.Option("--inputs", metavar="FILE", help="An .npz, .npy or .json. Default: random."),
-]
-Threads = Annotated[int | None, typer.Option(min=1, help="Default: every available core.")]
+model = click.argument("model", type=Path, help="An .onnx, .pt2, .xml, .webnn or .nnir file.")
+artifact = click.argument("artifact", type=Path, help="A compiled .nnc file.")
+runnable = click.argument("artifact", type=Path, help="A .nnc file, or a model to compile first.")
+num_beams = click.option("--num-beams", type=int, help="For beam search. Default: the model's own.")
+shape = click.option(
+    "--shape",
+    multiple=True,
+    metavar="NAME=1x128",
+    help="An input's sizes; repeat for each input. With commas, an axis may be a symbol's "
+    "name: NAME=batch,128.",
+)
+sample_shape = click.option(
+    "--shape", multiple=True, metavar="NAME=1x128", help="The sizes of a random input."
+)
+inputs = click.option(
+    "--inputs", type=Path, metavar="FILE", help="An .npz, .npy or .json. Default: random."
+)
+threads = click.option("--threads", type=click.IntRange(1), help="Default: every available core.")
 _TARGETS = "cpu (this machine), cpu:x86-64-v2, -v3, -v4 or cpu:aarch64; cuda or cuda:sm_90."
-TargetName = Annotated[str, typer.Option(help=_TARGETS)]
-TargetNames = Annotated[
-    list[str] | None, typer.Option(help=f"{_TARGETS} Repeatable; default: cpu.")
-]
-Backend = Annotated[str, typer.Option(help="llvm, or numba for plain loops in Python.")]
-Precision = Annotated[str, typer.Option(help="float32, bfloat16 or float16, for large products.")]
-Quantize = Annotated[
-    str | None, typer.Option(metavar="MODE", help="int8 or int4, for the weights of large layers.")
-]
-Calibration = Annotated[
-    list[Path] | None,
-    typer.Option(
-        metavar="IN.npz",
-        help="Inputs that guide --quantize, or a folder of such files; repeatable.",
-    ),
-]
-MaxError = Annotated[
-    float | None,
-    typer.Option(help="Keep layers in float until --quantize has at most this relative error."),
-]
-KeepFloat = Annotated[
-    list[str] | None,
-    typer.Option(metavar="LAYER", help="Do not quantise this; it may hold a *. Repeatable."),
-]
+target = click.option("--target", default="cpu", help=_TARGETS)
+targets = click.option("--target", multiple=True, help=f"{_TARGETS} Repeatable; default: cpu.")
+backend = click.option(
+    "--backend", default="llvm", help="llvm, or numba for plain loops in Python."
+)
+precision = click.option(
+    "--precision", default="float32", help="float32, bfloat16 or float16, for large products."
+)
+quantize = click.option(
+    "--quantize", metavar="MODE", help="int8 or int4, for the weights of large layers."
+)
+calibration = click.option(
+    "--calibration",
+    multiple=True,
+    type=Path,
+    metavar="IN.npz",
+    help="Inputs that guide --quantize, or a folder of such files; repeatable.",
+)
+max_error = click.option(
+    "--max-error",
+    type=float,
+    help="Keep layers in float until --quantize has at most this relative error.",
+)
+keep_float = click.option(
+    "--keep-float",
+    multiple=True,
+    metavar="LAYER",
+    help="Do not quantise this; it may hold a *. Repeatable.",
+)
 
 
-FunctionName = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Which function, if the artifact has several.")
-]
+function = click.option(
+    "--function", metavar="NAME", help="Which function, if the artifact has several."
+)
 
 
-def parse_pairs(option: str, form: str, texts: list[str] | None) -> dict[str, str]:
+def parse_pairs(option: str, form: str, texts: Sequence[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
-    for text in texts or ():
+    for text in texts:
         name, equals, value = text.partition("=")
         if not equals or name in pairs:
             raise InputError(f"{option} takes {form}, once for each name; got {text!r}")
@@ -79,7 +76,7 @@ def parse_pairs(option: str, form: str, texts: list[str] | None) -> dict[str, st
     return pairs
 
 
-def parse_models(paths: list[Path]) -> dict[str, Path]:
+def parse_models(paths: Sequence[Path]) -> dict[str, Path]:
     """A lone model is "main". Several take their files' names, unless given as NAME=FILE."""
     models: dict[str, Path] = {}
     for path in paths:
@@ -92,9 +89,9 @@ def parse_models(paths: list[Path]) -> dict[str, Path]:
     return models
 
 
-def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int | str, ...]]:
+def parse_shapes(texts: Sequence[str]) -> dict[str, tuple[int | str, ...]]:
     shapes: dict[str, tuple[int | str, ...]] = {}
-    for text in texts or ():
+    for text in texts:
         name, equals, sizes = text.rpartition("=")
         if not equals or name in shapes:
             raise InputError(f"--shape takes NAME=1x128, once for each input; got {text!r}")

@@ -2,10 +2,11 @@
 
 import runpy
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from nncomp.files import note_input
 from nncomp.runtime.errors import InputError, unknown_name
@@ -13,16 +14,15 @@ from nncomp.runtime.errors import InputError, unknown_name
 if TYPE_CHECKING:
     from nncomp.passes import Pipeline
 
-Plugins = Annotated[
-    list[Path] | None,
-    typer.Option(
-        "--plugin", metavar="FILE.py", help="Run this file, and use its rules, passes and ops."
-    ),
-]
-PassNames = Annotated[
-    str | None, typer.Option("--passes", metavar="A,B", help="Only these passes, in this order.")
-]
-Without = Annotated[str | None, typer.Option(metavar="A,B", help="Leave these passes out.")]
+plugin_option = click.option(
+    "--plugin",
+    multiple=True,
+    type=Path,
+    metavar="FILE.py",
+    help="Run this file, and use its rules, passes and ops.",
+)
+passes_option = click.option("--passes", metavar="A,B", help="Only these passes, in this order.")
+without_option = click.option("--without", metavar="A,B", help="Leave these passes out.")
 
 
 def _names(text: str) -> list[str]:
@@ -44,7 +44,7 @@ def _run_plugin(path: Path) -> dict[str, Any]:
 
 
 def choose_pipeline(
-    plugins: list[Path] | None, passes: str | None = None, without: str | None = None
+    plugins: Sequence[Path], passes: str | None = None, without: str | None = None
 ) -> "Pipeline":
     """A plugin's `pipeline` replaces the one so far. Otherwise what it defines extends that."""
     from nncomp.passes import Pass, Pipeline, Rule, default_pipeline, graph_pass
@@ -52,7 +52,7 @@ def choose_pipeline(
 
     pipeline = default_pipeline()
     known = {each.name: each for each in pipeline}
-    for path in plugins or ():
+    for path in plugins:
         defined = _run_plugin(path)
         own = [
             item

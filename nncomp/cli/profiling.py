@@ -1,27 +1,31 @@
 """The command that shows where a model's time goes."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 import nncomp
 from nncomp.cli import display, models, options, tensors
 
 
+@options.runnable
+@options.inputs
+@options.sample_shape
+@options.threads
+@click.option("--seconds", default=2, type=click.FloatRange(0, 86400), help="How long to run.")
+@click.option("--trace", type=Path, metavar="OUT.json", help="Also write a Chrome trace.")
+@click.option("--steps", is_flag=True, help="A row for each call in order, not for each kernel.")
+@options.function
 def profile(
-    artifact: options.RunnablePath,
-    inputs: options.InputsPath = None,
-    shape: options.SampleShapeTexts = None,
-    threads: options.Threads = None,
-    seconds: Annotated[float, typer.Option(min=0, max=86400, help="How long to run.")] = 2,
-    trace: Annotated[
-        Path | None, typer.Option(metavar="OUT.json", help="Also write a Chrome trace.")
-    ] = None,
-    steps: Annotated[
-        bool, typer.Option("--steps", help="A row for each call in order, not for each kernel.")
-    ] = False,
-    function: options.FunctionName = None,
+    artifact: Path,
+    inputs: Path | None,
+    shape: Sequence[str],
+    threads: int | None,
+    seconds: float,
+    trace: Path | None,
+    steps: bool,
+    function: str | None,
 ) -> None:
     """Time each kernel of an artifact or a model, inside real runs."""
     options.check_output(trace, artifact, inputs)

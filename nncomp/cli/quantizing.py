@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ _LAYERS_SHOWN = 10
 
 def verify_quantized(
     model: Path,
-    shapes: list[str] | None,
+    shapes: Sequence[str],
     inputs: Path | None,
-    calibration: list[Path] | None,
+    calibration: Sequence[Path],
     tolerance: float | None,
     settings: dict[str, Any],
 ) -> None:

@@ -6,36 +6,44 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 import nncomp
 from nncomp import files
 from nncomp.cli import display, options, tensors
-from nncomp.cli.pipelines import PassNames, Plugins, Without, choose_pipeline
+from nncomp.cli.pipelines import choose_pipeline, passes_option, plugin_option, without_option
 from nncomp.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from nncomp.workbench import Measurement
 
-Seconds = Annotated[float, typer.Option(min=0, max=86400, help="How long to time each pipeline.")]
-JsonPath = Annotated[
-    Path | None, typer.Option("--json", metavar="OUT.json", help="Also write the figures here.")
-]
+_seconds = click.option(
+    "--seconds", default=4, type=click.FloatRange(0, 86400), help="How long to time each pipeline."
+)
+_json = click.option(
+    "--json", "json_path", type=Path, metavar="OUT.json", help="Also write the figures here."
+)
 
 
+@options.model
+@click.option("--output", "-o", type=Path, metavar="OUT.nnir", help="Default: print it.")
+@passes_option
+@without_option
+@plugin_option
+@options.shape
+@options.target
+@options.precision
 def opt(
-    model: options.ModelPath,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="OUT.nnir", help="Default: print it.")
-    ] = None,
-    passes: PassNames = None,
-    without: Without = None,
-    plugin: Plugins = None,
-    shape: options.ShapeTexts = None,
-    target: options.TargetName = "cpu",
-    precision: options.Precision = "float32",
+    model: Path,
+    output: Path | None,
+    passes: str | None,
+    without: str | None,
+    plugin: Sequence[Path],
+    shape: Sequence[str],
+    target: str,
+    precision: str,
 ) -> None:
     """Run passes on a graph, and give its text. What fired goes to standard error."""
     from nncomp.dumps import write_graph
@@ -53,17 +61,27 @@ def opt(
         sys.stdout.write(format_graph(graph))
 
 
+@options.model
+@passes_option
+@plugin_option
+@options.inputs
+@options.shape
+@options.target
+@options.precision
+@options.threads
+@_seconds
+@_json
 def ablate(
-    model: options.ModelPath,
-    passes: PassNames = None,
-    plugin: Plugins = None,
-    inputs: options.InputsPath = None,
-    shape: options.ShapeTexts = None,
-    target: options.TargetName = "cpu",
-    precision: options.Precision = "float32",
-    threads: options.Threads = None,
-    seconds: Seconds = 4,
-    json_path: JsonPath = None,
+    model: Path,
+    passes: str | None,
+    plugin: Sequence[Path],
+    inputs: Path | None,
+    shape: Sequence[str],
+    target: str,
+    precision: str,
+    threads: int | None,
+    seconds: float,
+    json_path: Path | None,
 ) -> None:
     """Time a model with each pass left out in turn."""
     from nncomp import workbench
@@ -79,24 +97,39 @@ def ablate(
     _show_measurements(rows, arrays, json_path)
 
 
+@options.model
+@passes_option
+@without_option
+@plugin_option
+@click.option(
+    "--baseline",
+    multiple=True,
+    type=Path,
+    metavar="FILE.py",
+    help="A plugin for the other side. Default: no plugin.",
+)
+@options.inputs
+@options.shape
+@options.target
+@options.precision
+@options.threads
+@_seconds
+@_json
 def compare(
-    model: options.ModelPath,
-    passes: PassNames = None,
-    without: Without = None,
-    plugin: Plugins = None,
-    baseline: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE.py", help="A plugin for the other side. Default: no plugin."),
-    ] = None,
-    inputs: options.InputsPath = None,
-    shape: options.ShapeTexts = None,
-    target: options.TargetName = "cpu",
-    precision: options.Precision = "float32",
-    threads: options.Threads = None,
-    seconds: Seconds = 4,
-    json_path: JsonPath = None,
+    model: Path,
+    passes: str | None,
+    without: str | None,
+    plugin: Sequence[Path],
+    baseline: Sequence[Path],
+    inputs: Path | None,
+    shape: Sequence[str],
+    target: str,
+    precision: str,
+    threads: int | None,
+    seconds: float,
+    json_path: Path | None,
 ) -> None:
-    """Time a changed pipeline against the default, and count each rule's firings."""
+    """Time a changed pipeline against the default. Count each rule's firings."""
     from nncomp import workbench
 
     both = {
@@ -138,22 +171,29 @@ def _show_measurements(rows: Sequence["Measurement"], arrays: Any, json_path: Pa
         files.write_text(json_path, json.dumps(records, indent=1) + "\n")
 
 
+@options.model
+@click.option("--output", "-o", type=Path, metavar="OUT.html", help="Default: report.html.")
+@passes_option
+@without_option
+@plugin_option
+@options.inputs
+@options.shape
+@options.target
+@options.precision
+@options.threads
 def report(
-    model: options.ModelPath,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="OUT.html", help="Default: report.html."),
-    ] = None,
-    passes: PassNames = None,
-    without: Without = None,
-    plugin: Plugins = None,
-    inputs: options.InputsPath = None,
-    shape: options.ShapeTexts = None,
-    target: options.TargetName = "cpu",
-    precision: options.Precision = "float32",
-    threads: options.Threads = None,
+    model: Path,
+    output: Path | None,
+    passes: str | None,
+    without: str | None,
+    plugin: Sequence[Path],
+    inputs: Path | None,
+    shape: Sequence[str],
+    target: str,
+    precision: str,
+    threads: int | None,
 ) -> None:
-    """Write one page with the graphs, the passes, the arena, a roofline and the kernels."""
+    """Write one page on a compile. It has the graphs, passes, arena, roofline and kernels."""
     from nncomp.workbench.report import is_report, write_report
 
     if not output:

@@ -1,40 +1,41 @@
 """Commands that call an artifact. Only for a model do they import the compiler."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from nncomp.cli import display, models, options, tensors
 from nncomp.runtime.errors import InputError
 
 
+@options.runnable
+@click.argument(
+    "given",
+    nargs=-1,
+    metavar="[INPUT]...",
+    help="An .npz, .npy or .json file, JSON itself, or - for JSON on standard input. "
+    "NAME=... says which input a lone array is.",
+)
+@click.option(
+    "--output", "-o", type=Path, metavar="OUT", help="An .npz, .npy or .json. Default: a summary."
+)
+@click.option("--inputs", multiple=True, metavar="INPUT", help="The same as INPUT.")
+@options.threads
+@click.option("--seed", type=int, help="Makes random ops repeatable.")
+@options.function
 def run(
-    artifact: options.RunnablePath,
-    given: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[INPUT]...",
-            help="An .npz, .npy or .json file, JSON itself, or - for JSON on standard input. "
-            "NAME=... says which input a lone array is.",
-        ),
-    ] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="OUT", help="An .npz, .npy or .json. Default: a summary."
-        ),
-    ] = None,
-    inputs: Annotated[
-        list[str] | None, typer.Option(metavar="INPUT", help="The same as INPUT.")
-    ] = None,
-    threads: options.Threads = None,
-    seed: Annotated[int | None, typer.Option(help="Makes random ops repeatable.")] = None,
-    function: options.FunctionName = None,
+    artifact: Path,
+    given: Sequence[str],
+    output: Path | None,
+    inputs: Sequence[str],
+    threads: int | None,
+    seed: int | None,
+    function: str | None,
 ) -> None:
     """Run an artifact or a model once. Any states have their first values."""
     options.check_output(output, artifact)
-    sources = [tensors.read_source(x) for x in [*(given or ()), *(inputs or ())]]
+    sources = [tensors.read_source(x) for x in [*given, *inputs]]
     options.check_output(output)
     chosen = models.module_of(artifact, threads, seed=seed).standalone(function)
     if output and output.suffix.lower() == ".npy" and len(chosen.outputs) > 1:
@@ -51,13 +52,19 @@ def run(
         print("\n".join(display.summary(name, x.numpy()) for name, x in results.items()))
 
 
+@options.runnable
+@options.inputs
+@options.sample_shape
+@options.threads
+@click.option("--seconds", default=2, type=click.FloatRange(0, 86400), help="How long to run.")
+@options.function
 def bench(
-    artifact: options.RunnablePath,
-    inputs: options.InputsPath = None,
-    shape: options.SampleShapeTexts = None,
-    threads: options.Threads = None,
-    seconds: Annotated[float, typer.Option(min=0, max=86400, help="How long to run.")] = 2,
-    function: options.FunctionName = None,
+    artifact: Path,
+    inputs: Path | None,
+    shape: Sequence[str],
+    threads: int | None,
+    seconds: float,
+    function: str | None,
 ) -> None:
     """Time an artifact or a model, from NumPy inputs to outputs."""
     module = models.module_of(artifact, threads, shape)

@@ -88,10 +88,10 @@ def read_arrays(path: Path, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray
     return named_arrays([Source(str(path), _read_file(path))], specs)
 
 
-def sample_files(paths: Sequence[Path] | None) -> list[Path]:
+def sample_files(paths: Sequence[Path]) -> list[Path]:
     """A folder stands for its .npz files, in the order of their names."""
     found = []
-    for path in paths or ():
+    for path in paths:
         inside = sorted(path.glob("[!.]*.[nN][pP][zZ]")) if path.is_dir() else [path]
         if not inside:
             raise InputError(f"the folder {path} has no .npz files")
@@ -122,7 +122,7 @@ def choose_inputs(
 
 
 def graph_and_inputs(
-    model: Path, shapes: list[str] | None, path: Path | None
+    model: Path, shapes: Sequence[str], path: Path | None
 ) -> tuple[Any, dict[str, np.ndarray]]:
     """The model with its shapes pinned, and inputs for it."""
     from nncomp.ir.evaluator import input_specs

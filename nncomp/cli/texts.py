@@ -38,7 +38,7 @@ def read_text(path: Path) -> str:
     return text.rstrip()
 
 
-def read_lines(paths: Sequence[Path] | None) -> list[str]:
+def read_lines(paths: Sequence[Path]) -> list[str]:
     """A blank line between others counts, so that result n is that of line n."""
     if not paths and sys.stdin.isatty():
         print("Type one text on each line, and then Ctrl-D.", file=sys.stderr)

@@ -2,11 +2,10 @@
 
 import contextlib
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from nncomp.files import user_path
 from nncomp.runtime.errors import InputError, NncompError
@@ -38,38 +37,36 @@ def _ending_on_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
+@click.argument("guest", type=Path, metavar="GUEST.wasm", help="A WASI command module.")
+@click.argument("arguments", nargs=-1, metavar="[-- ARGS]", help="For the guest.")
+@click.option(
+    "--graph",
+    multiple=True,
+    metavar="NAME=PATH",
+    help="An artifact or model for load_by_name; repeatable.",
+)
+@click.option(
+    "--dir", "folders", multiple=True, metavar="HOST::GUEST", help="A folder to grant; repeatable."
+)
 def wasm(
-    guest: Annotated[Path, typer.Argument(metavar="GUEST.wasm", help="A WASI command module.")],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- ARGS]", help="For the guest.")
-    ] = None,
-    graph: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=PATH", help="An artifact or model for load_by_name; repeatable."
-        ),
-    ] = None,
-    folders: Annotated[
-        list[str] | None,
-        typer.Option("--dir", metavar="HOST::GUEST", help="A folder to grant; repeatable."),
-    ] = None,
+    guest: Path, arguments: Sequence[str], graph: Sequence[str], folders: Sequence[str]
 ) -> None:
     """Run a WASI guest that uses wasi-nn, and exit with its status."""
     from nncomp.wasi_nn.linker import add_to_linker, wasmtime
 
     graphs: dict[str, str] = {}
-    for text in graph or ():
+    for text in graph:
         name, _, path = text.partition("=")
         if not name or not path or name in graphs:
             raise InputError(f"--graph takes NAME=PATH, once for each name; got {text!r}")
         graphs[name] = path
     config = wasmtime.WasiConfig()
-    config.argv = [guest.name, *(arguments or ())]
+    config.argv = [guest.name, *arguments]
     config.inherit_stdin()
     config.inherit_stdout()
     config.inherit_stderr()
     try:
-        for host, _, inside in (text.partition("::") for text in folders or ()):
+        for host, _, inside in (text.partition("::") for text in folders):
             if not (host and (folder := user_path(host)).is_dir()):
                 raise InputError(f"--dir {host} is not a folder")
             config.preopen_dir(str(folder), inside or host)
@@ -89,7 +86,7 @@ def wasm(
                     f"{guest} has no _start function or start section, so it is not a command"
                 )
     except wasmtime.ExitTrap as stop:
-        raise typer.Exit(stop.code) from None
+        raise SystemExit(stop.code) from None
     except OSError as error:
         raise InputError(f"cannot read {guest}: {error.strerror}") from None
     except (wasmtime.Trap, wasmtime.WasmtimeError) as error:

@@ -109,10 +109,14 @@ class Source:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """transformers reports the weights that a task leaves unused, which is no news."""
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
+    """transformers reports the weights that a task leaves unused, which is no news, and draws a
+    bar for each load, even in a log."""
+    logging = transformers.logging
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     try:
         yield
     finally:
-        transformers.logging.set_verbosity(level)
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(hook)

@@ -78,6 +78,13 @@ class CpuFunction(Function):
         return results
 
     def dispatch(self, inputs: Mapping[str, Any], outputs: Mapping[str, NDArray]) -> None:
+        records, _alive = self.records_of(inputs, outputs)
+        self.run_records(records)
+
+    def records_of(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, NDArray]
+    ) -> tuple[list[int], list[np.ndarray]]:
+        """The checked records of a dispatch, and the inputs' memory, which must outlive it."""
         records: list[int] = []
         arrays = self._record_inputs(inputs, records)
         check_names("output", outputs, self.outputs)
@@ -89,7 +96,7 @@ class CpuFunction(Function):
         )
         for data in targets.values():
             records += (address_of(data), *data.shape)
-        self.run_records(records)
+        return records, arrays
 
     def run_records(self, records: list[int]) -> None:
         """Run on the addresses and sizes of the native calling convention, taken on trust."""
@@ -128,6 +135,8 @@ class CpuFunction(Function):
             if spec.name not in inputs:
                 self._check_inputs(inputs)
             data = inputs[spec.name]
+            if type(data) is NDArray and type(data._data) is np.ndarray:
+                data = data._data
             # A plain NumPy array goes straight through: a small model runs in a microsecond.
             try:
                 plain = data.dtype is spec.dtype and data.ndim == len(spec.shape)

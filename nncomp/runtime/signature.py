@@ -24,7 +24,7 @@ class TensorSpec:
 
 
 def check_names(kind: str, given: Any, specs: Sequence[TensorSpec]) -> None:
-    if not isinstance(given, Mapping):
+    if type(given) is not dict and not isinstance(given, Mapping):
         raise InputError(f"{kind}s are a mapping of names to tensors, got {type(given).__name__}")
     names = [spec.name for spec in specs]
     for name in given:

@@ -32,9 +32,10 @@ class Refusal(NncompError):
         self.errno = errno
 
 
-def require(condition: object, errno: Errno, reason: str) -> None:
+def require(condition: object, errno: Errno, reason: str, *values: object) -> None:
+    """`values` go into `reason` only on failure: printing a dtype outlasts a small model."""
     if not condition:
-        raise Refusal(errno, reason)
+        raise Refusal(errno, reason.format(*values))
 
 
 class GuestMemory:
@@ -44,8 +45,10 @@ class GuestMemory:
         self._data = data
 
     def view(self, address: int, length: int) -> np.ndarray:
-        problem = f"{length} bytes at {address} lie outside the guest's memory"
-        require(address + length <= len(self._data), Errno.INVALID_ARGUMENT, problem)
+        problem = "{} bytes at {} lie outside the guest's memory"
+        require(
+            address + length <= len(self._data), Errno.INVALID_ARGUMENT, problem, length, address
+        )
         return self._data[address : address + length]
 
     def words(self, address: int, count: int = 1) -> np.ndarray:
@@ -54,11 +57,10 @@ class GuestMemory:
     def tensor(self, address: int) -> np.ndarray:
         """A view, which may not be aligned."""
         sizes, rank, tag, start, length = _TENSOR.unpack(self.view(address, _TENSOR.size).data)
-        require(rank <= MOST_AXES, Errno.INVALID_ARGUMENT, f"a tensor has {rank} axes")
-        require(tag < len(_TYPES), Errno.INVALID_ARGUMENT, f"there is no tensor type {tag}")
+        require(rank <= MOST_AXES, Errno.INVALID_ARGUMENT, "a tensor has {} axes", rank)
+        require(tag < len(_TYPES), Errno.INVALID_ARGUMENT, "there is no tensor type {}", tag)
         count = math.prod(shape := self.words(sizes, rank).tolist())
         dtype = np.dtype(_OLD_TYPES.get((tag, length // max(count, 1)), _TYPES[tag]))
-        problem = f"{dtype}{shape} does not take {length} bytes"
         fits = count * dtype.itemsize == length and math.prod(filter(None, shape)) < 1 << 32
-        require(fits, Errno.INVALID_ARGUMENT, problem)
+        require(fits, Errno.INVALID_ARGUMENT, "{}{} does not take {} bytes", dtype, shape, length)
         return self.view(start, length).view(dtype).reshape(shape)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nncomp.runtime import Module, Session
+from nncomp.runtime import Module, Session, TensorSpec
 from nncomp.wasi_nn.guest import Errno, GuestMemory, Refusal, require
 from nncomp.wasi_nn.models import compile_bytes
 
@@ -30,12 +30,17 @@ class _Context:
 
 
 def _at(table: Sequence[Item], number: int, kind: str) -> Item:
-    require(number < len(table), Errno.INVALID_ARGUMENT, f"there is no {kind} {number}")
+    require(number < len(table), Errno.INVALID_ARGUMENT, "there is no {} {}", kind, number)
     return table[number]
 
 
+def _has_shape(given: np.ndarray, spec: TensorSpec) -> bool:
+    pairs = zip(spec.shape, given.shape)
+    return given.ndim == len(spec.shape) and all(isinstance(x, str) or x == y for x, y in pairs)
+
+
 def _need_room(needed: int, most: int, what: str) -> None:
-    require(needed <= most, Errno.TOO_LARGE, f"a guest may have {most:,} {what}")
+    require(needed <= most, Errno.TOO_LARGE, "a guest may have {:,} {}", most, what)
 
 
 class Host:
@@ -55,7 +60,7 @@ class Host:
         result: int,
     ) -> None:
         handle = memory.words(result)
-        require(count in (1, 2), Errno.INVALID_ARGUMENT, f"no encoding takes {count} builders")
+        require(count in (1, 2), Errno.INVALID_ARGUMENT, "no encoding takes {} builders", count)
         places = memory.words(builders, 2 * count).reshape(count, 2).tolist()
         parts = [memory.view(*place) for place in places]
         total = self._model_bytes + sum(map(len, parts))
@@ -67,7 +72,7 @@ class Host:
     def load_by_name(self, memory: GuestMemory, name: int, length: int, result: int) -> None:
         handle, given = memory.words(result), memory.view(name, length)
         key = given[: 1 + max(map(len, self._named), default=0) + 60].tobytes()
-        require(key in self._named, Errno.NOT_FOUND, f"there is no graph named {key!r}")
+        require(key in self._named, Errno.NOT_FOUND, "there is no graph named {!r}", key)
         if self._named[key] not in self._graphs:
             _need_room(len(self._graphs) + 1, MOST_GRAPHS, "graphs")
             self._graphs.append(self._named[key])
@@ -82,15 +87,13 @@ class Host:
     def set_input(self, memory: GuestMemory, handle: int, index: int, address: int) -> None:
         context = _at(self._contexts, handle, "context")
         spec, given = _at(context.session.inputs, index, "input"), memory.tensor(address)
-        dtype = "uint8" if spec.dtype == np.bool_ else spec.dtype
-        fits = (given.dtype, given.ndim) == (dtype, len(spec.shape)) and all(
-            isinstance(wanted, str) or wanted == size
-            for wanted, size in zip(spec.shape, given.shape)
-        )
-        problem = f"input {spec.name!r} must be {spec}, got {given.dtype}{list(given.shape)}"
-        require(fits, Errno.INVALID_ARGUMENT, problem)
         old = context.inputs.get(spec.name)
-        if old is None or old.shape != given.shape:
+        dtype = np.uint8 if spec.dtype.kind == "b" else spec.dtype
+        is_new = old is None or old.shape != given.shape
+        fits = given.dtype == dtype and (not is_new or _has_shape(given, spec))
+        problem = "input {0.name!r} must be {0}, got {1.dtype}{2}"
+        require(fits, Errno.INVALID_ARGUMENT, problem, spec, given, list(given.shape))
+        if is_new:
             self._hold(given.nbytes - (0 if old is None else old.nbytes))
             context.inputs[spec.name] = np.empty(given.shape, spec.dtype)
         context.inputs[spec.name][...] = given
@@ -100,7 +103,7 @@ class Host:
         self._hold(-sum(result.nbytes for result in context.outputs))
         context.outputs = []  # so that a failure leaves no stale result
         unset = [x.name for x in context.session.inputs if x.name not in context.inputs]
-        require(not unset, Errno.INVALID_ARGUMENT, f"these inputs have not been set: {unset}")
+        require(not unset, Errno.INVALID_ARGUMENT, "these inputs have not been set: {}", unset)
         results = list(map(np.asarray, context.session.run(context.inputs).values()))
         try:
             self._hold((kept := context.session.state.nbytes) - context.kept_bytes)
@@ -116,8 +119,8 @@ class Host:
     ) -> None:
         written, buffer = memory.words(result), memory.view(address, capacity)
         output = _at(_at(self._contexts, handle, "context").outputs, index, "computed output")
-        problem = f"the output takes {output.nbytes} bytes, and the buffer has {capacity}"
-        require(output.nbytes <= capacity, Errno.TOO_LARGE, problem)
+        problem = "the output takes {} bytes, and the buffer has {}"
+        require(output.nbytes <= capacity, Errno.TOO_LARGE, problem, output.nbytes, capacity)
         buffer[: output.nbytes] = output.reshape(-1).view(np.uint8)
         written[0] = output.nbytes
 

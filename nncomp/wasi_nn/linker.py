@@ -36,6 +36,7 @@ _UNSUPPORTED = {
     "get_output_single": 5,
     "fini_single": 1,
 }
+_SUCCESS = wasmtime.Val.i32(Errno.SUCCESS)  # converted once
 _log = logging.getLogger("nncomp.wasi_nn")
 
 
@@ -59,15 +60,17 @@ def _unsupported(*_: Any) -> None:
 
 def _call(
     name: str, method: Callable[..., None], turn: Any, caller: wasmtime.Caller, *arguments: int
-) -> int:
+) -> int | wasmtime.Val:
     if not turn.acquire(blocking=False):
         return Errno.BUSY
     try:
         memory = caller.get("memory")
         require(isinstance(memory, wasmtime.Memory), Errno.MISSING_MEMORY, "no memory is exported")
         assert isinstance(memory, wasmtime.Memory)
-        data: Any = memory.get_buffer_ptr(caller) if memory.data_len(caller) else b""
-        method(GuestMemory(np.frombuffer(data, np.uint8)), *(x & 0xFFFFFFFF for x in arguments))
+        data: Any = (
+            memory.get_buffer_ptr(caller, size) if (size := memory.data_len(caller)) else b""
+        )
+        method(GuestMemory(np.frombuffer(data, np.uint8)), *[x & 0xFFFFFFFF for x in arguments])
     except Exception as error:  # an exception would abort the guest
         errno = Errno.TOO_LARGE if isinstance(error, MemoryError) else Errno.RUNTIME_ERROR
         errno = error.errno if isinstance(error, Refusal) else errno
@@ -75,4 +78,4 @@ def _call(
         return errno
     finally:
         turn.release()
-    return Errno.SUCCESS
+    return _SUCCESS

@@ -2,8 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,13 +14,22 @@ from nncomp.frontend.webnn import arguments
 from nncomp.frontend.webnn.network import MLOperand, elements
 from nncomp.frontend.webnn.operators import OPERATORS, spec_name
 from nncomp.runtime import InputError, ModelError, Module, NDArray
+from nncomp.runtime.cpu_module import CpuFunction
 from nncomp.runtime.devices import card_of
 from nncomp.runtime.signature import check_names
 from nncomp.webnn.builder import MLGraphBuilder
 from nncomp.webnn.graph import MLGraph
-from nncomp.webnn.resources import MLTensor, Owner, checked_shape
+from nncomp.webnn.resources import InvalidStateError, MLTensor, Owner, checked_shape
 
 Tensors = Mapping[str, MLTensor]
+
+
+def _bound(inputs: Tensors, outputs: Tensors) -> tuple[Any, list[NDArray]]:
+    """Their names, and their memory. The caller holds that, since a thread may destroy a tensor."""
+    try:
+        return ([*inputs], [*outputs]), [x._array for x in (*inputs.values(), *outputs.values())]
+    except (AttributeError, TypeError, InvalidStateError):  # the checks will say what is wrong
+        return (), []
 
 
 class MLContext(Owner):
@@ -85,17 +95,22 @@ class MLContext(Owner):
 
     def dispatch(self, graph: MLGraph, inputs: Tensors, outputs: Tensors) -> None:
         """Run on the tensors' own memory."""
-        module = self._module(graph)
-        check_names("input", inputs, module.inputs)
-        check_names("output", outputs, module.outputs)
-        if len({*map(id, inputs.values()), *map(id, outputs.values())}) < len(inputs) + len(
-            outputs
-        ):
-            raise InputError("a tensor is bound twice in one dispatch")
-        module.dispatch(
-            self._arrays("input", inputs, graph._inputs),
-            self._arrays("output", outputs, graph._outputs),
-        )
+        function, (known, references, records) = self._module(graph)["main"], graph._last_dispatch
+        names, memory = _bound(inputs, outputs)
+        # The checks take several times as long as a small graph, so a repeated call skips them.
+        if names != known or any(x() is not y for x, y in zip(references, memory)):
+            check_names("input", inputs, function.inputs)
+            check_names("output", outputs, function.outputs)
+            tensors = [*inputs.values(), *outputs.values()]
+            if len(set(map(id, tensors))) < len(tensors):
+                raise InputError("a tensor is bound twice in one dispatch")
+            sources = self._arrays("input", inputs, graph._inputs)
+            results = self._arrays("output", outputs, graph._outputs)
+            if not isinstance(function, CpuFunction):
+                return function.dispatch(sources, results)
+            records, _ = function.records_of(sources, results)  # an MLTensor is never copied
+            graph._last_dispatch = names, list(map(weakref.ref, memory)), records
+        cast(CpuFunction, function).run_records(records)
 
     def compute(
         self, graph: MLGraph, inputs: Mapping[str, Any], outputs: Any = None

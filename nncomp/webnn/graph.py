@@ -17,6 +17,8 @@ class MLGraph(Network):
 
     _module: Module | None = None
     _destroyed = False
+    # Its tensors' names, weak references to their memory, and the native call's records.
+    _last_dispatch: tuple[Any, Any, Any] = (None, (), None)
 
     @staticmethod
     def load(

@@ -38,6 +38,22 @@ def test_dispatches_chain_on_the_tensors_own_memory(context):
     assert (into.tolist(), graph.get_input_names()) == ([4, 8], ["x"])
 
 
+def test_a_repeated_dispatch_sees_what_became_of_its_tensors(context):
+    graph = doubling(context.create_graph_builder())
+    x, y = (context.create_host_tensor([2], "float32") for _ in range(2))
+    for number in range(4):
+        context.write_tensor(x, [number, 1])
+        context.dispatch(graph, {"x": x}, {"y": y})
+        assert context.read_tensor(y).tolist() == [2 * number, 2]
+        if number == 1:
+            context.resize_tensor(y, [2])  # which gives it other memory
+    with pytest.raises(NncompError, match="'z'"):
+        context.dispatch(graph, {"x": x}, {"z": y})
+    y.destroy()
+    with pytest.raises(webnn.InvalidStateError, match="destroyed"):
+        context.dispatch(graph, {"x": x}, {"y": y})
+
+
 def test_a_gpu_context_keeps_its_tensors_there(any_gpu):
     context = webnn.ML().create_context(device_type="gpu")
     x, y = (context.create_host_tensor([2], "float32") for _ in range(2))

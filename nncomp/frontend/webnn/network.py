@@ -74,8 +74,10 @@ def elements(source: Any, shape: tuple[int, ...] | None, data_type: str) -> np.n
     try:
         if isinstance(source, bytes | bytearray | memoryview):
             source = np.frombuffer(source, dtype)
-        with np.errstate(all="ignore"):
-            data = np.asarray(source, dtype)
+        data = source
+        if type(source) is not np.ndarray or source.dtype != dtype:
+            with np.errstate(all="ignore"):
+                data = np.asarray(source, dtype)
     except (OverflowError, TypeError, ValueError) as error:
         raise ModelError(f"the data cannot be read as {data_type}: {error}") from None
     if dtype.kind != "f" and data is not source and data.size:
@@ -83,7 +85,7 @@ def elements(source: Any, shape: tuple[int, ...] | None, data_type: str) -> np.n
     low, high = arguments.FOUR_BIT_RANGES.get(data_type, (0, 0))
     if high and data.size:
         require(low <= data.min() and data.max() <= high, f"{data_type} is from {low} to {high}")
-    if shape is None:
+    if shape is None or data.shape == shape:
         return data
     fits = data.size == math.prod(shape)
     require(fits, f"the shape {list(shape)} needs {math.prod(shape)} elements, got {data.size}")
