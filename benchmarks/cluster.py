@@ -14,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-sys.path += [str(Path(__file__).parents[1] / name) for name in ("tests", "tutorials")]
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from clusters import private_ray, two_nodes
 
-with private_ray():
-    from ray_embeddings import compile_embedder, tokenized
+import nncomp
 
-from nncomp.ray import Predictor
+with private_ray():
+    from nncomp.ray import Predictor
 
 TEXT = "a compiler turns the graph of a network into fast machine code for any shape"
 
@@ -50,9 +50,9 @@ def embeddings(table):
 def main(folder, count):
     random, words = np.random.default_rng(0), TEXT.split()
     sentences = [" ".join(random.choice(words, random.integers(6, 14))) for _ in range(count)]
-    table = pa.Table.from_pylist(tokenized(sentences)).append_column("id", [range(count)])
+    table = pa.table({"text": sentences, "id": range(count)})
     pq.write_table(table, folder / "rows.parquet")
-    compile_embedder().save(folder / "model.nnc")
+    nncomp.compile("hf://sentence-transformers/all-MiniLM-L6-v2").save(folder / "model.nnc")
 
     predictor, start = Predictor(folder / "model.nnc"), time.perf_counter()
     expected = embeddings(

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import sys
 
 import onnx
@@ -53,6 +54,25 @@ def pytest_addoption(parser):
         choices=[75, 80, 90],
         help="run the PTX of the `gpu` tests in the emulator, as a card of this capability",
     )
+    parser.addoption(
+        "--complete",
+        action="store_true",
+        help="fail if a test skips for want of anything but hardware or outside test data",
+    )
+
+
+MAY_BE_MISSING = re.compile(
+    r"GPU|a card|tensor cores|AMX|AVX|VNNI|two cores|needs x86-64$|x86-64 CPU|beside the project"
+)
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("complete") and reporter:
+        for report in reporter.stats.get("skipped", ()):
+            if not MAY_BE_MISSING.search(reason := report.longrepr[-1]):
+                reporter.write_line(f"\n{report.nodeid} may not skip: {reason}")
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def stand_in(patch, emulated):

@@ -1,59 +1,75 @@
-"""Write a schedule: a softmax that keeps its exponentials, where the built-in one repeats them.
+"""Write a schedule: a sparse product (SpMM), for the adjacency matrix of a graph network.
 
-The kernel IR and this interface are experimental.
+The built-in schedule multiplies all of that matrix's zeros. This one skips them, so a NaN reaches
+only its node's neighbours. The kernel IR and this interface are experimental.
 
 python tutorials/write_a_schedule.py
 """
 
-import math
+import numpy as np
 
 from nncomp import workbench
-from nncomp.ir import Graph, ops, symbol
-from nncomp.ir.kernel import maths
-from nncomp.ir.kernel.expressions import across_lanes, literal, masked, maximum
+from nncomp.ir import Graph, TensorType, Value, ops
+from nncomp.ir.kernel.expressions import fma, literal
 from nncomp.passes import default_pipeline, schedule
 
 
-class KeptSoftmax(ops.Scheduled, ops.Softmax):
-    """It inherits the type rule and the NumPy reference, and brings its own loops."""
+class SparseMatMul(ops.Scheduled):
+    """Row i is the sum over k of `weights[i, k] * x[sources[i, k]]`, as in ELLPACK."""
+
+    weights: Value
+    sources: Value
+    x: Value
+
+    def infer(self):
+        return TensorType(self.x.dtype, (self.weights.shape[0], self.x.shape[1]))
+
+    def evaluate(self, weights, sources, x):
+        """The NumPy reference, against which the kernel is checked."""
+        return np.einsum("ik,ikj->ij", weights, x[sources])
 
     def emit(self, kernel):
-        length, lanes = self.shape[-1], kernel.target.lanes
-        with kernel.parallel(self.shape[:-1], cycles=12 * self.type.size // lanes) as row:
-            powers = kernel.allocate(length)  # on the stack
-            peaks = kernel.variable(literal(-math.inf), lanes)
-            sums = kernel.variable(literal(0.0), lanes)
-            # Each of these bodies is emitted twice: for whole vectors, and for a masked tail.
-            for column, mask in kernel.vectors(length, lanes):
-                element = masked(mask, kernel.load(self.x, (*row, column), mask), -math.inf)
-                kernel.assign(peaks, maximum(peaks, kernel.let(element)))
-            peak = kernel.let(across_lanes("max", peaks))
-            for column, mask in kernel.vectors(length, lanes):
-                power = kernel.let(maths.exp(kernel.load(self.x, (*row, column), mask) - peak))
-                kernel.write(powers, column, power, mask)
-                kernel.assign(sums, sums + masked(mask, power, 0.0))
-            scale = kernel.let(1.0 / across_lanes("sum", sums))
-            for column, mask in kernel.vectors(length, lanes):
-                # Whatever elementwise ops follow the softmax are computed inside this store.
-                kernel.store((*row, column), kernel.read(powers, column, mask) * scale, mask)
+        (rows, columns), terms = self.shape, self.weights.shape[1]
+        lanes = 4 * kernel.target.lanes  # four registers, so that their sums overlap
+        # Each row is a task. The guess of all their cycles decides whether threads are worth it.
+        with kernel.parallel([rows], cycles=rows * columns * terms // 8) as (row,):
+            # This body is emitted twice: for whole vectors, and for a masked tail.
+            for column, mask in kernel.vectors(columns, lanes):
+                total = kernel.variable(literal(0.0), lanes)
+                with kernel.loop(terms) as term:
+                    source = kernel.bind(kernel.load(self.sources, (row, term)), self.x.shape[0])
+                    weight = kernel.load(self.weights, (row, term))
+                    element = kernel.load(self.x, (source, column), mask)
+                    kernel.assign(total, fma(weight, element, total))
+                kernel.store((row, column), total, mask)  # the ops that follow are computed in here
 
 
-@schedule(ops.Softmax)
-def kept_softmax(node, target):
-    length = node.shape[-1]
-    fits = node.axis == node.rank - 1 and isinstance(length, int) and 0 < length <= 16384
-    if fits and node.dtype == "float32" and not target.is_gpu:
-        return KeptSoftmax(node.x, node.axis)
+@schedule(ops.MatMul)
+def sparse_product(node, target):
+    matrix = node.left
+    if not isinstance(matrix, ops.Constant) or node.rank != 2 or node.dtype != "float32":
+        return None
+    terms = np.count_nonzero(matrix.data, axis=1).max(initial=1)
+    if target.is_gpu or terms > matrix.shape[1] // 8:
+        return None
+    sources = np.argsort(matrix.data == 0, axis=1, kind="stable")[:, :terms]
+    weights = np.take_along_axis(matrix.data, sources, 1)
+    return SparseMatMul(ops.Constant(weights), ops.Constant(sources), node.right)
 
 
 def main():
-    x = ops.Input("x", "float32", (8, symbol("rows"), 1000))
-    graph = Graph([x], {"y": ops.Softmax(x, 2) * 100})
-    mine = default_pipeline().extended(kept_softmax)
-    assert workbench.bisect(graph, mine) is None
-    _, result = workbench.compare(graph, {"default": None, "kept": mine}, seconds=2)
-    assert (result.firings["kept_softmax"], result.kernels) == (1, 1)
-    print(result)
+    random, nodes = np.random.default_rng(0), 1500
+    links = np.eye(nodes) + (random.random((nodes, nodes)) < 0.004)
+    adjacency = ops.constant(links / links.sum(1, keepdims=True), "float32")
+    y = x = ops.Input("x", "float32", (nodes, 72))
+    for _ in range(2):
+        y = ops.Maximum(adjacency @ (y @ random.standard_normal((72, 72), np.float32)), 0)
+    graph, mine = Graph([x], {"y": y}), default_pipeline().extended(sparse_product)
+
+    assert workbench.bisect(graph, mine) is None  # no pass and no kernel changes the result
+    _, result = workbench.compare(graph, {"default": None, "sparse": mine}, seconds=2)
+    assert result.firings["sparse_product"] == 2
+    print(f"{1 / result.ratio:.1f} times as fast as the default")
 
 
 if __name__ == "__main__":
