@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,12 @@ class _Commands(click.Group):
         for name in ({cmd_name} if cmd_name in COMMANDS else COMMANDS.keys()) - {*self.commands}:
             self.command(name)(_guarded(pkgutil.resolve_name(f"nncomp.cli.{COMMANDS[name]}")))
         return self.commands.get(cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # which click would report as a failure
+            raise SystemExit(128 + signal.SIGINT) from None
 
 
 @click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})

@@ -139,7 +139,8 @@ def test_attention_skips_only_what_a_computed_mask_hides(form):
         graph, random_inputs(graph, n=400) | {"keep": padded}, random_inputs(graph, n=9)
     )
     stored = [size for slot in program_of(graph).slots for size in slot]
-    assert all(len(monomial) < 2 for size in stored for monomial, _ in dims.terms(size))
+    (n,) = dims.symbols(length)
+    assert sum(dims.substitute(size, {n: 100_000}) for size in stored) < 1000 * 100_000  # no n x n
 
 
 @given(st.data(), st.sampled_from([2, 1, 3]), st.sampled_from(["max", "sum"]), sizes, targets)

@@ -71,7 +71,8 @@ def test_attention_reads_the_cache_where_it_lies():
     calls = [{x.label: random_array(x.shape, seed=n) for x in (new, query)} for n in range(20)]
     check(graph, {"past.k": "next.k", "past.v": "next.v"}, calls)
     steps = lowered(stateful(graph, {"past.*": "next.*"})).main.steps
-    assert sum(bool(dims.symbols(step.bytes)) for step in steps) == 1
+    growing = [step.ops for step in steps if dims.symbols(step.bytes)]
+    assert growing == [("DecodingAttention",), ("TiledAttention",)]  # which only merges the splits
 
 
 def scattered(cache, places, x):

@@ -119,6 +119,12 @@ BROADCASTING = """g (float[a, 4] x, float[b, 4] z) => (y) {
     t = Transpose(x) p = MatMul(t, x) q = MatMul(x, p) y = Add(q, z) }"""
 
 
+def grouped_attention():
+    keys = ops.broadcast(tensor("keys", 2, 1, 6, 16), (2, 3, 6, 16))
+    keys = ops.reshape(keys, (6, 6, 16))
+    return graph_of(ops.Softmax(tensor("queries", 6, 1, 16) @ ops.swap_last_axes(keys), 2) @ keys)
+
+
 def test_each_pass_matters_alone_and_text_reads_back_after_it():
     changed, passes = set(), default_pipeline().after(NAMES[-1], legalize)
     for graph, target, precision in [
@@ -127,6 +133,7 @@ def test_each_pass_matters_alone_and_text_reads_back_after_it():
         (layered_graph(), "cpu:x86-64-v3", "bfloat16"),
         (layered_graph(), "cuda:sm_80", "float32"),
         (nncomp.load(onnx_model(BROADCASTING)), "cpu", "float32"),
+        (grouped_attention(), "cpu", "float32"),
     ]:
         runs, inputs = [], random_inputs(graph, a=3, b=3)
         passes.run(graph, target, precision=precision, hooks=[runs.append])

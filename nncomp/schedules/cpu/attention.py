@@ -312,7 +312,7 @@ class Task:
 
 class TiledAttention(attention.ScheduledAttention):
     task: ClassVar[type[Task]] = Task
-    splits: tuple[Value, ...] = ()  # a SplitAttention, if the queries may be few
+    splits: tuple[Value, ...] = ()  # a DecodingAttention, if the queries may be few
     few: Dim = 0  # 1 if they are
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
@@ -326,7 +326,7 @@ class TiledAttention(attention.ScheduledAttention):
         if (few := dims.is_negative(self.shape[-2] - most - 1)) == 0:
             return self
         own = {name: x for name, x in self.arguments().items() if name not in ("splits", "few")}
-        parts = decoding.SplitAttention(**own, enabled=few)
+        parts = decoding.DecodingAttention(**own, enabled=few)
         return dataclasses.replace(self, splits=(parts,), few=few)
 
     def flops(self) -> Dim:

@@ -47,7 +47,7 @@ def splits_of(node: ops.Attention) -> Partition:
     return Partition(node.keys.shape[-2], _SPLIT)
 
 
-class SplitAttention(ScheduledAttention):
+class DecodingAttention(ScheduledAttention):
     """[splits, batch..., queries, width + 2]: the weighted sums, their peak and their weight.
 
     It has no splits unless `enabled` is 1.
@@ -95,7 +95,12 @@ class _Rows(NamedTuple):
 
 class _Task:
     def __init__(
-        self, node: SplitAttention, kernel: KernelBuilder, split: Dim, head: Shape, sharing: Shape
+        self,
+        node: DecodingAttention,
+        kernel: KernelBuilder,
+        split: Dim,
+        head: Shape,
+        sharing: Shape,
     ) -> None:
         self.node, self.kernel, self.split, self.head = node, kernel, split, head
         self.sharing, self.lanes = sharing, kernel.target.lanes
