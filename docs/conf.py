@@ -1,5 +1,6 @@
 """Builds the site from the repository's Markdown: sphinx-build -W -c docs . build/site"""
 
+import dataclasses
 import importlib
 import inspect
 import re
@@ -10,7 +11,7 @@ import click
 
 import nncomp
 from nncomp.cli.app import app as commands
-from nncomp.ir import ops
+from nncomp.ir import Value, ops
 
 SECTIONS = {
     "Start": "start",
@@ -22,6 +23,7 @@ SECTIONS = {
     "Project": "performance ../CHANGELOG ../CONTRIBUTING",
 }
 MODULES = "runtime tasks ir passes workbench webnn wasi_nn ray"
+MEMBERS = ":members:\n   :undoc-members:\n   :inherited-members: BaseException, int, list, tuple"
 
 project, release, root_doc = "nncomp", nncomp.__version__, "README"
 include_patterns = ["*.md", "docs/*.md"]
@@ -29,8 +31,7 @@ exclude_patterns = [".*", "build"]
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 myst_heading_anchors = 3
 default_role = "code"
-autodoc_member_order, autodoc_typehints = "bysource", "description"
-autodoc_typehints_description_target = "documented"
+autodoc_member_order, autodoc_typehints = "bysource", "none"
 html_theme, html_title = "furo", f"nncomp {release}"
 html_show_copyright = html_copy_source = False
 
@@ -39,7 +40,7 @@ def _section(title, directive, text):
     return f"\n## {title}\n\n```{directive}\n{text}\n```\n"
 
 
-def _module(module, names=(), options=":members:\n   :inherited-members: object, tuple, list"):
+def _module(module, names=(), options=MEMBERS):
     found = importlib.import_module(module)
     lines = [f".. automodule:: {module}"]
     for name in names or found.__all__:
@@ -91,6 +92,17 @@ def _as_definitions(*event):
     lines[:] = re.sub(r"\.\n\n(?=    \S)", ".\n\n::\n\n", text).split("\n")
 
 
+def _plain_signature(_, kind, name, item, options, signature, result):
+    """An op's fields, without the name that every value may be given."""
+    if inspect.isclass(item) and issubclass(item, Value):
+        fields = (x for x in dataclasses.fields(item) if x.init and not x.kw_only)
+        shown = (
+            x.name + ("" if x.default is dataclasses.MISSING else f"={x.default!r}") for x in fields
+        )
+        return f"({', '.join(shown)})", None
+    return signature, result
+
+
 def _add_index(site, error):
     if not error:
         shutil.copy(site.outdir / "README.html", site.outdir / "index.html")
@@ -99,4 +111,5 @@ def _add_index(site, error):
 def setup(site):
     site.connect("source-read", _add_generated)
     site.connect("autodoc-process-docstring", _as_definitions, priority=100)
+    site.connect("autodoc-process-signature", _plain_signature)
     site.connect("build-finished", _add_index)

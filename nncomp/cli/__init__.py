@@ -1,5 +1,6 @@
 """The `nncomp` command."""
 
+import io
 import signal
 import sys
 
@@ -7,6 +8,8 @@ from nncomp.runtime.errors import NncompError
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a model's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run()
     except (NncompError, OSError) as error:  # standard output may be on a full disk too
