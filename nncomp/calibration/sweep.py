@@ -18,12 +18,15 @@ class Sweep(contextlib.ExitStack):
 
     def __init__(self, probes: Probes, function: str, graph: Graph) -> None:
         super().__init__()
-        self._probes, self._function, self._graph = probes, function, graph
+        self._probes, self._function = probes, function
         self._files = [self.enter_context(tempfile.TemporaryFile()) for _ in range(2)]  # noqa: SIM115
         self._done, self._kept, self._costly = set[Value](), list[Value](), set[Value]()
         for x in graph.values:
             if isinstance(x, ops.MatMul | ops.Conv) or self._costly.intersection(x.operands):
                 self._costly.add(x)
+        # A check of the last layer's result would have every group run the whole model.
+        binds = [x for x in graph.binds if not (isinstance(x, ops.Check) and x in self._costly)]
+        self._graph = Graph(graph.inputs, graph.outputs, graph.guards, binds)
 
     def results(self, wanted: Sequence[Value]) -> Iterator[tuple[str, list[np.ndarray]]]:
         """Each sample's title, and these values for it."""
