@@ -20,7 +20,7 @@ from support import (
 
 import nncomp
 from nncomp import workbench
-from nncomp.calibration import measuring
+from nncomp.calibration import measuring, probes
 from nncomp.ir import Graph, dims, evaluate, ops
 from nncomp.ir.ops.byte_images import SumOfBytes
 from nncomp.ir.value import named
@@ -261,6 +261,21 @@ def test_int4_gains_from_samples_in_every_function(monkeypatch):
     plain = error_of(nncomp.compile(mlp(), quantize="int4").load(), mlp(), {"x": unseen})
     assert error_of(fitted["prompt"], mlp(), {"x": unseen}) < plain / 2
     assert error_of(fitted["step"], graphs["step"], {"z": unseen}) < plain / 2
+
+
+def test_a_check_of_the_result_does_not_make_each_group_run_the_whole_model(monkeypatch):
+    monkeypatch.setattr(measuring, "_MOST_GRAM_BYTES", 1)
+    products, make_program = [], probes.make_program
+
+    def counting(graphs, *others):
+        products.append(sum(isinstance(x, ops.MatMul) for x in graphs["main"].values))
+        return make_program(graphs, *others)
+
+    monkeypatch.setattr(probes, "make_program", counting)
+    graph = mlp()
+    checked = Graph(graph.inputs, graph.outputs, (), [ops.check(graph.outputs["y"] > 1e9, "huge")])
+    nncomp.compile(checked, quantize="int4", calibration=[{"x": correlated(100, 0)}])
+    assert products == [0, 1]
 
 
 def test_a_sample_may_give_a_state_or_leave_it_out():
