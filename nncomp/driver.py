@@ -290,6 +290,7 @@ def _pretrained(
         progress=report,
     )
     package = huggingface.package_of(place, task, wishes)
+    gc.collect()  # the export leaves cycles, which would hold the weights until the end
     if options and package.calibration:
         options = dataclasses.replace(options, calibration=package.calibration)
     return package.functions, package.files, options

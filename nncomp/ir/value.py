@@ -26,6 +26,11 @@ from nncomp.runtime.errors import ModelError
 _source_name = contextvars.ContextVar("source_name", default="")
 
 
+def _leaves(change: Callable[[Any], Any], item: Any) -> Any:
+    """Through nested tuples. A closure that recursed would be a cycle, and keep weights alive."""
+    return tuple([_leaves(change, x) for x in item]) if isinstance(item, tuple) else change(item)
+
+
 @contextlib.contextmanager
 def named(name: str) -> Iterator[None]:
     """Values made inside take the name of this node of the source model."""
@@ -132,15 +137,13 @@ class Value(_Node):
         remaining = iter(operands)
 
         def update(item: Any) -> Any:
-            if isinstance(item, tuple):
-                return tuple(map(update, item))
             if isinstance(item, Polynomial):
                 return dims.substitute(item, sizes or {})
             if isinstance(item, Value):
                 return next(remaining)
             return self._with_sizes(item, sizes) if sizes else item
 
-        changes = {name: update(argument) for name, argument in self.arguments().items()}
+        changes = {name: _leaves(update, x) for name, x in self.arguments().items()}
         return dataclasses.replace(self, **changes)
 
     def _with_sizes(self, attribute: Any, sizes: Mapping[Symbol, Dim]) -> Any:
@@ -154,15 +157,13 @@ class Value(_Node):
         """A hashable key, equal for values that apply the same op to the same operands."""
 
         def key(item: Any) -> Any:
-            if isinstance(item, tuple):
-                return tuple(map(key, item))
             if isinstance(item, np.ndarray):
                 return item.dtype, item.shape, item.tobytes() if item.size <= 64 else id(item)
             if isinstance(item, float):
                 return item.hex()  # 0.0 and -0.0 differ
             return ("operand", operand_key(item)) if isinstance(item, Value) else item
 
-        return self.__class__, key(tuple(self.arguments().values()))
+        return self.__class__, _leaves(key, tuple(self.arguments().values()))
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:

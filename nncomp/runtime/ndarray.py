@@ -133,10 +133,12 @@ class NDArray(np.lib.mixins.NDArrayOperatorsMixin):
             tensor._check_writable()
 
         def on_host(x: Any) -> Any:
-            return tuple(map(on_host, x)) if type(x) is tuple else arrays.get(id(x), x)
+            return (
+                tuple(arrays.get(id(y), y) for y in x) if type(x) is tuple else arrays.get(id(x), x)
+            )
 
         options = {name: on_host(x) for name, x in options.items()}
-        result = getattr(ufunc, method)(*on_host(operands), **options)
+        result = getattr(ufunc, method)(*map(on_host, operands), **options)
         for tensor in written:
             if isinstance(tensor._data, DeviceArray):
                 tensor._data.fill(arrays[id(tensor)])

@@ -1,5 +1,8 @@
 """Any list of passes gives right results, and one that breaks the IR is named."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import strategies
@@ -117,6 +120,18 @@ def padded_graph():
 
 BROADCASTING = """g (float[a, 4] x, float[b, 4] z) => (y) {
     t = Transpose(x) p = MatMul(t, x) q = MatMul(x, p) y = Add(q, z) }"""
+
+
+def test_weights_die_with_their_last_graph_and_wait_for_no_collection():
+    gc.disable()
+    try:
+        graph = graph_of(tensor("x", 8, 64) @ (matrix := weights(64, 64)) * 2)
+        alive = weakref.ref(matrix)
+        del matrix
+        graph = default_pipeline().run(graph)
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def grouped_attention():

@@ -1,5 +1,6 @@
 """Decides whether a convolution is faster by Winograd, and in which form."""
 
+import functools
 import math
 
 import numpy as np
@@ -62,17 +63,20 @@ def _fits(weights: np.ndarray, side: int) -> bool:
 def winograd_conv(node: ops.Conv, target: Target, choices: Choices) -> Value | None:
     if (node.window.taps[-2:], node.strides[-2:]) != ((3, 3), (1, 1)):
         return None
-    direct = _direct_cost(node, target)
+    return _attempt(node, _direct_cost(node, target), target, choices, node)
 
-    def attempt(conv: ops.Conv) -> Value | None:
-        if conv.rank > 4:
-            return planes.by_planes(conv, attempt)
-        if conv.dilations != (1, 1):
-            return planes.by_phases(conv, attempt)
-        copying = 0 if conv is node else _TRANSFORM_COST * dims.typical(conv.x.type.size)
-        return _plain(conv, direct - copying / node.groups, target, choices)
 
-    return attempt(node)
+def _attempt(
+    node: ops.Conv, direct: float, target: Target, choices: Choices, conv: ops.Conv
+) -> Value | None:
+    """`conv` is the node, or what has been made of it so far."""
+    again = functools.partial(_attempt, node, direct, target, choices)
+    if conv.rank > 4:
+        return planes.by_planes(conv, again)
+    if conv.dilations != (1, 1):
+        return planes.by_phases(conv, again)
+    copying = 0 if conv is node else _TRANSFORM_COST * dims.typical(conv.x.type.size)
+    return _plain(conv, direct - copying / node.groups, target, choices)
 
 
 def _stored_by_tile(points: Value) -> Value:
