@@ -243,6 +243,17 @@ def masks(x):
     )
 
 
+def distinct(x):
+    whole, both = x.round(), {"return_inverse": True, "return_counts": True}
+    signs = x[..., :2].reshape(-1, 2) > 0
+    return (
+        *(*whole.unique(**both), *whole.unique_consecutive(**both), whole.long().unique()),
+        *(*signs.unique(dim=0, **both), *signs.T.unique_consecutive(dim=1, **both)),
+        whole.sqrt().unique_consecutive(return_counts=True)[1],  # no NaN equals another
+        whole.sqrt().unique(return_counts=True)[1],
+    )
+
+
 def diagonals(x):
     y, rows = x * 2, x[0].clone()
     y.diagonal(-1, 2, 0).add_(x[0, :, :2]), y.diagonal(3, 1, 2).neg_(), y.diagonal(9).zero_()
@@ -301,6 +312,7 @@ def test_what_cannot_be_imported_is_named(function, message):
         complex_numbers,
         transforms,
         masks,
+        distinct,
         diagonals,
         ordered_flags,
         digits,

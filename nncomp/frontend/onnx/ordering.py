@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from nncomp.frontend.common.sizes import checked_axis
+from nncomp.frontend.common.unique import unique
 from nncomp.frontend.onnx import computed_axes
 from nncomp.frontend.onnx.node import Node, converts
 from nncomp.ir import dims, ops
@@ -90,29 +91,10 @@ def compress(node: Node, x: Value, flags: Value) -> Value:
 
 
 @converts("Unique")
-def unique(node: Node, x: Value) -> list[Value]:
+def distinct(node: Node, x: Value) -> list[Value]:
     x = x if "axis" in node.attributes else ops.flat(x)
-    axis, length = node.axis(x.rank), x.shape[node.axis(x.rank)]
-    (width,) = dims.static([dims.product(x.shape[:axis] + x.shape[axis + 1 :])])
-    numbers = ops.cast(x, "uint8") if x.dtype == "bool" else x
-    rows = ops.Reshape(ops.move_axis(numbers, axis, 0), (length, width))
-    order: Value = ops.Iota(length)
-    for column in reversed(range(width)):  # stable sorts, from the last key to the first
-        keys = ops.Gather(ops.pick(rows, 1, column), order, 0)
-        order = ops.Gather(order, ops.TopPositions(keys, length, False), 0)
-    earlier = ops.Gather(order, ops.Maximum(ops.Iota(length) - 1, order.like(0)), 0)
-    a, b = ops.Gather(rows, order, 0), ops.Gather(rows, earlier, 0)
-    same = ops.Equal(a, b) | (ops.Not(ops.Equal(a, a)) & ops.Not(ops.Equal(b, b)))
-    starts = ops.Not(ops.flat(ops.reduce(same, "min", [1]))) | (ops.Iota(length) < 1)
-    firsts: Value = ops.Gather(order, node.true_positions(starts), 0)
-    (count,), groups = firsts.shape, ops.cumulate(ops.cast(starts, "int64"), "sum", 0) - 1
-    if not node.get("sorted", 1):
-        firsts, appearance = ops.top(firsts, count, 0, largest=False)
-        groups = ops.Gather(ops.TopPositions(appearance, count, False), groups, 0)
-    inverse = ops.scatter_points(groups, [order], groups)
-    zeros = ops.broadcast(groups.like(0), (count,))
-    counts = ops.scatter_points(zeros, [groups], groups.like(1), "sum")
-    return [ops.Gather(x, firsts, axis), firsts, inverse, counts]
+    axis, is_sorted = node.axis(x.rank), node.get("sorted", 1)
+    return unique(node, x, axis, "value" if is_sorted else "appearance", merges_nans=True)
 
 
 @converts("NonMaxSuppression")

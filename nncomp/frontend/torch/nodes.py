@@ -21,7 +21,8 @@ from nncomp.ir.types import computed_as
 from nncomp.ir.value import Value, named
 from nncomp.runtime.errors import ModelError, NncompError
 
-_FIND_SIZES = ("nonzero", "masked_select", "index", "repeat_interleave", "slice")
+_FIND_SIZES = """nonzero masked_select index repeat_interleave slice _unique2 unique_dim
+    unique_consecutive"""
 _ORDER_BOOLS = ("maximum", "minimum", "fmax", "fmin", "clamp", "sort", "cummax", "cummin")
 
 
@@ -119,7 +120,7 @@ class Translator(OpBuilder):
         first = example[0] if isinstance(example, tuple | list) else example
         if isinstance(node.target, torch._ops.HigherOrderOperator) or not torch.is_tensor(first):
             return converter(Call("int64", (), self), *given)  # it has no one type of result
-        if (found := survey.found_symbols(node)) and node.target._opname not in _FIND_SIZES:
+        if (found := survey.found_symbols(node)) and node.target._opname not in _FIND_SIZES.split():
             raise ModelError("its size depends on data in a way that is not supported")
         shape = () if found else self._formulas.shape(first)
         stored = dtype_name(first.dtype.to_real())

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from nncomp.frontend.common.unique import unique
 from nncomp.frontend.torch.call import CONVERTERS, Call, converts
 from nncomp.frontend.torch.indexing import index_select
 from nncomp.ir import ops
@@ -75,6 +76,29 @@ def _running_extreme(kind: str, call: Call, x: Value, axis: int) -> list[Value]:
 
 
 CONVERTERS.update({f"cum{x}": functools.partial(_running_extreme, x) for x in ("max", "min")})
+
+
+def _distinct(call: Call, x: Value, axis: int | None, order_by: Any) -> list[Value]:
+    x, axis = (ops.flat(x), 0) if axis is None else (x, axis)
+    x.require(axis >= 0, "torch.export gives a negative `dim` the wrong shape; count it from 0")
+    y, _, inverse, counts = unique(call.onnx, x, axis, order_by, merges_nans=False)
+    return [y, inverse, counts]
+
+
+@converts("_unique2")
+def distinct_elements(call: Call, x: Value, *_: Any) -> list[Value]:
+    """PyTorch sorts them even if it need not."""
+    return _distinct(call, x, None, "value")
+
+
+@converts("unique_dim")
+def distinct_slices(call: Call, x: Value, axis: int, *_: Any) -> list[Value]:
+    return _distinct(call, x, axis, "value")
+
+
+@converts("unique_consecutive")
+def runs(call: Call, x: Value, _: Any, __: Any, axis: int | None) -> list[Value]:
+    return _distinct(call, x, axis, "run")
 
 
 @converts("searchsorted")
