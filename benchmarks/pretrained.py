@@ -89,7 +89,7 @@ def encodes(model, name):
 
         items = [*TEXTS, TEXTS[2] * 20]
         expected = sentence_transformers.SentenceTransformer(name).encode(items)
-        return np.abs(model.embed(items) - expected).max()
+        return np.abs(model.embed(items, truncate=True) - expected).max()
     else:
         tokenizer, items = (
             transformers.AutoTokenizer.from_pretrained(name),

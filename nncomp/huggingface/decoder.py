@@ -18,7 +18,7 @@ from nncomp.huggingface.cache import (
     source_cache,
     with_cache_as_state,
 )
-from nncomp.huggingface.exporting import Wishes, Wrapper, exported
+from nncomp.huggingface.exporting import Bounded, Wishes, Wrapper, agree, exported
 from nncomp.huggingface.narrowing import take_narrow_weights
 from nncomp.ir import Graph, dims
 from nncomp.runtime.errors import ModelError
@@ -133,10 +133,6 @@ def _logs(model: Any, cache: Any) -> list[Tensor]:
     return [as_log(x).contiguous() for layer in layers for x in (layer.keys, layer.values)]
 
 
-def _agree(actual: Tensor, expected: Tensor) -> bool:
-    return bool((actual - expected).norm() <= 1e-3 * expected.norm())
-
-
 def _second_step(module: Decode, tokens: Tensor, given: dict[str, Any], padding: int) -> Tensor:
     """The logits of the last of some tokens, after one call on all the others."""
     given = given | {"parents": torch.tensor([0]), "wanted": torch.tensor([-1])}
@@ -171,12 +167,12 @@ def decoder_functions(
         kept = _logs(model, own if source is None else own.self_attention_cache)
         given["log"] = [torch.zeros(10, *x.shape[1:]) for x in kept]  # a window may have cut some
         expected = whole.logits[0, -1].float()
-        if not _agree(_second_step(module, tokens, given, 0), expected):
+        if not agree(_second_step(module, tokens, given, 0), expected):
             raise ModelError(
                 f"{type(model).__name__} gives other logits step by step than at once, so it "
                 "keeps more than keys and values, or looks ahead; nncomp cannot generate with it"
             )
-        takes_padding = source is not None or _agree(
+        takes_padding = source is not None or agree(
             _second_step(module, tokens, given, 3), expected
         )
     graphs: dict[str, Graph] = {}
@@ -207,10 +203,10 @@ def _examples_and_axes(given: dict[str, Any], limit: int | None) -> tuple[Any, A
         "log": given["log"],
     }
     axes = {
-        "tokens": [*leading, Dim("length", min=1, max=limit)],
+        "tokens": [*leading, Bounded("length", 1, limit)],
         "parents": [Dim.DYNAMIC if has_sources else rows],
         "wanted": [Dim("wanted", min=1)],
-        "slots": [Dim("sequences", min=0), Dim("past", min=0, max=limit)],
+        "slots": [Dim("sequences", min=0), Bounded("past", 0, limit)],
         "log": [{0: Dim("stored", min=0)}] * len(given["log"]),
     }
     if has_sources:

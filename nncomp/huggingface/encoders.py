@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.export import Dim
 
 from nncomp.huggingface import images, vocabulary
-from nncomp.huggingface.exporting import Exported, Wishes, Wrapper, exported
+from nncomp.huggingface.exporting import Exported, Wishes, Wrapper, agree, exported, most_positions
 from nncomp.huggingface.pooling import Pooling
 from nncomp.huggingface.source import Source
 from nncomp.runtime.errors import ModelError
@@ -25,8 +25,9 @@ class _OnTexts(Wrapper):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> dict[str, Tensor]:
-        named = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        result = self.model(input_ids=input_ids, attention_mask=attention_mask, **named)
+        given = {"attention_mask": attention_mask, "token_type_ids": token_type_ids}
+        taken = inspect.signature(self.model.forward).parameters
+        result = self.model(input_ids=input_ids, **{x: given[x] for x in given if x in taken})
         if self.pooling is None:
             return {"logits": result.logits}
         return {"embeddings": self.pooling(result[0], attention_mask)}
@@ -106,19 +107,42 @@ def _on_texts(source: Source, model: Any, pooling: Pooling | None) -> Exported:
     text |= {"truncation_side": tokenizer.truncation_side, "padding": next(padding)}
     files = vocabulary.stored_tokenizer(tokenizer, (own or {}).get("do_lower_case", False))
 
-    given = tokenizer(["a b c d e"] * 2, return_tensors="pt", return_attention_mask=True)
-    taken = inspect.signature(model.forward).parameters
-    names = ("input_ids", "attention_mask", "token_type_ids")
-    examples = {name: given[name] for name in names if name in given and name in taken}
-    sizes = Dim("batch", min=1, max=_NO_LIMIT), Dim("length", min=1, max=limit)
-    model.config.use_cache = False
-    graph = exported(_OnTexts(model, pooling), examples, dict.fromkeys(examples, sizes))
+    def tokens_of(words: str) -> dict[str, Tensor]:
+        words += tokenizer.eos_token or ""  # some classifiers read that token
+        given = tokenizer([words] * 2, return_tensors="pt", return_attention_mask=True)
+        names = ("input_ids", "attention_mask", "token_type_ids")
+        return {name: given[name] for name in names if name in given}
+
+    model.config.use_cache, module, examples = (
+        False,
+        _OnTexts(model, pooling),
+        tokens_of("a b c d e"),
+    )
+    text["takes_padding"] = _ignores_padding(module, tokens_of("a"), text["padding"])
+    # torch.export refuses a `length - 1` that may be 1. It also takes a batch to have two texts,
+    # and so a decoder to pick out two end tokens.
+    text["fewest"] = 2 if model.config.is_encoder_decoder else 1
+    text["shortest"] = 3 if text["takes_padding"] else 1
+    sizes = Dim("batch", min=1, max=_NO_LIMIT), Dim("length", min=text["shortest"], max=limit)
+    graph = exported(module, examples, dict.fromkeys(examples, sizes))
     return Exported({"main": graph}, {"text": text}, files)
+
+
+def _ignores_padding(module: _OnTexts, examples: dict[str, Tensor], padding: int) -> bool:
+    """A convolution or a Fourier transform along the text reads it, whatever the mask says."""
+    padded = {
+        name: torch.nn.functional.pad(x, (0, 3), value=padding if name == "input_ids" else 0)
+        for name, x in examples.items()
+    }
+    try:
+        (alone,), (among_others,) = (module(**x).values() for x in (examples, padded))
+    except Exception as error:
+        raise ModelError(f"{type(module.model).__name__} cannot read text: {error}") from error
+    return agree(among_others, alone, 1e-4)
 
 
 def _positions(model: Any) -> int:
     """RoBERTa and its kin count positions from after that of padding."""
     tables = (x for name, x in model.named_modules() if name.endswith("position_embeddings"))
     skipped = next((x + 1 for y in tables if (x := getattr(y, "padding_idx", None))), 0)
-    most = getattr(model.config, "max_position_embeddings", None) or -1
-    return int(most - skipped) if most > 0 else _NO_LIMIT
+    return most - skipped if (most := most_positions(model)) else _NO_LIMIT

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_map_only
 
 from nncomp.frontend.torch import capture_model, import_program
 from nncomp.frontend.torch.importer import constant_of
@@ -33,10 +35,33 @@ class Exported:
     calibration: Iterable[Mapping[str, Any]] | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Bounded:
+    """Like a named Dim, but the model may bound it further, as by its sum with another."""
+
+    name: str
+    min: int
+    max: int | None
+
+
 class Wrapper(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model, self.training = model, False
+
+
+def agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float = 1e-3) -> bool:
+    return bool((actual - expected).norm() <= tolerance * expected.norm())
+
+
+def most_positions(model: Any) -> int | None:
+    """Past its original length, LongRoPE changes the keys of all positions, and of all texts in a
+    batch."""
+    config = model.config.get_text_config()
+    most = getattr(config, "max_position_embeddings", None) or -1
+    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        most = rope["original_max_position_embeddings"]
+    return int(most) if most > 0 else None
 
 
 def exported(
@@ -51,7 +76,23 @@ def exported(
         """Nothing will change them, so the graph needs no copies."""
         return (taken or {}).get(tensor.data_ptr()) or constant_of(tensor, copy=False)
 
-    capture = capture_model(module, examples, axes and {x: axes.get(x) for x in examples}, {})
+    loose = tree_map_only(Bounded, lambda x: Dim.DYNAMIC(min=x.min, max=x.max), axes)
+    capture = capture_model(module, examples, loose and {x: loose.get(x) for x in examples}, {})
+    names = {**capture.symbol_names, **_restore_bounded(capture.program, axes or {})}
     # Where transformers asks whether a size is 1, it only takes a shortcut.
-    graph = import_program(dataclasses.replace(capture, comparisons=()), weights_of)
+    capture = dataclasses.replace(capture, symbol_names=names, comparisons=())
+    graph = import_program(capture, weights_of)
     return Graph(graph.inputs, graph.outputs, graph.guards, graph.binds)
+
+
+def _restore_bounded(program: ExportedProgram, axes: Mapping[str, Any]) -> dict[str, str]:
+    """Gives their symbols' names, and undoes the lower bound of 2 that tracing assumes."""
+    names = {}
+    for node in program.graph.find_nodes(op="placeholder"):
+        for axis, dim in enumerate(axes.get(node.name) or ()):
+            if isinstance(dim, Bounded):
+                symbol = node.meta["val"].shape[axis].node.expr
+                names[symbol.name], limits = dim.name, program.range_constraints[symbol]
+                if limits.lower == 2:
+                    program.range_constraints[symbol] = type(limits)(dim.min, limits.upper)
+    return names

@@ -10,7 +10,7 @@ import transformers
 
 from nncomp.huggingface import vocabulary
 from nncomp.huggingface.decoder import decoder_functions
-from nncomp.huggingface.exporting import Exported, Wishes
+from nncomp.huggingface.exporting import Exported, Wishes, most_positions
 from nncomp.huggingface.source import Source
 from nncomp.runtime.errors import ModelError
 
@@ -35,7 +35,7 @@ def encoder_decoder(source: Source, wishes: Wishes) -> Exported:
 
 
 def _exported(source: Source, model: Any, example: Any, wishes: Wishes) -> Exported:
-    limit, tokenizer = _limit(model), vocabulary.tokenizer_of(source)
+    limit, tokenizer = most_positions(model), vocabulary.tokenizer_of(source)
     files = vocabulary.stored_tokenizer(tokenizer)
     settings = {
         "generation": vocabulary.generation_settings(model),
@@ -47,15 +47,11 @@ def _exported(source: Source, model: Any, example: Any, wishes: Wishes) -> Expor
     return Exported(functions, settings, files)
 
 
-def _limit(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
-
-
 def _own_samples(model: Any, wishes: Wishes) -> Iterator[dict[str, np.ndarray]]:
     """Texts that the model writes itself, each from a random token. They are seeded."""
     random, length = (
         torch.Generator().manual_seed(0),
-        min(_TEXT_LENGTH, _limit(model) or _TEXT_LENGTH),
+        min(_TEXT_LENGTH, most_positions(model) or _TEXT_LENGTH),
     )
     size, cache = len(model.get_input_embeddings().weight), transformers.DynamicCache()
     columns = [torch.randint(size, (_TEXTS, 1), generator=random)]

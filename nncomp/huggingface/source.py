@@ -104,6 +104,11 @@ class Source:
                 f"{self.name} has no weights for {missing[0]!r}, which {type(model).__name__} "
                 "needs; it was not trained for this task"
             )
+        if any(name.endswith(".experts") for name, _ in model.named_modules()):
+            raise ModelError(
+                f"{self.name} is a mixture of experts, which has no task yet; load it with "
+                'experts_implementation="batched_mm", and see `export_with_cache`'
+            )
         return model.eval().requires_grad_(False)
 
 

@@ -130,10 +130,14 @@ class Cache:
         self._session.state["slots"] = np.zeros((count, 0), np.int32)
         return _scores(self._run(self._decode, [tokens] * count, range(count)))
 
-    def keep_sources(self, numbers: Sequence[int]) -> None:
+    def go_on_with(self, prompts: Sequence[int], rows: Sequence[int]) -> None:
+        """Drop the other sources, or the padding that only the table's other rows called for."""
         if self._sources:
-            self._sources = [self._sources[number] for number in numbers]
+            self._sources = [self._sources[number] for number in prompts]
             self._session.state["source_slots"] = _table(self._sources)
+        else:
+            table = self._session.state["slots"].numpy()
+            self._session.state["slots"] = table[:, (table[rows] >= 0).any(0)]
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> list[Scores]:
         """Row n of the table becomes row `parents[n]`, followed by `tokens[n]`."""

@@ -58,7 +58,10 @@ class _Encoder(Task):
             order = sorted(range(len(encodings)), key=lambda at: len(encodings[at]))
             while order:
                 length = len(encodings[order[-1]])
-                rows = [order.pop() for _ in range(min(max(budget // length, 1), len(order)))]
+                least = 0 if self._settings["text"]["takes_padding"] else length
+                fitting = order[: -max(budget // length, 1) - 1 : -1]
+                rows = [at for at in fitting if len(encodings[at]) >= least]
+                del order[-len(rows) :]
                 yield [start + at for at in rows], self._padded([encodings[at] for at in rows])
 
     def _encoded(self, texts: Sequence[Any], first: int, cut: bool | None) -> Any:
@@ -79,8 +82,11 @@ class _Encoder(Task):
 
     def _padded(self, encodings: Sequence[Any]) -> dict[str, np.ndarray]:
         """The first is the longest."""
-        ids, mask, types = np.zeros((3, len(encodings), len(encodings[0])), np.int64)
-        ids += self._settings["text"]["padding"]
+        settings = self._settings["text"]
+        encodings = [*encodings, *encodings[:1] * (settings["fewest"] - len(encodings))]
+        length = max(len(encodings[0]), settings["shortest"])
+        ids, mask, types = np.zeros((3, len(encodings), length), np.int64)
+        ids += settings["padding"]
         for row, encoding in enumerate(encodings):
             real = row, slice(len(encoding))
             ids[real], mask[real], types[real] = encoding.ids, 1, encoding.type_ids

@@ -123,5 +123,5 @@ def steps(cache: Cache, searches: Sequence[Search], scores: Sequence[Scores]) ->
             return
         if len(going := [at for at, x in enumerate(searches) if x.width]) < len(searches):
             searches = [searches[at] for at in going]
-            cache.keep_sources(going)
+            cache.go_on_with(going, parents)
         scores = cache.step(parents, tokens)

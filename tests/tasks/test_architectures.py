@@ -17,6 +17,7 @@ CAUSAL = {
     "phi3": GROUPED,
     "mistral": GROUPED | {"sliding_window": 5},
     "gpt2": {},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 5},
 }
 PROMPTS = [[7, 99, 14, 200, 5, 31, 8, 77, 120], [40], [9, 8, 7]]
 
@@ -34,6 +35,19 @@ def test_causal(kind, tmp_path):
     model = saved(tmp_path, "AutoModelForCausalLM", kind, **SIZES | CAUSAL[kind])
     check_tokens(model, compiled := tasks.load(nncomp.compile(tmp_path)))
     assert_close(compiled.logits(PROMPTS[0]), model(torch.tensor(PROMPTS[:1])).logits[0])
+
+
+def test_each_prompt_of_a_batch_runs_to_the_limit_and_longrope_ends_it_early(tmp_path):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 4.0, 5.0]}
+    options = {"rope_parameters": {"rope_type": "longrope", **factors}, "eos_token_id": None}
+    options |= {"original_max_position_embeddings": 12, "max_position_embeddings": 48}
+    model = saved(tmp_path, "AutoModelForCausalLM", "phi3", **SIZES | GROUPED | options)
+    compiled = tasks.load(nncomp.compile(tmp_path))
+    for beams in (1, 3):
+        expected = [continuation(model, x, max_length=12, num_beams=beams) for x in PROMPTS]
+        assert [x.tokens for x in compiled.generate(PROMPTS, num_beams=beams)] == expected
+    with pytest.raises(NncompError, match="the model takes 12"):
+        compiled.generate([5] * 13)
 
 
 def test_an_encoder_and_a_decoder(tmp_path):
@@ -72,6 +86,7 @@ def test_narrow_weights(quantize, most_error, bytes_each, tmp_path):
     ("kind", "auto", "task", "cause"),
     [
         ("mamba", "AutoModelForCausalLM", None, "where nncomp needs keys and values"),
+        ("mixtral", "AutoModelForCausalLM", None, "a mixture of experts"),
         ("bert", "AutoModelForQuestionAnswering", None, "nncomp has no task for that"),
         ("bert", "AutoModel", "transcribe", "cannot transcribe; its tasks: "),
         ("bert", "AutoModel", "classify", "was not trained for this task"),

@@ -101,6 +101,23 @@ def test_a_classifier_of_texts_and_pairs(command):
     )
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("bart", {"decoder_layers": 1, "encoder_ffn_dim": 48, "init_std": 0.2}),
+        ("convbert", {"embedding_size": 32}),  # its convolutions read padding
+    ],
+)
+def test_a_text_gets_the_same_label_alone_and_among_others(kind, options, tmp_path):
+    auto = "AutoModelForSequenceClassification"
+    sizes = BERT | {"max_position_embeddings": 70} | options
+    oracle = saved(tmp_path, auto, kind, byte_tokenizer(), **sizes)
+    model, texts = tasks.load(nncomp.compile(tmp_path)), [f"{x}</s>" for x in ("", "b", *TEXTS)]
+    expected = torch.cat([oracle(ids(x)).logits for x in texts]).softmax(1).amax(1)
+    assert_close(np.float32([x.score for x in model.classify(texts)]), expected)
+    assert_close(np.float32(model.classify(texts[0]).score), expected[0])
+
+
 def test_a_classifier_of_images(tmp_path):
     sizes = BERT | {"image_size": 16, "patch_size": 8, "num_labels": 5}
     oracle = saved(tmp_path, "AutoModelForImageClassification", "vit", **sizes)
