@@ -47,7 +47,6 @@ def _tokenizer(name):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer
     tokenizer.no_padding()
-    tokenizer.enable_truncation(256)
     return tokenizer
 
 
@@ -133,7 +132,8 @@ def _in_sorted_batches(tokenizer, run, texts):
     for start in range(0, len(rows), 32):
         places, batch = zip(*rows[start : start + 32])
         ids = np.array([x.ids + [0] * (len(batch[-1]) - len(x)) for x in batch])
-        results.update(zip(places, run({"input_ids": ids, "attention_mask": np.int64(ids > 0)})))
+        found = run({"input_ids": ids, "attention_mask": np.int64(ids > 0)})
+        results.update(zip(places, found.copy()))  # OpenVINO reuses that memory
     return np.array([results[at] for at in range(len(rows))])
 
 
@@ -145,6 +145,7 @@ def embed(folder):
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model, tokenizer = _task(name, folder), _tokenizer(name)
+    tokenizer.enable_truncation(256)  # as its files for sentence-transformers say
     peers = {
         peer: functools.partial(_in_sorted_batches, tokenizer, functools.partial(pooled, run))
         for peer, run in engines(reference("minilm")[0]).items()
