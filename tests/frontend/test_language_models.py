@@ -151,6 +151,8 @@ def test_a_cache_that_is_a_state_is_updated_in_place():
     model, _ = attention(**STEP, **ROTARY, packed=True)
     for entry, axis, name in zip(model.graph.input, (1, 2, 2), ("length", "past", "past")):
         entry.type.tensor_type.shape.dim[axis].dim_param = name
+    for entry in model.graph.input[1:3]:  # as GenAI's builder writes them
+        entry.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
     keys, values = (entry.name for entry in model.graph.input[1:3])
     state, past = {keys: "y1", values: "y2"}, {}
     graph = with_states({"main": nncomp.load(model)}, state)["main"]

@@ -69,6 +69,8 @@ def _appended(past: Value | None, new: Value, starts: Value, capacity: Dim) -> V
     batch, heads, length, depth = new.shape
     shape, starts = (batch, heads, capacity, depth), ops.along(starts, 0, 4)
     if past:
+        for axis in (0, 1, 3):  # so that an empty state knows a size that the file only names
+            past.require_equal(past.shape[axis], new.shape[axis], "the cache must fit its new rows")
         kept = ops.pad(past, [0, 0], [capacity - past.shape[2], 0])
         kept = ops.Trimmed(kept, ops.along(ops.Iota(capacity), 2, 4) < starts)
     else:
