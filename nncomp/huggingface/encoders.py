@@ -113,11 +113,8 @@ def _on_texts(source: Source, model: Any, pooling: Pooling | None) -> Exported:
         names = ("input_ids", "attention_mask", "token_type_ids")
         return {name: given[name] for name in names if name in given}
 
-    model.config.use_cache, module, examples = (
-        False,
-        _OnTexts(model, pooling),
-        tokens_of("a b c d e"),
-    )
+    model.config.use_cache = False
+    module, examples = _OnTexts(model, pooling), tokens_of("a b c d e")
     text["takes_padding"] = _ignores_padding(module, tokens_of("a"), text["padding"])
     # torch.export refuses a `length - 1` that may be 1. It also takes a batch to have two texts,
     # and so a decoder to pick out two end tokens.

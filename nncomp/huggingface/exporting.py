@@ -9,6 +9,7 @@ from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_map_only
 
 from nncomp.frontend.torch import capture_model, import_program
+from nncomp.frontend.torch.capture import allow_sizes_from
 from nncomp.frontend.torch.importer import constant_of
 from nncomp.ir import Graph
 from nncomp.ir.value import Value
@@ -86,13 +87,12 @@ def exported(
 
 
 def _restore_bounded(program: ExportedProgram, axes: Mapping[str, Any]) -> dict[str, str]:
-    """Gives their symbols' names, and undoes the lower bound of 2 that tracing assumes."""
+    """Gives their symbols' names, and puts back their lower bounds."""
     names = {}
     for node in program.graph.find_nodes(op="placeholder"):
         for axis, dim in enumerate(axes.get(node.name) or ()):
             if isinstance(dim, Bounded):
                 symbol = node.meta["val"].shape[axis].node.expr
-                names[symbol.name], limits = dim.name, program.range_constraints[symbol]
-                if limits.lower == 2:
-                    program.range_constraints[symbol] = type(limits)(dim.min, limits.upper)
+                names[symbol.name] = dim.name
+                allow_sizes_from(dim.min, program, symbol)
     return names

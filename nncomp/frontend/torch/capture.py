@@ -81,9 +81,14 @@ def _named(program: ExportedProgram, shapes: Shapes) -> dict[str, str]:
         for name, size in zip(shapes.get(node.name, ()), sizes):
             if isinstance(size, torch.SymInt) and (symbol := size.node.expr).is_Symbol:
                 names.setdefault(symbol.name, str(name))
-                if (limits := program.range_constraints[symbol]).lower == 2:
-                    program.range_constraints[symbol] = type(limits)(0, limits.upper)
+                allow_sizes_from(0, program, symbol)
     return names
+
+
+def allow_sizes_from(lower: int, program: ExportedProgram, symbol: Any) -> None:
+    """Undo the lower bound of 2 that tracing assumes for an axis with no name."""
+    if (limits := program.range_constraints[symbol]).lower == 2:
+        program.range_constraints[symbol] = type(limits)(lower, limits.upper)
 
 
 def _read(path: Path) -> ExportedProgram:
