@@ -55,14 +55,15 @@ def agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float = 1e-3)
     return bool((actual - expected).norm() <= tolerance * expected.norm())
 
 
+def longrope_length(model: Any) -> int | None:
+    """Past this length, LongRoPE changes the keys of all positions, and of all texts in a batch."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
 def most_positions(model: Any) -> int | None:
-    """Past its original length, LongRoPE changes the keys of all positions, and of all texts in a
-    batch."""
-    config = model.config.get_text_config()
-    most = getattr(config, "max_position_embeddings", None) or -1
-    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
-        most = rope["original_max_position_embeddings"]
-    return int(most) if most > 0 else None
+    most = getattr(model.config.get_text_config(), "max_position_embeddings", None) or -1
+    return longrope_length(model) or (int(most) if most > 0 else None)
 
 
 def exported(

@@ -6,6 +6,7 @@ import torch
 import transformers
 from transformers.cache_utils import DynamicLayer
 
+from nncomp.huggingface.exporting import longrope_length
 from nncomp.runtime.errors import ModelError
 
 
@@ -15,6 +16,11 @@ class _WithCache(torch.nn.Module):
         self.model, self.training = model, False
 
     def forward(self, input_ids: torch.Tensor, past: list[torch.Tensor]) -> dict[str, Any]:
+        if edge := longrope_length(self.model):
+            kept = torch.scalar_tensor(past[0].shape[2], dtype=torch.long)
+            fits = (kept == 0) | (kept > edge) | (kept + input_ids.shape[1] <= edge)
+            problem = f"LongRoPE changes all keys past {edge} tokens; read them with an empty cache"
+            torch._assert_async(fits, problem)
         cache = transformers.DynamicCache()
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2])):
             cache.update(keys, values, layer)

@@ -38,6 +38,8 @@ def test_causal(kind, tmp_path):
 
 
 def test_each_prompt_of_a_batch_runs_to_the_limit_and_longrope_ends_it_early(tmp_path):
+    from nncomp.huggingface import export_with_cache
+
     factors = {"short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 4.0, 5.0]}
     options = {"rope_parameters": {"rope_type": "longrope", **factors}, "eos_token_id": None}
     options |= {"original_max_position_embeddings": 12, "max_position_embeddings": 48}
@@ -48,6 +50,15 @@ def test_each_prompt_of_a_batch_runs_to_the_limit_and_longrope_ends_it_early(tmp
         assert [x.tokens for x in compiled.generate(PROMPTS, num_beams=beams)] == expected
     with pytest.raises(NncompError, match="the model takes 12"):
         compiled.generate([5] * 13)
+    module = nncomp.compile(**export_with_cache(model), state={"past_*": "present_*"}).load()
+    session, tokens = module.session(), torch.arange(3, 17)[None]
+    session(tokens[:, :11])
+    assert_close(session(tokens[:, 11:12]), model(tokens[:, :12]).logits[:, -1])
+    with pytest.raises(NncompError, match="read them with an empty cache"):
+        session(tokens[:, 12:13])
+    session.reset()
+    session(tokens[:, :13])
+    assert_close(session(tokens[:, 13:]), model(tokens).logits[:, -1])
 
 
 def test_an_encoder_and_a_decoder(tmp_path):
